@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV := .venv
+TORCH := torch==2.13.0
+UV := uv==0.13.15
+READY := $(VENV)/.ready
+export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+
+.PHONY: setup demo test test-quick lint bench lock
+
+setup: $(READY)
+
+# pip installs torch, so that the machine's own pip settings choose between its CPU and CUDA builds.
+$(READY): pyproject.toml requirements.lock
+	test -x $(VENV)/bin/python || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet $(UV)
+	$(VENV)/bin/uv pip install --quiet --python $(VENV) --compile-bytecode -r requirements.lock
+	$(VENV)/bin/python -m pip install --quiet $(TORCH)
+	$(VENV)/bin/uv pip install --quiet --python $(VENV) --no-deps --editable .
+	touch $@
+
+demo: setup
+	dags_examples/demo.sh
+
+test: setup
+	$(VENV)/bin/pytest
+
+test-quick: setup
+	$(VENV)/bin/pytest tests/unit
+
+lint: setup
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+bench: setup
+	$(VENV)/bin/python -m benchmarks
+
+lock:
+	$(VENV)/bin/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+		--extra kubernetes --group dev pyproject.toml --output-file requirements.lock

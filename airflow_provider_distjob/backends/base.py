@@ -1,0 +1,122 @@
+"""What the lifecycle asks of a backend. A backend knows nothing of any framework, or of Airflow's tasks."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.runtime import environment
+from airflow_provider_distjob.runtime.plan import Plan
+from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.status import JobStatus
+
+TAIL_BYTES = 256 * 1024
+CHUNK_LINES = 100
+"""Few enough that logging them does not hold up an event loop."""
+
+
+class PassingError(BackendError):
+    """The same request may well work later."""
+
+
+class OutOfReachError(BackendError):
+    """The job cannot be seen from this process, and waiting will not change that."""
+
+
+@dataclass(frozen=True)
+class Submission:
+    ref: JobRef
+    spec: JobSpec
+    checkpoint_key: str
+    """The job's checkpoint folder, relative to the root of all of them."""
+    origin: Mapping[str, str] = field(default_factory=dict)
+    """The DAG, task and run that it belongs to."""
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The values of those ``secret_envs`` that Airflow holds."""
+
+    def plan(self, python: str) -> Plan:
+        return Plan(self.spec.framework.value, self.spec.shapes(python), self.ref.nonce, self.spec.grace_period)
+
+    def env(self, checkpoint_dir: str) -> dict[str, str]:
+        """What every process of the job gets on any backend, secrets apart."""
+        env = {
+            "PYTHONUNBUFFERED": "1",
+            **self.spec.options.envs,
+            environment.JOB_ID: self.ref.submission,
+            environment.NONCE: self.ref.nonce,
+            environment.CHECKPOINT_DIR: checkpoint_dir,
+        }
+        if self.spec.limits.stall_timeout:
+            env[environment.STACK_INTERVAL] = str(self.spec.limits.stall_timeout / 4)
+        return env
+
+
+class LogChunk(NamedTuple):
+    lines: Sequence[bytes]
+    """Whole lines, as ``LineSplitter`` gives them. No lines says that the stream is open."""
+    cursor: str | None
+    """Where to go on from."""
+
+
+class Backend(abc.ABC):
+    """Every method is safe to repeat, and none blocks the event loop.
+
+    A request that fails raises ``BackendError``. Not being able to see a job is never reported as a state.
+    """
+
+    name: ClassVar[str]
+
+    @abc.abstractmethod
+    async def check(self, spec: JobSpec) -> list[str]:
+        """Refuse what cannot be honoured here, and give a note on each thing that has no effect here."""
+
+    @abc.abstractmethod
+    async def locate(self, spec: JobSpec) -> dict[str, str]:
+        """Where the job would go: the ``location`` of its reference, which is saved before it is submitted."""
+
+    @abc.abstractmethod
+    async def submit(self, submission: Submission) -> str:
+        """Start the job, or finish a submit that was cut short. Gives its checkpoint folder."""
+
+    @abc.abstractmethod
+    async def status(self, ref: JobRef) -> JobStatus:
+        """The job's state now, not from a cache."""
+
+    @abc.abstractmethod
+    def watch(self, ref: JobRef) -> AsyncGenerator[JobStatus]:
+        """The job's state now, then whenever it may have changed."""
+
+    @abc.abstractmethod
+    def logs(self, ref: JobRef, replica: str, cursor: str | None) -> AsyncGenerator[LogChunk]:
+        """A replica's output from ``cursor``, as it comes, until there will be no more."""
+
+    @abc.abstractmethod
+    async def tail(self, ref: JobRef, replica: str) -> list[bytes]:
+        """The lines in about the last ``TAIL_BYTES`` of a replica's output; none if it is gone."""
+
+    @abc.abstractmethod
+    async def cancel(self, ref: JobRef, reason: str, limit: str | None = None) -> None:
+        """Ask a live job to stop, without waiting. Its status then gives the first reason and limit back."""
+
+    @abc.abstractmethod
+    async def find(self, name: str) -> list[JobRef]:
+        """The jobs that answer to a name, newest first."""
+
+    @abc.abstractmethod
+    async def describe(self) -> str:
+        """Reach the backend, and say what was reached."""
+
+    async def release(self, ref: JobRef) -> None:  # noqa: B027
+        """The task has read all that it needs from this finished job."""
+
+    async def close(self) -> None:  # noqa: B027
+        """Let go of connections. Jobs are not touched."""
+
+
+def batches(lines: Sequence[bytes]) -> Iterator[Sequence[bytes]]:
+    for start in range(0, len(lines), CHUNK_LINES):
+        yield lines[start : start + CHUNK_LINES]

@@ -1,0 +1,188 @@
+"""The local backend. All that it knows of a job is in the job's folder, so any process can pick it up."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+import sys
+import time
+from collections.abc import AsyncGenerator, Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from airflow.sdk import conf
+
+from airflow_provider_distjob.backends.base import TAIL_BYTES, Backend, LogChunk, OutOfReachError, Submission, batches
+from airflow_provider_distjob.backends.local import support
+from airflow_provider_distjob.backends.local.gpus import visible_gpus
+from airflow_provider_distjob.backends.local.home import Home
+from airflow_provider_distjob.backends.local.launch import launch
+from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.runtime import job_folder
+from airflow_provider_distjob.runtime.job_folder import JobFolder, read_json, write_json
+from airflow_provider_distjob.runtime.node import owner_mark
+from airflow_provider_distjob.runtime.process_tree import ProcessTree
+from airflow_provider_distjob.spec.base import check_version
+from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.ref import JobRef, answers_to
+from airflow_provider_distjob.spec.status import JobState, JobStatus
+
+_T = TypeVar("_T")
+_READ_BYTES = 256 * 1024
+_DAY = 24 * 60 * 60
+
+
+def create(conn_id: str | None, extras: Mapping[str, Any]) -> LocalBackend:
+    airflow_home = os.environ.get("AIRFLOW_HOME", "~/airflow")
+    root = extras.get("root") or conf.get("distjob", "local_root", fallback="") or f"{airflow_home}/distjob"
+    days = conf.getfloat("distjob", "local_retention_days", fallback=7)
+    return LocalBackend(Path(root).expanduser().absolute(), extras.get("python") or sys.executable, days * _DAY)
+
+
+class LocalBackend(Backend):
+    name = "local"
+
+    def __init__(self, root: Path, python: str, retention: float) -> None:
+        self._root = root
+        self._python = python
+        self._retention = retention
+
+    async def check(self, spec: JobSpec) -> list[str]:
+        return await _off_loop(support.check, spec, self._interpreter(spec))
+
+    async def locate(self, spec: JobSpec) -> dict[str, str]:
+        return {"host": socket.gethostname(), "root": str(self._root)}
+
+    async def submit(self, submission: Submission) -> str:
+        home = _home(submission.ref)
+        await _off_loop(home.prune, self._retention)
+        return await _off_loop(launch, home, submission, self._interpreter(submission.spec))
+
+    async def status(self, ref: JobRef) -> JobStatus:
+        return await _off_loop(_read_status, ref)
+
+    async def watch(self, ref: JobRef) -> AsyncGenerator[JobStatus]:
+        began = time.monotonic()
+        while True:
+            yield await self.status(ref)
+            await asyncio.sleep(_pause(began))
+
+    async def logs(self, ref: JobRef, replica: str, cursor: str | None) -> AsyncGenerator[LogChunk]:
+        folder, offset, began = _folder(ref), int(cursor or 0), time.monotonic()
+        yield LogChunk([], cursor)
+        while True:
+            lines, over = await _off_loop(_read_lines, folder, replica, offset)
+            for batch in batches(lines):
+                offset += sum(map(len, batch))
+                yield LogChunk(batch, str(offset))
+            if not lines:
+                if over:
+                    return
+                await asyncio.sleep(_pause(began))
+
+    async def tail(self, ref: JobRef, replica: str) -> list[bytes]:
+        return await _off_loop(_read_tail, _folder(ref).log(replica))
+
+    async def cancel(self, ref: JobRef, reason: str, limit: str | None = None) -> None:
+        if not (await self.status(ref)).state.is_finished:
+            await _off_loop(_request_stop, _folder(ref), reason, limit)
+
+    async def find(self, name: str) -> list[JobRef]:
+        return await _off_loop(_find, Home(self._root), name)
+
+    async def describe(self) -> str:
+        await _off_loop(Home(self._root).create)
+        gpus = await _off_loop(visible_gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
+        return f"{socket.gethostname()}, with {os.cpu_count()} CPUs and {len(gpus)} GPUs; jobs are kept in {self._root}"
+
+    def _interpreter(self, spec: JobSpec) -> str:
+        python = os.path.expanduser(spec.python or self._python)
+        return str(spec.base_folder / python) if os.sep in python else python
+
+
+async def _off_loop(action: Callable[..., _T], *args: Any) -> _T:
+    try:
+        return await asyncio.to_thread(action, *args)
+    except OSError as error:
+        raise BackendError(f"The job's files on this machine cannot be used: {error}") from None
+
+
+def _pause(began: float) -> float:
+    """A short job is looked at often, a long one twice a second."""
+    return min(0.5, max(0.02, (time.monotonic() - began) / 100))
+
+
+def _home(ref: JobRef) -> Home:
+    return Home(Path(ref.location["root"]))
+
+
+def _folder(ref: JobRef) -> JobFolder:
+    return _home(ref).job(ref.submission)
+
+
+def _read_status(ref: JobRef) -> JobStatus:
+    folder = _folder(ref)
+    # In this order: a supervisor writes its verdict before it lets go of the lock.
+    alive, saved = folder.is_alive(), read_json(folder.status)
+    if saved:
+        check_version("local job folder", saved["version"], job_folder.VERSION)
+    status = JobStatus.model_validate(saved) if saved else JobStatus(state=JobState.QUEUED)
+    if alive or status.state.is_finished:
+        return status
+    # Only now does the host matter: a laptop changes its name with its network, and containers share folders.
+    if ref.location["host"] != socket.gethostname():
+        raise OutOfReachError(
+            f"{ref.submission} was started on the host {ref.location['host']}, and this is {socket.gethostname()}. "
+            "A local job can be followed and stopped only where it runs: keep the task's worker and the triggerer "
+            "on one machine, or set conn_id to a cluster."
+        )
+    if not saved:
+        return JobStatus(state=JobState.MISSING)
+    ProcessTree(owner_mark(ref.nonce)).kill()
+    reason = (
+        f"its supervisor (process {saved['pid']}) died, so its ranks were ended. "
+        f"It was killed or the machine restarted; anything that it said is in {folder.supervisor_log}"
+    )
+    return status.model_copy(update={"state": JobState.FAILED, "reason": reason})
+
+
+def _read_lines(folder: JobFolder, replica: str, offset: int) -> tuple[list[bytes], bool]:
+    """The whole lines at ``offset``, and whether the job had ended before they were read."""
+    over = not folder.is_alive()
+    try:
+        with folder.log(replica).open("rb") as file:
+            file.seek(offset)
+            data = file.read(_READ_BYTES)
+    except FileNotFoundError:
+        return [], over
+    lines = data.splitlines(keepends=True)
+    is_full = len(data) == _READ_BYTES
+    # A lone carriage return ends a line, unless this read cut a CRLF in two.
+    is_whole = data.endswith(b"\n") or (data.endswith(b"\r") and not is_full)
+    if lines and not is_whole and not (len(lines) == 1 and (over or is_full)):
+        lines.pop()
+    return lines, over
+
+
+def _read_tail(path: Path) -> list[bytes]:
+    try:
+        with path.open("rb") as file:
+            start = file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
+            return file.read(TAIL_BYTES).splitlines(keepends=True)[1 if start else 0 :]
+    except FileNotFoundError:
+        return []
+
+
+def _request_stop(folder: JobFolder, reason: str, limit: str | None) -> None:
+    if not folder.stop_request.exists():
+        write_json(folder.stop_request, {"reason": reason, "limit": limit})
+
+
+def _find(home: Home, name: str) -> list[JobRef]:
+    found = []
+    for folder in home.jobs():
+        saved, status = read_json(folder.ref), read_json(folder.status)
+        if saved and status and answers_to(ref := JobRef.from_dict(saved["ref"]), name):
+            found.append((status["submitted_at"], ref))
+    return [ref for _, ref in sorted(found, key=lambda pair: pair[0], reverse=True)]

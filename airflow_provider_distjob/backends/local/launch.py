@@ -1,0 +1,139 @@
+"""Lays out a job's folder and starts its supervisor."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from airflow_provider_distjob.backends.base import PassingError, Submission
+from airflow_provider_distjob.backends.bundle import code_files, library_files
+from airflow_provider_distjob.backends.local.gpus import share_gpus
+from airflow_provider_distjob.backends.local.home import Home
+from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.runtime import environment
+from airflow_provider_distjob.runtime.job_folder import JobFolder, try_lock, write_json
+from airflow_provider_distjob.runtime.supervisor import Settings, own_command
+from airflow_provider_distjob.spec.fields import amount
+from airflow_provider_distjob.spec.job import JobSpec
+
+_PATIENCE_SECONDS = 30
+_LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+# Airflow's own variables hold its database password and its connections; the rest describe another job.
+_NOT_INHERITED = ("AIRFLOW", "_AIRFLOW", "__AIRFLOW", "DISTJOB_", "PET_", "TORCHELASTIC_")
+
+
+def launch(home: Home, submission: Submission, python: str) -> str:
+    """Give the job's checkpoint folder. A job that already has a status is left alone."""
+    spec, folder = submission.spec, home.job(submission.ref.submission)
+    root = (spec.base_folder / Path(spec.checkpoint_root).expanduser()) if spec.checkpoint_root else home.checkpoints
+    checkpoint_dir = str(root.absolute() / submission.checkpoint_key)
+    home.create()
+    folder.path.mkdir(mode=0o700, exist_ok=True)
+
+    give_up = time.monotonic() + _PATIENCE_SECONDS
+    while not folder.status.exists():
+        lock = try_lock(folder.lock)
+        if lock is None:
+            if time.monotonic() > give_up:
+                raise PassingError(f"Another process is still starting {submission.ref.submission}.")
+            time.sleep(0.02)
+            continue
+        try:
+            if not folder.status.exists():
+                Path(checkpoint_dir).mkdir(parents=True, exist_ok=True)
+                interpreter = os.path.abspath(shutil.which(python) or python)
+                _write_folder(home, folder, submission, interpreter)
+                env = _environment(folder, submission, interpreter, checkpoint_dir)
+                _start_supervisor(folder, lock, env, _working_folder(home, folder, spec))
+        finally:
+            os.close(lock)
+    return checkpoint_dir
+
+
+def _write_folder(home: Home, folder: JobFolder, submission: Submission, python: str) -> None:
+    spec = submission.spec
+    write_json(folder.ref, {"ref": submission.ref.to_dict(), "origin": dict(submission.origin)})
+    folder.ready.mkdir(exist_ok=True)
+    startup_hook = Path(__file__).with_name("sitecustomize.py")
+    for name, content in {**library_files(spec), startup_hook.name: startup_hook.read_bytes()}.items():
+        (folder.library / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder.library / name).write_bytes(content)
+    folder.plan.write_text(submission.plan(python).to_json())
+
+    gpus = share_gpus(spec)
+    limits = {**spec.limits.to_dict(), "active_deadline_seconds": spec.options.active_deadline_seconds}
+    settings = Settings(
+        lease_folder=str(home.leases),
+        gpus=gpus.devices,
+        gpus_by_role=gpus.by_role,
+        reserve_gpus=gpus.reserve,
+        announces_start=spec.function is not None,
+        limits={name: seconds for name, seconds in limits.items() if seconds},
+    )
+    folder.settings.write_text(json.dumps(dataclasses.asdict(settings)))
+
+
+def _working_folder(home: Home, folder: JobFolder, spec: JobSpec) -> Path:
+    if spec.options.working_dir:
+        return Path(spec.options.working_dir)
+    work = home.work(folder.path.name)
+    work.mkdir(mode=0o700, exist_ok=True)
+    copied = {}
+    for name, source in code_files(spec).items():
+        target = work / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)
+        shutil.copy2(source, target)
+        copied[name] = target.stat().st_mtime_ns
+    write_json(folder.shipped_files, {"modified": copied})
+    return work
+
+
+def _environment(folder: JobFolder, submission: Submission, python: str, checkpoint_dir: str) -> dict[str, str]:
+    spec = submission.spec
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+    env = {
+        "OMP_NUM_THREADS": str(_threads(spec)),
+        **inherited,
+        **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"], _LOOPBACK_INTERFACE),
+        **({"OMP_NUM_THREADS": str(_threads(spec))} if spec.options.cpu else {}),
+        # So that `python` and `torchrun` in a command are the job's own.
+        "PATH": os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", os.defpath)]),
+        **submission.env(checkpoint_dir),
+        **submission.secrets,
+        environment.READY_DIR: str(folder.ready),
+    }
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder.library), env.get("PYTHONPATH")]))
+    return env
+
+
+def _threads(spec: JobSpec) -> int:
+    """Left alone, every rank would start a thread for each core."""
+    if spec.options.cpu:
+        return max(1, int(amount(spec.options.cpu)) // max(role.processes for role in spec.roles))
+    return max(1, (os.cpu_count() or 1) // sum(role.replicas * role.processes for role in spec.roles))
+
+
+def _start_supervisor(folder: JobFolder, lock: int, env: dict[str, str], working_folder: Path) -> None:
+    # A session of its own and no inherited stream: the job outlives the task, and does not hold its worker.
+    with folder.supervisor_log.open("ab") as log:
+        started = subprocess.run(
+            [*own_command(folder, "supervisor"), str(folder.path), str(lock)],
+            env=env,
+            cwd=working_folder,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+            pass_fds=[lock],
+            check=False,
+        )
+    if started.returncode:
+        said = folder.supervisor_log.read_text(errors="replace")[-2000:]
+        raise BackendError(f"The supervisor of {folder.path.name} could not start:\n{said}")

@@ -1,0 +1,65 @@
+"""Copied onto a local job's path, where each Python of the job runs it at start-up. It keeps PyTorch on loopback.
+
+PyTorch's rendezvous store listens on every interface, with no authentication, whatever ``MASTER_ADDR`` says.
+The only way to narrow that is to hand it a socket that is already bound.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from typing import Any
+
+
+def _bind_stores_to_loopback(distributed: Any) -> None:
+    import socket
+
+    store = getattr(distributed, "TCPStore", None)
+    if store is None or "master_listen_fd" not in (store.__init__.__doc__ or ""):
+        return
+    original = store.__init__
+
+    def init(self: Any, *args: Any, **kwargs: Any) -> None:
+        given = {**dict(zip(("host_name", "port", "world_size", "is_master"), args)), **kwargs}  # noqa: B905
+        is_ours = str(given.get("port")) == os.environ.get("MASTER_PORT") and given.get("host_name") == "127.0.0.1"
+        if is_ours and given.get("is_master") and len(args) < 8 and "master_listen_fd" not in kwargs:
+            with socket.socket() as listener:
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                try:
+                    listener.bind(("127.0.0.1", given["port"]))
+                    kwargs["master_listen_fd"] = listener.detach()
+                except OSError:
+                    pass  # This process has a store there already, which PyTorch then shares.
+        original(self, *args, **kwargs)
+
+    store.__init__ = init
+
+
+class _AfterImport:
+    """Acts once ``torch.distributed`` has been imported, if it ever is."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == "torch.distributed" else None
+        if spec:
+            run_module = spec.loader.exec_module
+
+            def run_and_bind(module: Any) -> None:
+                run_module(module)
+                _bind_stores_to_loopback(module)
+
+            spec.loader.exec_module = run_and_bind
+        return spec
+
+
+def _run_the_one_that_this_hides() -> None:
+    others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _AfterImport())
+    _run_the_one_that_this_hides()

@@ -1,0 +1,73 @@
+"""A job as plain data."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from airflow_provider_distjob.builders.kinds import kind_named
+from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.spec.checking import check_options, refuse
+from airflow_provider_distjob.spec.options import conflicts
+from airflow_provider_distjob.spec.secrets import literal_secrets
+
+# The operator's name for it, which people also write in files.
+_OTHER_NAMES = {"numnodes": "worker_count"}
+
+
+class Job(dict[str, Any]):
+    """A described job: a dict of ``kind`` and the options that were set. Values may still be templates.
+
+    Being a dict, it can be an XCom or be mapped over, and upstream outputs inside it make dependencies.
+    """
+
+    @property
+    def name(self) -> str | None:
+        """The name that was asked for. None means the task's."""
+        name: str | None = self.get("name")
+        return name
+
+    @property
+    def type(self) -> str:
+        """The kind of job, such as ``"pytorch"``."""
+        return str(self["kind"])
+
+    @property
+    def args(self) -> dict[str, Any]:
+        """The options that were set."""
+        return {name: value for name, value in self.items() if name != "kind"}
+
+
+def make_job(data: Mapping[str, Any], subject: str) -> Job:
+    """Check every value that is not a template, and put names and values in their standard form."""
+    kind_name, given = split_kind(data)
+    if kind_name is None:
+        raise InvalidJobError(f"{subject}: kind is missing. Add a line such as `kind: pytorch`.")
+    kind = kind_named(kind_name)
+    options = standard_names(given, kind.options.model_fields, subject)
+    valid, problems = check_options(kind.options, options, rendered=False)
+    refuse(subject, list(dict.fromkeys([*problems, *literal_secrets(options.get("secret_envs")), *conflicts(valid)])))
+    return Job(kind=kind.framework.value, **{**options, **valid})
+
+
+def split_kind(data: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
+    options = standard_names(data, ["kind"], "The job")
+    return options.pop("kind", None), options
+
+
+def standard_names(options: Mapping[Any, Any], known: Iterable[str], subject: str) -> dict[str, Any]:
+    """Spell known keys in snake_case, however they were written. Keys with no value are left out."""
+    names = {_squeezed(name): name for name in known}
+    names.update({other: name for other, name in _OTHER_NAMES.items() if name in names.values()})
+    spelled: dict[str, Any] = {}
+    for key in options:
+        name = names.get(_squeezed(key), str(key))
+        if name in spelled:
+            raise InvalidJobError(f"{subject}: {spelled[name]!r} and {key!r} are the same option. Keep one.")
+        spelled[name] = key
+    return {name: options[key] for name, key in spelled.items() if options[key] is not None}
+
+
+def _squeezed(key: Any) -> str:
+    return re.sub(r"[\s_-]", "", str(key)).lower()

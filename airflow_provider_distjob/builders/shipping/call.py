@@ -1,0 +1,76 @@
+"""A function together with its arguments."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_distjob.builders.shipping.cutter import cut
+from airflow_provider_distjob.builders.shipping.modules import ModuleRules
+from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.runtime.jsonable import NotJsonError, to_jsonable
+from airflow_provider_distjob.spec.job import ShippedFunction
+
+# What `**kwargs` receives. Reading some other entries of the context asks Airflow's database.
+_PLAIN_CONTEXT = (
+    *("ds", "ds_nodash", "ts", "ts_nodash", "logical_date", "data_interval_start", "data_interval_end"),
+    *("run_id", "params", "task_instance_key_str"),
+)
+
+
+def ship_function(
+    function: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    context: Mapping[str, Any] | None = None,
+    project_folders: Sequence[Path] = (),
+    code: Path | None = None,
+) -> ShippedFunction:
+    """
+    :param context: Airflow's context, from which parameters such as ``ds`` are filled.
+    :param project_folders: where the DAG's own modules are. The job finds those only inside ``code``.
+    """
+    name, source, file = cut(function, ModuleRules(project_folders, code))
+    signature = inspect.signature(function)
+    try:
+        given = signature.bind_partial(*args, **(kwargs or {})).arguments
+        from_context = _from_context(signature, {*given, *(kwargs or {})}, context or {})
+        signature.bind(*args, **(kwargs or {}), **from_context)
+    except TypeError as error:
+        raise InvalidJobError(f"The arguments do not fit {name}{signature}: {error}.") from None
+
+    for key, value in from_context.items():
+        try:
+            to_jsonable(value, key)
+        except NotJsonError:
+            raise InvalidJobError(
+                f"{name} takes {key!r} from Airflow's context, which is not JSON and cannot travel to the job. "
+                f"Pass what it needs as an argument, for example with a Jinja template on {key}."
+            ) from None
+    positional = [key for key, parameter in signature.parameters.items() if parameter.kind < parameter.VAR_POSITIONAL]
+    try:
+        return ShippedFunction(
+            name=name,
+            source=source,
+            file=file,
+            arguments=[
+                to_jsonable(value, positional[index] if index < len(positional) else f"number {index + 1}")
+                for index, value in enumerate(args)
+            ],
+            keywords={key: to_jsonable(value, key) for key, value in {**(kwargs or {}), **from_context}.items()},
+        )
+    except NotJsonError as error:
+        raise InvalidJobError(f"{name} cannot be sent its argument: {error}") from None
+
+
+def _from_context(signature: inspect.Signature, given: set[str], context: Mapping[str, Any]) -> dict[str, Any]:
+    wanted: list[str] = []
+    for key, parameter in signature.parameters.items():
+        if parameter.kind is parameter.VAR_KEYWORD:
+            wanted += _PLAIN_CONTEXT
+        elif parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            wanted.append(key)
+    return {key: context[key] for key in wanted if key in context and key not in given}

@@ -1,0 +1,205 @@
+"""Builds a module that holds one function and what it uses, each on the line where the user wrote it."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import datetime
+import importlib.util
+import inspect
+import math
+import pathlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from airflow_provider_distjob.builders.shipping import syntax
+from airflow_provider_distjob.builders.shipping.modules import ModuleRules, is_airflows
+from airflow_provider_distjob.exceptions import InvalidJobError
+
+_UNKNOWN = object()
+
+
+def cut(function: Callable[..., Any], rules: ModuleRules) -> tuple[str, str, str]:
+    """Give the function's name, the source of its module, and the file that it came from."""
+    inner = inspect.unwrap(function)
+    if not inspect.isfunction(inner) or inner.__name__ == "<lambda>" or inspect.isgeneratorfunction(inner):
+        raise InvalidJobError(
+            f"python_callable is {function!r}, but must be a plain function written with def: "
+            "not a lambda, a partial, a method, a class or a generator."
+        )
+    cutter = _Cutter(inner, rules, keep_decorators=inner is not function)
+    return inner.__code__.co_name, cutter.module_source(), inner.__code__.co_filename
+
+
+class _Cutter:
+    def __init__(self, function: Any, rules: ModuleRules, *, keep_decorators: bool) -> None:
+        self._function = function
+        self._name: str = function.__code__.co_name
+        self._rules = rules
+        self._keep_decorators = keep_decorators
+        try:
+            self._lines = [line.rstrip("\n") for line in inspect.findsource(function)[0]]
+        except OSError:
+            raise self._refusal("its source file cannot be read. Define it in a .py file") from None
+        tree = ast.parse("\n".join(self._lines))
+        nesting = syntax.find_definition(tree, self._name, function.__code__.co_firstlineno)
+        if not nesting:
+            raise self._refusal("its file has changed since it was loaded. Run the task again")
+        self._enclosing, self._definition = nesting[:-1], nesting[-1]
+        bodies = [tree.body, *(scope.body for scope in self._enclosing)]
+        self._scopes = [list(syntax.statements(body, self._definition)) for body in bodies]
+        self._closure = dict(_closure_of(function))
+        self._scope_of: dict[str, int] = {}
+        self._constants: dict[str, str] = {}
+        self._pieces: dict[tuple[int, int, str], list[str]] = {}
+
+    def module_source(self) -> str:
+        self._scope_of[self._name] = len(self._enclosing)
+        self._take(self._definition, len(self._enclosing), self._name)
+        out = ["; ".join([syntax.FUTURE, *self._constants.values()])]
+        for (line, _, _), piece in sorted(self._pieces.items()):
+            out += [""] * (line - 1 - len(out)) + piece
+        return "\n".join(out) + "\n"
+
+    def _take(self, statement: ast.stmt, depth: int, name: str) -> None:
+        """Ship a statement that ``name`` needs, and whatever that statement needs in turn."""
+        is_import = isinstance(statement, syntax.Import)
+        place = (syntax.first_line(statement), statement.col_offset, name if is_import else "")
+        if place in self._pieces:
+            return
+        if isinstance(statement, syntax.Import):
+            statement = self._import_of(statement, name)
+            lines = [ast.unparse(statement)]
+        else:
+            lines = syntax.source_lines(self._lines, statement)
+        if statement is self._definition:
+            self._drop_airflows_decorators(lines)
+        self._check_imports(statement, name)
+        try:
+            used = syntax.outside_names("\n".join(lines))
+        except SyntaxError as error:
+            raise self._refusal(f"{name} does not stand on its own ({error.msg}). Pass values as arguments") from None
+        self._pieces[place] = lines
+        for other in sorted(used):
+            self._provide(other, depth)
+        if statement is not self._definition:
+            # Dataclasses and TorchScript read annotations, so what they name travels if it can.
+            for other in sorted(syntax.annotation_names(statement) - used):
+                self._provide_if_possible(other, depth)
+
+    def _provide(self, name: str, depth: int) -> None:
+        while depth and not self._is_local(name, depth):
+            depth -= 1
+        if name in self._scope_of:
+            if self._scope_of[name] != depth:
+                raise self._refusal(f"it uses two different things that are both named {name}. Rename one")
+            return
+        self._scope_of[name] = depth
+        value = (self._closure if depth else self._function.__globals__).get(name, _UNKNOWN)
+        self._closure = {**dict(_closure_of(value) if depth else ()), **self._closure}
+        binders = [statement for statement in self._scopes[depth] if name in syntax.bound_names(statement)]
+        imported = any(isinstance(statement, syntax.Import) for statement in binders)
+
+        if not imported and (literal := _literal(value)) is not None:
+            self._constants[name] = f"{name} = {literal}"
+        elif not imported and is_airflows(type(value).__module__):
+            raise self._refusal(
+                f"it uses {name}, which is Airflow's {type(value).__name__}. Pass its value as an argument"
+            )
+        elif binders:
+            changes = [] if imported else [s for s in self._scopes[depth] if syntax.changed_name(s) == name]
+            for statement in binders + changes:
+                self._take(statement, depth, name)
+        elif depth or value is not _UNKNOWN:
+            self._take(self._star_import_of(name, value), 0, name)
+        elif not hasattr(builtins, name):
+            raise self._refusal(f"it uses {name}, which is not defined. Import or define it")
+
+    def _provide_if_possible(self, name: str, depth: int) -> None:
+        before = dict(self._scope_of), dict(self._constants), dict(self._pieces)
+        try:
+            self._provide(name, depth)
+        except InvalidJobError:
+            self._scope_of, self._constants, self._pieces = before
+
+    def _is_local(self, name: str, depth: int) -> bool:
+        scope = self._enclosing[depth - 1]
+        parameters = {node.arg for node in ast.walk(scope.args) if isinstance(node, ast.arg)}
+        return name in parameters or any(name in syntax.bound_names(statement) for statement in scope.body)
+
+    def _import_of(self, statement: syntax.Import, name: str) -> ast.stmt:
+        """The part of an import that binds ``name``."""
+        aliases = [alias for alias in statement.names if syntax.imported_name(alias) == name] or [ast.alias(name)]
+        if isinstance(statement, ast.Import):
+            return ast.Import(aliases)
+        return ast.ImportFrom(self._module_of(statement), aliases, 0)
+
+    def _module_of(self, statement: ast.ImportFrom) -> str:
+        relative = "." * statement.level + (statement.module or "")
+        try:
+            return importlib.util.resolve_name(relative, self._function.__globals__.get("__package__"))
+        except ImportError:
+            raise self._refusal(f"it imports from {relative}, outside any package. Use the full name") from None
+
+    def _star_import_of(self, name: str, value: Any) -> ast.stmt:
+        for statement in reversed(self._scopes[0]):
+            if isinstance(statement, ast.ImportFrom) and statement.names[0].name == "*":
+                module = sys.modules.get(self._module_of(statement))
+                if getattr(module, name, None) is value:
+                    return statement
+        kind = "" if value is _UNKNOWN else f" (of type {type(value).__name__})"
+        raise self._refusal(f"it uses {name}{kind}, which has no source to ship. Build it inside the function")
+
+    def _check_imports(self, statement: ast.stmt, name: str) -> None:
+        for node in ast.walk(statement):
+            if isinstance(node, syntax.Import):
+                prefix = f"{self._module_of(node)}." if isinstance(node, ast.ImportFrom) else ""
+                for alias in node.names:
+                    if objection := self._rules.objection(prefix + alias.name):
+                        raise self._refusal(objection if name == self._name else f"it uses {name}; {objection}")
+
+    def _drop_airflows_decorators(self, lines: list[str]) -> None:
+        """Keep only the decorators, such as ``torch.no_grad()``, that wrapped the function before Airflow got it."""
+        start = syntax.first_line(self._definition)
+        outside = not self._keep_decorators
+        for decorator in reversed(self._definition.decorator_list):
+            root = self._function.__globals__.get(syntax.root_name(decorator) or "")
+            module = root.__name__ if inspect.ismodule(root) else getattr(root, "__module__", "")
+            is_marker = module.startswith("airflow_provider_distjob")
+            outside |= is_airflows(module) and not is_marker
+            if outside or is_marker:
+                for number in range(decorator.lineno, (decorator.end_lineno or 0) + 1):
+                    lines[number - start] = ""
+
+    def _refusal(self, reason: str) -> InvalidJobError:
+        return InvalidJobError(f"The function {self._name} cannot be sent to the job: {reason}.")
+
+
+def _closure_of(value: Any) -> Iterator[tuple[str, Any]]:
+    for function in vars(value).values() if inspect.isclass(value) else [value]:
+        if inspect.isfunction(function):
+            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+                with contextlib.suppress(ValueError):
+                    yield name, cell.cell_contents
+
+
+def _literal(value: Any, depth: int = 0) -> str | None:
+    """Source for plain data. It travels by value, since what computed it may work only on the Airflow side."""
+    kind = type(value)
+    if value is None or kind in (bool, int, str, bytes, range):
+        return repr(value)
+    if kind is float:
+        return repr(value) if math.isfinite(value) else f"float('{value}')"
+    if kind is pathlib.PosixPath:
+        return f"__import__('pathlib').Path({str(value)!r})"
+    if kind in (datetime.date, datetime.timedelta):
+        return f"__import__('datetime').{repr(value).removeprefix('datetime.')}"
+    if kind not in (list, tuple, set, frozenset, dict) or depth > 50:
+        return None
+    items = [_literal(item, depth + 1) for item in (value.items() if kind is dict else value)]
+    if None in items:
+        return None
+    joined = "".join(f"{item}, " for item in items)
+    return f"[{joined}]" if kind is list else f"({joined})" if kind is tuple else f"{kind.__name__}([{joined}])"

@@ -1,0 +1,57 @@
+"""Which modules a job can import."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+_PACKAGE = __name__.partition(".")[0]
+_SHIPPED = (f"{_PACKAGE}.runtime", f"{_PACKAGE}.exceptions")
+
+
+def is_airflows(module: str) -> bool:
+    """Whether a module, or a name in one, exists only on the Airflow side."""
+    if module == _PACKAGE or f"{module}.".startswith(tuple(f"{shipped}." for shipped in _SHIPPED)):
+        return False
+    return module.partition(".")[0] in ("airflow", _PACKAGE)
+
+
+class ModuleRules:
+    def __init__(self, project_folders: Sequence[Path], code: Path | None) -> None:
+        self._project_folders = [folder.resolve() for folder in project_folders]
+        self._code = code
+
+    def objection(self, module: str) -> str | None:
+        """Why the job could not import this, if it is known that it could not."""
+        if is_airflows(module):
+            return f"{module} belongs to Airflow's side, and the job has no Airflow. Pass the value as an argument"
+        top = module.partition(".")[0]
+        if top == _PACKAGE or (self._code and _holds(self._code, top)):
+            return None
+        folder = self._project_folder_of(top)
+        if folder:
+            return (
+                f"{top} is a module of the DAG's folder, which does not travel by itself. "
+                f"Set code to a folder that holds it: code={str(folder)!r}"
+            )
+        return None
+
+    def _project_folder_of(self, top: str) -> Path | None:
+        try:
+            found = importlib.util.find_spec(top)
+        except (ImportError, ValueError):
+            found = None
+        if found is None:
+            return next((folder for folder in self._project_folders if _holds(folder, top)), None)
+        places = found.submodule_search_locations or ([found.origin] if found.has_location and found.origin else [])
+        for place in map(Path, places):
+            installed = "site-packages" in place.parts or place.is_relative_to(sys.base_prefix + "/lib")
+            if not installed and any(place.resolve().is_relative_to(folder) for folder in self._project_folders):
+                return place.parent
+        return None
+
+
+def _holds(folder: Path, top: str) -> bool:
+    return (folder / f"{top}.py").is_file() or any((folder / top).glob("**/*.py"))

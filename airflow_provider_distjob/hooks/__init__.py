@@ -1,0 +1,5 @@
+"""Jobs from your own code."""
+
+from airflow_provider_distjob.hooks.job import DistJobHook
+
+__all__ = ["DistJobHook"]

@@ -1,0 +1,110 @@
+"""The steps that change a job, or find one."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+from airflow_provider_distjob.backends.base import Backend, OutOfReachError
+from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.lifecycle import airflow_side
+from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
+from airflow_provider_distjob.lifecycle.judge import BY_AIRFLOW
+from airflow_provider_distjob.lifecycle.logger import Logger
+from airflow_provider_distjob.lifecycle.patience import patiently
+from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.ref import JobRef, digest, job_name, slug
+from airflow_provider_distjob.spec.status import JobState, JobStatus
+
+_STOP_POLL_SECONDS = 0.25
+
+
+async def new_ref(backend: Backend, spec: JobSpec, seed: str, log: Logger, **fields: Any) -> JobRef:
+    """Check a job against its backend, and name it. Nothing is started."""
+    notes = await patiently(lambda: backend.check(spec), log, "check the job")
+    if given := spec.options.given("min_workers", "max_workers"):
+        notes.append(
+            f"The job keeps its size, since this release does not resize: {' and '.join(given)} only bound it."
+        )
+    for note in notes:
+        log.warning("%s", note)
+    return JobRef(
+        name=job_name(spec.options.name or "job", seed),
+        backend=backend.name,
+        location=await backend.locate(spec),
+        nonce=digest(f"nonce {seed}", 12),
+        is_function=spec.function is not None,
+        secrets=tuple(spec.options.secret_envs.values()),
+        **fields,
+    )
+
+
+def checkpoint_key(task: TaskKey, seed: str) -> str:
+    name = task.task_id if task.map_index < 0 else f"{task.task_id[:50]}-{task.map_index}"
+    parts = [task.dag_id, name, f"{slug(task.run_id, 48)}-{digest(seed)}"]
+    return "/".join(slug(part, 63) or "_" for part in parts)
+
+
+async def latest_generation(backend: Backend, ref: JobRef) -> JobRef:
+    """A reference may be from before the job was preempted and submitted again."""
+    latest = later = ref
+    while later.generation < ref.max_generation:
+        state = (await backend.status(later)).state
+        if state not in (JobState.PREEMPTED, JobState.MISSING):
+            return later
+        latest, later = later if state is JobState.PREEMPTED else latest, later.next_generation()
+    return latest if (await backend.status(later)).state is JobState.MISSING else later
+
+
+async def stop_and_wait(backend: Backend, ref: JobRef, reason: str, log: Logger) -> JobStatus:
+    await patiently(lambda: backend.cancel(ref, reason), log, f"stop {ref.submission}")
+    pause = _STOP_POLL_SECONDS
+    while not (status := await patiently(lambda: backend.status(ref), log, "see the job")).state.is_finished:
+        await asyncio.sleep(pause := min(1.2 * pause, 5))
+    return status
+
+
+async def stop_if_task_was_stopped(ref: JobRef, task: TaskKey, log: Logger) -> bool:
+    """Airflow's signals do not tell a person's action from an evicted worker or a stalled triggerer. This does."""
+    state = await airflow_side.state_of(task)
+    if state in airflow_side.STILL_WAITING_STATES:
+        # After a clear, the next try may be running already. With no reference yet, it decides for itself.
+        current = await airflow_side.pull(task, airflow_side.JOB_REF)
+        if not current or current.get("name") == ref.name:
+            return False
+    what = f"marked {state}" if state in ("failed", "success", "skipped") else "cleared"
+    await request_stop(ref, f"{BY_AIRFLOW}was {what}", log)
+    return True
+
+
+async def request_stop(ref: JobRef, reason: str, log: Logger) -> None:
+    async with airflow_side.open_backend(ref.conn_id) as backend:
+        await patiently(lambda: backend.cancel(ref, reason), log, f"stop {ref.submission}")
+    log.warning("%s is told to stop: %s.", ref.submission, reason)
+
+
+async def find_job(job: JobRef | Mapping[str, Any] | str, conn_id: str | None, log: Logger) -> JobRef:
+    """Take a reference as it is, and look a name up."""
+    if isinstance(job, JobRef):
+        return job
+    if isinstance(job, Mapping):
+        return JobRef.from_dict(job)
+    if not isinstance(job, str) or not job.strip() or job.lstrip().startswith("{"):
+        raise InvalidJobError(
+            f"job is {job!r}, but must be a job reference or a name. "
+            "Pass the submitting task's output itself, not a template that turns it into text."
+        )
+    async with airflow_side.open_backend(airflow_side.chosen_conn_id(conn_id)) as backend:
+        found = await patiently(lambda: backend.find(job), log, f"look for {job}")
+        live = []
+        for ref in found if len(found) > 1 else ():
+            with contextlib.suppress(OutOfReachError):
+                if not (await backend.status(ref)).state.is_finished:
+                    live.append(ref)
+    if not found:
+        raise InvalidJobError(f"job is {job!r}, but {conn_id or 'the default backend'} has no job of that name.")
+    if len(live) > 1:
+        raise InvalidJobError(f"job is {job!r}, which fits {', '.join(ref.name for ref in live)}. Give one in full.")
+    return (live or found)[0].model_copy(update={"conn_id": airflow_side.chosen_conn_id(conn_id)})

@@ -1,0 +1,129 @@
+"""Every call to Airflow that the lifecycle makes. What is not Airflow's public API is imported only here."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import os
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from airflow.sdk import BaseHook, conf
+from airflow.sdk.exceptions import AirflowNotFoundException
+
+from airflow_provider_distjob.backends.base import Backend
+from airflow_provider_distjob.backends.registry import LOCAL_TYPE, create_backend
+from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.spec.base import Value
+
+_T = TypeVar("_T")
+
+JOB_REF = "job_ref"
+JOB_SUMMARY = "job_summary"
+JOB_PROGRESS = "job_progress"
+RETURN_VALUE = "return_value"
+
+STILL_WAITING_STATES = frozenset({"scheduled", "queued", "running", "deferred", "up_for_retry"})
+"""The states of a task that no person has stopped."""
+
+
+class TaskKey(Value):
+    """Names a task instance, across its tries."""
+
+    dag_id: str
+    task_id: str
+    run_id: str
+    map_index: int = -1
+
+    @classmethod
+    def of(cls, ti: Any) -> TaskKey:
+        index = -1 if ti.map_index is None else ti.map_index
+        return cls(dag_id=ti.dag_id, task_id=ti.task_id, run_id=ti.run_id, map_index=index)
+
+
+async def call(action: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
+    """Run something that talks to Airflow, off the event loop."""
+    bound = functools.partial(contextvars.copy_context().run, action, *args, **kwargs)
+    return await asyncio.get_running_loop().run_in_executor(_one_thread(os.getpid()), bound)
+
+
+@functools.cache
+def _one_thread(process: int) -> ThreadPoolExecutor:
+    """One, because the channel of `airflow tasks test` is not thread-safe; by process, because Airflow forks."""
+    return ThreadPoolExecutor(1, thread_name_prefix="distjob-airflow")
+
+
+def _channel_name() -> str:
+    from airflow.sdk.execution_time import task_runner
+
+    return type(getattr(task_runner, "SUPERVISOR_COMMS", None)).__name__
+
+
+def in_test_command() -> bool:
+    """Whether this is `airflow tasks test` or `airflow dags test`, where a signal comes from the person watching."""
+    return _channel_name() == "InProcessSupervisorComms"
+
+
+async def push(task: TaskKey, key: str, value: Any) -> None:
+    from airflow.sdk.execution_time.xcom import XCom
+
+    if _channel_name() == "TriggerCommsDecoder":
+        # A triggerer that is shutting down still takes the request but never answers, which would hang a thread.
+        await XCom.aset(key, value, **task.to_dict())
+    else:
+        await call(XCom.set, key, value, **task.to_dict())
+
+
+async def pull(task: TaskKey, key: str) -> Any:
+    from airflow.sdk.execution_time.xcom import XCom
+
+    return await call(XCom.get_one, key=key, **task.to_dict())
+
+
+async def state_of(task: TaskKey) -> str | None:
+    from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
+
+    states = await call(
+        RuntimeTaskInstance.get_task_states,
+        dag_id=task.dag_id,
+        task_ids=[task.task_id],
+        run_ids=[task.run_id],
+        map_index=task.map_index,
+    )
+    key = task.task_id if task.map_index < 0 else f"{task.task_id}_{task.map_index}"
+    state = states.get(task.run_id, {}).get(key)
+    return None if state is None else str(getattr(state, "value", state))
+
+
+def chosen_conn_id(conn_id: str | None) -> str | None:
+    """The connection that a task means. None is this machine."""
+    if conn_id is None:
+        return conf.get("distjob", "default_conn_id", fallback="") or None
+    if not isinstance(conn_id, str) or not conn_id.strip():
+        raise InvalidJobError(f"conn_id is {conn_id!r}. Give a connection's id, or None for the default.")
+    return conn_id
+
+
+@contextlib.asynccontextmanager
+async def open_backend(conn_id: str | None) -> AsyncIterator[Backend]:
+    conn_type, extras = (LOCAL_TYPE, {}) if conn_id is None else await call(_read_connection, conn_id)
+    backend = await asyncio.to_thread(create_backend, conn_id, conn_type, extras)
+    try:
+        yield backend
+    finally:
+        await backend.close()
+
+
+def _read_connection(conn_id: str) -> tuple[str, dict[str, Any]]:
+    try:
+        connection = BaseHook.get_connection(conn_id)
+    except AirflowNotFoundException:
+        raise InvalidJobError(
+            f"conn_id is {conn_id!r}, but Airflow has no such connection. "
+            "Add it, or leave conn_id out to run on this machine."
+        ) from None
+    # A connection URI cannot hold an underscore in its scheme.
+    return (connection.conn_type or "").replace("-", "_"), connection.extra_dejson

@@ -1,0 +1,113 @@
+"""Finds the rank that failed first, and says why."""
+
+from __future__ import annotations
+
+import re
+import signal
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from airflow_provider_distjob.spec.base import Value
+from airflow_provider_distjob.spec.status import JobStatus, ReplicaStatus
+
+MAX_INCIDENTS = 6
+_MAX_DETAIL = 8000
+
+# What a rank says when another has gone. Clocks alone cannot be trusted to put these second.
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|DistNetworkError|ncclRemoteError|remote process exited"
+    r"|gloo.*(Broken pipe|Connection refused|Read error|Timed out)|Failed to recv, got 0 bytes"
+)
+_EXCEPTION_LINE = re.compile(r"(?:\[rank(\d+)\]: )?([\w.]*(?:Error|Exception)\b.*)")
+_SHARED_MEMORY = re.compile(r"bus error|SIGBUS|shared memory|/dev/shm", re.IGNORECASE)
+
+
+class Incident(Value):
+    """Something that went wrong in one process."""
+
+    replica: str
+    rank: int | None = None
+    time: float
+    summary: str = ""
+    detail: str = ""
+    exit_code: int | None = None
+    raised: bool = False
+    """Whether ``time`` is that of an exception, not of an exit."""
+    unconfirmed: bool = False
+    """An exception that was still being handled when last seen, and may have been recovered from."""
+
+    @property
+    def key(self) -> tuple[str, int | None]:
+        return self.replica, self.rank
+
+    @property
+    def lost_a_peer(self) -> bool:
+        return bool(_LOST_PEER.search(self.summary))
+
+    @classmethod
+    def of_exit(cls, replica: str, rank: int | None, time: float, code: int, last_lines: Sequence[str]) -> Incident:
+        exceptions = [
+            found
+            for line in last_lines
+            if (found := _EXCEPTION_LINE.fullmatch(line)) and "ChildFailedError" not in line
+        ]
+        # Under torchrun these are the lines of several ranks.
+        own = [found for found in exceptions if rank is not None or not _LOST_PEER.search(found[2])] or exceptions
+        summary = ""
+        if own and (code == 1 or _LOST_PEER.search(own[-1][2])):
+            summary, rank = own[-1][2], int(own[-1][1]) if rank is None and own[-1][1] else rank
+        detail = "\n".join(line[:500] for line in last_lines)[-_MAX_DETAIL:]
+        return cls(replica=replica, rank=rank, time=time, exit_code=code, summary=summary[:1000], detail=detail)
+
+
+def with_incident(incidents: Iterable[Incident], new: Incident) -> list[Incident]:
+    """Add what is now known of a process, keeping the likeliest causes, likeliest first."""
+    by_process = {incident.key: incident for incident in incidents}
+    old = by_process.get(new.key)
+    if old and old.raised and not old.unconfirmed:
+        new = old.model_copy(update={"exit_code": old.exit_code if new.exit_code is None else new.exit_code})
+    by_process[new.key] = new
+    return sorted(by_process.values(), key=lambda one: (one.lost_a_peer, one.unconfirmed, one.time))[:MAX_INCIDENTS]
+
+
+def failure_message(name: str, status: JobStatus, first: Incident | None, finished_ranks: set[int]) -> str:
+    if first is None:
+        return f"{name} failed: {status.reason or 'the backend gave no reason'}."
+    replica = next((one for one in status.replicas if one.name == first.replica), ReplicaStatus(name=first.replica))
+    place = f"{replica.name} on {replica.host}" if replica.host else replica.name
+    facts = [f"{place} failed first" if first.rank is None else f"rank {first.rank} ({place}) failed first"]
+    facts += filter(None, [replica.reason, _exit_words(first.exit_code)])
+    began = status.started_at or status.placed_at
+    if began:
+        facts.append(f"{duration(max(0, first.time - began.timestamp()))} in")
+
+    unfinished = {rank for one in status.replicas if one.exit_code != 0 or one.stopped for rank in one.ranks}
+    others = len(unfinished - finished_ranks - ({*replica.ranks} if first.rank is None else {first.rank}))
+    aftermath = f"; {others} other rank{'s' * (others > 1)} stopped after it" if others else ""
+    body = "\n".join(filter(None, [first.summary, _hint(first, replica), first.detail]))
+    return f"{name} failed: {', '.join(facts)}{aftermath}.\n{textwrap.indent(body, '  ')}".rstrip()
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _exit_words(code: int | None) -> str:
+    if code is None or code >= 0:
+        return "" if code is None else f"exit code {code}"
+    try:
+        return f"killed by {signal.Signals(-code).name}"
+    except ValueError:
+        return f"killed by signal {-code}"
+
+
+def _hint(first: Incident, replica: ReplicaStatus) -> str:
+    if first.lost_a_peer:
+        return "It lost its connection to another rank, which may have left early or skipped a collective call."
+    if first.exit_code in (-signal.SIGBUS, 128 + signal.SIGBUS) or _SHARED_MEMORY.search(first.summary):
+        return "This points to a full /dev/shm, through which data loaders pass batches. On a cluster, raise shm_size."
+    if first.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not replica.reason:
+        return "SIGKILL comes from a person, or from the kernel when memory runs out."
+    return ""

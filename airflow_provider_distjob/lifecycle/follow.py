@@ -1,0 +1,141 @@
+"""Carries out an assignment: finds the job, watches it, and fetches its result."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from typing import Any
+
+from airflow_provider_distjob.backends.base import Backend, OutOfReachError
+from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, JobFailedError
+from airflow_provider_distjob.lifecycle import airflow_side
+from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
+from airflow_provider_distjob.lifecycle.journal import Journal
+from airflow_provider_distjob.lifecycle.logger import Logger
+from airflow_provider_distjob.lifecycle.patience import patiently
+from airflow_provider_distjob.lifecycle.secrets import Redactor
+from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
+from airflow_provider_distjob.lifecycle.watch import Watch
+from airflow_provider_distjob.runtime.messages import Decoder
+from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.status import JobState
+
+TASK_POLL_SECONDS = 3
+RESUBMIT_PATIENCE_SECONDS = 600
+_TASK_ENDED = ("success", "failed", "skipped", "upstream_failed", "removed")
+
+
+async def follow(assignment: Assignment, log: Logger, journal: Journal | None = None) -> Verdict:
+    """Whoever passes a journal closes it."""
+    async with contextlib.AsyncExitStack() as stack:
+        if journal is None:
+            journal = Journal(assignment, log)
+            stack.push_async_callback(journal.close)
+        try:
+            found = assignment.job or await _job_of_task(assignment, log)
+            if isinstance(found, Verdict):
+                return found
+            if not assignment.owns_job and not found.detached:
+                # Its own task shows its output.
+                assignment = assignment.model_copy(update={"log_ranks": ()})
+            backend = await stack.enter_async_context(airflow_side.open_backend(found.conn_id))
+            redact = await airflow_side.call(Redactor.for_references, found.secrets)
+            await journal.load()
+            while True:
+                verdict = await Watch(backend, found, assignment, journal, redact, log).run()
+                if assignment.owns_job or verdict.state is not JobState.PREEMPTED:
+                    return verdict
+                if not await _is_resubmitted(backend, found, assignment):
+                    expired = assignment.deadline and assignment.deadline.is_past()
+                    return verdict.model_copy(update={"state": None}) if expired else verdict
+                found = found.next_generation()
+        except (OutOfReachError, InvalidJobError) as error:
+            return Verdict(job=assignment.job, message=str(error), out_of_reach=True)
+
+
+async def fetch_result(verdict: Verdict, log: Logger) -> Any:
+    """What the master of a succeeded job returned."""
+    if verdict.result_task:
+        return await airflow_side.pull(verdict.result_task, airflow_side.RETURN_VALUE)
+    ref = verdict.job
+    if ref is None:
+        return None
+    async with airflow_side.open_backend(ref.conn_id) as backend:
+        found = await patiently(lambda: _search(backend, ref, verdict.result_at), log, "read the job's result")
+    if found is None and ref.is_function:
+        raise JobFailedError(f"{ref.submission} finished, but its result is not in its log, part of which was lost.")
+    redact = await airflow_side.call(Redactor.for_references, ref.secrets)
+    return redact((found or {}).get("value"))
+
+
+async def _search(backend: Backend, ref: JobRef, places: dict[str, str | None]) -> dict[str, Any] | None:
+    for replica, cursor in places.items():
+        decoder, found, expected = Decoder(ref.nonce), None, False
+        async for lines, _ in backend.logs(ref, replica, cursor):
+            for frame in filter(None, (decoder.parse(line).frame for line in lines if ref.nonce.encode() in line)):
+                if frame.kind == "result":
+                    found, expected = decoder.assemble(frame), True
+                elif frame.kind == "returned" and not expected:
+                    found = {}
+        if found is not None:
+            return found
+    return None
+
+
+async def _job_of_task(assignment: Assignment, log: Logger) -> JobRef | Verdict:
+    """Wait until a task's reference is surely that of its current try, and its job's end is the last word."""
+    task = assignment.job_task
+    if task is None:
+        raise InvalidJobError("Give the trigger a job or a job_task.")
+    last_state: str | None = ""
+    while True:
+        state = await airflow_side.state_of(task)
+        if state != last_state:
+            log.info("The task %s is in the state %s.", task.task_id, last_state := state)
+        if state in _TASK_ENDED:
+            return await _job_of_ended_task(task, state)
+        if assignment.until == "running" and state in ("running", "deferred") and (ref := await _running_job(task)):
+            return ref
+        if assignment.deadline and assignment.deadline.is_past():
+            return Verdict(message=f"The task {task.task_id} was last seen in the state {state}.")
+        await asyncio.sleep(TASK_POLL_SECONDS)
+
+
+async def _job_of_ended_task(task: TaskKey, state: str) -> JobRef | Verdict:
+    # A task that did not run still has the XComs of its try before.
+    saved = await airflow_side.pull(task, airflow_side.JOB_REF) if state in ("success", "failed") else None
+    if not saved:
+        return Verdict(state=JobState.MISSING, message=f"The task {task.task_id} ended ({state}) without a job.")
+    ref = JobRef.from_dict(saved)
+    summary = await airflow_side.pull(task, airflow_side.JOB_SUMMARY)
+    if not summary:
+        return ref
+    # The task has judged the job itself, and the backend may have cleaned it away since.
+    return Verdict(job=ref, state=summary["state"], message=summary["message"], result_task=task, summary=summary)
+
+
+async def _running_job(task: TaskKey) -> JobRef | None:
+    saved = await airflow_side.pull(task, airflow_side.JOB_REF)
+    if not saved:
+        return None
+    ref = JobRef.from_dict(saved)
+    async with airflow_side.open_backend(ref.conn_id) as backend:
+        try:
+            return ref if (await backend.status(ref)).state is JobState.RUNNING else None
+        except OutOfReachError:
+            raise
+        except BackendError:
+            return None
+
+
+async def _is_resubmitted(backend: Backend, ref: JobRef, assignment: Assignment) -> bool:
+    give_up = time.monotonic() + RESUBMIT_PATIENCE_SECONDS
+    while ref.generation < ref.max_generation and time.monotonic() < give_up:
+        with contextlib.suppress(BackendError):
+            if (await backend.status(ref.next_generation())).state is not JobState.MISSING:
+                return True
+        if assignment.deadline and assignment.deadline.is_past():
+            break
+        await asyncio.sleep(TASK_POLL_SECONDS)
+    return False

@@ -1,0 +1,65 @@
+"""Saves a watcher's progress in its task's XCom: soon after a change, but not often."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+
+from airflow_provider_distjob.lifecycle import airflow_side
+from airflow_provider_distjob.lifecycle.logger import Logger
+from airflow_provider_distjob.lifecycle.progress import Progress
+from airflow_provider_distjob.lifecycle.verdict import Assignment
+
+SAVE_SECONDS = 10
+_LAST_SAVE_SECONDS = 3
+
+
+class Journal:
+    def __init__(self, assignment: Assignment, log: Logger) -> None:
+        self._task = assignment.task
+        self._try_id = assignment.try_id
+        self._log = log
+        self._progress = Progress()
+        self._unsaved = False
+        self._saver: asyncio.Task[None] | None = None
+
+    async def load(self) -> None:
+        saved = self._task and await airflow_side.pull(self._task, airflow_side.JOB_PROGRESS)
+        if saved:
+            self._progress = Progress.from_dict(saved)
+
+    def turn_to(self, submission: str) -> Progress:
+        self._progress = self._progress.turned_to(self._try_id, submission)
+        return self._progress
+
+    def note_change(self) -> None:
+        self._unsaved = True
+        if self._task and (self._saver is None or self._saver.done()):
+            self._saver = asyncio.create_task(self._save_later())
+
+    def discard(self) -> None:
+        """The try is over, and a late write would land in the next one."""
+        self._task = None
+
+    async def close(self) -> None:
+        if self._saver:
+            self._saver.cancel()
+            await asyncio.gather(self._saver, return_exceptions=True)
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._save(), _LAST_SAVE_SECONDS)
+
+    async def _save_later(self) -> None:
+        while self._unsaved and self._task:
+            await asyncio.sleep(SAVE_SECONDS)
+            await self._save()
+
+    async def _save(self) -> None:
+        if self._task and self._unsaved:
+            self._unsaved = False
+            try:
+                await airflow_side.push(self._task, airflow_side.JOB_PROGRESS, self._progress.to_dict())
+            except BaseException as error:
+                self._unsaved = True
+                if not isinstance(error, Exception):
+                    raise
+                self._log.warning("Cannot save how far the log has been read, so a restart may repeat lines: %s", error)

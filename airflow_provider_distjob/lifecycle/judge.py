@@ -1,0 +1,114 @@
+"""Turns a finished job into its verdict. Every path to the end of a task comes through here."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import Any
+
+import pendulum
+
+from airflow_provider_distjob.backends.base import Backend
+from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.lifecycle.blame import Incident, duration, failure_message, with_incident
+from airflow_provider_distjob.lifecycle.output import Output
+from airflow_provider_distjob.lifecycle.progress import Progress
+from airflow_provider_distjob.lifecycle.verdict import Verdict
+from airflow_provider_distjob.spec.job import Limits
+from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.status import JobState, JobStatus, ReplicaStatus
+
+BY_AIRFLOW = "its task "
+"""How the reason starts when a task stops its own job."""
+
+_MAX_EXAMINED = 32
+
+
+async def judge(
+    backend: Backend,
+    ref: JobRef,
+    status: JobStatus,
+    output: Output,
+    progress: Progress,
+    limits: Limits,
+    *,
+    read_all: bool,
+) -> Verdict:
+    """``read_all`` says whether all of the job's output has been through ``output``."""
+    first = None
+    if status.state is JobState.FAILED:
+        await _examine(backend, ref, status, output, progress)
+        first = next(iter(progress.incidents), None)
+        # With no failed replica, the backend's reason is the cause and any exception came of it.
+        if status.reason and not any(_failed(replica) for replica in status.replicas):
+            first = None
+        message = failure_message(ref.submission, status, first, output.finished_ranks)
+    else:
+        message = _message(ref, status, limits)
+
+    may_hold_master = [replica.name for replica in status.replicas if not replica.ranks or 0 in replica.ranks]
+    return Verdict(
+        job=ref,
+        state=status.state,
+        message=message,
+        result_at=progress.result_at if read_all else dict.fromkeys(may_hold_master),
+        summary=_summary(ref, status, progress, first),
+    )
+
+
+def _failed(replica: ReplicaStatus) -> bool:
+    return bool(replica.exit_code) and not replica.stopped
+
+
+async def _examine(backend: Backend, ref: JobRef, status: JobStatus, output: Output, progress: Progress) -> None:
+    """Read the end of the likeliest replicas, whether or not their lines were being shown."""
+
+    async def examine(replica: ReplicaStatus) -> None:
+        lines: list[bytes] = []
+        with contextlib.suppress(BackendError):
+            lines = await backend.tail(ref, replica.name)
+        last_lines = output.examine(replica.name, lines)
+        if replica.exit_code and _failed(replica) and replica.name not in output.replicas_heard_ending:
+            rank = replica.ranks[0] if len(replica.ranks) == 1 else None
+            ended = (replica.finished_at or pendulum.now()).timestamp()
+            incident = Incident.of_exit(replica.name, rank, ended, replica.exit_code, last_lines)
+            progress.incidents = with_incident(progress.incidents, incident)
+
+    now = pendulum.now()
+    suspects = [replica for replica in status.replicas if replica.has_output and replica.exit_code != 0]
+    suspects.sort(key=lambda replica: (not _failed(replica), replica.finished_at or now))
+    await asyncio.gather(*map(examine, suspects[:_MAX_EXAMINED]))
+
+
+def _message(ref: JobRef, status: JobStatus, limits: Limits) -> str:
+    if status.state is JobState.TIMED_OUT:
+        seconds = getattr(limits, status.limit or "", None)
+        what = f"reached its {status.limit}{f' of {duration(seconds)}' if seconds else ''} and was stopped"
+    else:
+        what = {
+            JobState.CANCELLED: "was cancelled"
+            if status.reason.startswith(BY_AIRFLOW)
+            else "was cancelled outside Airflow",
+            JobState.PREEMPTED: "was preempted",
+            JobState.MISSING: "is gone: it was deleted outside Airflow, or its backend lost it",
+            JobState.RUNNING: "is running",
+        }.get(status.state, str(status.state))
+    text = f"{ref.submission} {what}{f': {status.reason}' if status.reason else ''}"
+    return text if "\n" in text else f"{text.rstrip('.')}."
+
+
+def _summary(ref: JobRef, status: JobStatus, progress: Progress, first: Incident | None) -> dict[str, Any]:
+    def between(start: pendulum.DateTime | None, end: pendulum.DateTime | None) -> float | None:
+        return round((end - start).total_seconds(), 3) if start and end else None
+
+    return {
+        "name": ref.name,
+        "backend": ref.backend,
+        "state": status.state.value,
+        "nodes": len(status.replicas),
+        "preemptions": ref.generation + (status.state is JobState.PREEMPTED),
+        "queue_seconds": between(status.submitted_at, status.placed_at or status.finished_at),
+        "run_seconds": between(status.started_at, status.finished_at),
+        "metrics": {name: series.last for name, series in progress.metrics.items()},
+        "first_failure": first and first.model_dump(include={"rank", "replica", "exit_code", "summary"}),
+    }

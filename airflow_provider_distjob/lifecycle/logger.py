@@ -1,0 +1,13 @@
+"""The part of a logger that the lifecycle uses. Each task and trigger passes its own."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+
+class Logger(Protocol):
+    def info(self, message: str, /, *args: Any) -> Any: ...
+
+    def warning(self, message: str, /, *args: Any) -> Any: ...
+
+    def exception(self, message: str, /, *args: Any) -> Any: ...

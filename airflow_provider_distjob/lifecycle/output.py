@@ -1,0 +1,137 @@
+"""Reads a job's output: shows its lines, and takes note of its messages."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from airflow_provider_distjob.lifecycle.blame import Incident, with_incident
+from airflow_provider_distjob.lifecycle.logger import Logger
+from airflow_provider_distjob.lifecycle.progress import Progress
+from airflow_provider_distjob.lifecycle.secrets import Redactor
+from airflow_provider_distjob.runtime.messages import Decoder
+from airflow_provider_distjob.spec.status import ReplicaStatus
+
+REDRAW_SECONDS = 10
+"""A progress bar or a report is shown at most this often for each rank, and once more at the end."""
+
+_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
+_CURSOR_UP = b"\x1b[A"
+
+
+def label_of(replica: ReplicaStatus, rank: int | None = None) -> str:
+    ranks = replica.ranks if rank is None else (rank,)
+    if not ranks:
+        return replica.name
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]}-{ranks[-1]}"
+
+
+def printable(data: bytes) -> str:
+    return _ESCAPES.sub("", data.decode(errors="replace")).rstrip()
+
+
+class Output:
+    def __init__(
+        self, nonce: str, progress: Progress, redact: Redactor, log: Logger, shown_ranks: Collection[int] | None
+    ) -> None:
+        self.last_sign: dict[str, float] = {}
+        """When each rank last printed or reported, by its label."""
+        self.stacks: dict[int, str] = {}
+        self.finished_ranks: set[int] = set()
+        self.replicas_heard_ending: set[str] = set()
+        self._nonce = nonce
+        self._progress = progress
+        self._redact = redact
+        self._log = log
+        self._shown_ranks = shown_ranks
+        self._decoders: dict[str, Decoder] = {}
+        self._held: dict[tuple[str, str], str] = {}
+        self._shown_at: dict[tuple[str, str], float] = {}
+
+    def take(self, replica: ReplicaStatus, lines: Sequence[bytes], cursor: str | None) -> None:
+        """Take the next lines of a replica's output, which end at ``cursor``."""
+        decoder = self._decoders.get(replica.name) or self._decoders.setdefault(replica.name, Decoder(self._nonce))
+        for raw in lines:
+            rank, text, frame = decoder.parse(raw)
+            if text or not frame:
+                self._show(replica, rank, text, "bar" if raw.endswith(b"\r") or _CURSOR_UP in text else None)
+            if frame and frame.kind in ("result", "returned"):
+                # Only its place is kept: a result can be large, and is read when the job has succeeded.
+                if frame.part == 0 and (frame.kind == "result" or not self._progress.result_at):
+                    self._progress.result_at = {replica.name: self._progress.cursors.get(replica.name)}
+            elif frame and (body := decoder.assemble(frame)):
+                body = self._redact(body)
+                if frame.kind == "report":
+                    self._take_report(replica, body)
+                self._take_evidence(replica.name, frame.kind, body)
+        if cursor is not None:
+            self._progress.cursors[replica.name] = cursor
+
+    def examine(self, replica: str, lines: Sequence[bytes]) -> list[str]:
+        """Take the evidence in lines that are not to be shown, and give their text."""
+        decoder, texts = Decoder(self._nonce), []
+        for raw in lines:
+            _, text, frame = decoder.parse(raw)
+            if text.strip() and not raw.endswith(b"\r"):
+                texts.append(text)
+            if frame and (body := decoder.assemble(frame)):
+                self._take_evidence(replica, frame.kind, self._redact(body))
+        return [self._redact(printable(text)) for text in texts[-30:]]
+
+    def flush(self) -> None:
+        """Show the last state of each progress bar and report."""
+        for (label, _), text in self._held.items():
+            self._log.info("[%s] %s", label, text)
+        self._held.clear()
+
+    def _show(self, replica: ReplicaStatus, rank: int | None, data: bytes, thinned_as: str | None) -> None:
+        label, now = label_of(replica, rank), time.monotonic()
+        self.last_sign[label] = now
+        ranks = replica.ranks if rank is None else (rank,)
+        if self._shown_ranks is not None and not any(one in self._shown_ranks for one in ranks or self._shown_ranks):
+            return
+        text = self._redact(printable(data))
+        if thinned_as is None:
+            # A bar's last state is the line itself, or, if the line is empty, the last redraw.
+            bar = self._held.pop((label, "bar"), "")
+            self._log.info("[%s] %s", label, text or bar)
+        elif text and now - self._shown_at.get((label, thinned_as), -REDRAW_SECONDS) < REDRAW_SECONDS:
+            self._held[label, thinned_as] = text
+        elif text:
+            self._held.pop((label, thinned_as), None)
+            self._shown_at[label, thinned_as] = now
+            self._log.info("[%s] %s", label, text)
+
+    def _take_report(self, replica: ReplicaStatus, body: dict[str, Any]) -> None:
+        rank, step, metrics = body["rank"], body["step"], body["metrics"]
+        self._progress.add_report(rank, step, metrics)
+        figures = [
+            f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={value}" for name, value in metrics.items()
+        ]
+        words = " ".join(figures if step is None else [f"step={step}", *figures])
+        self._show(replica, rank, words[:2000].encode(errors="replace"), "report")
+
+    def _take_evidence(self, replica: str, kind: str, body: dict[str, Any]) -> None:
+        progress, rank = self._progress, body.get("rank")
+        if kind == "stack":
+            self.stacks[body["rank"]] = body["detail"]
+        elif kind in ("error", "unwinding"):
+            incident = Incident(replica=replica, raised=True, unconfirmed=kind == "unwinding", **body)
+            progress.incidents = with_incident(progress.incidents, incident)
+        elif kind == "recovered":
+            progress.incidents = [
+                one for one in progress.incidents if one.key != (replica, rank) or not one.unconfirmed
+            ]
+        elif kind == "exit":
+            self.replicas_heard_ending.add(replica)
+            if body["stopped"]:
+                return
+            if body["code"]:
+                last_lines = [printable(line.encode(errors="replace")) for line in body["last_lines"]]
+                incident = Incident.of_exit(replica, rank, body["time"], body["code"], last_lines)
+                progress.incidents = with_incident(progress.incidents, incident)
+            else:
+                self.finished_ranks |= set() if rank is None else {rank}
+                progress.incidents = [one for one in progress.incidents if one.key != (replica, rank)]

@@ -1,0 +1,49 @@
+"""Waiting out a backend that does not answer."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from airflow_provider_distjob.backends.base import PassingError
+from airflow_provider_distjob.lifecycle.logger import Logger
+
+_T = TypeVar("_T")
+_LONGEST_PAUSE = 15
+_REMINDER_SECONDS = 300
+PATIENCE_SECONDS = 300
+
+
+class Backoff:
+    """Pauses for longer after each failure, and says so once in a while."""
+
+    def __init__(self, log: Logger, doing: str) -> None:
+        self._log = log
+        self._doing = doing
+        self.reset()
+
+    def reset(self) -> None:
+        self._pause = 0.5
+        self._told_at = -float("inf")
+
+    async def after(self, error: Exception) -> None:
+        if time.monotonic() - self._told_at > _REMINDER_SECONDS:
+            self._told_at = time.monotonic()
+            self._log.warning("Cannot %s for now; trying again. %s", self._doing, error)
+        # Spread out, so that a thousand triggers do not come back in the same instant.
+        await asyncio.sleep(self._pause * random.uniform(0.5, 1))
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+
+async def patiently(action: Callable[[], Awaitable[_T]], log: Logger, doing: str) -> _T:
+    backoff, give_up = Backoff(log, doing), time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            return await action()
+        except PassingError as error:
+            if time.monotonic() > give_up:
+                raise
+            await backoff.after(error)

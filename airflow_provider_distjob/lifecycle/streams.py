@@ -1,0 +1,97 @@
+"""Keeps one log stream open for each replica of a job."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Iterable
+
+from airflow_provider_distjob.backends.base import Backend
+from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.lifecycle.logger import Logger
+from airflow_provider_distjob.lifecycle.output import Output
+from airflow_provider_distjob.lifecycle.patience import Backoff
+from airflow_provider_distjob.lifecycle.progress import Progress
+from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.status import ReplicaStatus
+
+DRAIN_PATIENCE_SECONDS = 60
+
+
+class Streams:
+    def __init__(
+        self,
+        backend: Backend,
+        ref: JobRef,
+        output: Output,
+        progress: Progress,
+        log: Logger,
+        on_lines: Callable[[], None],
+    ) -> None:
+        self._backend = backend
+        self._ref = ref
+        self._output = output
+        self._progress = progress
+        self._log = log
+        self._on_lines = on_lines
+        self._replicas: dict[str, ReplicaStatus] = {}
+        self._readers: dict[str, asyncio.Task[None]] = {}
+        self._unconnected: set[str] = set()
+        self._last_read = 0.0
+
+    @property
+    def all_connected(self) -> bool:
+        return not self._unconnected
+
+    def open(self, replicas: Iterable[ReplicaStatus]) -> None:
+        for replica in replicas:
+            if replica.has_output and replica.name not in self._readers:
+                self._replicas[replica.name] = replica
+                self._unconnected.add(replica.name)
+                self._readers[replica.name] = asyncio.create_task(self._read(replica))
+
+    async def reopen(self) -> None:
+        """A connection that has silently died looks just like a quiet job."""
+        await self.close()
+        self.open(list(self._replicas.values()))
+
+    async def drain(self) -> bool:
+        """Read a finished job's output to its end. Says whether all of it was read."""
+        self._last_read = time.monotonic()
+        while unfinished := {name: reader for name, reader in self._readers.items() if not reader.done()}:
+            if time.monotonic() - self._last_read > DRAIN_PATIENCE_SECONDS:
+                self._log.warning("The end of the log of %s could not be read, and is missing.", ", ".join(unfinished))
+                return False
+            await asyncio.wait(unfinished.values(), timeout=1)
+        return not self._unconnected
+
+    async def close(self) -> None:
+        readers, self._readers = list(self._readers.values()), {}
+        for reader in readers:
+            reader.cancel()
+        await asyncio.gather(*readers, return_exceptions=True)
+
+    async def _read(self, replica: ReplicaStatus) -> None:
+        backoff = Backoff(self._log, f"read the log of {replica.name}")
+        while True:
+            chunks = self._backend.logs(self._ref, replica.name, self._progress.cursors.get(replica.name))
+            try:
+                async with contextlib.aclosing(chunks):
+                    async for lines, cursor in chunks:
+                        self._unconnected.discard(replica.name)
+                        if lines:
+                            self._output.take(replica, lines, cursor)
+                            self._last_read = time.monotonic()
+                            self._on_lines()
+                            backoff.reset()
+                        await asyncio.sleep(0)
+                self._unconnected.discard(replica.name)
+                return
+            except BackendError as error:
+                self._unconnected.add(replica.name)
+                await backoff.after(error)
+            except Exception:
+                self._unconnected.add(replica.name)
+                self._log.exception("The rest of the log of %s cannot be shown. The job is not affected.", replica.name)
+                return

@@ -1,0 +1,259 @@
+"""One task instance's job, across deferrals, retries and clears."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import pendulum
+from airflow.sdk import NEVER_EXPIRE  # type: ignore[attr-defined]
+
+from airflow_provider_distjob.backends.base import Backend, OutOfReachError, Submission
+from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, JobFailedError, JobTimeoutError
+from airflow_provider_distjob.lifecycle import actions, airflow_side
+from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
+from airflow_provider_distjob.lifecycle.follow import fetch_result, follow
+from airflow_provider_distjob.lifecycle.judge import BY_AIRFLOW
+from airflow_provider_distjob.lifecycle.logger import Logger
+from airflow_provider_distjob.lifecycle.patience import patiently
+from airflow_provider_distjob.lifecycle.secrets import resolve_secrets
+from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
+from airflow_provider_distjob.spec.base import Moment, Stored
+from airflow_provider_distjob.spec.job import JobSpec, Limits
+from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.status import JobState
+
+STATE_KEY = "distjob"
+
+
+class Record(Stored):
+    """Kept in the task state store, which outlasts retries and clears. It is saved before each submit."""
+
+    described_as: ClassVar[str] = "task state"
+
+    ref: JobRef
+    try_id: str
+    max_tries: int
+    """Airflow raises this on a clear and on nothing else."""
+    jobs_named: int = 1
+    checkpoint_key: str
+    checkpoint_dir: str | None = None
+    """Known once the submit has been answered."""
+    deadline: Moment | None = None
+    outcome: JobState | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a task asks for."""
+
+    task: TaskKey
+    try_id: str
+    max_tries: int
+    started_at: pendulum.DateTime
+    store: Any
+    make_spec: Callable[[], JobSpec]
+    """Called only when there is something to submit: a running job is adopted whatever the DAG says by now."""
+    conn_id: str | None = None
+    limits: Limits = Limits.model_construct()  # noqa: RUF009
+    log_ranks: tuple[int, ...] | None = None
+    max_preemptions: int = 3
+    wait: bool = True
+    defer: bool = False
+
+
+@dataclass(frozen=True)
+class Done:
+    value: Any
+
+
+class TaskJob:
+    def __init__(self, request: Request, log: Logger) -> None:
+        self.record: Record | None = None
+        self._request = request
+        self._log = log
+
+    async def advance(self, verdict: Verdict | None = None) -> Done | Assignment:
+        """Go as far as this stretch on a worker can: to the task's value, or to what a trigger should watch."""
+        request = self._request
+        saved = await airflow_side.call(request.store.get, STATE_KEY)
+        self.record = Record.from_dict(saved) if saved else None
+        record = self.record if verdict and self.record else await self._attach_or_submit(self.record)
+        if not request.wait:
+            return Done(record.ref.to_dict())
+        while True:
+            if verdict is None and request.defer:
+                return self._assignment(record)
+            if verdict and verdict.out_of_reach:
+                self._log.warning("The trigger cannot follow the job, so this worker does. %s", verdict.message)
+            if verdict is None or verdict.out_of_reach:
+                verdict = await follow(self._assignment(record), self._log)
+            if verdict.out_of_reach:
+                raise BackendError(verdict.message)
+            if verdict.state is not JobState.PREEMPTED or record.ref.generation >= record.ref.max_generation:
+                return Done(await self._conclude(record, verdict))
+            record, verdict = await self._resubmit(record, verdict), None
+
+    def _assignment(self, record: Record) -> Assignment:
+        request = self._request
+        return Assignment(
+            job=record.ref,
+            task=request.task,
+            try_id=request.try_id,
+            owns_job=True,
+            limits=request.limits,
+            deadline=record.deadline,
+            log_ranks=request.log_ranks,
+        )
+
+    async def _attach_or_submit(self, previous: Record | None) -> Record:
+        request = self._request
+        if previous is None:
+            return await self._start(None)
+        # `airflow tasks test` can run one try twice.
+        run_again = previous.try_id == request.try_id and (previous.outcome is not None or previous.ref.detached)
+        if run_again or previous.max_tries != request.max_tries:
+            outcome = previous.outcome or await self._stop_after_clear(previous.ref)
+            return await self._start(previous, fresh_checkpoints=outcome is JobState.SUCCEEDED)
+        if previous.outcome in (None, JobState.SUCCEEDED) and (adopted := await self._adopt(previous)):
+            return adopted
+        return await self._start(previous)
+
+    async def _stop_after_clear(self, ref: JobRef) -> JobState | None:
+        try:
+            async with airflow_side.open_backend(ref.conn_id) as backend:
+                self._log.info("The task was cleared, so %s ends before a new job starts.", ref.submission)
+                status = await actions.stop_and_wait(backend, ref, f"{BY_AIRFLOW}was cleared", self._log)
+                await self._release(backend, ref)
+                return status.state
+        except (OutOfReachError, InvalidJobError) as error:
+            # A clear is a person's decision, and the only way on once the old host or connection is gone for good.
+            self._log.warning("%s cannot be stopped from here; if it still runs, stop it. %s", ref.submission, error)
+            return None
+
+    async def _adopt(self, previous: Record) -> Record | None:
+        """Take over the job of an earlier try, unless it has failed."""
+        ref, log = previous.ref, self._log
+        async with airflow_side.open_backend(ref.conn_id) as backend:
+            try:
+                status = await patiently(lambda: backend.status(ref), log, f"see {ref.submission}")
+            except OutOfReachError as error:
+                raise BackendError(f"{error} To start anew here, stop it there and clear this task.") from None
+            record = previous.model_copy(update={"try_id": self._request.try_id, "outcome": None})
+            was_cut_short = previous.checkpoint_dir is None and status.state in (
+                JobState.MISSING,
+                JobState.QUEUED,
+                JobState.STARTING,
+            )
+            if was_cut_short and ref.conn_id == self._request.conn_id:
+                return await self._submit(backend, record, await airflow_side.call(self._request.make_spec))
+            if status.state in (JobState.QUEUED, JobState.STARTING, JobState.RUNNING, JobState.SUCCEEDED):
+                log.info("Reattaching to %s, which an earlier try submitted (%s).", ref.submission, status.state.value)
+                await self._save(record)
+                await airflow_side.push(self._request.task, airflow_side.JOB_REF, ref.to_dict())
+                return record
+            status = await actions.stop_and_wait(backend, ref, f"{BY_AIRFLOW}was retried", log)
+            log.info("Replacing %s, which an earlier try submitted (%s).", ref.submission, status.state.value)
+            await self._release(backend, ref)
+        return None
+
+    async def _start(self, previous: Record | None, *, fresh_checkpoints: bool = False) -> Record:
+        request = self._request
+        spec = await airflow_side.call(request.make_spec)
+        jobs_named = previous.jobs_named + 1 if previous else 1
+        seed = f"{request.try_id} {jobs_named}"
+        kept_key = previous.checkpoint_key if previous and not fresh_checkpoints else None
+        allowed = request.limits.execution_timeout if request.wait else None
+        async with airflow_side.open_backend(request.conn_id) as backend:
+            ref = await actions.new_ref(
+                backend,
+                spec,
+                seed,
+                self._log,
+                conn_id=request.conn_id,
+                detached=not request.wait,
+                max_generation=request.max_preemptions if request.wait else 0,
+            )
+            if not request.wait and request.limits.stall_timeout:
+                self._log.warning(
+                    "stall_timeout has no effect with wait_for_completion=False: nobody reads the output."
+                )
+            record = Record(
+                ref=ref,
+                try_id=request.try_id,
+                max_tries=request.max_tries,
+                jobs_named=jobs_named,
+                checkpoint_key=kept_key or actions.checkpoint_key(request.task, seed),
+                deadline=request.started_at + pendulum.duration(seconds=allowed) if allowed else None,
+            )
+            return await self._submit(backend, record, spec)
+
+    async def _resubmit(self, record: Record, verdict: Verdict) -> Record:
+        ref = record.ref.next_generation()
+        self._log.warning("%s Submitting it again (%d of %d).", verdict.message, ref.generation, ref.max_generation)
+        spec = await airflow_side.call(self._request.make_spec)
+        async with airflow_side.open_backend(ref.conn_id) as backend:
+            await self._release(backend, record.ref)
+            return await self._submit(backend, record.model_copy(update={"ref": ref, "checkpoint_dir": None}), spec)
+
+    async def _submit(self, backend: Backend, record: Record, spec: JobSpec) -> Record:
+        task = self._request.task
+        time_left = max(1, (record.deadline - pendulum.now()).total_seconds()) if record.deadline else None
+        submission = Submission(
+            record.ref,
+            spec.model_copy(update={"limits": spec.limits.model_copy(update={"execution_timeout": time_left})}),
+            record.checkpoint_key,
+            origin={name: str(value) for name, value in task.to_dict().items()},
+            secrets=await airflow_side.call(resolve_secrets, spec.options.secret_envs),
+        )
+        await self._save(record)
+        checkpoint_dir = await patiently(lambda: backend.submit(submission), self._log, "submit the job")
+        record = await self._save(record.model_copy(update={"checkpoint_dir": checkpoint_dir}))
+        await airflow_side.push(task, airflow_side.JOB_REF, record.ref.to_dict())
+        shape = ", ".join(f"{role.replicas} x {role.name} with {role.processes} process(es)" for role in spec.roles)
+        self._log.info(
+            "Submitted %s (%s): %s. Checkpoints: %s", record.ref.submission, backend.name, shape, checkpoint_dir
+        )
+        return record
+
+    async def _conclude(self, record: Record, verdict: Verdict) -> Any:
+        if verdict.state is None:
+            raise JobTimeoutError(
+                f"The task reached its execution_timeout while the backend did not answer. {verdict.message} "
+                "The backend has the same limit, and ends the job itself."
+            )
+        if verdict.state is JobState.PREEMPTED:
+            budget = f" That is one more than max_preemptions ({record.ref.max_generation}) allows."
+            verdict = verdict.model_copy(update={"message": verdict.message + budget})
+        try:
+            result = await fetch_result(verdict, self._log) if verdict.state is JobState.SUCCEEDED else None
+        except JobFailedError as error:
+            result, verdict = None, verdict.model_copy(update={"state": JobState.FAILED, "message": str(error)})
+        await self._save(record.model_copy(update={"outcome": verdict.state}))
+        summary = {
+            **verdict.summary,
+            "state": str(verdict.state),
+            "message": verdict.message,
+            "checkpoint_dir": record.checkpoint_dir,
+        }
+        await airflow_side.push(self._request.task, airflow_side.JOB_SUMMARY, summary)
+        with contextlib.suppress(InvalidJobError):
+            async with airflow_side.open_backend(record.ref.conn_id) as backend:
+                await self._release(backend, record.ref)
+        if verdict.state is not JobState.SUCCEEDED:
+            raise verdict.error()
+        self._log.info("%s", verdict.message)
+        return result
+
+    async def _release(self, backend: Backend, ref: JobRef) -> None:
+        try:
+            await backend.release(ref)
+        except BackendError as error:
+            self._log.warning("%s could not be cleaned up, and is left to expire. %s", ref.submission, error)
+
+    async def _save(self, record: Record) -> Record:
+        await airflow_side.call(self._request.store.set, STATE_KEY, record.to_dict(), retention=NEVER_EXPIRE)
+        self.record = record
+        return record

@@ -1,0 +1,162 @@
+"""Follows one job to its verdict. The same code runs in a waiting task and in a trigger."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import time
+
+from airflow_provider_distjob.backends.base import Backend, OutOfReachError
+from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.lifecycle import limits
+from airflow_provider_distjob.lifecycle.journal import Journal
+from airflow_provider_distjob.lifecycle.judge import judge
+from airflow_provider_distjob.lifecycle.logger import Logger
+from airflow_provider_distjob.lifecycle.output import Output
+from airflow_provider_distjob.lifecycle.patience import Backoff
+from airflow_provider_distjob.lifecycle.secrets import Redactor
+from airflow_provider_distjob.lifecycle.streams import Streams
+from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
+from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.status import JobState, JobStatus
+
+_STALL_RECHECK_SECONDS = 2
+
+
+class Watch:
+    """It stops the job only at a limit, and never because it cannot see it."""
+
+    def __init__(
+        self, backend: Backend, ref: JobRef, assignment: Assignment, journal: Journal, redact: Redactor, log: Logger
+    ) -> None:
+        self._backend = backend
+        self._ref = ref
+        self._assignment = assignment
+        self._journal = journal
+        self._log = log
+        self._progress = journal.turn_to(ref.submission)
+        self._output = Output(ref.nonce, self._progress, redact, log, assignment.log_ranks)
+        self._streams = Streams(backend, ref, self._output, self._progress, log, journal.note_change)
+        self._reads_output = assignment.log_ranks != () or bool(assignment.limits.stall_timeout)
+        self._status: JobStatus | None = None
+        self._news = asyncio.Event()
+        self._watching_since = time.monotonic()
+        self._stop_requested = False
+
+    async def run(self) -> Verdict:
+        listener = asyncio.create_task(self._listen())
+        listener.add_done_callback(lambda _: self._news.set())
+        try:
+            status = await self._wait(listener)
+            if status is None:
+                return Verdict(job=self._ref, message=self._last_seen())
+            read_all = self._reads_output and status.state.is_finished and await self._streams.drain()
+            self._output.flush()
+            return await judge(
+                self._backend,
+                self._ref,
+                status,
+                self._output,
+                self._progress,
+                self._assignment.limits,
+                read_all=read_all,
+            )
+        finally:
+            listener.cancel()
+            await self._streams.close()
+            await asyncio.gather(listener, return_exceptions=True)
+            self._output.flush()
+
+    async def _listen(self) -> None:
+        backoff = Backoff(self._log, f"see {self._ref.submission}")
+        while True:
+            try:
+                async with contextlib.aclosing(self._backend.watch(self._ref)) as statuses:
+                    async for status in statuses:
+                        backoff.reset()
+                        self._accept(status)
+                        if status.state.is_finished:
+                            return
+            except OutOfReachError:
+                raise
+            except BackendError as error:
+                await backoff.after(error)
+
+    def _accept(self, status: JobStatus) -> None:
+        if status == self._status or (self._status and self._status.state.is_finished):
+            return
+        if status.state is JobState.RUNNING and not (self._status and self._status.state is JobState.RUNNING):
+            self._watching_since = time.monotonic()
+        self._status = status
+        reason = status.reason.partition("\n")[0]
+        if self._progress.add_event(status.state.value, reason):
+            self._journal.note_change()
+            if not status.state.is_finished:
+                self._log.info("%s is %s%s", self._ref.submission, status.state.value, f": {reason}" if reason else ".")
+        if self._reads_output:
+            self._streams.open(status.replicas)
+        self._news.set()
+
+    async def _wait(self, listener: asyncio.Task[None]) -> JobStatus | None:
+        """The status that was waited for, or None if the deadline came first."""
+        backoff = Backoff(self._log, f"check the limits of {self._ref.submission}")
+        while True:
+            self._news.clear()
+            if listener.done():
+                listener.result()
+            if self._status and self._is_answer(self._status):
+                return self._status
+            due = self._next_limit()
+            if due.seconds_left > 0:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(
+                        self._news.wait(), None if math.isinf(due.seconds_left) else due.seconds_left
+                    )
+                continue
+            try:
+                # The state first: what was last heard may be old, and a limit applies only to the present.
+                self._accept(status := await self._backend.status(self._ref))
+                if self._is_answer(status):
+                    return status
+                if not self._assignment.owns_job:
+                    return None
+                await self._enforce(status)
+            except OutOfReachError:
+                raise
+            except BackendError as error:
+                if due.limit == limits.EXECUTION or self._deadline_has_passed():
+                    return None
+                await backoff.after(error)
+
+    def _is_answer(self, status: JobStatus) -> bool:
+        return status.state.is_finished or (self._assignment.until, status.state) == ("running", JobState.RUNNING)
+
+    def _deadline_has_passed(self) -> bool:
+        return bool(self._assignment.deadline and self._assignment.deadline.is_past())
+
+    def _next_limit(self) -> limits.Due:
+        stopping = self._stop_requested or (self._status and self._status.state is JobState.STOPPING)
+        if stopping and self._assignment.owns_job:
+            return limits.Due(math.inf, "")
+        quiet_since = max(self._watching_since, max(self._output.last_sign.values(), default=0))
+        return limits.next_limit(self._assignment, self._status, quiet_since)
+
+    async def _enforce(self, status: JobStatus) -> None:
+        if self._next_limit().limit == limits.STALL:
+            await self._streams.reopen()
+            await asyncio.sleep(_STALL_RECHECK_SECONDS)
+            if not self._streams.all_connected:
+                self._watching_since = time.monotonic()
+        due = self._next_limit()
+        if due.seconds_left <= 0:
+            reason = limits.stall_report(status, self._output) if due.limit == limits.STALL else status.reason
+            await self._backend.cancel(self._ref, reason, due.limit)
+            self._stop_requested = True
+            self._log.warning("%s has reached its %s, and is told to stop.", self._ref.submission, due.limit)
+
+    def _last_seen(self) -> str:
+        if self._status is None:
+            return f"{self._ref.submission} could not be seen."
+        reason = f": {self._status.reason}" if self._status.reason else ""
+        return f"{self._ref.submission} was last seen {self._status.state.value}{reason}."

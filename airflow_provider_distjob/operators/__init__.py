@@ -1,0 +1,5 @@
+"""The tasks that run jobs."""
+
+from airflow_provider_distjob.operators.training import DistributedTrainingOperator
+
+__all__ = ["DistributedTrainingOperator"]

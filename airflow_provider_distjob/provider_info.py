@@ -1,0 +1,49 @@
+"""What Airflow reads to register the provider. Every Airflow command imports this, so it imports nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+_PACKAGE = "airflow_provider_distjob"
+
+
+def _option(description: str, example: str, default: str = "", kind: str = "string") -> dict[str, Any]:
+    return {"description": description, "version_added": "0.1.0", "type": kind, "example": example, "default": default}
+
+
+def _text_field(label: str, description: str) -> dict[str, Any]:
+    return {"label": label, "description": description, "schema": {"type": ["string", "null"]}}
+
+
+def get_provider_info() -> dict[str, Any]:
+    return {
+        "package-name": "airflow-provider-distjob",
+        "name": "Distributed jobs",
+        "description": "Submit, wait on and look after distributed training jobs.",
+        "task-decorators": [{"name": "distributed_job", "class-name": f"{_PACKAGE}.decorators.distributed_job_task"}],
+        "connection-types": [
+            {
+                "connection-type": "distjob_local",
+                "hook-class-name": f"{_PACKAGE}.hooks.DistJobHook",
+                "hook-name": "Distributed jobs: this machine",
+                "ui-field-behaviour": {"hidden-fields": ["host", "port", "schema", "login", "password"]},
+                "conn-fields": {
+                    "root": _text_field("Job folder", "Where jobs are kept. Default: [distjob] local_root."),
+                    "python": _text_field("Python", "The interpreter of its jobs. Default: Airflow's own."),
+                },
+            }
+        ],
+        "config": {
+            "distjob": {
+                "description": "Distributed jobs.",
+                "options": {
+                    "default_conn_id": _option("Where a task with no conn_id runs. Empty is this machine.", "gpus"),
+                    "checkpoint_root": _option("The checkpoint_root of tasks that give none.", "/mnt/checkpoints"),
+                    "local_root": _option("Where local jobs are kept. Empty is $AIRFLOW_HOME/distjob.", "/data/jobs"),
+                    "local_retention_days": _option(
+                        "How long the logs and state of a finished local job are kept.", "30", "7", "float"
+                    ),
+                },
+            }
+        },
+    }

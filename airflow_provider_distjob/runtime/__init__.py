@@ -1,0 +1,17 @@
+"""What training code calls from inside a job.
+
+This package ships with every job, needs only the standard library and runs on Python 3.9 or later.
+Outside a job the same code runs as rank 0 of 1.
+"""
+
+from airflow_provider_distjob.runtime.api import (
+    checkpoint_dir,
+    is_master,
+    local_rank,
+    rank,
+    report,
+    set_result,
+    world_size,
+)
+
+__all__ = ["checkpoint_dir", "is_master", "local_rank", "rank", "report", "set_result", "world_size"]

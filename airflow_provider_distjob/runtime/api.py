@@ -1,0 +1,108 @@
+"""The functions of ``airflow_provider_distjob.runtime``."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+from airflow_provider_distjob.runtime import environment, messages
+from airflow_provider_distjob.runtime.errors import describe_exception
+from airflow_provider_distjob.runtime.jsonable import to_jsonable
+
+MAX_RESULT_BYTES = 1024 * 1024
+
+
+def rank() -> int:
+    """This process's number in the whole job, from 0."""
+    return int(os.environ.get("RANK", "0"))
+
+
+def world_size() -> int:
+    """The number of ranks in the whole job."""
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def local_rank() -> int:
+    """This process's number on its node, which is also the number of its GPU."""
+    return int(os.environ.get("LOCAL_RANK", "0"))
+
+
+def is_master() -> bool:
+    """True in exactly one rank: the one whose result the task returns."""
+    return rank() == 0
+
+
+def checkpoint_dir() -> Path:
+    """A folder that lasts across retries, preemptions and clears, and is fresh once the job has succeeded.
+
+    Outside a job it is a new temporary folder.
+    """
+    folder = Path(os.environ.get(environment.CHECKPOINT_DIR) or _scratch_folder())
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def report(step: int | None = None, **metrics: Any) -> None:
+    """Send figures such as ``loss=0.3`` to the task. A report counts as progress for ``stall_timeout``."""
+    values = {name: to_jsonable(value, f"report({name}=...)", spell_nan=True) for name, value in metrics.items()}
+    send("report", step=to_jsonable(step, "report(step=...)"), metrics=values)
+
+
+def set_result(value: Any) -> None:
+    """Set what the task returns. Only the master's value counts, and its last one wins."""
+    if not is_master():
+        return
+    plain = to_jsonable(value, "result")
+    size = len(json.dumps(plain, ensure_ascii=False).encode(errors="replace"))
+    if size > MAX_RESULT_BYTES:
+        raise ValueError(
+            f"result is {size:,} bytes of JSON and the limit is {MAX_RESULT_BYTES:,}. "
+            "Write it to runtime.checkpoint_dir() and return the path."
+        )
+    send("result", value=plain)
+
+
+def send(kind: str, **body: Any) -> None:
+    """Send a message as this rank. Outside a job nobody listens, so nothing is written."""
+    nonce = os.environ.get(environment.NONCE)
+    if nonce:
+        for frame in messages.encode(nonce, kind, {"rank": rank(), "time": time.time(), **body}):
+            os.write(1, frame)
+
+
+def close_process_group() -> None:
+    """Shut down a process group that the user's code left open, which can otherwise abort a finished rank."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+@functools.cache
+def _scratch_folder() -> str:
+    return tempfile.mkdtemp(prefix="distjob-checkpoints-")
+
+
+def _watch_script() -> None:
+    """Give a script that imports this package what a function gets: blame by exception time, and a clean exit."""
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        # The peers of a failed rank may never join the shutdown.
+        atexit.unregister(close_process_group)
+        send("error", **describe_exception(error))
+        previous(kind, error, traceback)
+
+    sys.excepthook = hook
+    atexit.register(close_process_group)
+
+
+if environment.NONCE in os.environ and "RANK" in os.environ:
+    _watch_script()

@@ -1,0 +1,14 @@
+"""The names of the variables through which a job is told about itself."""
+
+JOB_ID = "DISTJOB_JOB_ID"
+NONCE = "DISTJOB_NONCE"
+CHECKPOINT_DIR = "DISTJOB_CHECKPOINT_DIR"
+
+READY_DIR = "DISTJOB_READY_DIR"
+"""Each rank of a function job makes a file here once its imports are done."""
+
+STACK_INTERVAL = "DISTJOB_STACK_INTERVAL"
+"""How often, in seconds, a function's ranks send their stack. Set when the job has a stall limit."""
+
+OWNER = "DISTJOB_OWNER"
+"""Inherited by every process that a node starts, which is how they are found when it stops."""

@@ -1,0 +1,31 @@
+"""An exception, as it is sent to the task."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from collections.abc import Iterable
+
+_MAX_SUMMARY = 1000
+_MAX_DETAIL = 6000
+_OUR_FOLDER = os.path.dirname(__file__)
+
+
+def describe_exception(error: BaseException) -> dict[str, str]:
+    described = traceback.TracebackException.from_exception(error)
+    described.stack[:] = users_frames(described.stack)
+    summary = "".join(described.format_exception_only()).strip()
+    return {"summary": _shorten(summary, _MAX_SUMMARY), "detail": _shorten("".join(described.format()), _MAX_DETAIL)}
+
+
+def describe_stack(frames: Iterable[traceback.FrameSummary]) -> str:
+    return _shorten("".join(traceback.format_list(users_frames(frames))), _MAX_DETAIL)
+
+
+def users_frames(frames: Iterable[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    return [frame for frame in frames if not frame.filename.startswith(_OUR_FOLDER) and "runpy" not in frame.filename]
+
+
+def _shorten(text: str, limit: int) -> str:
+    text = text.rstrip()
+    return text if len(text) <= limit else f"{text[: limit // 2]}\n[...]\n{text[-limit // 2 :]}"

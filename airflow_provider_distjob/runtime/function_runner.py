@@ -1,0 +1,150 @@
+"""Calls a shipped function as one rank.
+
+Usage: ``python -m airflow_provider_distjob.runtime.function_runner``, with the function's files on the path.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import gc
+import importlib
+import importlib.util
+import inspect
+import io
+import json
+import os
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_distjob.runtime import api, environment
+from airflow_provider_distjob.runtime.errors import describe_exception, describe_stack
+
+MODULE = "distjob_function"
+CALL_FILE = "distjob_call.json"
+
+_LOOK_SECONDS = 0.1
+_SLOW_UNWINDING_SECONDS = 0.3
+_SHUTDOWN_SECONDS = 10
+_exceptions_by_thread: Any = getattr(sys, "_current_exceptions", dict)  # New in Python 3.10.
+
+
+class _Monitor(threading.Thread):
+    """Watches the main thread, for what it cannot say while it is stuck or still cleaning up."""
+
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(name="distjob-monitor", daemon=True)
+        self.finished = threading.Event()
+        self._runner = runner
+        self._main = threading.get_ident()
+        self._stack_interval = float(os.environ.get(environment.STACK_INTERVAL, "inf"))
+        self._handling: BaseException | None = None
+        self._handling_since = 0.0
+        self._announced = False
+
+    def raised_at(self, error: BaseException) -> float:
+        return self._handling_since if error is self._handling else time.time()
+
+    def run(self) -> None:
+        next_stack = time.monotonic() + self._stack_interval
+        while not self.finished.wait(_LOOK_SECONDS):
+            self._look_for_unwinding()
+            if time.monotonic() >= next_stack:
+                next_stack = time.monotonic() + self._stack_interval
+                stack = describe_stack(traceback.extract_stack(sys._current_frames()[self._main]))
+                api.send("stack", detail=self._runner.as_written(stack))
+
+    def _look_for_unwinding(self) -> None:
+        """A rank with a slow ``finally`` can break its peers, and be stopped, before its exception gets out."""
+        current = _exceptions_by_thread().get(self._main)
+        if isinstance(current, tuple):
+            current = current[1]
+        if current is not self._handling:
+            if self._announced:
+                api.send("recovered")
+            self._handling, self._handling_since, self._announced = current, time.time(), False
+        elif current and not self._announced and time.time() - self._handling_since > _SLOW_UNWINDING_SECONDS:
+            self._announced = True
+            api.send("unwinding", **self._runner.describe(current), time=self._handling_since)
+
+
+class Runner:
+    def __init__(self) -> None:
+        found = importlib.util.find_spec(MODULE)
+        if not found or not found.origin:
+            raise ModuleNotFoundError(f"{MODULE} is not on PYTHONPATH, which something in the job has replaced")
+        self._source_path = found.origin
+        self._call = json.loads(Path(found.origin).with_name(CALL_FILE).read_bytes())
+        self._exit_code = 1
+
+    def run(self) -> int:
+        # This runner does its own clean-up. Being registered first, `_exit` runs after the function's handlers.
+        atexit.unregister(api.close_process_group)
+        atexit.register(self._exit)
+        faulthandler.enable()
+        monitor = _Monitor(self)
+        monitor.start()
+        try:
+            self._call_function()
+        except BaseException as error:
+            described = self.describe(error)
+            api.send("error", **described, time=monitor.raised_at(error))
+            print(described["detail"], file=sys.stderr, flush=True)
+            # A thread that never ends must not keep a failed rank alive.
+            _in_background(self._exit, after=_SHUTDOWN_SECONDS)
+        else:
+            self._exit_code = 0
+            _in_background(api.close_process_group).join(_SHUTDOWN_SECONDS)
+        finally:
+            monitor.finished.set()
+        return self._exit_code
+
+    def describe(self, error: BaseException) -> dict[str, str]:
+        return {part: self.as_written(text) for part, text in describe_exception(error).items()}
+
+    def as_written(self, text: str) -> str:
+        """The shipped copy keeps the line numbers of the user's file, so name that file."""
+        return text.replace(self._source_path, self._call["file"])
+
+    def _call_function(self) -> None:
+        function = getattr(importlib.import_module(MODULE), self._call["name"])
+        if environment.READY_DIR in os.environ:
+            Path(os.environ[environment.READY_DIR], str(api.rank())).touch()
+        try:
+            value = function(*self._call["arguments"], **self._call["keywords"])
+            if inspect.iscoroutine(value):
+                import asyncio
+
+                value = asyncio.run(value)
+        except SystemExit as request:
+            if request.code:
+                raise
+            value = None
+        if value is not None:
+            api.set_result(value)
+        elif api.is_master():
+            api.send("returned")
+
+    def _exit(self) -> None:
+        """Skip the interpreter's teardown, in which native threads can abort a rank that has finished its work."""
+        for item in gc.get_objects():
+            if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+                with contextlib.suppress(OSError, ValueError):
+                    item.flush()
+        os._exit(self._exit_code)
+
+
+def _in_background(action: Any, after: float = 0) -> threading.Thread:
+    timer = threading.Timer(after, action)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+if __name__ == "__main__":
+    sys.exit(Runner().run())

@@ -1,0 +1,72 @@
+"""The files through which a local job's supervisor and its watchers talk."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+VERSION = 1
+
+
+class JobFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.ref = path / "ref.json"
+        self.plan = path / "plan.json"
+        self.settings = path / "settings.json"
+        self.status = path / "status.json"
+        self.stop_request = path / "stop.json"
+        self.shipped_files = path / "shipped.json"
+        self.lock = path / "lock"
+        """Held by the supervisor and every node, so the kernel frees it when the last of them ends."""
+        self.library = path / "lib"
+        self.ready = path / "ready"
+        self.supervisor_log = path / "supervisor.log"
+
+    def log(self, replica_name: str) -> Path:
+        return self.path / f"{replica_name}.log"
+
+    def is_alive(self) -> bool:
+        try:
+            with self.lock.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except FileNotFoundError:
+            pass
+        return False
+
+
+def try_lock(path: Path) -> int | None:
+    """A descriptor that holds the lock on ``path``, or None if someone else holds it."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    try:
+        data: dict[str, Any] = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    return data
+
+
+def write_json(path: Path, data: dict[str, Any]) -> None:
+    """Replace a file in one step, so that no reader sees half of it."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    try:
+        with draft.open("w") as file:
+            json.dump({"version": VERSION, **data}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,95 @@
+"""Messages from a job to its task, carried in the job's own output.
+
+A message is JSON, cut into frames that each fit one atomic write to a pipe::
+
+    ::distjob:<version>:<nonce>:<kind>:<id>:<part>:<parts>:<piece of JSON>:<CRC-32 of the piece>
+
+A node that runs several ranks starts each line of their output with ``[<nonce> <rank>] ``.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import zlib
+from typing import Any, NamedTuple
+
+VERSION = 1
+MAX_FRAME_BYTES = 4096
+_PIECE_BYTES = 3900
+_MAX_PARTS = 2048
+_MAX_UNFINISHED = 64
+_FRAME = re.compile(rb"(\w+):(\w+):(\d{1,6}):(\d{1,6}):(.*):([0-9a-f]{8})", re.DOTALL)
+
+
+class Frame(NamedTuple):
+    kind: str
+    message_id: bytes
+    part: int
+    parts: int
+    piece: bytes
+
+
+class Line(NamedTuple):
+    """A line of output. A frame may follow text, since a rank can send while its last line is unfinished."""
+
+    rank: int | None
+    text: bytes
+    frame: Frame | None
+
+
+def encode(nonce: str, kind: str, body: dict[str, Any]) -> list[bytes]:
+    payload = json.dumps(body, separators=(",", ":")).encode()
+    pieces = [payload[start : start + _PIECE_BYTES] for start in range(0, len(payload), _PIECE_BYTES)]
+    head = b"%s%s:%s" % (_marker(nonce), kind.encode(), os.urandom(4).hex().encode())
+    return [
+        b"%s:%d:%d:%s:%08x\n" % (head, part, len(pieces), piece, zlib.crc32(piece)) for part, piece in enumerate(pieces)
+    ]
+
+
+def rank_tag(nonce: str, rank: int) -> bytes:
+    return f"[{nonce} {rank}] ".encode()
+
+
+def _marker(nonce: str) -> bytes:
+    return f"::distjob:{VERSION}:{nonce}:".encode()
+
+
+class Decoder:
+    """Reads the output of one node."""
+
+    def __init__(self, nonce: str) -> None:
+        self._marker = _marker(nonce)
+        self._tag = re.compile(rb"\[%s (\d{1,9})\] " % re.escape(nonce.encode()))
+        self._unfinished: dict[bytes, list[bytes]] = {}
+
+    def parse(self, line: bytes) -> Line:
+        """Take a line apart. Whatever is not a whole, intact frame of this job stays text."""
+        rank = None
+        line = line.rstrip(b"\r\n")
+        tag = self._tag.match(line)
+        if tag:
+            rank, line = int(tag[1]), line[tag.end() :]
+        text, marker, rest = line.partition(self._marker)
+        found = _FRAME.fullmatch(rest) if marker else None
+        if not found or zlib.crc32(found[5]) != int(found[6], 16):
+            return Line(rank, line, None)
+        return Line(rank, text, Frame(found[1].decode(), found[2], int(found[3]), int(found[4]), found[5]))
+
+    def assemble(self, frame: Frame) -> dict[str, Any] | None:
+        """The body of the message that this frame completes, if it does."""
+        pieces = self._unfinished.pop(frame.message_id, [])
+        if frame.part != len(pieces) or frame.parts > _MAX_PARTS:
+            return None
+        pieces.append(frame.piece)
+        if len(pieces) < frame.parts:
+            if len(self._unfinished) >= _MAX_UNFINISHED:
+                del self._unfinished[next(iter(self._unfinished))]
+            self._unfinished[frame.message_id] = pieces
+            return None
+        try:
+            body = json.loads(b"".join(pieces))
+        except ValueError:
+            return None
+        return body if isinstance(body, dict) else None

@@ -1,0 +1,206 @@
+"""Runs the processes of one node, labels their output and stops them together.
+
+Usage: ``python -m airflow_provider_distjob.runtime.node PLAN_FILE REPLICA [--supervised]``
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_distjob.frameworks.base import Process
+from airflow_provider_distjob.runtime import environment, messages
+from airflow_provider_distjob.runtime.lines import LineSplitter
+from airflow_provider_distjob.runtime.plan import Plan
+from airflow_provider_distjob.runtime.process_tree import ProcessTree
+
+TICK = 0.05
+SETTLE_SECONDS = 1.0
+"""After a failure the other ranks get this long to tell their side, since the first to exit may not be the cause."""
+
+LAST_LINES = 30
+_UNFINISHED_LINE_SECONDS = 2.0
+_STOPPED = 128 + signal.SIGTERM
+_CANNOT_START = 127
+
+
+class _Output:
+    """The node's log. A full disk costs lines, and says so later, but does not end the job."""
+
+    def __init__(self) -> None:
+        self._lost = 0
+
+    def write(self, data: bytes) -> None:
+        try:
+            if self._lost:
+                os.write(1, b"\n[distjob] %d bytes of output were lost: the log could not be written.\n" % self._lost)
+                self._lost = 0
+            while data:
+                data = data[os.write(1, data) :]
+        except OSError:
+            self._lost += len(data)
+
+
+class _Child:
+    """One process, and what it has printed."""
+
+    def __init__(self, process: Process, nonce: str, output: _Output) -> None:
+        self.process = process
+        self.popen: subprocess.Popen[bytes] | None = None
+        self.exit_code: int | None = None
+        self.ended_at = 0.0
+        self.stopped = False
+        self._nonce = nonce
+        self._output = output
+        self._tag = b"" if process.rank is None else messages.rank_tag(nonce, process.rank)
+        self._splitter = LineSplitter()
+        self._held_since = time.monotonic()
+        self._last_lines: collections.deque[bytes] = collections.deque(maxlen=10 * LAST_LINES)
+
+    def take(self, data: bytes) -> None:
+        was_holding = self._splitter.holds_text
+        lines = self._splitter.feed(data)
+        if lines or not was_holding:
+            self._held_since = time.monotonic()
+        self._write(lines)
+
+    def flush(self, after: float = 0) -> None:
+        if time.monotonic() - self._held_since >= after:
+            self._write(self._splitter.flush())
+
+    def announce_exit(self) -> None:
+        body: dict[str, Any] = {
+            "rank": self.process.rank,
+            "time": self.ended_at,
+            "code": self.exit_code,
+            "stopped": self.stopped,
+        }
+        if self.exit_code and not self.stopped:
+            # A launcher's own report comes after the lines that matter.
+            wanted = LAST_LINES if self.process.rank is not None else 4 * LAST_LINES
+            decoder = messages.Decoder(self._nonce)
+            texts = [text for text in (decoder.parse(line).text for line in self._last_lines) if text.strip()]
+            body["last_lines"] = [text.decode(errors="replace") for text in texts[-wanted:]]
+        self._output.write(b"".join(messages.encode(self._nonce, "exit", body)))
+
+    def _write(self, lines: list[bytes]) -> None:
+        if lines:
+            self._output.write(b"".join(self._tag + line for line in lines))
+            for line in lines[-10 * LAST_LINES :]:
+                if self._last_lines and self._last_lines[-1].endswith(b"\r"):
+                    self._last_lines.pop()
+                self._last_lines.append(line[-messages.MAX_FRAME_BYTES :])
+
+
+class Node:
+    def __init__(self, plan: Plan, replica_name: str, *, supervised: bool) -> None:
+        replica = next(replica for replica in plan.replicas if replica.name == replica_name)
+        self._plan = plan
+        self._owner = owner_mark(plan.nonce, replica_name)
+        self._output = _Output()
+        self._children = [_Child(process, plan.nonce, self._output) for process in plan.processes(replica)]
+        self._selector = selectors.DefaultSelector()
+        self._told_to_stop = False
+        self._stopping = False
+        if supervised:
+            # The supervisor never writes to this pipe: it only closes, when the supervisor dies.
+            self._selector.register(0, selectors.EVENT_READ)
+
+    def run(self) -> int:
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._on_signal)
+        for child in self._children:
+            self._start(child)
+        while not self._told_to_stop and any(child.exit_code is None for child in self._children):
+            if any(time.time() - child.ended_at > SETTLE_SECONDS for child in self._failures()):
+                break
+            self._pump(TICK)
+        self._stop()
+        for child in self._failures():
+            code = child.exit_code or 1
+            return code if code > 0 else 128 - code
+        return _STOPPED if any(child.stopped for child in self._children) else 0
+
+    def _on_signal(self, *_: object) -> None:
+        self._told_to_stop = True
+
+    def _failures(self) -> list[_Child]:
+        failed = [child for child in self._children if child.exit_code and not child.stopped]
+        return sorted(failed, key=lambda child: child.ended_at)
+
+    def _start(self, child: _Child) -> None:
+        env = {**os.environ, **child.process.env, environment.OWNER: self._owner}
+        read_end, write_end = os.pipe()
+        self._selector.register(read_end, selectors.EVENT_READ, child)
+        try:
+            child.popen = subprocess.Popen(
+                child.process.argv, env=env, stdin=subprocess.DEVNULL, stdout=write_end, stderr=write_end
+            )
+        except OSError as error:
+            child.take(f"Cannot start {child.process.argv[0]!r}: {error.strerror}.\n".encode(errors="replace"))
+            child.exit_code, child.ended_at = _CANNOT_START, time.time()
+        finally:
+            os.close(write_end)
+
+    def _pump(self, timeout: float) -> bool:
+        """Pass on what the processes have printed and note which have ended. Says whether there was output."""
+        events = self._selector.select(timeout)
+        for key, _ in events:
+            data = os.read(key.fd, 65536)
+            if data and key.data:
+                key.data.take(data)
+            elif not data:
+                self._selector.unregister(key.fd)
+                if key.data is None:
+                    self._output.write(b"[distjob] The job's supervisor is gone, so this node stops.\n")
+                    self._told_to_stop = True
+        for child in self._children:
+            child.flush(after=_UNFINISHED_LINE_SECONDS)
+        self._reap()
+        return bool(events)
+
+    def _reap(self) -> None:
+        # Any child, not just the ranks: as a container's first process this one inherits the orphans.
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                for child in self._children:
+                    if child.popen and child.popen.pid == ended[0] and child.exit_code is None:
+                        child.exit_code = child.popen.returncode = os.waitstatus_to_exitcode(ended[1])
+                        child.ended_at, child.stopped = time.time(), self._stopping
+
+    def _stop(self) -> None:
+        """End whatever still runs, leftovers of finished ranks included, then say how each rank ended."""
+        self._stopping = True
+        tree = ProcessTree(self._owner, groups=[os.getpid()])
+        deadline = time.monotonic() + self._plan.grace_period
+        while tree.stop_step(force=False) and time.monotonic() < deadline:
+            next_look = time.monotonic() + 2 * TICK
+            while time.monotonic() < next_look:
+                self._pump(TICK)
+        tree.kill()
+        give_up = time.monotonic() + 5
+        while time.monotonic() < give_up:
+            if not self._pump(0) and all(child.exit_code is not None for child in self._children):
+                break
+        for child in self._children:
+            child.flush()
+        for child in self._children:
+            child.stopped |= child.exit_code is None
+            child.announce_exit()
+
+
+def owner_mark(nonce: str, replica_name: str = "") -> str:
+    """The mark of one node's processes; with no node, the start that the marks of the whole job share."""
+    return f"{nonce}/{replica_name}/" if replica_name else f"{nonce}/"
+
+
+if __name__ == "__main__":
+    sys.exit(Node(Plan.from_json(Path(sys.argv[1]).read_text()), sys.argv[2], supervised=len(sys.argv) > 3).run())

@@ -1,0 +1,5 @@
+"""The tasks that wait."""
+
+from airflow_provider_distjob.sensors.job import DistributedJobSensor
+
+__all__ = ["DistributedJobSensor"]

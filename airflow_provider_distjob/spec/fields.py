@@ -1,0 +1,142 @@
+"""The kinds of value that options take. Each accepts what people type, and says how to mend the rest."""
+
+from __future__ import annotations
+
+import datetime
+import difflib
+import math
+import os
+import re
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+MAX_REPLICAS = 10_000
+
+_QUANTITY = re.compile(r"(\d+(?:\.\d*)?|\.\d+)(?:[eE]([+-]?\d{1,2})|([numkMGTPE]|[KMGTPE]i))?")
+_UNITS = {
+    **{unit: Decimal(1000) ** power for power, unit in enumerate("num kMGTPE", -3)},
+    **{f"{unit}i": Decimal(1024) ** power for power, unit in enumerate("KMGTPE", 1)},
+}
+_YES, _NO = {"true", "yes", "on", "1"}, {"false", "no", "off", "0"}
+
+
+def text(value: Any) -> str:
+    if isinstance(value, os.PathLike):
+        value = os.fsdecode(value)
+    if isinstance(value, (int, float, datetime.date)):
+        value = str(value)
+    if not isinstance(value, str):
+        raise ValueError("must be text")
+    if re.search("[\0\ud800-\udfff]", value):
+        raise ValueError("must be valid Unicode text with no NUL character")
+    return value
+
+
+def filled_text(value: Any) -> str:
+    if not (found := text(value)).strip():
+        raise ValueError("must not be empty; leave it out instead")
+    return found
+
+
+def whole_number(least: int, most: int = 2**31 - 1) -> Callable[[Any], int]:
+    def check(value: Any) -> int:
+        if isinstance(value, bool) or not re.fullmatch(r"\s*[+-]?\d{1,18}(\.0*)?\s*", str(value)):
+            raise ValueError(f"must be a whole number, such as {max(least, 2)}")
+        number = int(Decimal(str(value)))
+        if not least <= number <= most:
+            raise ValueError(f"must be at least {least}" if number < least else f"must be at most {most:,}")
+        return number
+
+    return check
+
+
+def one_of(*choices: str) -> Callable[[Any], str]:
+    def check(value: Any) -> str:
+        for choice in choices:
+            if str(value).strip().lower() == choice.lower():
+                return choice
+        raise ValueError(f"must be one of {', '.join(choices)}")
+
+    return check
+
+
+def matching(pattern: str, rule: str) -> Callable[[Any], str]:
+    def check(value: Any) -> str:
+        if not re.fullmatch(pattern, found := text(value)):
+            raise ValueError(rule)
+        return found
+
+    return check
+
+
+def flag(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in _YES | _NO:
+        raise ValueError("must be true or false")
+    return word in _YES
+
+
+def seconds(value: Any) -> float:
+    try:
+        number = value.total_seconds() if isinstance(value, datetime.timedelta) else float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if isinstance(value, bool) or not 0 < number < 2**31:
+        raise ValueError("must be a number of seconds above 0, or a timedelta")
+    return number
+
+
+def amount(quantity: str) -> Decimal:
+    """The number that a Kubernetes quantity stands for."""
+    found = _QUANTITY.fullmatch(quantity)
+    if not found:
+        return Decimal(0)
+    return Decimal(found[1]).scaleb(int(found[2] or 0)) * _UNITS[found[3] or " "]
+
+
+def cpu(value: Any) -> str:
+    if amount(found := text(value).strip()) < Decimal("0.001") or found[-1] not in "m0123456789":
+        raise ValueError('must be a number of cores, such as 2, 0.5 or "500m"')
+    return found
+
+
+def memory(value: Any) -> str:
+    # "512m" is half a byte and 16 is 16 bytes: neither is what was meant.
+    if amount(found := text(value).strip()) < 1_000_000:
+        raise ValueError('must be an amount of memory with its unit, such as "512Mi" or "16Gi"')
+    return found
+
+
+def as_list(value: Any) -> Any:
+    return [value] if isinstance(value, (str, int, dict)) else value
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """The end of a sentence about an unknown word."""
+    choices = sorted(known)
+    close = difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
+    return f"did you mean {close[0]!r}?" if close else f"the known ones are {', '.join(choices)}."
+
+
+def _absolute_path(value: str) -> str:
+    if not value.startswith("/") or not value.strip("/") or ":" in value:
+        raise ValueError("must be an absolute path other than /, with no colon")
+    return value
+
+
+Text = Annotated[str, BeforeValidator(text)]
+FilledText = Annotated[str, BeforeValidator(filled_text)]
+AbsolutePath = Annotated[Text, AfterValidator(_absolute_path)]
+Flag = Annotated[bool, BeforeValidator(flag)]
+Seconds = Annotated[float, BeforeValidator(seconds)]
+Count = Annotated[int, BeforeValidator(whole_number(0))]
+PositiveCount = Annotated[int, BeforeValidator(whole_number(1))]
+ReplicaCount = Annotated[int, BeforeValidator(whole_number(1, MAX_REPLICAS))]
+Cpu = Annotated[str, BeforeValidator(cpu)]
+Memory = Annotated[str, BeforeValidator(memory)]
+EnvName = Annotated[
+    str, BeforeValidator(matching(r"[A-Za-z_][A-Za-z0-9_]*", "must be a variable name: letters, digits and _"))
+]

@@ -1,0 +1,161 @@
+"""The options that every training job takes, whichever builder or file they came from."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, JsonValue, PlainValidator
+
+from airflow_provider_distjob.spec import fields
+from airflow_provider_distjob.spec.base import Value
+from airflow_provider_distjob.spec.fields import (
+    AbsolutePath,
+    Count,
+    Cpu,
+    EnvName,
+    FilledText,
+    Flag,
+    Memory,
+    PositiveCount,
+    ReplicaCount,
+    Text,
+)
+from airflow_provider_distjob.spec.secrets import SecretReferenceText
+
+AUTO = "auto"
+_MAX_PROCESSES = 1024
+_MAX_TEXT_BYTES = 120_000  # Linux starts no program with an argument or a variable above 128 KiB.
+_LABEL = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+_TOLERATION = re.compile(r"([^=:,\s]*)(?:=([^:,\s]*))?(?::(\w*))?(?:,(\w*))?")
+
+
+def _count_or_auto(most: int) -> PlainValidator:
+    check = fields.whole_number(1, most)
+    return PlainValidator(lambda value: AUTO if str(value).strip().lower() == AUTO else check(value))
+
+
+def _argument(value: Any) -> str:
+    if len((found := fields.text(value)).encode()) > _MAX_TEXT_BYTES:
+        raise ValueError(f"must be at most {_MAX_TEXT_BYTES:,} bytes; put it in a file and ship that with code")
+    return found
+
+
+def _command(value: Any) -> str | list[str]:
+    if isinstance(value, str):
+        return _argument(fields.filled_text(value))
+    if not isinstance(value, (list, tuple)) or not value or value[0] == "":
+        raise ValueError('must be a list of arguments, such as ["python", "train.py"], or text for the shell')
+    try:
+        return [_argument(argument) for argument in value]
+    except ValueError as error:
+        raise ValueError(f"each argument {error}") from None
+
+
+def _toleration(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return value
+    if str(value).lower() == "all":
+        return {"operator": "Exists"}
+    found = _TOLERATION.fullmatch(value) if isinstance(value, str) and value else None
+    if not found:
+        raise ValueError('must be "all", "key=value:effect,operator" or a Kubernetes toleration as a dict')
+    key, wanted, effect, operator = found.groups()
+    parts = {
+        "key": key,
+        "value": wanted,
+        "effect": effect and fields.one_of("NoSchedule", "PreferNoSchedule", "NoExecute")(effect),
+        "operator": fields.one_of("Equal", "Exists")(operator or ("Equal" if wanted else "Exists")),
+    }
+    return {name: part for name, part in parts.items() if part}
+
+
+WorkerCount = Annotated[int | str, _count_or_auto(fields.MAX_REPLICAS)]
+ProcessCount = Annotated[int | str, _count_or_auto(_MAX_PROCESSES)]
+_LabelKey = Annotated[
+    str,
+    BeforeValidator(
+        fields.matching(
+            rf"(?a)([a-z0-9.-]{{1,253}}/)?{_LABEL}", "must be a label key, such as team or example.com/team"
+        )
+    ),
+]
+_LabelValue = Annotated[
+    str, BeforeValidator(fields.matching(f"(?a)({_LABEL})?", "must be at most 63 letters, digits, - _ and ."))
+]
+
+
+class TrainingOptions(Value):
+    """Each option is described at the builder method that sets it."""
+
+    name: FilledText | None = None
+    command: Annotated[str | list[str], PlainValidator(_command)] | None = None
+    shell: FilledText = "sh"
+    working_dir: Annotated[str, BeforeValidator(fields.matching("/.*", "must be an absolute path"))] | None = None
+    envs: dict[EnvName, Annotated[str, BeforeValidator(_argument)]] = {}
+    secret_envs: dict[EnvName, SecretReferenceText] = {}
+
+    worker_count: WorkerCount = 1
+    min_workers: ReplicaCount | None = None
+    max_workers: ReplicaCount | None = None
+    processes_per_node: ProcessCount | None = None
+    cpu: Cpu | None = None
+    memory: Memory | None = None
+    gpu_count: Count | None = None
+    shm_size: Memory | None = None
+
+    datas: dict[FilledText, AbsolutePath] = {}
+    data_dirs: dict[AbsolutePath, AbsolutePath] = {}
+    config_files: dict[FilledText, AbsolutePath] = {}
+    sync_mode: Annotated[str, BeforeValidator(fields.one_of("git", "rsync"))] | None = None
+    sync_source: FilledText | None = None
+    sync_image: FilledText | None = None
+    enable_tensorboard: Flag = False
+    tensorboard_image: FilledText | None = None
+    log_dir: AbsolutePath = "/training_logs"
+
+    image: Annotated[str, BeforeValidator(fields.matching(r"\S+", "must be an image name, with no space"))] | None = (
+        None
+    )
+    image_pull_secrets: Annotated[list[FilledText], BeforeValidator(fields.as_list)] = []
+    labels: dict[_LabelKey, _LabelValue] = {}
+    annotations: dict[_LabelKey, Text] = {}
+    node_selectors: dict[_LabelKey, _LabelValue] = {}
+    tolerations: Annotated[
+        list[Annotated[dict[str, JsonValue], BeforeValidator(_toleration)]], BeforeValidator(fields.as_list)
+    ] = []
+    priority: FilledText | None = None
+    enable_rdma: Flag = False
+    namespace: FilledText | None = None
+    service_account: FilledText | None = None
+    queue: FilledText | None = None
+    scheduler_name: FilledText | None = None
+    pod_template: dict[str, JsonValue] = {}
+    kubernetes_kind: FilledText | None = None
+    azureml: dict[str, JsonValue] = {}
+
+    active_deadline_seconds: PositiveCount | None = None
+    ttl_seconds_after_finished: Count | None = None
+    clean_pod_policy: Annotated[str, BeforeValidator(fields.one_of("None", "Running", "All"))] = "Running"
+
+    def given(self, *names: str) -> list[str]:
+        """Those of these options that differ from their defaults."""
+        return [name for name in names if getattr(self, name) != type(self).model_fields[name].default]
+
+
+def conflicts(options: Mapping[str, Any]) -> list[str]:
+    """Problems between options that are each valid. An option that is not known yet is left out by the caller."""
+    problems = []
+    sizes = [
+        (name, options[name])
+        for name in ("min_workers", "worker_count", "max_workers")
+        if isinstance(options.get(name), int)
+    ]
+    for (low_name, low), (high_name, high) in itertools.pairwise(sizes):
+        if low > high:
+            problems.append(f"{low_name} is {low}, but must not be above {high_name}, which is {high}.")
+    for name in sorted(options.get("envs", {}).keys() & options.get("secret_envs", {}).keys()):
+        problems.append(f"{name} is in both envs and secret_envs. Keep one.")
+    return problems

@@ -1,0 +1,72 @@
+"""How a job is named and found again."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import unicodedata
+from typing import Annotated, ClassVar
+
+from pydantic import Field
+
+from airflow_provider_distjob.spec.base import Stored
+
+# With the hash, a generation, a role and a replica's number, this leaves a Kubernetes host name under 64.
+_STEM_LENGTH = 28
+_HASH_LENGTH = 10
+
+
+class JobRef(Stored):
+    """Names a job, wherever it runs. Tasks pass it on as a dict: the XCom ``job_ref``. It holds no secret."""
+
+    described_as: ClassVar[str] = "job reference"
+
+    name: Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]*$")]
+    backend: str
+    conn_id: str | None = None
+    """None for this machine."""
+    location: dict[str, str] = {}
+    """Where the backend put it: a host and a folder, or a namespace."""
+    nonce: Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
+    """Marks the job's messages in its output."""
+    generation: int = 0
+    """How often the job has been submitted again after a preemption."""
+    max_generation: int = 0
+    detached: bool = False
+    """Whether it was submitted with ``wait_for_completion=False``."""
+    is_function: bool = False
+    secrets: tuple[str, ...] = ()
+    """The references of its ``secret_envs``, so that whoever shows its output can mask their values."""
+
+    @property
+    def submission(self) -> str:
+        """The backend's name for this generation."""
+        return f"{self.name}-r{self.generation}" if self.generation else self.name
+
+    def next_generation(self) -> JobRef:
+        return self.model_copy(update={"generation": self.generation + 1})
+
+
+def slug(text: str, length: int) -> str:
+    """Lower-case letters, digits and hyphens; possibly none."""
+    plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
+    return re.sub(r"[^a-z0-9]+", "-", plain.lower()).strip("-")[:length].rstrip("-")
+
+
+def digest(text: str, length: int = _HASH_LENGTH) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:length]
+
+
+def name_stem(wanted: str) -> str:
+    stem = slug(wanted, _STEM_LENGTH)
+    return stem if stem[:1].isalpha() else slug(f"job-{stem}", _STEM_LENGTH)
+
+
+def job_name(wanted: str, seed: str) -> str:
+    """A name that is valid on every backend, and distinct for each ``seed``."""
+    return f"{name_stem(wanted)}-{digest(seed)}"
+
+
+def answers_to(ref: JobRef, name: str) -> bool:
+    """Whether a user means this job by ``name``: its full name, or the one that it was asked to have."""
+    return name in (ref.name, ref.submission) or name_stem(name) == ref.name[: -_HASH_LENGTH - 1]

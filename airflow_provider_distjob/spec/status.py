@@ -1,0 +1,65 @@
+"""What a backend says about a job."""
+
+from __future__ import annotations
+
+import enum
+
+from airflow_provider_distjob.spec.base import Moment, Value
+
+
+class JobState(enum.StrEnum):
+    QUEUED = "queued"
+    """Waiting for machines."""
+    STARTING = "starting"
+    """Placed, and not yet running on every node."""
+    RUNNING = "running"
+    STOPPING = "stopping"
+    """Will not succeed, and still has processes."""
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    TIMED_OUT = "timed_out"
+    CANCELLED = "cancelled"
+    PREEMPTED = "preempted"
+    MISSING = "missing"
+    """The backend answers, and has no such job."""
+
+    def __str__(self) -> str:
+        return self.value
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether nothing of the job runs, or ever will."""
+        return self not in (JobState.QUEUED, JobState.STARTING, JobState.RUNNING, JobState.STOPPING)
+
+
+class ReplicaStatus(Value):
+    """One node of a job."""
+
+    name: str
+    ranks: tuple[int, ...] = ()
+    """Empty where a launcher settles the ranks itself."""
+    host: str | None = None
+    has_output: bool = False
+    """Whether it has started, so that there is a log to read."""
+    exit_code: int | None = None
+    """Negative for a signal."""
+    finished_at: Moment | None = None
+    stopped: bool = False
+    """Whether it ended because it was told to."""
+    reason: str = ""
+    """What the backend knows of why it ended, such as running out of memory."""
+
+
+class JobStatus(Value):
+    """A job at one moment."""
+
+    state: JobState
+    reason: str = ""
+    """What it waits for, or why it ended."""
+    limit: str | None = None
+    """The name of the time limit that ended it."""
+    submitted_at: Moment | None = None
+    placed_at: Moment | None = None
+    started_at: Moment | None = None
+    finished_at: Moment | None = None
+    replicas: tuple[ReplicaStatus, ...] = ()

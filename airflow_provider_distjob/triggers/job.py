@@ -1,0 +1,59 @@
+"""The trigger that follows a job."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from airflow_provider_distjob.lifecycle import actions, airflow_side
+from airflow_provider_distjob.lifecycle.follow import follow
+from airflow_provider_distjob.lifecycle.journal import Journal
+from airflow_provider_distjob.lifecycle.judge import BY_AIRFLOW
+from airflow_provider_distjob.lifecycle.verdict import Assignment
+
+
+class JobTrigger(BaseTrigger):
+    """Follows a job, shows its output in the task's log, and fires once with its verdict.
+
+    The event has ``state`` (None if the wait ended without an answer), ``message`` and ``summary``.
+
+    :param job: a job reference, as a dict.
+    :param settings: ``until`` (``"running"`` or ``"finished"``), ``deadline`` and ``log_ranks``. The operators
+        pass more, which is theirs alone.
+    """
+
+    def __init__(self, job: Mapping[str, Any] | None = None, **settings: Any) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._assignment = Assignment.from_dict({"job": job, **settings})
+        self._journal: Journal | None = None
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return "airflow_provider_distjob.triggers.JobTrigger", self._assignment.to_dict()
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        assignment = self._assignment
+        inline = self.task_instance is None and airflow_side.in_test_command()
+        self._journal = Journal(assignment, self.log)
+        try:
+            verdict = await follow(assignment, self.log, self._journal)
+        except (asyncio.CancelledError, KeyboardInterrupt):
+            # Ctrl-C in a test command, which calls no on_kill.
+            if inline and assignment.owns_job and assignment.job:
+                await actions.request_stop(assignment.job, f"{BY_AIRFLOW}was interrupted", self.log)
+            raise
+        await self._journal.close()
+        yield TriggerEvent(verdict.to_dict())
+
+    async def on_kill(self) -> None:
+        if self._journal:
+            self._journal.discard()
+        job, task = self._assignment.job, self._assignment.task
+        if self._assignment.owns_job and job and task:
+            await actions.stop_if_task_was_stopped(job, task, self.log)
+
+    async def cleanup(self) -> None:
+        if self._journal:
+            await self._journal.close()
