@@ -23,6 +23,7 @@ def library_files(spec: JobSpec) -> dict[str, bytes]:
     package = Path(airflow_provider_distjob.__file__).parent
     paths = [path for pattern in _SHIPPED for path in sorted(package.glob(pattern))]
     files = {str(path.relative_to(package.parent)): path.read_bytes() for path in paths}
+    files["sitecustomize.py"] = files.pop(f"{package.name}/runtime/sitecustomize.py")
     if spec.function:
         files[f"{MODULE}.py"] = spec.function.source.encode()
         files[CALL_FILE] = json.dumps(spec.function.model_dump(exclude={"source"})).encode()

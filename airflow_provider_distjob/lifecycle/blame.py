@@ -64,7 +64,8 @@ def with_incident(incidents: Iterable[Incident], new: Incident) -> list[Incident
     """Add what is now known of a process, keeping the likeliest causes, likeliest first."""
     by_process = {incident.key: incident for incident in incidents}
     old = by_process.get(new.key)
-    if old and old.raised and not old.unconfirmed:
+    # A shell may go on after a script that failed, so a later exception of the same rank replaces an earlier one.
+    if old and old.raised and not old.unconfirmed and (new.unconfirmed or not new.raised or new.time <= old.time):
         new = old.model_copy(update={"exit_code": old.exit_code if new.exit_code is None else new.exit_code})
     by_process[new.key] = new
     return sorted(by_process.values(), key=lambda one: (one.lost_a_peer, one.unconfirmed, one.time))[:MAX_INCIDENTS]

@@ -106,7 +106,7 @@ async def _job_of_ended_task(task: TaskKey, state: str) -> JobRef | Verdict:
     # A task that did not run still has the XComs of its try before.
     saved = await airflow_side.pull(task, airflow_side.JOB_REF) if state in ("success", "failed") else None
     if not saved:
-        return Verdict(state=JobState.MISSING, message=f"The task {task.task_id} ended ({state}) without a job.")
+        return Verdict(state=JobState.FAILED, message=f"The task {task.task_id} ended ({state}) without a job.")
     ref = JobRef.from_dict(saved)
     summary = await airflow_side.pull(task, airflow_side.JOB_SUMMARY)
     if not summary:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import time
 from typing import Any, ClassVar
 
@@ -24,12 +23,12 @@ class Series(BaseModel):
 
     rank: int
     points: list[tuple[float, float]] = []
-    last: float | str | None = None
+    last: int | float | str | None = None
     count: int = 0
     stride: int = 1
 
     def add(self, step: Any, value: Any) -> None:
-        is_number = isinstance(value, (int, float)) and abs(value) < math.inf
+        is_number = type(value) in (int, float) and abs(value) < 1e300
         self.last = value if is_number else str(value)[:_MAX_TEXT]
         if is_number and self.count % self.stride == 0:
             self.points.append((step if isinstance(step, (int, float)) else self.count, value))

@@ -20,6 +20,7 @@ from airflow_provider_distjob.spec.status import JobState
 _ERRORS: dict[JobState | None, type[DistJobError]] = {
     JobState.TIMED_OUT: JobTimeoutError,
     JobState.CANCELLED: JobCancelledError,
+    JobState.MISSING: JobCancelledError,
     JobState.PREEMPTED: JobPreemptedError,
 }
 

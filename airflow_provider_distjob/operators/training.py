@@ -185,7 +185,8 @@ class DistributedTrainingOperator(KeepsPlainText):
 
     def _request(self, context: Context) -> Request:
         ti, settings = context["ti"], Settings.of(self, context["params"])
-        postpone_airflows_timeout(settings.grace_period)
+        if settings.execution_timeout:
+            postpone_airflows_timeout(settings.grace_period)
         return Request(
             task=TaskKey.of(ti),
             try_id=str(ti.id),

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import json
 import os
-import sys
 import tempfile
 import time
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 from airflow_provider_distjob.runtime import environment, messages
-from airflow_provider_distjob.runtime.errors import describe_exception
 from airflow_provider_distjob.runtime.jsonable import to_jsonable
 
 MAX_RESULT_BYTES = 1024 * 1024
@@ -78,31 +74,6 @@ def send(kind: str, **body: Any) -> None:
             os.write(1, frame)
 
 
-def close_process_group() -> None:
-    """Shut down a process group that the user's code left open, which can otherwise abort a finished rank."""
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        distributed.destroy_process_group()
-
-
 @functools.cache
 def _scratch_folder() -> str:
     return tempfile.mkdtemp(prefix="distjob-checkpoints-")
-
-
-def _watch_script() -> None:
-    """Give a script that imports this package what a function gets: blame by exception time, and a clean exit."""
-    previous = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        # The peers of a failed rank may never join the shutdown.
-        atexit.unregister(close_process_group)
-        send("error", **describe_exception(error))
-        previous(kind, error, traceback)
-
-    sys.excepthook = hook
-    atexit.register(close_process_group)
-
-
-if environment.NONCE in os.environ and "RANK" in os.environ:
-    _watch_script()

@@ -12,3 +12,9 @@ STACK_INTERVAL = "DISTJOB_STACK_INTERVAL"
 
 OWNER = "DISTJOB_OWNER"
 """Inherited by every process that a node starts, which is how they are found when it stops."""
+
+LAUNCHER_OUTPUT = "DISTJOB_LAUNCHER_OUTPUT"
+"""Identifies the pipe that a launcher such as torchrun shares with the ranks it starts."""
+
+INSIDE_RANK = "DISTJOB_INSIDE_RANK"
+"""Set by a rank's own Python, for the processes that it starts."""

@@ -24,6 +24,7 @@ from typing import Any
 
 from airflow_provider_distjob.runtime import api, environment
 from airflow_provider_distjob.runtime.errors import describe_exception, describe_stack
+from airflow_provider_distjob.runtime.script_rank import close_process_group
 
 MODULE = "distjob_function"
 CALL_FILE = "distjob_call.json"
@@ -83,8 +84,7 @@ class Runner:
         self._exit_code = 1
 
     def run(self) -> int:
-        # This runner does its own clean-up. Being registered first, `_exit` runs after the function's handlers.
-        atexit.unregister(api.close_process_group)
+        # Being registered first, this runs after the function's own handlers.
         atexit.register(self._exit)
         faulthandler.enable()
         monitor = _Monitor(self)
@@ -99,7 +99,7 @@ class Runner:
             _in_background(self._exit, after=_SHUTDOWN_SECONDS)
         else:
             self._exit_code = 0
-            _in_background(api.close_process_group).join(_SHUTDOWN_SECONDS)
+            _in_background(close_process_group).join(_SHUTDOWN_SECONDS)
         finally:
             monitor.finished.set()
         return self._exit_code

@@ -18,7 +18,7 @@ from typing import Any
 
 from airflow_provider_distjob.frameworks.base import Process
 from airflow_provider_distjob.runtime import environment, messages
-from airflow_provider_distjob.runtime.lines import LineSplitter
+from airflow_provider_distjob.runtime.labelling import UNFINISHED_LINE_SECONDS, Labeller, identity
 from airflow_provider_distjob.runtime.plan import Plan
 from airflow_provider_distjob.runtime.process_tree import ProcessTree
 
@@ -27,7 +27,6 @@ SETTLE_SECONDS = 1.0
 """After a failure the other ranks get this long to tell their side, since the first to exit may not be the cause."""
 
 LAST_LINES = 30
-_UNFINISHED_LINE_SECONDS = 2.0
 _STOPPED = 128 + signal.SIGTERM
 _CANNOT_START = 127
 
@@ -60,21 +59,8 @@ class _Child:
         self.stopped = False
         self._nonce = nonce
         self._output = output
-        self._tag = b"" if process.rank is None else messages.rank_tag(nonce, process.rank)
-        self._splitter = LineSplitter()
-        self._held_since = time.monotonic()
+        self.labeller = Labeller(nonce, process.rank, self._write)
         self._last_lines: collections.deque[bytes] = collections.deque(maxlen=10 * LAST_LINES)
-
-    def take(self, data: bytes) -> None:
-        was_holding = self._splitter.holds_text
-        lines = self._splitter.feed(data)
-        if lines or not was_holding:
-            self._held_since = time.monotonic()
-        self._write(lines)
-
-    def flush(self, after: float = 0) -> None:
-        if time.monotonic() - self._held_since >= after:
-            self._write(self._splitter.flush())
 
     def announce_exit(self) -> None:
         body: dict[str, Any] = {
@@ -92,12 +78,11 @@ class _Child:
         self._output.write(b"".join(messages.encode(self._nonce, "exit", body)))
 
     def _write(self, lines: list[bytes]) -> None:
-        if lines:
-            self._output.write(b"".join(self._tag + line for line in lines))
-            for line in lines[-10 * LAST_LINES :]:
-                if self._last_lines and self._last_lines[-1].endswith(b"\r"):
-                    self._last_lines.pop()
-                self._last_lines.append(line[-messages.MAX_FRAME_BYTES :])
+        self._output.write(b"".join(lines))
+        for line in lines[-10 * LAST_LINES :]:
+            if self._last_lines and self._last_lines[-1].endswith(b"\r"):
+                self._last_lines.pop()
+            self._last_lines.append(line[-messages.MAX_FRAME_BYTES :])
 
 
 class Node:
@@ -139,13 +124,15 @@ class Node:
     def _start(self, child: _Child) -> None:
         env = {**os.environ, **child.process.env, environment.OWNER: self._owner}
         read_end, write_end = os.pipe()
+        if child.process.rank is None:
+            env[environment.LAUNCHER_OUTPUT] = identity(write_end)
         self._selector.register(read_end, selectors.EVENT_READ, child)
         try:
             child.popen = subprocess.Popen(
                 child.process.argv, env=env, stdin=subprocess.DEVNULL, stdout=write_end, stderr=write_end
             )
         except OSError as error:
-            child.take(f"Cannot start {child.process.argv[0]!r}: {error.strerror}.\n".encode(errors="replace"))
+            child.labeller.take(f"Cannot start {child.process.argv[0]!r}: {error.strerror}.\n".encode(errors="replace"))
             child.exit_code, child.ended_at = _CANNOT_START, time.time()
         finally:
             os.close(write_end)
@@ -156,14 +143,14 @@ class Node:
         for key, _ in events:
             data = os.read(key.fd, 65536)
             if data and key.data:
-                key.data.take(data)
+                key.data.labeller.take(data)
             elif not data:
                 self._selector.unregister(key.fd)
                 if key.data is None:
                     self._output.write(b"[distjob] The job's supervisor is gone, so this node stops.\n")
                     self._told_to_stop = True
         for child in self._children:
-            child.flush(after=_UNFINISHED_LINE_SECONDS)
+            child.labeller.flush(after=UNFINISHED_LINE_SECONDS)
         self._reap()
         return bool(events)
 
@@ -191,7 +178,7 @@ class Node:
             if not self._pump(0) and all(child.exit_code is not None for child in self._children):
                 break
         for child in self._children:
-            child.flush()
+            child.labeller.flush()
         for child in self._children:
             child.stopped |= child.exit_code is None
             child.announce_exit()

@@ -60,8 +60,7 @@ def _write_folder(home: Home, folder: JobFolder, submission: Submission, python:
     spec = submission.spec
     write_json(folder.ref, {"ref": submission.ref.to_dict(), "origin": dict(submission.origin)})
     folder.ready.mkdir(exist_ok=True)
-    startup_hook = Path(__file__).with_name("sitecustomize.py")
-    for name, content in {**library_files(spec), startup_hook.name: startup_hook.read_bytes()}.items():
+    for name, content in library_files(spec).items():
         (folder.library / name).parent.mkdir(parents=True, exist_ok=True)
         (folder.library / name).write_bytes(content)
     folder.plan.write_text(submission.plan(python).to_json())

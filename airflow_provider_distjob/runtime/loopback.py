@@ -1,4 +1,4 @@
-"""Copied onto a local job's path, where each Python of the job runs it at start-up. It keeps PyTorch on loopback.
+"""Keeps a local job's PyTorch on loopback.
 
 PyTorch's rendezvous store listens on every interface, with no authentication, whatever ``MASTER_ADDR`` says.
 The only way to narrow that is to hand it a socket that is already bound.
@@ -7,7 +7,6 @@ The only way to narrow that is to hand it a socket that is already bound.
 from __future__ import annotations
 
 import importlib.machinery
-import importlib.util
 import os
 import sys
 from typing import Any
@@ -22,7 +21,7 @@ def _bind_stores_to_loopback(distributed: Any) -> None:
     original = store.__init__
 
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        given = {**dict(zip(("host_name", "port", "world_size", "is_master"), args)), **kwargs}  # noqa: B905
+        given = {**dict(zip(("host_name", "port", "world_size", "is_master"), args)), **kwargs}
         is_ours = str(given.get("port")) == os.environ.get("MASTER_PORT") and given.get("host_name") == "127.0.0.1"
         if is_ours and given.get("is_master") and len(args) < 8 and "master_listen_fd" not in kwargs:
             with socket.socket() as listener:
@@ -53,13 +52,6 @@ class _AfterImport:
         return spec
 
 
-def _run_the_one_that_this_hides() -> None:
-    others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
-    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
-    if spec and spec.loader:
-        spec.loader.exec_module(importlib.util.module_from_spec(spec))
-
-
-if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _AfterImport())
-    _run_the_one_that_this_hides()
+def keep_torch_on_loopback() -> None:
+    if os.environ.get("MASTER_ADDR") == "127.0.0.1":
+        sys.meta_path.insert(0, _AfterImport())

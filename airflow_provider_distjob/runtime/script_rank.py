@@ -1,0 +1,45 @@
+"""Gives a rank that is a Python script what a function gets: blame by exception time, and a clean exit."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+from types import TracebackType
+
+from airflow_provider_distjob.runtime import environment
+from airflow_provider_distjob.runtime.api import send
+from airflow_provider_distjob.runtime.errors import describe_exception
+from airflow_provider_distjob.runtime.labelling import identity
+
+
+def watch_if_this_is_a_rank() -> None:
+    """A Python that a rank starts, or whose output a shell captures, is not the rank."""
+    try:
+        if "RANK" not in os.environ or environment.INSIDE_RANK in os.environ or identity(1) != identity(2):
+            return
+    except OSError:
+        return
+    os.environ[environment.INSIDE_RANK] = "1"
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        atexit.unregister(_close_gloo_group)
+        send("error", **describe_exception(error))
+        previous(kind, error, traceback)
+
+    sys.excepthook = hook
+    atexit.register(_close_gloo_group)
+
+
+def close_process_group(only_backend: str | None = None) -> None:
+    """Shut down a process group that the user's code left open, which can otherwise abort a finished rank."""
+    distributed = sys.modules.get("torch.distributed")
+    is_open = distributed and distributed.is_available() and distributed.is_initialized()
+    if distributed and is_open and only_backend in (None, distributed.get_backend()):
+        distributed.destroy_process_group()
+
+
+def _close_gloo_group() -> None:
+    # NCCL's shutdown can wait for ever for a peer, and no timer can be started this late.
+    close_process_group("gloo")

@@ -1,0 +1,77 @@
+import time
+from datetime import timedelta
+
+from airflow.sdk import task
+
+from airflow_provider_distjob import runtime
+from airflow_provider_distjob.exceptions import JobTimeoutError
+from airflow_provider_distjob.sensors import DistributedJobSensor
+from tests.support.sites import assert_nothing_left, script
+
+CHECKPOINTS_ON_SIGTERM = """
+    import os, signal, sys, time
+    def save(*_):
+        time.sleep(1)
+        print("checkpoint saved")
+        sys.exit(0)
+    signal.signal(signal.SIGTERM, save if os.environ["RANK"] == "0" else signal.SIG_IGN)
+    time.sleep(600)
+"""
+
+
+def test_run_timeout_sends_sigterm_then_waits_then_kills(site, run, deferrable):
+    site.task(command=script(CHECKPOINTS_ON_SIGTERM), num_nodes=2, run_timeout=3, grace_period=3, deferrable=deferrable)
+    outcome = run()
+    assert "reached its run_timeout of 3 s and was stopped" in outcome.failure(JobTimeoutError)
+    assert outcome.printed("rank 0") == ["checkpoint saved"]
+    assert_nothing_left(site)
+
+
+def test_execution_timeout_leaves_time_to_checkpoint(site, run, deferrable):
+    site.task(command=script(CHECKPOINTS_ON_SIGTERM), execution_timeout=timedelta(seconds=8), deferrable=deferrable)
+    outcome = run()
+    assert "reached its execution_timeout of 8 s" in outcome.failure(JobTimeoutError)
+    assert outcome.printed("rank 0") == ["checkpoint saved"]
+    assert_nothing_left(site)
+
+
+def test_a_skipped_collective_is_a_stall_and_each_ranks_stack_is_shown(site, run):
+    @task.distributed_job(**site.arguments(num_nodes=2, stall_timeout=12, log_ranks=[], deferrable=True))
+    def job():
+        import torch
+
+        torch.distributed.init_process_group("gloo")
+        runtime.report(step=0)
+        if runtime.rank() == 0:
+            torch.distributed.all_reduce(torch.ones(1))
+        time.sleep(600)
+
+    job()
+    message = run().failure(JobTimeoutError)
+    assert "reached its stall_timeout of 12 s" in message
+    assert "rank 1 1" in message.splitlines()[0]
+    _, first, second = message.split("Stack of rank ")
+    assert first.startswith("0:")
+    assert "all_reduce" in first
+    assert "time.sleep(600)" in second
+    assert_nothing_left(site)
+
+
+def test_one_rank_that_reports_is_enough_progress(site, run):
+    source = """
+        import time
+        from airflow_provider_distjob import runtime
+        for step in range(16):
+            time.sleep(0.5)
+            if runtime.rank() == 1:
+                runtime.report(step)
+    """
+    site.task(command=script(source), num_nodes=2, stall_timeout=3, log_ranks=[0])
+    assert run().value() is None
+
+
+def test_the_backend_enforces_a_deadline_with_nobody_waiting(site, run):
+    job = site.task(command="sleep 600", job={"active_deadline_seconds": 4}, wait_for_completion=False)
+    job >> DistributedJobSensor(task_id="sense", job=job.output)
+    assert "reached its active_deadline_seconds" in run().failure(JobTimeoutError, "sense")
+    assert_nothing_left(site)

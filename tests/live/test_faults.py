@@ -1,0 +1,127 @@
+"""What people and crashes do to a task under a whole Airflow, and which jobs are left."""
+
+import re
+import signal
+import time
+
+import pytest
+
+from tests.support.sites import assert_nothing_left, script
+from tests.support.waiting import eventually
+
+COUNTING = """
+    import itertools, os, time
+    from airflow_provider_distjob import runtime
+    print("checkpoints in", runtime.checkpoint_dir())
+    for number in itertools.islice(itertools.count(), int(os.environ["LINES"])):
+        print("line", number)
+        time.sleep(0.1)
+    runtime.set_result(os.environ["DISTJOB_JOB_ID"])
+"""
+FOR_EVER = 10**6
+
+
+def start(airflow, site, deferrable, dag_id="retried", lines=FOR_EVER):
+    job = site.described(command=script(COUNTING), worker_count=2, envs={"LINES": lines})
+    task = airflow.trigger(dag_id, site, job=job, deferrable=deferrable)
+    return task, followed_job(task, deferrable)
+
+
+def followed_job(task, deferrable, try_number=1):
+    task.reaches("deferred" if deferrable else "running", try_number)
+    eventually(lambda: numbers(task, 1, try_number), "the log shows the job's lines while it runs")
+    return task.xcom("job_ref")["name"]
+
+
+def numbers(task, rank, try_number=1):
+    return [
+        int(found[1]) for line in task.log(try_number) if (found := re.fullmatch(rf"\[rank {rank}\] line (\d+)", line))
+    ]
+
+
+def test_a_clear_replaces_the_job_and_keeps_its_checkpoints(airflow, site, deferrable):
+    task, first = start(airflow, site, deferrable)
+    task.clear()
+
+    def only_another_job_runs():
+        live = site.live_jobs()
+        assert len(live) <= 1
+        return live - {first}
+
+    (second,) = eventually(only_another_job_runs, "a new job starts")
+    assert followed_job(task, deferrable, try_number=2) == second
+    folders = [{line for line in task.log(number) if "] checkpoints in" in line} for number in (1, 2)]
+    assert folders[1] <= folders[0]
+    assert folders[1]
+    time.sleep(3)  # The old trigger's on_kill comes late.
+    assert site.live_jobs() == {second}
+    task.mark("success")
+    assert_nothing_left(site)
+
+
+def test_marking_the_task_failed_stops_the_job(airflow, site, deferrable):
+    task, name = start(airflow, site, deferrable)
+    task.mark("failed")
+    assert_nothing_left(site)
+    assert eventually(lambda: site.hook.status(name).state.is_finished, "the job ends")
+    assert site.hook.status(name).reason == "its task was marked failed"
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
+def test_a_triggerer_restart_keeps_the_job_and_loses_no_line(airflow, site, how):
+    task, name = start(airflow, site, deferrable=True, lines=200)
+    airflow.stop("triggerer", how)
+    assert site.live_jobs() == {name}
+    seen_before = len(numbers(task, 0))
+    airflow.start("triggerer")
+
+    task.reaches("success")
+    assert task.xcom("return_value") == name
+    assert 0 < seen_before < 200
+    for rank in (0, 1):
+        shown = numbers(task, rank)
+        assert (shown if how == signal.SIGTERM else sorted(set(shown))) == list(range(200))
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["evicted", "killed"])
+def test_the_retry_after_a_lost_worker_picks_up_the_same_job(airflow, site, how):
+    task, name = start(airflow, site, deferrable=False, lines=150)
+    task.signal_worker(how)
+    task.reaches("success", try_number=2)
+    assert task.xcom("return_value") == name
+    assert any(f"Reattaching to {name}" in line for line in task.log(2))
+    assert numbers(task, 0, try_number=2) == list(range(150))
+    assert_nothing_left(site)
+
+
+def test_a_worker_stopped_in_the_last_try_stops_the_job(airflow, site):
+    task, _ = start(airflow, site, deferrable=False, dag_id="last_try")
+    task.signal_worker(signal.SIGTERM)
+    task.reaches("failed")
+    assert_nothing_left(site)
+
+
+def test_execution_timeout_holds_while_deferred(airflow, site):
+    job = site.described(command="sleep 600", clean_pod_policy="None")
+    task = airflow.trigger("limited", site, job=job, deferrable=True)
+    task.reaches("failed")
+    assert any("reached its execution_timeout of 15 s" in line for line in task.log())
+    assert_nothing_left(site)
+
+
+def test_sensors_beside_a_task_follow_it_through_a_retry(airflow, site):
+    source = """
+        import time
+        from airflow_provider_distjob import runtime
+        tried = runtime.checkpoint_dir() / "tried"
+        if not tried.exists():
+            tried.touch()
+            time.sleep(15)
+            raise SystemExit(3)
+        runtime.set_result("second try")
+    """
+    task = airflow.trigger("sensed", site, job=site.described(command=script(source)), deferrable=True)
+    task.beside("running").reaches("success")
+    assert task.beside("succeeded").details()["state"] == "deferred"
+    task.beside("succeeded").reaches("success")
+    assert task.beside("succeeded").xcom("return_value") == "second try"

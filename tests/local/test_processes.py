@@ -1,0 +1,222 @@
+"""What only a job on this machine has: a supervisor, process groups, ports, GPUs and a folder."""
+
+import json
+import os
+import signal
+import stat
+import sys
+import time
+
+import psutil
+import pytest
+
+from airflow_provider_distjob.exceptions import JobFailedError, JobTimeoutError
+from airflow_provider_distjob.runtime import process_tree
+from airflow_provider_distjob.spec import JobState
+from tests.support.sites import assert_nothing_left, script, when_running
+from tests.support.waiting import eventually
+
+TRAINING = """
+import time, torch.distributed as dist
+from airflow_provider_distjob import runtime
+dist.init_process_group("gloo")
+dist.barrier()
+(runtime.checkpoint_dir() / str(runtime.rank())).touch()
+time.sleep(600)
+"""
+
+
+def submit(site, command, **options):
+    ref = site.hook.submit(site.described(command=command, **options))
+    eventually(lambda: site.hook.status(ref).state is not JobState.QUEUED, "the job is placed")
+    return ref
+
+
+def listeners(site):
+    sockets = [connection for process in site.processes() for connection in process.net_connections()]
+    return [connection.laddr for connection in sockets if connection.status == psutil.CONN_LISTEN]
+
+
+@pytest.mark.parametrize("launcher", ["python", "torchrun"])
+def test_a_job_listens_on_loopback_only_and_frees_its_ports(local_site, tmp_path, launcher):
+    (tmp_path / "train.py").write_text(TRAINING)
+    ref = submit(local_site, [launcher, str(tmp_path / "train.py")], worker_count=2)
+    eventually(lambda: len(list((local_site.root / "checkpoints" / ref.name).iterdir())) == 2, "both ranks have met")
+
+    addresses = listeners(local_site)
+    (port,) = {process.environ().get("MASTER_PORT") for process in local_site.processes()} - {None}
+    assert int(port) in {address.port for address in addresses}
+    assert {address.ip for address in addresses} == {"127.0.0.1"}
+    nodes = [replica["pid"] for replica in local_site.saved_status(ref.name)["replicas"]]
+    assert [os.getpgid(node) for node in nodes] == nodes
+    assert os.getsid(local_site.saved_status(ref.name)["pid"]) != os.getsid(0)
+
+    local_site.hook.cancel(ref)
+    assert local_site.processes() == {}
+
+
+ESCAPING = """
+    import os, signal, subprocess, sys, time
+    stubborn = "import signal, time; signal.signal(signal.SIGTERM, signal.SIG_IGN); time.sleep(600)"
+    subprocess.Popen([sys.executable, "-c", stubborn], start_new_session=True)
+    subprocess.run("sleep 600 &", shell=True, start_new_session=True)
+    time.sleep(float(sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize("victims", ["supervisor", "node", "supervisor and nodes"])
+def test_when_a_launcher_is_killed_the_whole_tree_ends_and_the_task_says_why(local_site, run, victims):
+    def kill(name):
+        saved = local_site.saved_status(name)
+        nodes = [replica["pid"] for replica in saved["replicas"]]
+        doomed = {"supervisor": [saved["pid"]], "node": nodes[1:], "supervisor and nodes": [*nodes, saved["pid"]]}
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for pid in doomed[victims]:
+                os.kill(pid, number)
+
+    local_site.task(command=[*script(ESCAPING), "600"], num_nodes=2, grace_period=1)
+    when_running(local_site, kill)
+    message = run().failure(JobFailedError)
+    assert ("(worker-1) failed first, killed by SIGKILL" if victims == "node" else "its supervisor (process") in message
+    assert local_site.processes() == {}
+
+
+def test_ranks_end_with_their_supervisor_although_nobody_looks(local_site):
+    ref = submit(local_site, "sleep 600", worker_count=2)
+    os.kill(local_site.saved_status(ref.name)["pid"], signal.SIGKILL)
+    assert_nothing_left(local_site)
+
+
+def test_what_a_successful_rank_leaves_running_is_ended(local_site, run):
+    local_site.task(command=[*script(ESCAPING), "0.5"], grace_period=1)
+    assert run().value() is None
+    assert_nothing_left(local_site)
+
+
+@pytest.mark.parametrize("table", ["/proc", "/as-on-macos"])
+def test_a_tree_is_found_with_or_without_proc_and_strangers_are_spared(monkeypatch, table):
+    monkeypatch.setattr(process_tree, "PROC", table)
+    owner = os.urandom(4).hex()
+
+    def start(mark):
+        source = "import subprocess, time; subprocess.Popen(['/bin/sleep', '600'], env={}); time.sleep(600)"
+        env = {"DISTJOB_OWNER": mark}
+        parent = psutil.Popen([sys.executable, "-c", source], env=env, start_new_session=True)
+        return [parent, *eventually(parent.children, "the child starts")]
+
+    ours, strangers = start(f"{owner}/worker-1/"), start(f"{owner}/worker-10/")
+    try:
+        process_tree.ProcessTree(f"{owner}/worker-1/").kill()
+        assert ours[0].wait(10) == -signal.SIGKILL
+        eventually(lambda: not ours[1].is_running() or ours[1].status() == "zombie", "the child ends", timeout=10)
+        assert strangers[0].poll() is None
+    finally:
+        for process in strangers:
+            process.kill()
+        strangers[0].wait()
+
+
+def test_a_trainer_keeps_its_helpers_while_it_checkpoints(local_site, run):
+    source = """
+        import signal, subprocess, sys, time
+        loader = subprocess.Popen(["sleep", "600"])
+        def save(*_):
+            time.sleep(1)
+            sys.exit(print("loader alive:", loader.poll() is None))
+        signal.signal(signal.SIGTERM, save)
+        time.sleep(600)
+    """
+    local_site.task(command='python -c "$SOURCE"; echo next', envs={"SOURCE": script(source)[-1]}, run_timeout=2)
+    assert run().printed("rank 0") == ["loader alive: True"]
+
+
+def test_jobs_side_by_side_get_different_ports(local_site):
+    source = "import os, time; from airflow_provider_distjob import runtime; "
+    source += "runtime.set_result(os.environ['MASTER_PORT']); time.sleep(2)"
+    refs = [submit(local_site, script(source)) for _ in range(4)]
+    assert len({local_site.hook.wait(ref) for ref in refs}) == 4
+
+
+@pytest.mark.parametrize(
+    ("gpu_count", "seen"),
+    [(None, ["0 0 4,5", "1 0 6,7"]), (1, ["0 0 4", "1 0 5"]), (0, ["0 0", "1 0"]),
+     (2, ["0 0 4,5", "1 1 4,5", "2 0 6,7", "3 1 6,7"])],
+)  # fmt: skip
+def test_gpus_are_split_between_nodes(local_site, run, monkeypatch, gpu_count, seen):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    local_site.task(command='echo "$RANK $LOCAL_RANK ${CUDA_VISIBLE_DEVICES?}"', num_nodes=2, gpu_count=gpu_count)
+    outcome = run()
+    assert [line for rank in range(4) for line in outcome.printed(f"rank {rank}")] == seen
+
+
+def test_a_job_queues_for_gpus_that_another_holds(local_site, run, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    holder = submit(local_site, "sleep 600", gpu_count=1)
+    impatient = local_site.task("impatient", command="true", gpu_count=2, queue_timeout=1, deferrable=True)
+    release = local_site.task(
+        "release", command=["kill", str(local_site.saved_status(holder.name)["pid"])], trigger_rule="all_done"
+    )
+    impatient >> release >> local_site.task(command="true", gpu_count=2, queue_timeout=60)
+    outcome = run()
+    message = outcome.failure(JobTimeoutError, "impatient")
+    assert "reached its queue_timeout of 1 s and was stopped: it needs 2 of this machine's GPUs" in message
+    assert outcome.logged("is queued: it needs 2")
+    assert outcome.value() is None
+
+
+def test_time_in_the_queue_does_not_count_as_running(local_site, run, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    submit(local_site, "sleep 9", gpu_count=1)
+    local_site.task(command="sleep 0.5", gpu_count=1, run_timeout=3, startup_timeout=3, stall_timeout=3)
+    outcome = run()
+    assert outcome.value() is None
+    assert outcome.xcom("job_summary")["queue_seconds"] > 3
+
+
+def test_an_import_that_hangs_is_a_startup_timeout(local_site, run, tmp_path, monkeypatch):
+    (tmp_path / "slow_to_import.py").write_text("import os, time\nif 'RANK' in os.environ: time.sleep(600)")
+    (tmp_path / "waits_for_it.py").write_text("import slow_to_import\ndef job():\n    return slow_to_import.__name__")
+    monkeypatch.syspath_prepend(tmp_path)
+    local_site.task(python_callable=__import__("waits_for_it").job, code=".", startup_timeout=2, run_timeout=1)
+    assert "reached its startup_timeout of 2 s" in run().failure(JobTimeoutError)
+
+
+def test_a_job_is_private_and_gets_none_of_airflows_secrets(local_site, run, monkeypatch):
+    planted = os.urandom(8).hex()
+    monkeypatch.setenv("AIRFLOW_VAR_TOKEN", planted)
+    local_site.task(command='env | grep -c "^_*AIRFLOW"; echo ${#TOKEN}', secret_envs={"TOKEN": "variable:token"})
+    outcome = run()
+    assert outcome.printed("rank 0") == ["0", "16"]
+    for kind in ("jobs", "work"):
+        assert stat.S_IMODE((local_site.root / kind / outcome.xcom("job_ref")["name"]).stat().st_mode) == 0o700
+    assert not [path for path in local_site.root.rglob("*") if path.is_file() and planted.encode() in path.read_bytes()]
+
+
+def test_old_jobs_are_pruned_but_not_what_they_wrote(local_site, tmp_path):
+    for name in ("kept_as_shipped.py", "edited.txt"):
+        (tmp_path / name).write_text("shipped")
+    command = 'echo mine > output.txt; echo more >> edited.txt; touch "$DISTJOB_CHECKPOINT_DIR/model.pt"'
+    old, recent = (local_site.hook.submit(local_site.described(command=command), code=tmp_path) for _ in range(2))
+    for ref in (old, recent):
+        local_site.hook.wait(ref)
+    assert_nothing_left(local_site)
+    running = submit(local_site, "sleep 600")
+    eventually(lambda: local_site.hook.status(running).state is JobState.RUNNING, "it runs")
+    long_ago = time.time() - 8 * 24 * 3600
+    for folder in (local_site.root / "jobs" / ref.name for ref in (old, running)):
+        for path in [folder, *folder.iterdir()]:
+            os.utime(path, (long_ago, long_ago))
+
+    new = submit(local_site, "true")
+    assert {path.name for path in (local_site.root / "jobs").iterdir()} == {recent.name, running.name, new.name}
+    assert {path.name for path in (local_site.root / "work" / old.name).iterdir()} == {"output.txt", "edited.txt"}
+    assert (local_site.root / "checkpoints" / old.name / "model.pt").exists()
+
+
+def test_a_folder_from_a_later_release_is_refused(local_site):
+    ref = submit(local_site, "true")
+    local_site.hook.wait(ref)
+    saved = {**local_site.saved_status(ref.name), "version": 2}
+    (local_site.root / "jobs" / ref.name / "status.json").write_text(json.dumps(saved))
+    with pytest.raises(Exception, match=r"format version 2.*Upgrade"):
+        local_site.hook.status(ref)

@@ -1,0 +1,149 @@
+"""The places where the conformance suite runs. A backend joins it by adding a `<name>_site` fixture to SITES."""
+
+import abc
+import contextlib
+import glob
+import json
+import os
+import shutil
+import signal
+import subprocess
+import textwrap
+import threading
+import time
+
+import psutil
+import pytest
+
+from tests.support.waiting import eventually
+
+SITES = ["local"]
+
+
+class Site(abc.ABC):
+    """What it says of jobs comes from the system that runs them, never from the provider."""
+
+    conn_id: str
+    connection: dict
+    job: dict
+    """Options that every job needs here."""
+    checkpoint_root: str | None = None
+
+    def task(self, task_id="job", job=None, **arguments):
+        from airflow_provider_distjob.operators import DistributedTrainingOperator
+
+        return DistributedTrainingOperator(task_id=task_id, **self.arguments(job, **arguments))
+
+    def arguments(self, job=None, **arguments):
+        here = {"conn_id": self.conn_id, "checkpoint_root": self.checkpoint_root, "grace_period": 5}
+        return {**here, "job": self.described(**job or {}), **arguments}
+
+    def described(self, **options):
+        return {"kind": "pytorch", **self.job, **options}
+
+    @property
+    def hook(self):
+        from airflow_provider_distjob.hooks import DistJobHook
+
+        return DistJobHook(self.conn_id)
+
+    @abc.abstractmethod
+    def live_jobs(self) -> set[str]:
+        """The names of the jobs that have a process."""
+
+    @abc.abstractmethod
+    def stop_from_outside(self, name): ...
+
+    @abc.abstractmethod
+    def delete_from_outside(self, name): ...
+
+    @abc.abstractmethod
+    def clear_away(self): ...
+
+
+class LocalSite(Site):
+    def __init__(self, root):
+        self.root = root
+        self.conn_id = f"local_{os.urandom(4).hex()}"
+        self.connection = {"conn_type": "distjob_local", "extra": {"root": str(root)}}
+        self.job = {}
+
+    def processes(self):
+        found = {}
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                env = process.environ()
+                if env.get("DISTJOB_READY_DIR", "").startswith(f"{self.root}/"):
+                    found[process] = env["DISTJOB_JOB_ID"]
+        return found
+
+    def live_jobs(self):
+        return set(self.processes().values())
+
+    def saved_status(self, name):
+        return json.loads((self.root / "jobs" / name / "status.json").read_text())
+
+    def stop_from_outside(self, name):
+        os.kill(self.saved_status(name)["pid"], signal.SIGTERM)
+
+    def delete_from_outside(self, name):
+        shutil.rmtree(self.root / "jobs" / name)
+
+    def clear_away(self):
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+
+def use(site, monkeypatch):
+    monkeypatch.setenv(f"AIRFLOW_CONN_{site.conn_id.upper()}", json.dumps(site.connection))
+    yield site
+    site.clear_away()
+
+
+@pytest.fixture
+def local_site(tmp_path_factory, monkeypatch):
+    yield from use(LocalSite(tmp_path_factory.mktemp("jobs")), monkeypatch)
+
+
+@pytest.fixture(params=SITES)
+def site(request):
+    return request.getfixturevalue(f"{request.param}_site")
+
+
+@pytest.fixture(params=[False, True], ids=["waiting", "deferred"])
+def deferrable(request):
+    return request.param
+
+
+def assert_nothing_left(site):
+    eventually(lambda: not site.live_jobs(), "the job's processes end", timeout=30)
+
+
+def when_running(site, action):
+    """Call `action(name)` from another thread, once the site's one job has had time to start its ranks."""
+
+    def wait_and_act():
+        (name,) = eventually(site.live_jobs, "a job starts")
+        time.sleep(2)
+        action(name)
+
+    threading.Thread(target=wait_and_act, daemon=True).start()
+
+
+def script(source):
+    """A command that runs Python source."""
+    return ["python", "-c", textwrap.dedent(source)]
+
+
+def oldest_python():
+    """Python 3.9, the oldest that jobs may use, with neither Airflow nor this package."""
+    pyenv = glob.glob(os.path.expanduser("~/.pyenv/versions/3.9*/bin/python"))
+    for candidate in filter(None, [os.environ.get("DISTJOB_TEST_PYTHON39"), *pyenv, shutil.which("python3.9")]):
+        if subprocess.run([candidate, "-V"], capture_output=True, text=True).stdout.startswith("Python 3.9"):
+            return candidate
+    return cannot_run("no Python 3.9 was found: set DISTJOB_TEST_PYTHON39")
+
+
+def cannot_run(why):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(why)
