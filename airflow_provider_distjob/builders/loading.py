@@ -17,6 +17,7 @@ from airflow_provider_distjob.exceptions import InvalidJobError
 MAX_FILE_BYTES = 1024 * 1024
 MAX_DEPTH = 50
 _MAX_VALUES = 100_000
+_TOO_DEEP = f"it is nested deeper than the limit of {MAX_DEPTH} levels"
 
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
 _BYTE_ORDER_MARKS = [
@@ -53,6 +54,8 @@ def read_job_file(path: Path) -> dict[str, Any]:
             raise ValueError("it is larger than the limit of 1 MB. Ship data with code instead")
         data = _parse(_decode(content))
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # PyYAML's scanner can run ahead to its own, higher limit.
+            raise InvalidJobError(f"{path}: {_TOO_DEEP}.") from None
         # PyYAML's own text quotes the line, which may hold a secret.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         hint = " A value that starts with {{ or holds ': ' needs quotes, and indents are spaces."
@@ -106,7 +109,7 @@ def _json_as_yaml(text: str) -> str:
 
 def _check_size(depth: int, values: int) -> None:
     if depth > MAX_DEPTH:
-        raise ValueError(f"it is nested deeper than the limit of {MAX_DEPTH} levels")
+        raise ValueError(_TOO_DEEP)
     if values > _MAX_VALUES:
         raise ValueError(f"with its aliases written out, it is beyond the limit of 1 MB or {_MAX_VALUES:,} values")
 

@@ -1,5 +1,6 @@
 """Runs a DAG written inside a test through `DAG.test`, which is what `airflow dags test` calls."""
 
+import functools
 import re
 import signal
 import subprocess
@@ -60,27 +61,29 @@ def dag(database, tmp_path):
 
 @pytest.fixture
 def run(dag):
-    def run_dag(**conf):
-        outcome = Outcome()
+    return functools.partial(run_through_airflow, dag)
 
-        def remember(context):
-            outcome.errors.append(context["exception"])
 
-        for task in dag.tasks:
-            task.on_failure_callback = task.on_retry_callback = [remember]
-        _register(dag)
-        sigterm = signal.getsignal(signal.SIGTERM)
-        try:
-            with structlog.testing.capture_logs() as entries:
-                dag_run = dag.test(run_conf=conf)
-        finally:
-            signal.signal(signal.SIGTERM, sigterm)
-        outcome.log = [str(entry["event"]) for entry in entries]
-        print(*outcome.log, *map(repr, outcome.errors), sep="\n")
-        _read_back(dag_run, outcome)
-        return outcome
+def run_through_airflow(dag, **conf):
+    outcome = Outcome()
 
-    return run_dag
+    def remember(context):
+        outcome.errors.append(context["exception"])
+
+    for task in dag.tasks:
+        task.on_failure_callback = task.on_retry_callback = [remember]
+    _register(dag)
+    sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        with structlog.testing.capture_logs() as entries:
+            dag_run = dag.test(run_conf=conf)
+    finally:
+        signal.signal(signal.SIGTERM, sigterm)
+    outcome.log = [str(entry["event"]) for entry in entries]
+    print(*outcome.log, *map(repr, outcome.errors), sep="\n")
+    _read_back(dag_run, outcome)
+    return outcome
+
 
 
 def _register(dag):

@@ -1,0 +1,87 @@
+"""Runs each benchmark beside its peer, prints a table and writes build/bench.json."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROUNDS = 7
+
+ALL_REDUCE = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+total = torch.ones(1)
+dist.all_reduce(total)
+assert total.item() == 2
+dist.destroy_process_group()
+"""
+
+TIME_IMPORT = """
+import time
+from airflow.sdk import DAG, BaseOperator
+start = time.perf_counter()
+import {module}
+print(time.perf_counter() - start)
+"""
+
+
+def medians(ours, peer):
+    """Taken in turns, after one round that warms the caches."""
+    rounds = [(ours(), peer()) for _ in range(ROUNDS + 1)][1:]
+    return {side: statistics.median(pair[index] for pair in rounds) for index, side in enumerate(["ours", "peer"])}
+
+
+def importing(folder):
+    def cost(module):
+        command = [sys.executable, "-c", TIME_IMPORT.format(module=module)]
+        return lambda: float(subprocess.run(command, capture_output=True, check=True).stdout.split()[-1])
+
+    peer = "airflow.providers.cncf.kubernetes.operators.job"
+    return medians(cost("airflow_provider_distjob.operators"), cost(peer))
+
+
+def launching(folder):
+    from airflow_provider_distjob.hooks import DistJobHook
+
+    script = folder / "all_reduce.py"
+    script.write_text(ALL_REDUCE)
+    hook = DistJobHook()
+
+    def ours():
+        start = time.perf_counter()
+        hook.wait(hook.submit({"kind": "pytorch", "command": ["python", str(script)], "worker_count": 2}))
+        return time.perf_counter() - start
+
+    def peer():
+        # One torchrun for both ranks, which is faster than one for each node.
+        flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port=19517"]
+        command = [sys.executable, "-m", "torch.distributed.run", *flags, str(script)]
+        start = time.perf_counter()
+        subprocess.run(command, capture_output=True, check=True, env={**os.environ, "GLOO_SOCKET_IFNAME": LOOPBACK})
+        return time.perf_counter() - start
+
+    return medians(ours, peer)
+
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+BENCHMARKS = {"import": importing, "launch": launching}
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+        os.environ.update(AIRFLOW_HOME=folder, AIRFLOW__LOGGING__LOGGING_LEVEL="WARNING")
+        results = {name: {**measure(Path(folder)), "unit": "s"} for name, measure in BENCHMARKS.items()}
+    print(f"{'':8}{'ours':>9}{'peer':>9}{'peer/ours':>11}")
+    for name, row in results.items():
+        print(f"{name:8}{row['ours']:7.3f} s{row['peer']:7.3f} s{row['peer'] / row['ours']:11.1f}")
+    Path("build").mkdir(exist_ok=True)
+    Path("build/bench.json").write_text(json.dumps(results, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,38 @@
+"""Every Python and YAML block of the manual runs."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+from airflow.sdk import DAG
+
+from airflow_provider_distjob.builders import load_job
+from tests.support.dag_runs import run_through_airflow
+
+ROOT = Path(__file__).parents[2]
+
+
+def blocks(language):
+    return [
+        pytest.param(block, id=f"{page.stem}-{number}")
+        for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+        for number, block in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
+    ]
+
+
+@pytest.mark.parametrize("block", blocks("python"))
+def test_python(block, database, tmp_path, monkeypatch):
+    made, original = [], DAG.__enter__
+    monkeypatch.setattr(DAG, "__enter__", lambda dag: made.append(dag) or original(dag))
+    (tmp_path / "example.py").write_text(block)
+    runpy.run_path(str(tmp_path / "example.py"))
+    for dag in list(made):
+        dag.relative_fileloc = "example.py"
+        assert set(run_through_airflow(dag).states.values()) == {"success"}
+
+
+@pytest.mark.parametrize("block", [block for block in blocks("yaml") if block.values[0].startswith("kind:")])
+def test_job_file(block, tmp_path):
+    (tmp_path / "job.yaml").write_text(block)
+    assert load_job(tmp_path / "job.yaml").args["command"]

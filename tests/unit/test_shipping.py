@@ -1,0 +1,210 @@
+"""Each case is a DAG file whose function `job` is cut out, then run by a Python that can import only the library."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from airflow_provider_distjob.builders.shipping import ship_function
+from airflow_provider_distjob.exceptions import InvalidJobError
+
+
+@pytest.fixture
+def ship(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "beside_the_dag.py").write_text("VALUE = 1\n")
+
+    def load_and_ship(source, *args, **options):
+        path = tmp_path / "dag.py"
+        path.write_text(textwrap.dedent(source))
+        spec = importlib.util.spec_from_file_location("unusual_prefix_dag", path)
+        module = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(sys.modules, spec.name, module)
+        spec.loader.exec_module(module)
+        function = getattr(module.job, "function", module.job)
+        return ship_function(function, args, project_folders=[tmp_path], **options)
+
+    yield load_and_ship
+    sys.modules.pop("beside_the_dag", None)
+
+
+def call(shipped):
+    program = f"{shipped.source}\nprint(__import__('json').dumps({shipped.name}()))"
+    return json.loads(subprocess.run([sys.executable, "-I", "-S", "-c", program], stdout=subprocess.PIPE).stdout)
+
+
+TRAVELS = {
+    "helpers, classes and imports that it uses, and no others": (
+        """
+        import os.path, airflow, math as m
+        from dataclasses import dataclass
+        from typing import ClassVar
+        from airflow.sdk import task, Context
+
+        @dataclass
+        class Box:
+            sides: ClassVar[int] = 4
+            size: int
+
+        def unused():
+            return airflow
+
+        @task(
+            retries=1,
+        )
+        def job(context: Context = None) -> Context:
+            return area(Box(3)), os.path.basename("a/b")
+
+        def area(box: "Box", context: Context = None):
+            return m.floor(box.size * box.sides) if box.size < 5 else area(Box(1))
+        """,
+        [12, "b"],
+    ),
+    "constants by value, whatever computed them": (
+        """
+        from pathlib import Path
+        from airflow.sdk import conf
+        NAME = conf.get("no", "such", fallback="plain")
+        TABLE = {"a": (1,), "b": {2.5}}
+        TABLE["c"] = float("inf")
+        DATA = Path(__file__).parent.relative_to(Path(__file__).parent) / "data"
+        def job():
+            return NAME, repr(TABLE), str(DATA / "x")
+        """,
+        ["plain", "{'a': (1,), 'b': {2.5}, 'c': inf}", "data/x"],
+    ),
+    "objects by their source, with what was done to them": (
+        """
+        import collections, re
+        SIZE = 2; QUEUE = collections.deque(maxlen=SIZE); PATTERN = re.compile("b+")
+        QUEUE.extend("abc")
+        def job():
+            return PATTERN.findall("".join(QUEUE))
+        """,
+        ["b"],
+    ),
+    "what the enclosing function holds": (
+        '''
+        factor = 100
+        def make(factor, offset):
+            import operator
+            def scale(number):
+                return operator.mul(number, factor)
+            if offset:
+                def job():
+                    text = """a
+        # b
+                      c"""
+                    return [scale(n) + offset for n in (1,
+            2)], text
+            return job
+        job = make(3, 1)
+        ''',
+        [[4, 7], "a\n# b\n              c"],
+    ),
+    "a function inside a with block": (
+        """
+        from airflow.sdk import DAG, task
+        with DAG("x") as dag:
+            def helper():
+                return 5
+            @task.distributed_job(num_nodes=2)
+            def job():
+                return helper()
+        """,
+        5,
+    ),
+    "its own decorators, without the marker": (
+        """
+        import functools
+        from airflow.sdk import task
+        from airflow_provider_distjob.decorators import distributed_job
+        def doubled(function):
+            @functools.wraps(function)
+            def wrapper():
+                return 2 * function()
+            return wrapper
+        @task
+        @doubled
+        @distributed_job("pytorch", 2)
+        def job():
+            return 4
+        """,
+        8,
+    ),
+    "fallback and star imports": (
+        """
+        from math import *
+        try:
+            import not_installed as codec
+        except ImportError:
+            import json as codec
+        def job():
+            return codec.dumps(floor(pi))
+        """,
+        "3",
+    ),
+    "a global that it sets": (
+        """
+        count = 1
+        def job():
+            global count
+            count += 1
+            return count
+        """,
+        2,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", TRAVELS)
+def test_a_function_travels_with(ship, case):
+    source, expected = TRAVELS[case]
+    assert call(ship(source)) == expected
+
+
+def test_lines_keep_their_numbers(ship):
+    source = "import os\nN = 1\n\n\ndef outer():\n    def job():\n        return os, N\n    return job\njob = outer()"
+    assert ship(source).source.splitlines()[6] == "    return os, N"
+
+
+@pytest.mark.parametrize(
+    ("source", "complaint"),
+    [
+        ("from airflow.sdk import Variable\ndef job(): Variable.get('x')", "it uses Variable; airflow.sdk.Variable"),
+        ("def job():\n    import airflow.sdk", "airflow.sdk belongs to Airflow's side"),
+        ("from airflow_provider_distjob import hooks\ndef job(): hooks", "airflow_provider_distjob.hooks belongs"),
+        ("from airflow.sdk import DAG\ndag = DAG('x')\ndef job(): dag", "it uses dag, which is Airflow's DAG"),
+        ("from beside_the_dag import VALUE\ndef job(): VALUE", "beside_the_dag is a module of the DAG's folder"),
+        ("def job():\n    import beside_the_dag", "Set code to a folder that holds it"),
+        ("def make(lock):\n    def job(): lock\n    return job\njob = make(object())", "it uses lock (of type object)"),
+        ("def job(): misspelt", "it uses misspelt, which is not defined"),
+        (
+            "def make(n):\n    def job():\n        nonlocal n\n    return job\njob = make(1)",
+            "does not stand on its own",
+        ),
+        ("job = lambda: 1", "must be a plain function written with def"),
+        ("def job(needed): ...", "missing a required argument: 'needed'"),
+    ],
+)
+def test_what_cannot_travel_is_named(ship, source, complaint):
+    with pytest.raises(InvalidJobError) as refusal:
+        ship(source)
+    assert complaint in str(refusal.value)
+
+
+def test_a_module_inside_code_travels(ship, tmp_path):
+    assert "import beside_the_dag" in ship("import beside_the_dag\ndef job(): beside_the_dag", code=tmp_path).source
+
+
+def test_an_argument_that_is_not_json_is_named(ship):
+    with pytest.raises(InvalidJobError, match=r"layers\[1\] is of type set"):
+        ship("def job(layers): ...", [1, {2}])
+
+
+def test_keyword_parameters_get_the_plain_part_of_the_context(ship):
+    context = {"ds": "2026-01-01", "ti": object(), "params": {"a": 1}}
+    assert ship("def job(ds, **rest): ...", "mine", context=context).keywords == {"params": {"a": 1}}

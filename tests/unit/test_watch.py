@@ -1,0 +1,129 @@
+"""The watch, against a backend that follows a script, for what real ones cannot be made to do on cue."""
+
+import asyncio
+import logging
+import subprocess
+import sys
+
+import pendulum
+import pytest
+
+from airflow_provider_distjob.backends.base import LogChunk, PassingError
+from airflow_provider_distjob.lifecycle import watch
+from airflow_provider_distjob.lifecycle.journal import Journal
+from airflow_provider_distjob.lifecycle.progress import MAX_METRICS, MAX_POINTS, MAX_TIMELINE, Progress
+from airflow_provider_distjob.lifecycle.secrets import Redactor
+from airflow_provider_distjob.lifecycle.verdict import Assignment
+from airflow_provider_distjob.spec import JobRef, JobState, JobStatus, ReplicaStatus
+from airflow_provider_distjob.spec.job import Limits
+
+REF = JobRef(name="job", backend="scripted", nonce="00")
+LONG_AGO = pendulum.now().subtract(hours=1)
+
+
+def status(state, **times):
+    replicas = [ReplicaStatus(name="worker-0", ranks=[0], has_output=True)]
+    return JobStatus(state=state, submitted_at=LONG_AGO, replicas=replicas, **times)
+
+
+class Scripted:
+    def __init__(self, *steps, fresh=None, logs_fail=False):
+        self.steps, self.fresh, self.logs_fail = list(steps), fresh, logs_fail
+        self.cancels, self.ended = [], asyncio.Event()
+
+    async def watch(self, ref):
+        while self.steps:
+            step = self.steps.pop(0)
+            if isinstance(step, Exception):
+                raise step
+            if isinstance(step, JobStatus):
+                if step.state.is_finished:
+                    self.logs_fail = False
+                    self.ended.set()
+                yield step
+            else:
+                await asyncio.sleep(step)
+        await asyncio.Event().wait()
+
+    async def status(self, ref):
+        if isinstance(self.fresh, Exception):
+            raise self.fresh
+        return self.fresh
+
+    async def logs(self, ref, replica, cursor):
+        if self.logs_fail:
+            raise PassingError("no logs")
+        yield LogChunk([], cursor)
+        await self.ended.wait()
+
+    async def cancel(self, ref, reason, limit=None):
+        self.cancels.append(limit)
+
+
+def follow(backend, deadline=None, **limits):
+    assignment = Assignment(job=REF, owns_job=True, limits=Limits(**limits), deadline=deadline)
+    log = logging.getLogger(__name__)
+    return asyncio.run(watch.Watch(backend, REF, assignment, Journal(assignment, log), Redactor(), log).run())
+
+
+def test_a_limit_that_has_long_passed_does_not_touch_a_job_that_has_moved_on():
+    running = status("running", placed_at=LONG_AGO, started_at=pendulum.now())
+    backend = Scripted(status("starting", placed_at=LONG_AGO), 0.2, status("succeeded"), fresh=running)
+    assert follow(backend, queue_timeout=1, startup_timeout=1, run_timeout=60).state is JobState.SUCCEEDED
+    assert backend.cancels == []
+
+
+def test_a_job_that_finished_before_anyone_looked_keeps_its_verdict():
+    backend = Scripted(0.2, status("succeeded"), fresh=status("succeeded"))
+    backend.ended.set()
+    assert follow(backend, deadline=LONG_AGO).state is JobState.SUCCEEDED
+    assert backend.cancels == []
+
+
+def test_a_backend_that_cannot_be_seen_is_waited_for():
+    backend = Scripted(status("running"), PassingError("500"), PassingError("500"), status("succeeded"))
+    assert follow(backend).state is JobState.SUCCEEDED
+    assert backend.cancels == []
+
+
+def test_the_deadline_ends_the_wait_for_a_backend_that_never_answers():
+    verdict = follow(Scripted(fresh=PassingError("down")), deadline=pendulum.now())
+    assert (verdict.state, verdict.message) == (None, "job could not be seen.")
+
+
+@pytest.mark.parametrize(("logs_fail", "cancels"), [(True, []), (False, ["stall_timeout"])])
+def test_a_log_that_cannot_be_read_is_not_a_stall(monkeypatch, logs_fail, cancels):
+    monkeypatch.setattr(watch, "_STALL_RECHECK_SECONDS", 0.05)
+    backend = Scripted(status("running"), 1, status("succeeded"), fresh=status("running"), logs_fail=logs_fail)
+    follow(backend, stall_timeout=0.1)
+    assert backend.cancels == cancels
+
+
+def test_saved_progress_stays_bounded_and_spans_the_run():
+    progress = Progress()
+    for step in range(20_000):
+        progress.add_report(0, step, {"loss": step / 2, f"name {step}": "x" * 1000})
+        progress.add_event("queued", str(step))
+    points = progress.metrics["loss"].points
+    assert (len(progress.metrics), len(progress.timeline)) == (MAX_METRICS, MAX_TIMELINE)
+    assert MAX_POINTS / 2 <= len(points) <= MAX_POINTS
+    assert points[0] == (0, 0)
+    assert points[-1][0] > 19_000
+    assert Progress.from_dict(progress.to_dict()).metrics["loss"].last == 19_999 / 2
+
+
+def test_progress_of_another_try_is_not_used():
+    saved = Progress(try_id="first", submission="job", cursors={"worker-0": "9"})
+    assert saved.turned_to("first", "job").cursors == {"worker-0": "9"}
+    assert saved.turned_to("second", "job").cursors == saved.turned_to("first", "job-r1").cursors == {}
+
+
+def test_parsing_a_dag_imports_no_sdk():
+    program = (
+        "import sys, airflow.sdk; airflow.sdk.BaseOperator; before = set(sys.modules)\n"
+        "from airflow_provider_distjob import builders, decorators, hooks, operators, sensors, triggers\n"
+        "print(*{name.partition('.')[0] for name in set(sys.modules) - before})"
+    )
+    loaded = set(subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout.split())
+    assert "airflow_provider_distjob" in loaded
+    assert not loaded & {"kubernetes", "kubernetes_asyncio", "aiohttp", "azure", "ray", "torch"}
