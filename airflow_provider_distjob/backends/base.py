@@ -10,9 +10,10 @@ from typing import ClassVar, NamedTuple
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.runtime import environment
 from airflow_provider_distjob.runtime.plan import Plan
+from airflow_provider_distjob.spec.fields import amount
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef
-from airflow_provider_distjob.spec.status import JobStatus
+from airflow_provider_distjob.spec.status import JobState, JobStatus
 
 TAIL_BYTES = 256 * 1024
 CHUNK_LINES = 100
@@ -43,9 +44,13 @@ class Submission:
 
     def env(self, checkpoint_dir: str) -> dict[str, str]:
         """What every process of the job gets on any backend, secrets apart."""
+        # Left alone, every rank would start a thread for each core of the machine.
+        threads = [max(1, int(amount(role.cpu)) // role.processes) for role in self.spec.roles if role.cpu]
         env = {
             "PYTHONUNBUFFERED": "1",
+            **({"OMP_NUM_THREADS": str(min(threads))} if threads else {}),
             **self.spec.options.envs,
+            environment.SECRET_NAMES: " ".join(self.spec.options.secret_envs),
             environment.JOB_ID: self.ref.submission,
             environment.NONCE: self.ref.nonce,
             environment.CHECKPOINT_DIR: checkpoint_dir,
@@ -69,6 +74,8 @@ class Backend(abc.ABC):
     """
 
     name: ClassVar[str]
+    enforces: ClassVar[frozenset[str]]
+    """The time limits that hold even when no task is watching."""
 
     @abc.abstractmethod
     async def check(self, spec: JobSpec) -> list[str]:
@@ -99,8 +106,10 @@ class Backend(abc.ABC):
         """The lines in about the last ``TAIL_BYTES`` of a replica's output; none if it is gone."""
 
     @abc.abstractmethod
-    async def cancel(self, ref: JobRef, reason: str, limit: str | None = None) -> None:
-        """Ask a live job to stop, without waiting. Its status then gives the first reason and limit back."""
+    async def cancel(
+        self, ref: JobRef, reason: str, ending: JobState = JobState.CANCELLED, limit: str | None = None
+    ) -> None:
+        """Ask a live job to stop, without waiting. It ends in the state, reason and limit of the first request."""
 
     @abc.abstractmethod
     async def find(self, name: str) -> list[JobRef]:
@@ -113,7 +122,7 @@ class Backend(abc.ABC):
     async def release(self, ref: JobRef) -> None:  # noqa: B027
         """The task has read all that it needs from this finished job."""
 
-    async def close(self) -> None:  # noqa: B027
+    async def aclose(self) -> None:  # noqa: B027
         """Let go of connections. Jobs are not touched."""
 
 

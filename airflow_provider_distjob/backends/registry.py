@@ -17,7 +17,7 @@ class _Entry(NamedTuple):
     extra: str | None = None
 
 
-_BY_CONNECTION_TYPE = {LOCAL_TYPE: _Entry("local")}
+_BY_CONNECTION_TYPE = {LOCAL_TYPE: _Entry("local"), "kubernetes": _Entry("kubernetes", extra="kubernetes")}
 
 
 def create_backend(conn_id: str | None, conn_type: str, extras: Mapping[str, Any]) -> Backend:

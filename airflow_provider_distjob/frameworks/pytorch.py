@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shlex
@@ -10,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from airflow_provider_distjob.frameworks.base import Address, Process, Replica, RoleShape
 
 _TORCHRUN_SWITCHES = {"standalone", "m", "module", "no-python", "run-path"}
+_SHELL_PREFIXES = {"exec", "env", "time", "then", "else", "do", "{"}
+_BREAKS = ";&|\n"
 
 
 def check(roles: Sequence[RoleShape]) -> list[str]:
@@ -68,23 +71,36 @@ def wire(replica: Replica, addresses: Mapping[str, Sequence[Address]]) -> list[P
 
 
 def _torchrun_flags(argv: Sequence[str]) -> dict[str, str] | None:
-    """The flags given to torchrun, or None if the command does not start with torchrun."""
-    words = list(argv)
-    if len(words) == 3 and words[1] == "-c" and words[0].endswith("sh"):
-        try:
-            words = shlex.split(words[2].replace("\\\n", ""), comments=True)
-        except ValueError:
-            words = words[2].split()
-        while words and (words[0] == "exec" or re.match(r"\w+=", words[0])):
+    """The flags given to torchrun, or None if the command does not run torchrun."""
+    is_script = len(argv) == 3 and argv[1] == "-c" and argv[0].endswith("sh")
+    for words in _commands_of(argv[2]) if is_script else [list(argv)]:
+        while words and (words[0] in _SHELL_PREFIXES or re.match(r"\w+=", words[0])):
             del words[0]
-    if words and os.path.basename(words[0]) == "torchrun":
-        del words[0]
-    elif words[1:3] in (["-m", "torch.distributed.run"], ["-m", "torch.distributed.launch"]):
-        del words[:3]
-    else:
-        return None
+        if words and os.path.basename(words[0]) == "torchrun":
+            return _flags(words[1:])
+        if words[1:3] in (["-m", "torch.distributed.run"], ["-m", "torch.distributed.launch"]):
+            return _flags(words[3:])
+    return None
 
-    flags = {}
+
+def _commands_of(script: str) -> list[list[str]]:
+    """The words of each simple command in shell text, as in ``cd src && torchrun train.py``."""
+    lexer = shlex.shlex(
+        re.sub(r"(?m)(^|\s)#.*$", "", script.replace("\\\n", "")), posix=True, punctuation_chars=_BREAKS
+    )
+    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
+    commands: list[list[str]] = [[]]
+    with contextlib.suppress(ValueError):
+        for word in lexer:
+            if word and not word.strip(_BREAKS):
+                commands.append([])
+            else:
+                commands[-1].append(word)
+    return commands
+
+
+def _flags(words: list[str]) -> dict[str, str]:
+    flags: dict[str, str] = {}
     while words and words[0].startswith("-"):
         name, equals, value = words.pop(0).lstrip("-").partition("=")
         name = name.replace("_", "-")

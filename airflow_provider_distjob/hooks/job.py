@@ -19,7 +19,8 @@ from airflow_provider_distjob.builders.base import JobBuilder
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import BackendError, DistJobError, JobTimeoutError
 from airflow_provider_distjob.lifecycle import actions
-from airflow_provider_distjob.lifecycle.airflow_side import call, chosen_conn_id, open_backend
+from airflow_provider_distjob.lifecycle.airflow_side import call
+from airflow_provider_distjob.lifecycle.connections import chosen_conn_id, open_backend, open_backend_of
 from airflow_provider_distjob.lifecycle.follow import fetch_result, follow
 from airflow_provider_distjob.lifecycle.patience import patiently
 from airflow_provider_distjob.lifecycle.secrets import resolve_secrets
@@ -82,7 +83,7 @@ class DistJobHook(BaseHook):
         """The job's state now."""
 
         async def status(ref: JobRef) -> JobStatus:
-            async with open_backend(ref.conn_id) as backend:
+            async with open_backend_of(ref) as backend:
                 return await backend.status(await actions.latest_generation(backend, ref))
 
         return asyncio.run(status(self.find(job)))
@@ -104,7 +105,7 @@ class DistJobHook(BaseHook):
         """Stop the job and wait until it has ended. A job that has already ended stays as it is."""
 
         async def cancel(ref: JobRef) -> JobStatus:
-            async with open_backend(ref.conn_id) as backend:
+            async with open_backend_of(ref) as backend:
                 return await actions.stop_and_wait(
                     backend, await actions.latest_generation(backend, ref), reason, self.log
                 )

@@ -11,9 +11,10 @@ from airflow_provider_distjob.backends.base import Backend, OutOfReachError
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle import airflow_side
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
+from airflow_provider_distjob.lifecycle.connections import chosen_conn_id, open_backend, open_backend_of
 from airflow_provider_distjob.lifecycle.judge import BY_AIRFLOW
 from airflow_provider_distjob.lifecycle.logger import Logger
-from airflow_provider_distjob.lifecycle.patience import patiently
+from airflow_provider_distjob.lifecycle.patience import Backoff, patiently
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, digest, job_name, slug
 from airflow_provider_distjob.spec.status import JobState, JobStatus
@@ -49,13 +50,11 @@ def checkpoint_key(task: TaskKey, seed: str) -> str:
 
 async def latest_generation(backend: Backend, ref: JobRef) -> JobRef:
     """A reference may be from before the job was preempted and submitted again."""
-    latest = later = ref
-    while later.generation < ref.max_generation:
-        state = (await backend.status(later)).state
-        if state not in (JobState.PREEMPTED, JobState.MISSING):
+    for generation in range(ref.max_generation, ref.generation, -1):
+        later = ref.model_copy(update={"generation": generation})
+        if (await backend.status(later)).state is not JobState.MISSING:
             return later
-        latest, later = later if state is JobState.PREEMPTED else latest, later.next_generation()
-    return latest if (await backend.status(later)).state is JobState.MISSING else later
+    return ref
 
 
 async def stop_and_wait(backend: Backend, ref: JobRef, reason: str, log: Logger) -> JobStatus:
@@ -68,19 +67,26 @@ async def stop_and_wait(backend: Backend, ref: JobRef, reason: str, log: Logger)
 
 async def stop_if_task_was_stopped(ref: JobRef, task: TaskKey, log: Logger) -> bool:
     """Airflow's signals do not tell a person's action from an evicted worker or a stalled triggerer. This does."""
-    state = await airflow_side.state_of(task)
-    if state in airflow_side.STILL_WAITING_STATES:
-        # After a clear, the next try may be running already. With no reference yet, it decides for itself.
-        current = await airflow_side.pull(task, airflow_side.JOB_REF)
-        if not current or current.get("name") == ref.name:
-            return False
+    backoff = Backoff(log, "read the task's state")
+    # Whoever calls this limits its time.
+    while True:
+        try:
+            state = await airflow_side.state_of(task)
+            waiting = state in airflow_side.STILL_WAITING_STATES
+            current = await airflow_side.pull(task, airflow_side.JOB_REF) if waiting else None
+            break
+        except Exception as error:
+            await backoff.after(error)
+    # After a clear, the next try may be running already. With no reference yet, it decides for itself.
+    if waiting and (not current or current.get("name") == ref.name):
+        return False
     what = f"marked {state}" if state in ("failed", "success", "skipped") else "cleared"
     await request_stop(ref, f"{BY_AIRFLOW}was {what}", log)
     return True
 
 
 async def request_stop(ref: JobRef, reason: str, log: Logger) -> None:
-    async with airflow_side.open_backend(ref.conn_id) as backend:
+    async with open_backend_of(ref) as backend:
         await patiently(lambda: backend.cancel(ref, reason), log, f"stop {ref.submission}")
     log.warning("%s is told to stop: %s.", ref.submission, reason)
 
@@ -96,7 +102,7 @@ async def find_job(job: JobRef | Mapping[str, Any] | str, conn_id: str | None, l
             f"job is {job!r}, but must be a job reference or a name. "
             "Pass the submitting task's output itself, not a template that turns it into text."
         )
-    async with airflow_side.open_backend(airflow_side.chosen_conn_id(conn_id)) as backend:
+    async with open_backend(chosen_conn_id(conn_id)) as backend:
         found = await patiently(lambda: backend.find(job), log, f"look for {job}")
         live = []
         for ref in found if len(found) > 1 else ():
@@ -107,4 +113,4 @@ async def find_job(job: JobRef | Mapping[str, Any] | str, conn_id: str | None, l
         raise InvalidJobError(f"job is {job!r}, but {conn_id or 'the default backend'} has no job of that name.")
     if len(live) > 1:
         raise InvalidJobError(f"job is {job!r}, which fits {', '.join(ref.name for ref in live)}. Give one in full.")
-    return (live or found)[0].model_copy(update={"conn_id": airflow_side.chosen_conn_id(conn_id)})
+    return (live or found)[0].model_copy(update={"conn_id": chosen_conn_id(conn_id)})

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import contextvars
 import functools
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from airflow.sdk import BaseHook, conf
-from airflow.sdk.exceptions import AirflowNotFoundException
-
-from airflow_provider_distjob.backends.base import Backend
-from airflow_provider_distjob.backends.registry import LOCAL_TYPE, create_backend
-from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec.base import Value
 
 _T = TypeVar("_T")
+
+_TRIGGERER_THREADS = 8
 
 JOB_REF = "job_ref"
 JOB_SUMMARY = "job_summary"
@@ -47,13 +42,18 @@ class TaskKey(Value):
 async def call(action: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
     """Run something that talks to Airflow, off the event loop."""
     bound = functools.partial(contextvars.copy_context().run, action, *args, **kwargs)
-    return await asyncio.get_running_loop().run_in_executor(_one_thread(os.getpid()), bound)
+    threads = _TRIGGERER_THREADS if _in_triggerer() else 1
+    return await asyncio.get_running_loop().run_in_executor(_pool(os.getpid(), threads), bound)
 
 
 @functools.cache
-def _one_thread(process: int) -> ThreadPoolExecutor:
-    """One, because the channel of `airflow tasks test` is not thread-safe; by process, because Airflow forks."""
-    return ThreadPoolExecutor(1, thread_name_prefix="distjob-airflow")
+def _pool(process: int, threads: int) -> ThreadPoolExecutor:
+    """By process, because Airflow forks. The channel of `airflow tasks test` is safe for one thread only."""
+    return ThreadPoolExecutor(threads, thread_name_prefix="distjob-airflow")
+
+
+def _in_triggerer() -> bool:
+    return _channel_name() == "TriggerCommsDecoder"
 
 
 def _channel_name() -> str:
@@ -70,7 +70,7 @@ def in_test_command() -> bool:
 async def push(task: TaskKey, key: str, value: Any) -> None:
     from airflow.sdk.execution_time.xcom import XCom
 
-    if _channel_name() == "TriggerCommsDecoder":
+    if _in_triggerer():
         # A triggerer that is shutting down still takes the request but never answers, which would hang a thread.
         await XCom.aset(key, value, **task.to_dict())
     else:
@@ -96,34 +96,3 @@ async def state_of(task: TaskKey) -> str | None:
     key = task.task_id if task.map_index < 0 else f"{task.task_id}_{task.map_index}"
     state = states.get(task.run_id, {}).get(key)
     return None if state is None else str(getattr(state, "value", state))
-
-
-def chosen_conn_id(conn_id: str | None) -> str | None:
-    """The connection that a task means. None is this machine."""
-    if conn_id is None:
-        return conf.get("distjob", "default_conn_id", fallback="") or None
-    if not isinstance(conn_id, str) or not conn_id.strip():
-        raise InvalidJobError(f"conn_id is {conn_id!r}. Give a connection's id, or None for the default.")
-    return conn_id
-
-
-@contextlib.asynccontextmanager
-async def open_backend(conn_id: str | None) -> AsyncIterator[Backend]:
-    conn_type, extras = (LOCAL_TYPE, {}) if conn_id is None else await call(_read_connection, conn_id)
-    backend = await asyncio.to_thread(create_backend, conn_id, conn_type, extras)
-    try:
-        yield backend
-    finally:
-        await backend.close()
-
-
-def _read_connection(conn_id: str) -> tuple[str, dict[str, Any]]:
-    try:
-        connection = BaseHook.get_connection(conn_id)
-    except AirflowNotFoundException:
-        raise InvalidJobError(
-            f"conn_id is {conn_id!r}, but Airflow has no such connection. "
-            "Add it, or leave conn_id out to run on this machine."
-        ) from None
-    # A connection URI cannot hold an underscore in its scheme.
-    return (connection.conn_type or "").replace("-", "_"), connection.extra_dejson

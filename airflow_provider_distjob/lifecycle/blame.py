@@ -16,7 +16,7 @@ _MAX_DETAIL = 8000
 # What a rank says when another has gone. Clocks alone cannot be trusted to put these second.
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|DistNetworkError|ncclRemoteError|remote process exited"
-    r"|gloo.*(Broken pipe|Connection refused|Read error|Timed out)|Failed to recv, got 0 bytes"
+    r"|gloo.*(Broken pipe|Connection refused|Read error|Timed out)|Failed to recv, got 0 bytes|elastic.*SignalException"
 )
 _EXCEPTION_LINE = re.compile(r"(?:\[rank(\d+)\]: )?([\w.]*(?:Error|Exception)\b.*)")
 _SHARED_MEMORY = re.compile(r"bus error|SIGBUS|shared memory|/dev/shm", re.IGNORECASE)
@@ -85,7 +85,7 @@ def failure_message(name: str, status: JobStatus, first: Incident | None, finish
     unfinished = {rank for one in status.replicas if one.exit_code != 0 or one.stopped for rank in one.ranks}
     others = len(unfinished - finished_ranks - ({*replica.ranks} if first.rank is None else {first.rank}))
     aftermath = f"; {others} other rank{'s' * (others > 1)} stopped after it" if others else ""
-    body = "\n".join(filter(None, [first.summary, _hint(first, replica), first.detail]))
+    body = "\n".join(dict.fromkeys(filter(None, [first.summary, _hint(first, replica), first.detail])))
     return f"{name} failed: {', '.join(facts)}{aftermath}.\n{textwrap.indent(body, '  ')}".rstrip()
 
 
@@ -109,6 +109,8 @@ def _hint(first: Incident, replica: ReplicaStatus) -> str:
         return "It lost its connection to another rank, which may have left early or skipped a collective call."
     if first.exit_code in (-signal.SIGBUS, 128 + signal.SIGBUS) or _SHARED_MEMORY.search(first.summary):
         return "This points to a full /dev/shm, through which data loaders pass batches. On a cluster, raise shm_size."
+    if first.exit_code == 2 and "can't open file" in first.detail:
+        return "A job starts in a folder of its own. Ship your files with code, or give their full path."
     if first.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not replica.reason:
         return "SIGKILL comes from a person, or from the kernel when memory runs out."
     return ""

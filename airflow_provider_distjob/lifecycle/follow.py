@@ -11,10 +11,12 @@ from airflow_provider_distjob.backends.base import Backend, OutOfReachError
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, JobFailedError
 from airflow_provider_distjob.lifecycle import airflow_side
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
+from airflow_provider_distjob.lifecycle.connections import open_backend_of
 from airflow_provider_distjob.lifecycle.journal import Journal
 from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.patience import patiently
-from airflow_provider_distjob.lifecycle.secrets import Redactor
+from airflow_provider_distjob.lifecycle.secrets import redactor_for
+from airflow_provider_distjob.lifecycle.storable import storable
 from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
 from airflow_provider_distjob.lifecycle.watch import Watch
 from airflow_provider_distjob.runtime.messages import Decoder
@@ -39,8 +41,8 @@ async def follow(assignment: Assignment, log: Logger, journal: Journal | None = 
             if not assignment.owns_job and not found.detached:
                 # Its own task shows its output.
                 assignment = assignment.model_copy(update={"log_ranks": ()})
-            backend = await stack.enter_async_context(airflow_side.open_backend(found.conn_id))
-            redact = await airflow_side.call(Redactor.for_references, found.secrets)
+            backend = await stack.enter_async_context(open_backend_of(found))
+            redact = await airflow_side.call(redactor_for, found.secrets)
             await journal.load()
             while True:
                 verdict = await Watch(backend, found, assignment, journal, redact, log).run()
@@ -61,12 +63,14 @@ async def fetch_result(verdict: Verdict, log: Logger) -> Any:
     ref = verdict.job
     if ref is None:
         return None
-    async with airflow_side.open_backend(ref.conn_id) as backend:
+    async with open_backend_of(ref) as backend:
         found = await patiently(lambda: _search(backend, ref, verdict.result_at), log, "read the job's result")
-    if found is None and ref.is_function:
-        raise JobFailedError(f"{ref.submission} finished, but its result is not in its log, part of which was lost.")
-    redact = await airflow_side.call(Redactor.for_references, ref.secrets)
-    return redact((found or {}).get("value"))
+    if found is None and (ref.is_function or any(verdict.result_at.values())):
+        raise JobFailedError(
+            f"{ref.submission} finished, but its result is not in its log. "
+            "Part of the log was lost, or rank 0 redirected its standard output."
+        )
+    return storable((found or {}).get("value"))
 
 
 async def _search(backend: Backend, ref: JobRef, places: dict[str, str | None]) -> dict[str, Any] | None:
@@ -108,7 +112,7 @@ async def _job_of_ended_task(task: TaskKey, state: str) -> JobRef | Verdict:
     if not saved:
         return Verdict(state=JobState.FAILED, message=f"The task {task.task_id} ended ({state}) without a job.")
     ref = JobRef.from_dict(saved)
-    summary = await airflow_side.pull(task, airflow_side.JOB_SUMMARY)
+    summary = not ref.detached and await airflow_side.pull(task, airflow_side.JOB_SUMMARY)
     if not summary:
         return ref
     # The task has judged the job itself, and the backend may have cleaned it away since.
@@ -120,7 +124,7 @@ async def _running_job(task: TaskKey) -> JobRef | None:
     if not saved:
         return None
     ref = JobRef.from_dict(saved)
-    async with airflow_side.open_backend(ref.conn_id) as backend:
+    async with open_backend_of(ref) as backend:
         try:
             return ref if (await backend.status(ref)).state is JobState.RUNNING else None
         except OutOfReachError:

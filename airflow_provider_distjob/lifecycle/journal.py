@@ -6,12 +6,18 @@ import asyncio
 import contextlib
 
 from airflow_provider_distjob.lifecycle import airflow_side
+from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
 from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.lifecycle.verdict import Assignment
 
 SAVE_SECONDS = 10
 _LAST_SAVE_SECONDS = 3
+
+
+async def start_journal(task: TaskKey) -> None:
+    """Airflow logs an error when an XCom that does not exist is read."""
+    await airflow_side.push(task, airflow_side.JOB_PROGRESS, Progress().to_dict())
 
 
 class Journal:
@@ -24,9 +30,11 @@ class Journal:
         self._saver: asyncio.Task[None] | None = None
 
     async def load(self) -> None:
-        saved = self._task and await airflow_side.pull(self._task, airflow_side.JOB_PROGRESS)
-        if saved:
-            self._progress = Progress.from_dict(saved)
+        try:
+            saved = self._task and await airflow_side.pull(self._task, airflow_side.JOB_PROGRESS)
+            self._progress = Progress.from_dict(saved or {})
+        except Exception as error:
+            self._log.warning("Cannot tell how far the log has been read, so it is shown from the start: %s", error)
 
     def turn_to(self, submission: str) -> Progress:
         self._progress = self._progress.turned_to(self._try_id, submission)

@@ -22,6 +22,7 @@ BY_AIRFLOW = "its task "
 """How the reason starts when a task stops its own job."""
 
 _MAX_EXAMINED = 32
+_CLOCK_SKEW_SECONDS = 60
 
 
 async def judge(
@@ -37,8 +38,10 @@ async def judge(
     """``read_all`` says whether all of the job's output has been through ``output``."""
     first = None
     if status.state is JobState.FAILED:
-        await _examine(backend, ref, status, output, progress)
-        first = next(iter(progress.incidents), None)
+        await examine(backend, ref, status, output, progress)
+        # A job that its queue took back has run before, and what went wrong then is not the cause now.
+        since = status.submitted_at.timestamp() - _CLOCK_SKEW_SECONDS if status.submitted_at else 0
+        first = next((incident for incident in progress.incidents if incident.time >= since), None)
         # With no failed replica, the backend's reason is the cause and any exception came of it.
         if status.reason and not any(_failed(replica) for replica in status.replicas):
             first = None
@@ -60,10 +63,10 @@ def _failed(replica: ReplicaStatus) -> bool:
     return bool(replica.exit_code) and not replica.stopped
 
 
-async def _examine(backend: Backend, ref: JobRef, status: JobStatus, output: Output, progress: Progress) -> None:
+async def examine(backend: Backend, ref: JobRef, status: JobStatus, output: Output, progress: Progress) -> None:
     """Read the end of the likeliest replicas, whether or not their lines were being shown."""
 
-    async def examine(replica: ReplicaStatus) -> None:
+    async def look_at(replica: ReplicaStatus) -> None:
         lines: list[bytes] = []
         with contextlib.suppress(BackendError):
             lines = await backend.tail(ref, replica.name)
@@ -77,7 +80,7 @@ async def _examine(backend: Backend, ref: JobRef, status: JobStatus, output: Out
     now = pendulum.now()
     suspects = [replica for replica in status.replicas if replica.has_output and replica.exit_code != 0]
     suspects.sort(key=lambda replica: (not _failed(replica), replica.finished_at or now))
-    await asyncio.gather(*map(examine, suspects[:_MAX_EXAMINED]))
+    await asyncio.gather(*map(look_at, suspects[:_MAX_EXAMINED]))
 
 
 def _message(ref: JobRef, status: JobStatus, limits: Limits) -> str:

@@ -10,15 +10,15 @@ from typing import Any
 from airflow_provider_distjob.lifecycle.blame import Incident, with_incident
 from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.progress import Progress
-from airflow_provider_distjob.lifecycle.secrets import Redactor
-from airflow_provider_distjob.runtime.messages import Decoder
+from airflow_provider_distjob.lifecycle.storable import storable
+from airflow_provider_distjob.runtime.messages import Decoder, is_redraw
+from airflow_provider_distjob.runtime.redaction import Redactor
 from airflow_provider_distjob.spec.status import ReplicaStatus
 
 REDRAW_SECONDS = 10
 """A progress bar or a report is shown at most this often for each rank, and once more at the end."""
 
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
-_CURSOR_UP = b"\x1b[A"
 
 
 def label_of(replica: ReplicaStatus, rank: int | None = None) -> str:
@@ -56,15 +56,17 @@ class Output:
         for raw in lines:
             rank, text, frame = decoder.parse(raw)
             if text or not frame:
-                self._show(replica, rank, text, "bar" if raw.endswith(b"\r") or _CURSOR_UP in text else None)
+                self._show(replica, rank, text, "bar" if is_redraw(raw) else None)
             if frame and frame.kind in ("result", "returned"):
                 # Only its place is kept: a result can be large, and is read when the job has succeeded.
                 if frame.part == 0 and (frame.kind == "result" or not self._progress.result_at):
                     self._progress.result_at = {replica.name: self._progress.cursors.get(replica.name)}
             elif frame and (body := decoder.assemble(frame)):
-                body = self._redact(body)
+                body = storable(body, huge_number=float)
                 if frame.kind == "report":
                     self._take_report(replica, body)
+                elif frame.kind == "mark":
+                    self._take_mark(replica.name, body["number"])
                 self._take_evidence(replica.name, frame.kind, body)
         if cursor is not None:
             self._progress.cursors[replica.name] = cursor
@@ -74,10 +76,10 @@ class Output:
         decoder, texts = Decoder(self._nonce), []
         for raw in lines:
             _, text, frame = decoder.parse(raw)
-            if text.strip() and not raw.endswith(b"\r"):
+            if text.strip() and not is_redraw(raw):
                 texts.append(text)
             if frame and (body := decoder.assemble(frame)):
-                self._take_evidence(replica, frame.kind, self._redact(body))
+                self._take_evidence(replica, frame.kind, storable(body))
         return [self._redact(printable(text)) for text in texts[-30:]]
 
     def flush(self) -> None:
@@ -103,6 +105,13 @@ class Output:
             self._held.pop((label, thinned_as), None)
             self._shown_at[label, thinned_as] = now
             self._log.info("[%s] %s", label, text)
+
+    def _take_mark(self, replica: str, number: int) -> None:
+        if number > self._progress.marks.get(replica, 0) + 1:
+            self._log.warning(
+                "Part of the log of %s is missing here: it was rotated away, or its disk was full.", replica
+            )
+        self._progress.marks[replica] = number
 
     def _take_report(self, replica: ReplicaStatus, body: dict[str, Any]) -> None:
         rank, step, metrics = body["rank"], body["step"], body["metrics"]

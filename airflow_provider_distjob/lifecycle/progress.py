@@ -45,6 +45,8 @@ class Progress(Stored):
     submission: str = ""
     cursors: dict[str, str] = {}
     """How far each replica's output has been shown."""
+    marks: dict[str, int] = {}
+    """The last of the numbers that each replica puts in its output."""
     result_at: dict[str, str | None] = {}
     """The replica that sent the result, and a cursor just before it."""
     incidents: list[Incident] = []

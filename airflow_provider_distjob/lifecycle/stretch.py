@@ -40,10 +40,10 @@ def invalid_is_final() -> Iterator[None]:
 
 
 class Stretch:
-    def __init__(self, log: Logger) -> None:
+    def __init__(self, log: Logger, *, interrupted: bool) -> None:
         self.in_test_command = airflow_side.in_test_command()
         self._log = log
-        self._interrupted = False
+        self._interrupted = interrupted
         self._cancel: Callable[[], object] | None = None
 
     def interrupt(self) -> None:

@@ -11,10 +11,12 @@ import pendulum
 from airflow.sdk import NEVER_EXPIRE  # type: ignore[attr-defined]
 
 from airflow_provider_distjob.backends.base import Backend, OutOfReachError, Submission
-from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, JobFailedError, JobTimeoutError
+from airflow_provider_distjob.exceptions import BackendError, JobFailedError, JobTimeoutError
 from airflow_provider_distjob.lifecycle import actions, airflow_side
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
+from airflow_provider_distjob.lifecycle.connections import open_backend, open_backend_of
 from airflow_provider_distjob.lifecycle.follow import fetch_result, follow
+from airflow_provider_distjob.lifecycle.journal import start_journal
 from airflow_provider_distjob.lifecycle.judge import BY_AIRFLOW
 from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.patience import patiently
@@ -83,6 +85,8 @@ class TaskJob:
         record = self.record if verdict and self.record else await self._attach_or_submit(self.record)
         if not request.wait:
             return Done(record.ref.to_dict())
+        if verdict is None:
+            await start_journal(request.task)
         while True:
             if verdict is None and request.defer:
                 return self._assignment(record)
@@ -116,19 +120,21 @@ class TaskJob:
         run_again = previous.try_id == request.try_id and (previous.outcome is not None or previous.ref.detached)
         if run_again or previous.max_tries != request.max_tries:
             outcome = previous.outcome or await self._stop_after_clear(previous.ref)
-            return await self._start(previous, fresh_checkpoints=outcome is JobState.SUCCEEDED)
+            # Nobody recorded how a detached job ended. Resuming a finished one would pass its result off as new.
+            may_have_succeeded = previous.ref.detached and outcome is JobState.MISSING
+            return await self._start(previous, fresh_checkpoints=outcome is JobState.SUCCEEDED or may_have_succeeded)
         if previous.outcome in (None, JobState.SUCCEEDED) and (adopted := await self._adopt(previous)):
             return adopted
         return await self._start(previous)
 
     async def _stop_after_clear(self, ref: JobRef) -> JobState | None:
         try:
-            async with airflow_side.open_backend(ref.conn_id) as backend:
+            async with open_backend_of(ref) as backend:
                 self._log.info("The task was cleared, so %s ends before a new job starts.", ref.submission)
                 status = await actions.stop_and_wait(backend, ref, f"{BY_AIRFLOW}was cleared", self._log)
                 await self._release(backend, ref)
                 return status.state
-        except (OutOfReachError, InvalidJobError) as error:
+        except OutOfReachError as error:
             # A clear is a person's decision, and the only way on once the old host or connection is gone for good.
             self._log.warning("%s cannot be stopped from here; if it still runs, stop it. %s", ref.submission, error)
             return None
@@ -136,7 +142,7 @@ class TaskJob:
     async def _adopt(self, previous: Record) -> Record | None:
         """Take over the job of an earlier try, unless it has failed."""
         ref, log = previous.ref, self._log
-        async with airflow_side.open_backend(ref.conn_id) as backend:
+        async with open_backend_of(ref) as backend:
             try:
                 status = await patiently(lambda: backend.status(ref), log, f"see {ref.submission}")
             except OutOfReachError as error:
@@ -166,7 +172,7 @@ class TaskJob:
         seed = f"{request.try_id} {jobs_named}"
         kept_key = previous.checkpoint_key if previous and not fresh_checkpoints else None
         allowed = request.limits.execution_timeout if request.wait else None
-        async with airflow_side.open_backend(request.conn_id) as backend:
+        async with open_backend(request.conn_id) as backend:
             ref = await actions.new_ref(
                 backend,
                 spec,
@@ -176,10 +182,9 @@ class TaskJob:
                 detached=not request.wait,
                 max_generation=request.max_preemptions if request.wait else 0,
             )
-            if not request.wait and request.limits.stall_timeout:
-                self._log.warning(
-                    "stall_timeout has no effect with wait_for_completion=False: nobody reads the output."
-                )
+            unenforced = [name for name, seconds in request.limits if seconds and name not in backend.enforces]
+            if unenforced and not request.wait:
+                self._log.warning("No effect here with wait_for_completion=False: %s.", ", ".join(unenforced))
             record = Record(
                 ref=ref,
                 try_id=request.try_id,
@@ -194,7 +199,7 @@ class TaskJob:
         ref = record.ref.next_generation()
         self._log.warning("%s Submitting it again (%d of %d).", verdict.message, ref.generation, ref.max_generation)
         spec = await airflow_side.call(self._request.make_spec)
-        async with airflow_side.open_backend(ref.conn_id) as backend:
+        async with open_backend_of(ref) as backend:
             await self._release(backend, record.ref)
             return await self._submit(backend, record.model_copy(update={"ref": ref, "checkpoint_dir": None}), spec)
 
@@ -239,8 +244,8 @@ class TaskJob:
             "checkpoint_dir": record.checkpoint_dir,
         }
         await airflow_side.push(self._request.task, airflow_side.JOB_SUMMARY, summary)
-        with contextlib.suppress(InvalidJobError):
-            async with airflow_side.open_backend(record.ref.conn_id) as backend:
+        with contextlib.suppress(OutOfReachError):
+            async with open_backend_of(record.ref) as backend:
                 await self._release(backend, record.ref)
         if verdict.state is not JobState.SUCCEEDED:
             raise verdict.error()

@@ -11,13 +11,13 @@ from airflow_provider_distjob.backends.base import Backend, OutOfReachError
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle import limits
 from airflow_provider_distjob.lifecycle.journal import Journal
-from airflow_provider_distjob.lifecycle.judge import judge
+from airflow_provider_distjob.lifecycle.judge import examine, judge
 from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.output import Output
 from airflow_provider_distjob.lifecycle.patience import Backoff
-from airflow_provider_distjob.lifecycle.secrets import Redactor
 from airflow_provider_distjob.lifecycle.streams import Streams
 from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
+from airflow_provider_distjob.runtime.redaction import Redactor
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
@@ -43,6 +43,7 @@ class Watch:
         self._news = asyncio.Event()
         self._watching_since = time.monotonic()
         self._stop_requested = False
+        self._has_evidence = self._reads_output
 
     async def run(self) -> Verdict:
         listener = asyncio.create_task(self._listen())
@@ -51,7 +52,7 @@ class Watch:
             status = await self._wait(listener)
             if status is None:
                 return Verdict(job=self._ref, message=self._last_seen())
-            read_all = self._reads_output and status.state.is_finished and await self._streams.drain()
+            read_all = self._reads_output and self._has_ended and await self._streams.drain()
             self._output.flush()
             return await judge(
                 self._backend,
@@ -84,7 +85,7 @@ class Watch:
                 await backoff.after(error)
 
     def _accept(self, status: JobStatus) -> None:
-        if status == self._status or (self._status and self._status.state.is_finished):
+        if status == self._status or self._has_ended:
             return
         if status.state is JobState.RUNNING and not (self._status and self._status.state is JobState.RUNNING):
             self._watching_since = time.monotonic()
@@ -107,6 +108,15 @@ class Watch:
                 listener.result()
             if self._status and self._is_answer(self._status):
                 return self._status
+            if self._status and self._status.bound_to and not self._stop_requested:
+                if self._assignment.owns_job:
+                    await self._help_to_end(self._status, self._status.bound_to, backoff)
+                elif self._status.state is not JobState.STOPPING:
+                    return self._status.model_copy(update={"state": self._status.bound_to})
+            if self._status and self._status.state is JobState.STOPPING and not self._has_evidence:
+                # The backend may be deleting the logs of the ranks that it stops.
+                self._has_evidence = True
+                await examine(self._backend, self._ref, self._status, self._output, self._progress)
             due = self._next_limit()
             if due.seconds_left > 0:
                 with contextlib.suppress(asyncio.TimeoutError):
@@ -129,8 +139,20 @@ class Watch:
                     return None
                 await backoff.after(error)
 
+    async def _help_to_end(self, status: JobStatus, ending: JobState, backoff: Backoff) -> None:
+        try:
+            await self._backend.cancel(self._ref, status.reason, ending)
+            self._stop_requested = True
+        except BackendError as error:
+            await backoff.after(error)
+            self._news.set()
+
     def _is_answer(self, status: JobStatus) -> bool:
         return status.state.is_finished or (self._assignment.until, status.state) == ("running", JobState.RUNNING)
+
+    @property
+    def _has_ended(self) -> bool:
+        return self._status is not None and self._status.state.is_finished
 
     def _deadline_has_passed(self) -> bool:
         return bool(self._assignment.deadline and self._assignment.deadline.is_past())
@@ -151,7 +173,7 @@ class Watch:
         due = self._next_limit()
         if due.seconds_left <= 0:
             reason = limits.stall_report(status, self._output) if due.limit == limits.STALL else status.reason
-            await self._backend.cancel(self._ref, reason, due.limit)
+            await self._backend.cancel(self._ref, reason, JobState.TIMED_OUT, due.limit)
             self._stop_requested = True
             self._log.warning("%s has reached its %s, and is told to stop.", self._ref.submission, due.limit)
 

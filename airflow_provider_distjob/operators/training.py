@@ -13,7 +13,8 @@ from airflow.sdk import RetryAction
 from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.lifecycle.airflow_side import TaskKey, chosen_conn_id
+from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
+from airflow_provider_distjob.lifecycle.connections import chosen_conn_id
 from airflow_provider_distjob.lifecycle.settings import Settings
 from airflow_provider_distjob.lifecycle.stretch import Stretch, invalid_is_final, postpone_airflows_timeout
 from airflow_provider_distjob.lifecycle.task_job import Done, Request, TaskJob
@@ -78,6 +79,7 @@ class DistributedTrainingOperator(KeepsPlainText):
     ui_color = "#dcebfa"
 
     _stretch: Stretch | None = None
+    _killed = False
     _deferred_inline = False
 
     def __init__(
@@ -162,13 +164,14 @@ class DistributedTrainingOperator(KeepsPlainText):
         return self._advance(context, Verdict(out_of_reach=True, message=cause))
 
     def on_kill(self) -> None:
+        self._killed = True
         if self._deferred_inline:
             signal.raise_signal(signal.SIGINT)
         elif self._stretch:
             self._stretch.interrupt()
 
     def _advance(self, context: Context, verdict: Verdict | None) -> Any:
-        stretch = self._stretch = Stretch(self.log)
+        stretch = self._stretch = Stretch(self.log, interrupted=self._killed)
         with invalid_is_final():
             request = self._request(context)
             job = TaskJob(request, self.log)

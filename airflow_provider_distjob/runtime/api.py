@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import os
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 from airflow_provider_distjob.runtime import environment, messages
 from airflow_provider_distjob.runtime.jsonable import to_jsonable
+from airflow_provider_distjob.runtime.redaction import own_redactor
 
 MAX_RESULT_BYTES = 1024 * 1024
 
@@ -63,6 +65,8 @@ def set_result(value: Any) -> None:
             f"result is {size:,} bytes of JSON and the limit is {MAX_RESULT_BYTES:,}. "
             "Write it to runtime.checkpoint_dir() and return the path."
         )
+    if own_redactor()(plain) != plain:
+        print("[distjob] The result holds the value of a secret, which the task gets as ***.", file=sys.stderr)
     send("result", value=plain)
 
 
@@ -70,6 +74,7 @@ def send(kind: str, **body: Any) -> None:
     """Send a message as this rank. Outside a job nobody listens, so nothing is written."""
     nonce = os.environ.get(environment.NONCE)
     if nonce:
+        body = {name: own_redactor()(value) for name, value in body.items()}
         for frame in messages.encode(nonce, kind, {"rank": rank(), "time": time.time(), **body}):
             os.write(1, frame)
 

@@ -18,3 +18,6 @@ LAUNCHER_OUTPUT = "DISTJOB_LAUNCHER_OUTPUT"
 
 INSIDE_RANK = "DISTJOB_INSIDE_RANK"
 """Set by a rank's own Python, for the processes that it starts."""
+
+SECRET_NAMES = "DISTJOB_SECRET_NAMES"
+"""The variables that hold secrets, separated by spaces."""

@@ -14,6 +14,7 @@ import importlib.util
 import inspect
 import io
 import json
+import logging
 import os
 import sys
 import threading
@@ -32,6 +33,7 @@ CALL_FILE = "distjob_call.json"
 _LOOK_SECONDS = 0.1
 _SLOW_UNWINDING_SECONDS = 0.3
 _SHUTDOWN_SECONDS = 10
+_SEEN_AT = "_distjob_seen_at"
 _exceptions_by_thread: Any = getattr(sys, "_current_exceptions", dict)  # New in Python 3.10.
 
 
@@ -44,12 +46,11 @@ class _Monitor(threading.Thread):
         self._runner = runner
         self._main = threading.get_ident()
         self._stack_interval = float(os.environ.get(environment.STACK_INTERVAL, "inf"))
-        self._handling: BaseException | None = None
-        self._handling_since = 0.0
+        self._handling_since: float | None = None
         self._announced = False
 
     def raised_at(self, error: BaseException) -> float:
-        return self._handling_since if error is self._handling else time.time()
+        return float(vars(error).get(_SEEN_AT, time.time()))
 
     def run(self) -> None:
         next_stack = time.monotonic() + self._stack_interval
@@ -65,13 +66,15 @@ class _Monitor(threading.Thread):
         current = _exceptions_by_thread().get(self._main)
         if isinstance(current, tuple):
             current = current[1]
-        if current is not self._handling:
+        # The time goes on the exception. Holding on to it would keep its frames alive, and their GPU memory.
+        since = None if current is None else vars(current).setdefault(_SEEN_AT, time.time())
+        if since != self._handling_since:
             if self._announced:
                 api.send("recovered")
-            self._handling, self._handling_since, self._announced = current, time.time(), False
-        elif current and not self._announced and time.time() - self._handling_since > _SLOW_UNWINDING_SECONDS:
-            self._announced = True
-            api.send("unwinding", **self._runner.describe(current), time=self._handling_since)
+            self._handling_since, self._announced = since, False
+        elif since and not self._announced and time.time() - since > _SLOW_UNWINDING_SECONDS:
+            self._announced, described, current = True, self._runner.describe(current), None
+            api.send("unwinding", **described, time=since)
 
 
 class Runner:
@@ -87,6 +90,7 @@ class Runner:
         # Being registered first, this runs after the function's own handlers.
         atexit.register(self._exit)
         faulthandler.enable()
+        _show_own_log_lines()
         monitor = _Monitor(self)
         monitor.start()
         try:
@@ -137,6 +141,13 @@ class Runner:
                 with contextlib.suppress(OSError, ValueError):
                     item.flush()
         os._exit(self._exit_code)
+
+
+def _show_own_log_lines() -> None:
+    """As in an ordinary task, `log.info` is shown. No handler is added, so the function can still set its own."""
+    logging.getLogger(MODULE).setLevel(logging.INFO)
+    if logging.lastResort:
+        logging.lastResort.setLevel(logging.INFO)
 
 
 def _in_background(action: Any, after: float = 0) -> threading.Thread:

@@ -29,6 +29,14 @@ class JobFolder:
     def log(self, replica_name: str) -> Path:
         return self.path / f"{replica_name}.log"
 
+    def exists(self) -> bool:
+        """False only if it is surely gone."""
+        try:
+            self.lock.stat()
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return True
+
     def is_alive(self) -> bool:
         try:
             with self.lock.open("rb") as file:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from airflow_provider_distjob.runtime import environment, messages
 from airflow_provider_distjob.runtime.lines import LineSplitter
+from airflow_provider_distjob.runtime.redaction import own_redactor
 
 UNFINISHED_LINE_SECONDS = 2.0
 
@@ -17,12 +18,13 @@ UNFINISHED_LINE_SECONDS = 2.0
 class Labeller:
     def __init__(self, nonce: str, rank: int | None, write: Callable[[list[bytes]], None]) -> None:
         self._tag = b"" if rank is None else messages.rank_tag(nonce, rank)
+        self._marker = messages.marker(nonce)
         self._write = write
         self._splitter = LineSplitter()
         self._held_since = time.monotonic()
 
     def take(self, data: bytes) -> None:
-        was_holding = self._splitter.holds_text
+        was_holding = self._splitter.held_bytes
         lines = self._splitter.feed(data)
         if lines or not was_holding:
             self._held_since = time.monotonic()
@@ -35,7 +37,15 @@ class Labeller:
 
     def _pass_on(self, lines: list[bytes]) -> None:
         if lines:
-            self._write([self._tag + line for line in lines])
+            self._write([self._labelled(line) for line in lines])
+
+    def _labelled(self, line: bytes) -> bytes:
+        if line.endswith(b"\r"):
+            line = line[:-1] + messages.REDRAW_ENDING
+        # A message was redacted before it got its checksum.
+        text, marker, frame = line.partition(self._marker)
+        redacted: bytes = own_redactor()(text)
+        return self._tag + redacted + marker + frame
 
 
 def identity(descriptor: int) -> str:

@@ -15,8 +15,8 @@ class LineSplitter:
         self._redrawing = False
 
     @property
-    def holds_text(self) -> bool:
-        return bool(self._rest)
+    def held_bytes(self) -> int:
+        return len(self._rest)
 
     def feed(self, data: bytes) -> list[bytes]:
         lines = (self._rest + data).splitlines(keepends=True)

@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 
 VERSION = 1
 MAX_FRAME_BYTES = 4096
+REDRAW_ENDING = b"\x1b[A\n"
+"""Ends a progress bar's redraw. A container's log holds back a line that ends with a carriage return."""
 _PIECE_BYTES = 3900
 _MAX_PARTS = 2048
 _MAX_UNFINISHED = 64
@@ -42,17 +44,21 @@ class Line(NamedTuple):
 def encode(nonce: str, kind: str, body: dict[str, Any]) -> list[bytes]:
     payload = json.dumps(body, separators=(",", ":")).encode()
     pieces = [payload[start : start + _PIECE_BYTES] for start in range(0, len(payload), _PIECE_BYTES)]
-    head = b"%s%s:%s" % (_marker(nonce), kind.encode(), os.urandom(4).hex().encode())
+    head = b"%s%s:%s" % (marker(nonce), kind.encode(), os.urandom(4).hex().encode())
     return [
         b"%s:%d:%d:%s:%08x\n" % (head, part, len(pieces), piece, zlib.crc32(piece)) for part, piece in enumerate(pieces)
     ]
+
+
+def is_redraw(line: bytes) -> bool:
+    return line.endswith(b"\r") or REDRAW_ENDING[:-1] in line
 
 
 def rank_tag(nonce: str, rank: int) -> bytes:
     return f"[{nonce} {rank}] ".encode()
 
 
-def _marker(nonce: str) -> bytes:
+def marker(nonce: str) -> bytes:
     return f"::distjob:{VERSION}:{nonce}:".encode()
 
 
@@ -60,7 +66,7 @@ class Decoder:
     """Reads the output of one node."""
 
     def __init__(self, nonce: str) -> None:
-        self._marker = _marker(nonce)
+        self._marker = marker(nonce)
         self._tag = re.compile(rb"\[%s (\d{1,9})\] " % re.escape(nonce.encode()))
         self._unfinished: dict[bytes, list[bytes]] = {}
 
@@ -71,8 +77,8 @@ class Decoder:
         tag = self._tag.match(line)
         if tag:
             rank, line = int(tag[1]), line[tag.end() :]
-        text, marker, rest = line.partition(self._marker)
-        found = _FRAME.fullmatch(rest) if marker else None
+        text, has_marker, rest = line.partition(self._marker)
+        found = _FRAME.fullmatch(rest) if has_marker else None
         if not found or zlib.crc32(found[5]) != int(found[6], 16):
             return Line(rank, line, None)
         return Line(rank, text, Frame(found[1].decode(), found[2], int(found[3]), int(found[4]), found[5]))

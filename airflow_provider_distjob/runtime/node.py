@@ -27,25 +27,33 @@ SETTLE_SECONDS = 1.0
 """After a failure the other ranks get this long to tell their side, since the first to exit may not be the cause."""
 
 LAST_LINES = 30
+_MARK_BYTES = 64 * 1024
 _STOPPED = 128 + signal.SIGTERM
 _CANNOT_START = 127
 
 
 class _Output:
-    """The node's log. A full disk costs lines, and says so later, but does not end the job."""
+    """The node's log. It is numbered as it goes, so that its reader can tell when a part has been lost."""
 
-    def __init__(self) -> None:
-        self._lost = 0
+    def __init__(self, nonce: str) -> None:
+        self._nonce = nonce
+        self._marks = 0
+        self._unmarked = 0
+        self._broken = False
 
     def write(self, data: bytes) -> None:
+        self._unmarked += len(data)
+        if self._broken or self._unmarked > _MARK_BYTES:
+            self._marks, self._unmarked = self._marks + 1, 0
+            mark = b"".join(messages.encode(self._nonce, "mark", {"number": self._marks}))
+            data = b"\n" * self._broken + mark + data
         try:
-            if self._lost:
-                os.write(1, b"\n[distjob] %d bytes of output were lost: the log could not be written.\n" % self._lost)
-                self._lost = 0
             while data:
                 data = data[os.write(1, data) :]
+            self._broken = False
         except OSError:
-            self._lost += len(data)
+            # A full disk costs lines, and a skipped number says so later. It does not end the job.
+            self._broken, self._marks = True, self._marks + 1
 
 
 class _Child:
@@ -60,6 +68,8 @@ class _Child:
         self._nonce = nonce
         self._output = output
         self.labeller = Labeller(nonce, process.rank, self._write)
+        self._result_marker = messages.marker(nonce) + b"result:"
+        self._result: list[bytes] = []
         self._last_lines: collections.deque[bytes] = collections.deque(maxlen=10 * LAST_LINES)
 
     def announce_exit(self) -> None:
@@ -75,12 +85,16 @@ class _Child:
             decoder = messages.Decoder(self._nonce)
             texts = [text for text in (decoder.parse(line).text for line in self._last_lines) if text.strip()]
             body["last_lines"] = [text.decode(errors="replace") for text in texts[-wanted:]]
-        self._output.write(b"".join(messages.encode(self._nonce, "exit", body)))
+        # The result once more, at the very end, where no rotation of the log can have taken it.
+        self._output.write(b"".join([*self._result, *messages.encode(self._nonce, "exit", body)]))
 
     def _write(self, lines: list[bytes]) -> None:
         self._output.write(b"".join(lines))
+        for line in lines:
+            if self._result_marker in line and (frame := messages.Decoder(self._nonce).parse(line).frame):
+                self._result = [*(self._result if frame.part else ()), line[line.index(self._result_marker) :]]
         for line in lines[-10 * LAST_LINES :]:
-            if self._last_lines and self._last_lines[-1].endswith(b"\r"):
+            if self._last_lines and messages.is_redraw(self._last_lines[-1]):
                 self._last_lines.pop()
             self._last_lines.append(line[-messages.MAX_FRAME_BYTES :])
 
@@ -90,13 +104,14 @@ class Node:
         replica = next(replica for replica in plan.replicas if replica.name == replica_name)
         self._plan = plan
         self._owner = owner_mark(plan.nonce, replica_name)
-        self._output = _Output()
+        self._output = _Output(plan.nonce)
         self._children = [_Child(process, plan.nonce, self._output) for process in plan.processes(replica)]
         self._selector = selectors.DefaultSelector()
         self._told_to_stop = False
         self._stopping = False
+        self._owes_warning = supervised
         if supervised:
-            # The supervisor never writes to this pipe: it only closes, when the supervisor dies.
+            # The supervisor never writes to this socket: it only closes, when the supervisor dies.
             self._selector.register(0, selectors.EVENT_READ)
 
     def run(self) -> int:
@@ -105,6 +120,7 @@ class Node:
         for child in self._children:
             self._start(child)
         while not self._told_to_stop and any(child.exit_code is None for child in self._children):
+            self._warn_of_failure()
             if any(time.time() - child.ended_at > SETTLE_SECONDS for child in self._failures()):
                 break
             self._pump(TICK)
@@ -113,6 +129,13 @@ class Node:
             code = child.exit_code or 1
             return code if code > 0 else 128 - code
         return _STOPPED if any(child.stopped for child in self._children) else 0
+
+    def _warn_of_failure(self) -> None:
+        """So that the other nodes stop along with this one, not after its grace period."""
+        if self._owes_warning and self._failures():
+            self._owes_warning = False
+            with contextlib.suppress(OSError):
+                os.write(0, b"!")
 
     def _on_signal(self, *_: object) -> None:
         self._told_to_stop = True
@@ -141,7 +164,10 @@ class Node:
         """Pass on what the processes have printed and note which have ended. Says whether there was output."""
         events = self._selector.select(timeout)
         for key, _ in events:
-            data = os.read(key.fd, 65536)
+            try:
+                data = os.read(key.fd, 65536)
+            except ConnectionError:
+                data = b""
             if data and key.data:
                 key.data.labeller.take(data)
             elif not data:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from airflow_provider_distjob.runtime import environment
 
 PROC = "/proc"
+_SHELLS = (b"sh", b"bash", b"dash", b"ash", b"zsh", b"ksh")
 
 
 class _Entry(NamedTuple):
@@ -20,6 +21,7 @@ class _Entry(NamedTuple):
     parent: int
     group: int
     marked: bool
+    program: bytes
 
 
 class ProcessTree:
@@ -38,13 +40,19 @@ class ProcessTree:
         """Move the stop along, and say whether any process is left. Call it until none is.
 
         Only the topmost processes get SIGTERM, so that a trainer can checkpoint with its data loaders still
-        alive. Their children get it in turn, if they are left behind.
+        alive. Their children get it in turn, if they are left behind. A shell's children count as topmost, since a
+        shell holds a trapped signal back until its command has ended.
         """
         members = self._members()
-        for pid, parent in members.items():
+
+        def is_topmost(entry: _Entry) -> bool:
+            parent = members.get(entry.parent)
+            return parent is None or (os.path.basename(parent.program) in _SHELLS and is_topmost(parent))
+
+        for pid, entry in members.items():
             if force:
                 _signal(pid, signal.SIGKILL)
-            elif parent not in members and pid not in self._asked:
+            elif pid not in self._asked and is_topmost(entry):
                 self._asked.add(pid)
                 _signal(pid, signal.SIGTERM)
         return bool(members)
@@ -54,12 +62,12 @@ class ProcessTree:
         while self.stop_step(force=True) and time.monotonic() < deadline:
             time.sleep(0.05)
 
-    def _members(self) -> dict[int, int]:
+    def _members(self) -> dict[int, _Entry]:
         read = _read_proc if os.path.exists(f"{PROC}/self/environ") else _read_ps
         entries = [entry for entry in read(self._mark) if entry.pid != os.getpid()]
-        members = {e.pid: e.parent for e in entries if e.marked or e.group in self._groups or e.pid in self._known}
+        members = {e.pid: e for e in entries if e.marked or e.group in self._groups or e.pid in self._known}
         while True:
-            children = {e.pid: e.parent for e in entries if e.parent in members and e.pid not in members}
+            children = {e.pid: e for e in entries if e.parent in members and e.pid not in members}
             if not children:
                 self._known = set(members)
                 return members
@@ -77,7 +85,9 @@ def _read_proc(mark: bytes) -> Iterator[_Entry]:
         # A zombie whose other threads are still exiting has not yet let go of its ports.
         if fields and (fields[0] != b"Z" or int(fields[17]) > 1):
             marked = b"\0" + mark in b"\0" + _read(f"{PROC}/{name}/environ")
-            yield _Entry(int(name), int(fields[1]), int(fields[2]), marked)
+            yield _Entry(
+                int(name), int(fields[1]), int(fields[2]), marked, _read(f"{PROC}/{name}/cmdline").partition(b"\0")[0]
+            )
 
 
 def _read(path: str) -> bytes:
@@ -95,4 +105,4 @@ def _read_ps(mark: bytes) -> Iterator[_Entry]:
     for row in rows:
         fields = row.split(None, 4)
         if len(fields) == 5 and fields[0].isdigit() and int(fields[0]) != ps.pid and not fields[3].startswith(b"Z"):
-            yield _Entry(int(fields[0]), int(fields[1]), int(fields[2]), b" " + mark in fields[4])
+            yield _Entry(int(fields[0]), int(fields[1]), int(fields[2]), b" " + mark in fields[4], fields[4].split()[0])

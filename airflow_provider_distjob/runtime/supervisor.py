@@ -5,10 +5,13 @@ Usage: ``python -m airflow_provider_distjob.runtime.supervisor JOB_FOLDER LOCK_D
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import glob
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -56,6 +59,8 @@ class Supervisor:
         self._settings = Settings(**json.loads(folder.settings.read_text()))
         self._leases = Leases(Path(self._settings.lease_folder))
         self._nodes: dict[str, subprocess.Popen[bytes]] = {}
+        self._lifelines: dict[str, socket.socket] = {}
+        self._failed_at: dict[str, float] = {}
         self._signalled: int | None = None
         self._saved = ""
         self._replicas: dict[str, dict[str, Any]] = {
@@ -68,17 +73,14 @@ class Supervisor:
         write_json(folder.status, self._status)
 
     def run(self) -> None:
-        try:
-            ending = self._wait_for_ending()
-        except OSError as error:
-            ending = Ending("failed", f"its nodes could not be started: {error}")
+        ending = self._wait_for_ending()
         # A job that has done its work is not doomed, so a retry may still adopt it while the rest stops.
         if ending.state != "succeeded":
             self._update(state="stopping", reason=ending.reason)
         self._stop_nodes()
         # The verdict is worth waiting for: on a full disk, hold on until it can be written.
         finished_at = time.time()
-        while not self._update(**ending._asdict(), finished_at=finished_at) and self._folder.path.exists():
+        while not self._update(**ending._asdict(), finished_at=finished_at) and self._folder.exists():
             time.sleep(1)
 
     def _on_signal(self, number: int, _: object) -> None:
@@ -87,33 +89,41 @@ class Supervisor:
     def _wait_for_ending(self) -> Ending:
         while True:
             self._note_exits(stopped=False)
-            ending = self._own_ending() or self._imposed_ending()
+            ending = self._own_ending() or self._requested_ending() or self._limit_ending()
             if ending:
                 return ending
             if self._status["state"] == "queued":
-                self._place()
+                try:
+                    self._place()
+                except OSError as error:
+                    return Ending("failed", f"its nodes could not be started: {error}")
             if self._status["state"] == "starting" and self._all_started():
                 self._status.update(state="running", started_at=time.time())
             self._update()
             time.sleep(TICK)
 
     def _own_ending(self) -> Ending | None:
-        failed = [replica["finished_at"] for replica in self._replicas.values() if replica.get("exit_code")]
-        if failed:
+        if self._failed_at:
             all_ended = all("exit_code" in replica for replica in self._replicas.values())
-            return Ending("failed") if all_ended or time.time() - min(failed) > SETTLE_SECONDS else None
+            return (
+                Ending("failed") if all_ended or time.time() - min(self._failed_at.values()) > SETTLE_SECONDS else None
+            )
         deciding = [self._replicas[replica.name] for replica in self._plan.replicas if replica.role.decides]
         return Ending("succeeded") if all("exit_code" in replica for replica in deciding) else None
 
-    def _imposed_ending(self) -> Ending | None:
-        request = read_json(self._folder.stop_request)
-        if request is not None:
-            limit = request.get("limit")
-            return Ending("timed_out" if limit else "cancelled", request.get("reason", ""), limit)
+    def _requested_ending(self) -> Ending | None:
         if self._signalled:
             return Ending("cancelled", f"its supervisor was sent {signal.Signals(self._signalled).name}")
-        if not self._folder.lock.exists():
-            return Ending("cancelled", "its folder was deleted")
+        # A file system that fails for a moment is no news.
+        with contextlib.suppress(OSError, ValueError):
+            request = read_json(self._folder.stop_request)
+            if request is not None:
+                return Ending(request["ending"], request["reason"], request["limit"])
+            if not self._folder.exists():
+                return Ending("cancelled", "its folder was deleted")
+        return None
+
+    def _limit_ending(self) -> Ending | None:
         phase_limit, since = {
             "queued": ("queue_timeout", "submitted_at"),
             "starting": ("startup_timeout", "placed_at"),
@@ -149,11 +159,12 @@ class Supervisor:
         env = {**os.environ, environment.OWNER: owner_mark(self._plan.nonce, replica.name)}
         if gpus is not None:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        with self._folder.log(replica.name).open("ab") as log:
+        self._lifelines[replica.name], nodes_end = socket.socketpair()
+        with nodes_end, self._folder.log(replica.name).open("ab") as log:
             node = subprocess.Popen(
                 [*own_command(self._folder, "node"), str(self._folder.plan), replica.name, "--supervised"],
                 env=env,
-                stdin=subprocess.PIPE,
+                stdin=nodes_end.fileno(),
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
@@ -165,12 +176,22 @@ class Supervisor:
 
     def _all_started(self) -> bool:
         ranks = sum(len(replica["ranks"]) for replica in self._replicas.values())
-        return not self._settings.announces_start or len(list(self._folder.ready.glob("*"))) >= ranks
+        return (
+            not self._settings.announces_start or len(glob.glob(f"{glob.escape(str(self._folder.ready))}/*")) >= ranks
+        )
 
     def _note_exits(self, *, stopped: bool) -> None:
         for name, node in self._nodes.items():
-            if "exit_code" not in self._replicas[name] and node.poll() is not None:
-                self._replicas[name].update(exit_code=node.returncode, finished_at=time.time(), stopped=stopped)
+            if "exit_code" in self._replicas[name]:
+                continue
+            code, warned = node.poll(), False
+            with contextlib.suppress(OSError):
+                warned = bool(self._lifelines[name].recv(1, socket.MSG_DONTWAIT))
+            if warned or (code and not stopped):
+                self._failed_at.setdefault(name, time.time())
+            if code is not None:
+                was_stopped = stopped and name not in self._failed_at
+                self._replicas[name].update(exit_code=code, finished_at=time.time(), stopped=was_stopped)
 
     def _stop_nodes(self) -> None:
         # A node stops its own ranks. Those of a node that was killed outright are stopped from here.

@@ -13,6 +13,7 @@ from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.lifecycle.actions import find_job
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
 from airflow_provider_distjob.lifecycle.follow import fetch_result, follow
+from airflow_provider_distjob.lifecycle.journal import start_journal
 from airflow_provider_distjob.lifecycle.settings import Settings
 from airflow_provider_distjob.lifecycle.stretch import Stretch, invalid_is_final
 from airflow_provider_distjob.lifecycle.templating import KeepsPlainText
@@ -52,6 +53,7 @@ class DistributedJobSensor(KeepsPlainText, BaseSensorOperator):
     ui_color = "#dcebfa"
 
     _stretch: Stretch | None = None
+    _killed = False
 
     def __init__(
         self,
@@ -81,18 +83,21 @@ class DistributedJobSensor(KeepsPlainText, BaseSensorOperator):
         return self._advance(context, Verdict.from_dict(event))
 
     def on_kill(self) -> None:
+        self._killed = True
         if self._stretch:
             self._stretch.interrupt()
 
     def _advance(self, context: Context, verdict: Verdict | None) -> Any:
-        stretch = self._stretch = Stretch(self.log)
+        stretch = self._stretch = Stretch(self.log, interrupted=self._killed)
         with invalid_is_final():
             settings = Settings.of(self, context["params"])
             if verdict is None or verdict.out_of_reach:
                 assignment = self._assignment(context, settings, stretch)
                 if verdict:
                     self.log.warning("The trigger cannot follow the job, so this worker does. %s", verdict.message)
-                elif settings.deferrable:
+                else:
+                    stretch.run(lambda: start_journal(TaskKey.of(context["ti"])))
+                if settings.deferrable and not verdict:
                     return self.defer(trigger=JobTrigger(**assignment.to_dict()), method_name="execute_complete")
                 verdict = self._wait(assignment, stretch)
             return self._conclude(verdict, settings, stretch)

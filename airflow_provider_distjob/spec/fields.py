@@ -20,6 +20,10 @@ _UNITS = {
     **{unit: Decimal(1000) ** power for power, unit in enumerate("num kMGTPE", -3)},
     **{f"{unit}i": Decimal(1024) ** power for power, unit in enumerate("KMGTPE", 1)},
 }
+_MEANT = {
+    **dict.fromkeys(["gpu", "gpus", "num_gpus"], "gpu_count"),
+    **dict.fromkeys(["workers", "nodes", "replicas", "num_workers"], "worker_count"),
+}
 _YES, _NO = {"true", "yes", "on", "1"}, {"false", "no", "off", "0"}
 
 
@@ -117,7 +121,8 @@ def as_list(value: Any) -> Any:
 def nearest(word: str, known: Iterable[str]) -> str:
     """The end of a sentence about an unknown word."""
     choices = sorted(known)
-    close = difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
+    close = [meant for meant in [_MEANT.get(word.lower())] if meant in choices]
+    close = close or difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
     return f"did you mean {close[0]!r}?" if close else f"the known ones are {', '.join(choices)}."
 
 

@@ -48,6 +48,8 @@ def _command(value: Any) -> str | list[str]:
         return _argument(fields.filled_text(value))
     if not isinstance(value, (list, tuple)) or not value or value[0] == "":
         raise ValueError('must be a list of arguments, such as ["python", "train.py"], or text for the shell')
+    if len(value) == 1 and re.fullmatch(r"[\w-]+ [^{]*", str(value[0])):
+        raise ValueError("must have each argument as an item of its own; or give it as text, for the shell")
     try:
         return [_argument(argument) for argument in value]
     except ValueError as error:

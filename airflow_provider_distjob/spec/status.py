@@ -58,6 +58,8 @@ class JobStatus(Value):
     """What it waits for, or why it ended."""
     limit: str | None = None
     """The name of the time limit that ended it."""
+    bound_to: JobState | None = None
+    """How it must end, if that is certain and yet it will not end by itself. Its task then stops it."""
     submitted_at: Moment | None = None
     placed_at: Moment | None = None
     started_at: Moment | None = None

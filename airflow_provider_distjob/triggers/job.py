@@ -13,6 +13,7 @@ from airflow_provider_distjob.lifecycle.follow import follow
 from airflow_provider_distjob.lifecycle.journal import Journal
 from airflow_provider_distjob.lifecycle.judge import BY_AIRFLOW
 from airflow_provider_distjob.lifecycle.verdict import Assignment
+from airflow_provider_distjob.spec import JobState
 
 
 class JobTrigger(BaseTrigger):
@@ -45,6 +46,9 @@ class JobTrigger(BaseTrigger):
                 await actions.request_stop(assignment.job, f"{BY_AIRFLOW}was interrupted", self.log)
             raise
         await self._journal.close()
+        if verdict.state is JobState.MISSING:
+            # This host may share the worker's name and not its disk, so the worker looks for itself.
+            verdict = verdict.model_copy(update={"out_of_reach": True})
         yield TriggerEvent(verdict.to_dict())
 
     async def on_kill(self) -> None:

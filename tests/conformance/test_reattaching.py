@@ -6,9 +6,11 @@ import pytest
 from airflow.sdk.exceptions import AirflowSensorTimeout
 
 from airflow_provider_distjob.exceptions import InvalidJobError, JobCancelledError, JobFailedError
-from airflow_provider_distjob.lifecycle import airflow_side, task_job
+from airflow_provider_distjob.lifecycle import task_job
+from airflow_provider_distjob.lifecycle.connections import open_backend
 from airflow_provider_distjob.sensors import DistributedJobSensor
 from airflow_provider_distjob.spec import JobState
+from tests.support.crashing import crash_once
 from tests.support.sites import assert_nothing_left, script
 from tests.support.waiting import eventually
 
@@ -20,21 +22,6 @@ COUNTS_ITS_RUNS = """
     time.sleep(2)
     runtime.set_result((runtime.checkpoint_dir() / "runs").read_text())
 """
-
-
-def crash_once(monkeypatch, owner, name, *, call=1, after):
-    original, calls = getattr(owner, name), []
-
-    async def crashing(*args, **kwargs):
-        calls.append(None)
-        if len(calls) == call and not after:
-            raise RuntimeError("crash")
-        result = await original(*args, **kwargs)
-        if len(calls) == call:
-            raise RuntimeError("crash")
-        return result
-
-    monkeypatch.setattr(owner, name, crashing)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +57,7 @@ def test_a_log_resumes_from_any_cursor(site):
     site.hook.wait(ref)
 
     async def read(cursor):
-        async with airflow_side.open_backend(site.conn_id) as backend:
+        async with open_backend(site.conn_id) as backend:
             return [chunk async for chunk in backend.logs(ref, "worker-0", cursor) if chunk.lines]
 
     chunks = asyncio.run(read(None))

@@ -125,3 +125,21 @@ def test_sensors_beside_a_task_follow_it_through_a_retry(airflow, site):
     assert task.beside("succeeded").details()["state"] == "deferred"
     task.beside("succeeded").reaches("success")
     assert task.beside("succeeded").xcom("return_value") == "second try"
+
+
+def test_a_triggerer_that_wakes_from_a_stall_leaves_the_job_alone(airflow, local_site):
+    task, name = start(airflow, local_site, deferrable=True)
+    stalled = airflow.services["triggerer"]
+    stalled.send_signal(signal.SIGSTOP)
+    airflow.start("triggerer 2")
+    try:
+        eventually(lambda: sum(" starting" in line and "trigger " in line for line in task.log()) == 2, "a handover")
+        stalled.send_signal(signal.SIGCONT)
+        eventually(lambda: sum("trigger completed" in line for line in task.log()), "the first one lets go")
+        assert any("invoking on_kill" in line for line in task.log())
+        assert local_site.hook.status(name).state == "running"
+        task.mark("failed")
+        assert_nothing_left(local_site)
+    finally:
+        stalled.send_signal(signal.SIGCONT)
+        airflow.stop("triggerer 2")

@@ -31,6 +31,22 @@ def test_a_triggerer_on_another_host_says_so_and_the_worker_waits_instead(local_
     assert outcome.printed("rank 0") == ["done"]
 
 
+def test_a_triggerer_with_the_same_name_and_another_disk_does_not_call_the_job_gone(
+    local_site, run, monkeypatch, tmp_path
+):
+    original = JobTrigger.run
+
+    async def run_in_another_container(trigger):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(backend, "_home", lambda ref: backend.Home(tmp_path / "another-disk"))
+            event = await anext(original(trigger))
+        yield event
+
+    monkeypatch.setattr(JobTrigger, "run", run_in_another_container)
+    local_site.task(command="sleep 1", deferrable=True)
+    assert run().value() is None
+
+
 def test_a_retry_on_another_host_says_so_and_starts_no_second_job(local_site, run, monkeypatch, tmp_path):
     async def lose_the_worker(*_):
         move(monkeypatch, tmp_path)

@@ -116,7 +116,8 @@ def test_a_tree_is_found_with_or_without_proc_and_strangers_are_spared(monkeypat
         strangers[0].wait()
 
 
-def test_a_trainer_keeps_its_helpers_while_it_checkpoints(local_site, run):
+@pytest.mark.parametrize("trap", ["", "trap 'echo cleaning up' TERM; "])
+def test_a_trainer_under_a_shell_checkpoints_with_its_helpers_alive(local_site, run, trap):
     source = """
         import signal, subprocess, sys, time
         loader = subprocess.Popen(["sleep", "600"])
@@ -126,8 +127,33 @@ def test_a_trainer_keeps_its_helpers_while_it_checkpoints(local_site, run):
         signal.signal(signal.SIGTERM, save)
         time.sleep(600)
     """
-    local_site.task(command='python -c "$SOURCE"; echo next', envs={"SOURCE": script(source)[-1]}, run_timeout=2)
-    assert run().printed("rank 0") == ["loader alive: True"]
+    local_site.task(command=f'{trap}python -c "$SOURCE"; true', envs={"SOURCE": script(source)[-1]}, run_timeout=2)
+    assert run().printed("rank 0")[0] == "loader alive: True"
+
+
+def test_a_file_system_that_fails_for_a_moment_does_not_end_the_job(local_site):
+    ref = submit(local_site, "sleep 3")
+    unreadable = local_site.root / "jobs" / ref.name / "stop.json"
+    unreadable.mkdir()
+    assert local_site.hook.wait(ref) is None
+
+
+def test_after_a_failure_all_nodes_get_their_grace_period_together(local_site, run):
+    source = """
+        import os, signal, sys, time
+        def save(*_):
+            print(time.time())
+            time.sleep(6)
+            sys.exit()
+        signal.signal(signal.SIGTERM, save)
+        time.sleep(2 if os.environ["RANK"] == "0" else 600)
+        sys.exit(1)
+    """
+    local_site.task(command=script(source), num_nodes=2, processes_per_node=2, grace_period=10)
+    outcome = run()
+    assert "rank 0 (worker-0) failed first" in outcome.failure(JobFailedError)
+    told_at = [float(outcome.printed(f"rank {rank}")[0]) for rank in (1, 2, 3)]
+    assert max(told_at) < min(told_at) + 6
 
 
 def test_jobs_side_by_side_get_different_ports(local_site):

@@ -85,7 +85,6 @@ def run_through_airflow(dag, **conf):
     return outcome
 
 
-
 def _register(dag):
     from airflow.dag_processing.bundles.manager import DagBundlesManager
     from airflow.dag_processing.collection import update_dag_parsing_results_in_db

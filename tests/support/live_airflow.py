@@ -82,9 +82,11 @@ class LiveAirflow:
         eventually(lambda: self.api.get("/api/v2/dags").json()["total_entries"], "the DAGs are parsed")
 
     def start(self, name):
+        """A second of a kind is named as in "triggerer 2"."""
+        kind = name.split()[0]
         with (self.home / f"{name}.log").open("ab") as log:
             self.services[name] = subprocess.Popen(
-                [sys.executable, "-m", "airflow", name, *SERVICES[name]],
+                [sys.executable, "-m", "airflow", kind, *SERVICES[kind]],
                 env=self._env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

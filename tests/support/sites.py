@@ -9,15 +9,15 @@ import shutil
 import signal
 import subprocess
 import textwrap
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from tests.support.waiting import eventually
 
-SITES = ["local"]
+SITES = ["local", "kubernetes"]
 
 
 class Site(abc.ABC):
@@ -56,6 +56,10 @@ class Site(abc.ABC):
 
     @abc.abstractmethod
     def delete_from_outside(self, name): ...
+
+    def has_started(self, name):
+        """Whether every node of a live job has."""
+        return True
 
     @abc.abstractmethod
     def clear_away(self): ...
@@ -125,10 +129,18 @@ def when_running(site, action):
 
     def wait_and_act():
         (name,) = eventually(site.live_jobs, "a job starts")
+        eventually(lambda: site.has_started(name), "all of its nodes start")
         time.sleep(2)
-        action(name)
+        return action(name)
 
-    threading.Thread(target=wait_and_act, daemon=True).start()
+    return in_background(wait_and_act)
+
+
+def in_background(action):
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(action)
+    pool.shutdown(wait=False)
+    return future
 
 
 def script(source):

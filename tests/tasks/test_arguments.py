@@ -13,7 +13,9 @@ from airflow_provider_distjob import runtime
 from airflow_provider_distjob.builders import PyTorchJobBuilder
 from airflow_provider_distjob.decorators import distributed_job
 from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.lifecycle import connections
 from airflow_provider_distjob.operators import DistributedTrainingOperator
+from airflow_provider_distjob.runtime.redaction import Redactor
 from airflow_provider_distjob.sensors import DistributedJobSensor
 from airflow_provider_distjob.triggers import JobTrigger
 from tests.support.sites import oldest_python
@@ -180,6 +182,69 @@ def test_a_trigger_that_crashes_does_not_cost_the_job(run, monkeypatch):
     assert outcome.printed("rank 0") == ["done"]
 
 
+def test_what_airflow_cannot_store_does_not_reach_it(run):
+    @task.distributed_job(deferrable=True)
+    def job():
+        runtime.report(flops=42 * 10**18)
+        return 2**100, "a\0\udcff"
+
+    job()
+    outcome = run()
+    assert outcome.value() == [str(2**100), "a\ufffd\ufffd"]
+    assert repr(outcome.xcom("job_summary")["metrics"]["flops"]) == "4.2e+19"
+
+
+def test_a_handled_exception_frees_its_memory_at_once_and_log_lines_are_shown(run):
+    @task.distributed_job
+    def job():
+        import logging
+        import time
+        import weakref
+
+        def step(batches):
+            batch = set()
+            batches.append(weakref.ref(batch))
+            raise MemoryError
+
+        batches = []
+        try:
+            step(batches)
+        except MemoryError:
+            time.sleep(0.25)
+        logging.getLogger(__name__).info("freed: %s", batches[0]() is None)
+
+    job()
+    assert run().printed("rank 0") == ["freed: True"]
+
+
+def test_a_task_that_is_killed_before_it_executes_submits_nothing(run, local_site):
+    local_site.task(command="sleep 600", pre_execute=lambda context: context["task"].on_kill())
+    assert "told to end" in run().failure(Exception)
+    assert not list(local_site.root.iterdir())
+
+
+def test_a_connection_that_cannot_be_looked_up_for_a_moment_does_not_cost_the_job(run, local_site, monkeypatch):
+    original, calls = connections._read_connection, []
+
+    def flaky(conn_id):
+        calls.append(conn_id)
+        return original(conn_id if len(calls) % 2 else "as_in_an_outage")
+
+    monkeypatch.setattr(connections, "_read_connection", flaky)
+    local_site.task(command="sleep 1", deferrable=True)
+    assert run().value() is None
+    assert len(calls) > 3
+
+
+def test_a_secret_is_masked_although_the_watcher_cannot_look_it_up(run, local_site, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_VAR_TOKEN", "planted-value")
+    monkeypatch.setattr("airflow_provider_distjob.lifecycle.follow.redactor_for", lambda _: Redactor())
+    local_site.task(command='echo "is $TOKEN"; exit 1', secret_envs={"TOKEN": "variable:token"})
+    outcome = run()
+    assert outcome.printed("rank 0") == ["is ***"]
+    assert "planted-value" not in repr(outcome) + next(local_site.root.rglob("worker-0.log")).read_text()
+
+
 def takes_the_task_instance(ti): ...
 
 
@@ -198,6 +263,8 @@ def takes_the_task_instance(ti): ...
         ({"log_ranks": ["master"]}, "log_ranks[0] is 'master'"),
         ({"command": None}, "there is nothing to run"),
         ({"command": "torchrun --standalone a.py", "num_nodes": 2}, "--standalone keeps the 2 nodes"),
+        ({"command": ["python train.py"]}, "each argument as an item of its own"),
+        ({"job": {"kind": "pytorch", "gpus": 1}}, "did you mean 'gpu_count'?"),
         ({"code": "nowhere"}, "code is 'nowhere'"),
         ({"python": "python2.0"}, "python is 'python2.0', which is no program here"),
         ({"job": "missing.yaml"}, "missing.yaml cannot be read"),

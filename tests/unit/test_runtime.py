@@ -91,6 +91,8 @@ def test_an_endless_line_is_cut_between_characters():
         (["python", "torchrun.py"], 2, [2, 3]),
         (["/opt/bin/torchrun", "a.py", "--nproc-per-node", "8"], 1, [2, 3]),
         (["sh", "-c", "A=1 torchrun \\\n --nproc_per_node 3 a.py"], 1, [3, 4, 5]),
+        (["bash", "-c", "set -e # it's strict\ncd src&&torchrun --nproc-per-node=1 a.py | tee log"], 1, [1]),
+        (["sh", "-c", "echo torchrun; python a.py"], 2, [2, 3]),
         (["python", "-m", "torch.distributed.run", "--rdzv-backend=c10d", "a.py"], 1, []),
     ],
 )

@@ -147,6 +147,65 @@ TRAVELS = {
         """,
         "3",
     ),
+    "an object that helpers, decorators and subclasses have changed": (
+        """
+        import functools
+        class Box:
+            size = 0
+        A, B, C, MODELS = Box(), Box(), Box(), {}
+        setattr(A, "size", 1)
+        def grow(box):
+            box.size = 2
+        def set_up():
+            C.size = 3
+        def only_looks(box):
+            assert __name__ != "__main__"
+        only_looks(A)
+        def register(function):
+            MODELS[function.__name__] = function
+        grow(B)
+        set_up()
+        @register
+        def resnet(): ...
+        class Model:
+            def __init_subclass__(cls):
+                MODELS[cls.__name__] = cls
+        class Bert(Model): ...
+        @functools.singledispatch
+        def kind(value):
+            return "other"
+        @kind.register(int)
+        def _(value):
+            return "int"
+        def job():
+            return A.size, B.size, C.size, sorted(MODELS), kind(1)
+        """,
+        [1, 2, 3, ["Bert", "resnet"], "int"],
+    ),
+    "its own module's name": (
+        """
+        import logging
+        from dataclasses import dataclass
+        log = logging.getLogger(__name__)
+        @dataclass
+        class Settings:
+            rate: float = 0.1
+        def job():
+            return log.name, Settings().rate
+        """,
+        ["__main__", 0.1],
+    ),
+    "the default of its own turn of a loop": (
+        """
+        jobs = []
+        for rate in (1, 2):
+            def job(rate=rate, *, pair=(rate, "é")):
+                return rate, pair
+            jobs.append(job)
+        job = jobs[0]
+        """,
+        [1, [1, "é"]],
+    ),
     "a global that it sets": (
         """
         count = 1
@@ -164,6 +223,21 @@ TRAVELS = {
 def test_a_function_travels_with(ship, case):
     source, expected = TRAVELS[case]
     assert call(ship(source)) == expected
+
+
+def test_what_depends_on_the_rank_or_the_machine_is_worked_out_in_the_job(ship):
+    source = """
+        import os
+        from airflow_provider_distjob import runtime
+        FOLDER = runtime.checkpoint_dir()
+        MODEL = FOLDER / "model.pt"
+        RANK = int(os.environ.get("RANK", 0))
+        def job():
+            return MODEL, RANK
+    """
+    shipped = ship(source).source
+    for line in ["FOLDER = runtime.checkpoint_dir()", 'MODEL = FOLDER / "model.pt"', "RANK = int(os.environ"]:
+        assert f"\n{line}" in shipped
 
 
 def test_lines_keep_their_numbers(ship):

@@ -12,8 +12,8 @@ from airflow_provider_distjob.backends.base import LogChunk, PassingError
 from airflow_provider_distjob.lifecycle import watch
 from airflow_provider_distjob.lifecycle.journal import Journal
 from airflow_provider_distjob.lifecycle.progress import MAX_METRICS, MAX_POINTS, MAX_TIMELINE, Progress
-from airflow_provider_distjob.lifecycle.secrets import Redactor
 from airflow_provider_distjob.lifecycle.verdict import Assignment
+from airflow_provider_distjob.runtime.redaction import Redactor
 from airflow_provider_distjob.spec import JobRef, JobState, JobStatus, ReplicaStatus
 from airflow_provider_distjob.spec.job import Limits
 
@@ -56,7 +56,7 @@ class Scripted:
         yield LogChunk([], cursor)
         await self.ended.wait()
 
-    async def cancel(self, ref, reason, limit=None):
+    async def cancel(self, ref, reason, ending=None, limit=None):
         self.cancels.append(limit)
 
 

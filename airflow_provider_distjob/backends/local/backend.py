@@ -42,6 +42,7 @@ def create(conn_id: str | None, extras: Mapping[str, Any]) -> LocalBackend:
 
 class LocalBackend(Backend):
     name = "local"
+    enforces = frozenset({"queue_timeout", "startup_timeout", "run_timeout", "execution_timeout"})
 
     def __init__(self, root: Path, python: str, retention: float) -> None:
         self._root = root
@@ -84,9 +85,11 @@ class LocalBackend(Backend):
     async def tail(self, ref: JobRef, replica: str) -> list[bytes]:
         return await _off_loop(_read_tail, _folder(ref).log(replica))
 
-    async def cancel(self, ref: JobRef, reason: str, limit: str | None = None) -> None:
+    async def cancel(
+        self, ref: JobRef, reason: str, ending: JobState = JobState.CANCELLED, limit: str | None = None
+    ) -> None:
         if not (await self.status(ref)).state.is_finished:
-            await _off_loop(_request_stop, _folder(ref), reason, limit)
+            await _off_loop(_request_stop, _folder(ref), {"ending": ending.value, "reason": reason, "limit": limit})
 
     async def find(self, name: str) -> list[JobRef]:
         return await _off_loop(_find, Home(self._root), name)
@@ -104,6 +107,8 @@ class LocalBackend(Backend):
 async def _off_loop(action: Callable[..., _T], *args: Any) -> _T:
     try:
         return await asyncio.to_thread(action, *args)
+    except PermissionError as error:
+        raise OutOfReachError(f"This account may not use the job's files: {error}") from None
     except OSError as error:
         raise BackendError(f"The job's files on this machine cannot be used: {error}") from None
 
@@ -174,9 +179,9 @@ def _read_tail(path: Path) -> list[bytes]:
         return []
 
 
-def _request_stop(folder: JobFolder, reason: str, limit: str | None) -> None:
+def _request_stop(folder: JobFolder, request: dict[str, Any]) -> None:
     if not folder.stop_request.exists():
-        write_json(folder.stop_request, {"reason": reason, "limit": limit})
+        write_json(folder.stop_request, request)
 
 
 def _find(home: Home, name: str) -> list[JobRef]:

@@ -19,7 +19,6 @@ from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.runtime import environment
 from airflow_provider_distjob.runtime.job_folder import JobFolder, try_lock, write_json
 from airflow_provider_distjob.runtime.supervisor import Settings, own_command
-from airflow_provider_distjob.spec.fields import amount
 from airflow_provider_distjob.spec.job import JobSpec
 
 _PATIENCE_SECONDS = 30
@@ -98,10 +97,11 @@ def _environment(folder: JobFolder, submission: Submission, python: str, checkpo
     spec = submission.spec
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
     env = {
-        "OMP_NUM_THREADS": str(_threads(spec)),
+        "OMP_NUM_THREADS": str(
+            max(1, (os.cpu_count() or 1) // sum(role.replicas * role.processes for role in spec.roles))
+        ),
         **inherited,
         **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"], _LOOPBACK_INTERFACE),
-        **({"OMP_NUM_THREADS": str(_threads(spec))} if spec.options.cpu else {}),
         # So that `python` and `torchrun` in a command are the job's own.
         "PATH": os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", os.defpath)]),
         **submission.env(checkpoint_dir),
@@ -110,13 +110,6 @@ def _environment(folder: JobFolder, submission: Submission, python: str, checkpo
     }
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder.library), env.get("PYTHONPATH")]))
     return env
-
-
-def _threads(spec: JobSpec) -> int:
-    """Left alone, every rank would start a thread for each core."""
-    if spec.options.cpu:
-        return max(1, int(amount(spec.options.cpu)) // max(role.processes for role in spec.roles))
-    return max(1, (os.cpu_count() or 1) // sum(role.replicas * role.processes for role in spec.roles))
 
 
 def _start_supervisor(folder: JobFolder, lock: int, env: dict[str, str], working_folder: Path) -> None:

@@ -6,6 +6,7 @@ import ast
 import builtins
 import contextlib
 import datetime
+import functools
 import importlib.util
 import inspect
 import math
@@ -14,7 +15,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from airflow_provider_distjob.builders.shipping import syntax
+from airflow_provider_distjob.builders.shipping import dependence, syntax
 from airflow_provider_distjob.builders.shipping.modules import ModuleRules, is_airflows
 from airflow_provider_distjob.exceptions import InvalidJobError
 
@@ -51,6 +52,7 @@ class _Cutter:
         bodies = [tree.body, *(scope.body for scope in self._enclosing)]
         self._scopes = [list(syntax.statements(body, self._definition)) for body in bodies]
         self._closure = dict(_closure_of(function))
+        self._pin_defaults(syntax.loop_variables(tree, self._definition))
         self._scope_of: dict[str, int] = {}
         self._constants: dict[str, str] = {}
         self._pieces: dict[tuple[int, int, str], list[str]] = {}
@@ -87,11 +89,13 @@ class _Cutter:
         if statement is not self._definition:
             # Dataclasses and TorchScript read annotations, so what they name travels if it can.
             for other in sorted(syntax.annotation_names(statement) - used):
-                self._provide_if_possible(other, depth)
+                self._if_possible(functools.partial(self._provide, other, depth))
 
     def _provide(self, name: str, depth: int) -> None:
         while depth and not self._is_local(name, depth):
             depth -= 1
+        if name == "__name__":  # The shipped module has its own, by which its classes are found and pickled.
+            return
         if name in self._scope_of:
             if self._scope_of[name] != depth:
                 raise self._refusal(f"it uses two different things that are both named {name}. Rename one")
@@ -103,26 +107,54 @@ class _Cutter:
         imported = any(isinstance(statement, syntax.Import) for statement in binders)
 
         if not imported and (literal := _literal(value)) is not None:
-            self._constants[name] = f"{name} = {literal}"
+            statements = [statement for scope in self._scopes[: depth + 1] for statement in scope]
+            in_job = dependence.reads_the_machine(name, statements, {**self._function.__globals__, **self._closure})
+            if not (binders and in_job and self._if_possible(lambda: self._take_all(binders, depth, name))):
+                self._constants[name] = f"{name} = {literal}"
         elif not imported and is_airflows(type(value).__module__):
             raise self._refusal(
                 f"it uses {name}, which is Airflow's {type(value).__name__}. Pass its value as an argument"
             )
         elif binders:
-            changes = [] if imported else [s for s in self._scopes[depth] if syntax.changed_name(s) == name]
-            for statement in binders + changes:
-                self._take(statement, depth, name)
+            self._take_all(binders, depth, name)
         elif depth or value is not _UNKNOWN:
             self._take(self._star_import_of(name, value), 0, name)
         elif not hasattr(builtins, name):
             raise self._refusal(f"it uses {name}, which is not defined. Import or define it")
 
-    def _provide_if_possible(self, name: str, depth: int) -> None:
+    def _take_all(self, binders: list[ast.stmt], depth: int, name: str) -> None:
+        imported = any(isinstance(statement, syntax.Import) for statement in binders)
+        changers = [] if imported else dependence.changers(name, self._scopes[depth])
+        # What builds the DAG may well touch the same objects.
+        dag_builders = {scope.name for scope in self._enclosing}
+        for statement in binders:
+            self._take(statement, depth, name)
+        for statement in changers:
+            if not any(getattr(node, "id", getattr(node, "name", "")) in dag_builders for node in ast.walk(statement)):
+                self._take(statement, depth, name)
+
+    def _if_possible(self, step: Callable[[], None]) -> bool:
         before = dict(self._scope_of), dict(self._constants), dict(self._pieces)
         try:
-            self._provide(name, depth)
+            step()
         except InvalidJobError:
             self._scope_of, self._constants, self._pieces = before
+            return False
+        return True
+
+    def _pin_defaults(self, loop_variables: set[str]) -> None:
+        """In ``for rate in rates: def train(rate=rate)``, each function keeps the value of its own turn."""
+        arguments, function = self._definition.args, self._function
+        keyword_defaults = [default for default in arguments.kw_defaults if default]
+        values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        for node, value in reversed(list(zip([*arguments.defaults, *keyword_defaults], values, strict=False))):
+            if any(isinstance(one, ast.Name) and one.id in loop_variables for one in ast.walk(node)):
+                literal = _literal(value)
+                if literal is None or node.lineno != node.end_lineno:
+                    raise self._refusal(f"its default {ast.unparse(node)} changes in a loop. Pass it as an argument")
+                line = self._lines[node.lineno - 1].encode()
+                pinned = line[: node.col_offset] + literal.encode() + line[node.end_col_offset :]
+                self._lines[node.lineno - 1] = pinned.decode()
 
     def _is_local(self, name: str, depth: int) -> bool:
         scope = self._enclosing[depth - 1]

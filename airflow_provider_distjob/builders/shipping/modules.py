@@ -26,7 +26,9 @@ class ModuleRules:
     def objection(self, module: str) -> str | None:
         """Why the job could not import this, if it is known that it could not."""
         if is_airflows(module):
-            return f"{module} belongs to Airflow's side, and the job has no Airflow. Pass the value as an argument"
+            return (
+                f"{module} belongs to Airflow's side, which the job lacks. Use it in another task, and pass the value"
+            )
         top = module.partition(".")[0]
         if top == _PACKAGE or (self._code and _holds(self._code, top)):
             return None

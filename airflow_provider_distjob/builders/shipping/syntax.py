@@ -55,17 +55,6 @@ def bound_names(node: ast.AST) -> set[str]:
     return set().union(*map(bound_names, ast.iter_child_nodes(node)))
 
 
-def changed_name(statement: ast.stmt) -> str | None:
-    """The object that a statement such as ``x.add(1)`` or ``x["a"] = 1`` changes."""
-    if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call):
-        target = statement.value.func
-    elif isinstance(statement, ast.Assign):
-        target = statement.targets[0]
-    else:
-        return None
-    return None if isinstance(target, ast.Name) else root_name(target)
-
-
 def root_name(node: ast.expr) -> str | None:
     """``a``, for ``a.b(c)[d]``."""
     while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
@@ -106,3 +95,9 @@ def source_lines(lines: Sequence[str], statement: ast.stmt) -> list[str]:
         line if number in inside_strings else line[: statement.col_offset].lstrip() + line[statement.col_offset :]
         for number, line in enumerate(lines[start - 1 : end], start)
     ]
+
+
+def loop_variables(tree: ast.AST, target: ast.stmt) -> set[str]:
+    """The variables of the loops that ``target`` is inside."""
+    loops = [node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)]
+    return {name for loop in loops if any(node is target for node in ast.walk(loop)) for name in bound_names(loop)}

@@ -1,0 +1,84 @@
+"""Why a job is not running yet, in Kubernetes' own words, and whether it ever can."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from airflow_provider_distjob.backends.kubernetes.views import EventView, JobView, PodView
+
+_PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff")
+_NEVER_PULLS = re.compile(
+    r"not found|manifest unknown|does not exist|access denied|unauthorized|forbidden"
+    r"|no such host|no match for platform",
+    re.IGNORECASE,
+)
+_REGISTRY_IS_BUSY = re.compile(r"\b(429|50[0-4]) [A-Z]|too ?many ?requests|rate limit", re.IGNORECASE)
+_NEVER_CREATES = re.compile(
+    r"violates PodSecurity|must specify|is invalid|no PriorityClass|(maximum|minimum) \S+ usage per"
+    r"|serviceaccount \"(?!default\").*\" not found|RuntimeClass \S+ not found"
+)
+
+
+class Warnings(Protocol):
+    @property
+    def may_read_events(self) -> bool: ...
+
+    def warnings(self, uid: str) -> list[EventView]: ...
+
+
+class Wait(NamedTuple):
+    reason: str
+    hopeless: bool = False
+
+
+def explain(jobs: Sequence[JobView], pods: Sequence[PodView], source: Warnings | None) -> Wait:
+    """``pods`` are the job's current ones."""
+    for job in jobs:
+        if job.suspended:
+            return Wait(f"it is suspended in the queue {job.queue}" if job.queue else "it has been suspended")
+    waits = [_of_missing_pods(job, pods, source) for job in jobs]
+    waits += [_of_pod(pod, source) for pod in pods if pod.started_at is None and not pod.has_ended]
+    telling = [wait for wait in waits if wait]
+    if telling:
+        return max(telling, key=lambda wait: wait.hopeless)
+    blind = source is not None and not source.may_read_events
+    return Wait("the reason may be in events, which this connection may not list and watch" if blind else "")
+
+
+def _of_missing_pods(job: JobView, pods: Sequence[PodView], source: Warnings | None) -> Wait | None:
+    present = {pod.replica for pod in pods if pod.replica.rpartition("-")[0] == job.role}
+    count = len(present | {f"{job.role}-{index}" for index in job.completed_indexes})
+    if count >= job.replicas or source is None:
+        return None
+    for event in source.warnings(job.uid):
+        if event.reason == "FailedCreate":
+            # Each attempt names another pod, which is not news.
+            cause = re.sub(r'^.*?Error creating: (pods? "[^"]*" is forbidden: )?', "", event.message, flags=re.I)
+            return Wait(f"{count} of {job.replicas} {job.role} pods exist: {cause}", bool(_NEVER_CREATES.search(cause)))
+    return None
+
+
+def _of_pod(pod: PodView, source: Warnings | None) -> Wait | None:
+    if pod.node is None:
+        return Wait(f"{pod.replica} cannot be scheduled: {pod.unschedulable}") if pod.unschedulable else None
+    # The job's own Secret is created a moment after its pods.
+    passing = re.compile(rf'secret "{pod.submission}" not found|failed to sync \w+ cache')
+    events = [event for event in (source.warnings(pod.uid) if source else ()) if not passing.search(event.message)]
+    reason, message, _ = pod.waiting or ("", "", 0)
+    if reason in _PULL_FAILURES:
+        # While it backs off, some versions keep the cause only in an event.
+        causes = [message, *(event.message for event in events if event.message.startswith("Failed to pull"))]
+        cause = next((text for text in causes if not re.fullmatch(r'Back-off pulling image "[^"]*"', text)), message)
+        cause = re.sub(r'^Back-off pulling image "[^"]*": (ErrImagePull: )?', "", cause)
+        hopeless = bool(_NEVER_PULLS.search(cause)) and not _REGISTRY_IS_BUSY.search(cause)
+        return Wait(f"the image {pod.image} cannot be pulled: {cause}", hopeless)
+    if reason in ("InvalidImageName", "ErrImageNeverPull"):
+        return Wait(f"the image {pod.image} cannot be used: {message}", hopeless=True)
+    if message and not passing.search(message):
+        return Wait(f"{pod.replica} cannot start: {message}", hopeless=reason == "CreateContainerConfigError")
+    for event in events:
+        if event.reason != "FailedScheduling":
+            return Wait(f"{pod.replica} cannot start yet: {event.message}")
+    return None

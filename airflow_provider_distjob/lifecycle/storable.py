@@ -1,0 +1,22 @@
+"""Makes what a job sent safe to hand to Airflow, whose channel and database take less than JSON allows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+
+def storable(value: Any, huge_number: Callable[[int], Any] = str) -> Any:
+    """An integer beyond 64 bits in a trigger's event would stop the whole triggerer."""
+    if isinstance(value, dict):
+        return {storable(key): storable(item, huge_number) for key, item in value.items()}
+    if isinstance(value, list):
+        return [storable(item, huge_number) for item in value]
+    if isinstance(value, str):
+        return _UNSTORABLE.sub("\ufffd", value)
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        return huge_number(value) if abs(value) < 10**300 else str(value)
+    return value

@@ -1,0 +1,176 @@
+"""A real Kubernetes cluster, on which each test gets a namespace and only the Role that the manual gives."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.live_airflow import free_port
+from tests.support.sites import Site, cannot_run, use
+from tests.support.waiting import eventually
+
+KUBELAB = str(Path(__file__).with_name("kubelab"))
+MANUAL = Path(__file__).parents[2] / "docs/kubernetes.md"
+
+
+@dataclass
+class Cluster:
+    env: dict
+    image: str
+    shared_folder: str
+    """A folder of its node that anyone may write."""
+    is_kubelab: bool
+
+    def kubectl(self, *words, given=None):
+        content = None if given is None else json.dumps(given)
+        done = subprocess.run(["kubectl", *words], input=content, env=self.env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def restart_api_server(self):
+        if not self.is_kubelab:
+            cannot_run("only the tests' own cluster can have its API server restarted")
+        subprocess.run([KUBELAB, "restart-api"], env=self.env, check=True)
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    if kubeconfig := os.environ.get("DISTJOB_TEST_KUBECONFIG"):
+        yield Cluster({**os.environ, "KUBECONFIG": kubeconfig}, os.environ["DISTJOB_TEST_IMAGE"], "/tmp", False)
+        return
+    if sys.platform != "linux" or os.geteuid() or not shutil.which("micromamba"):
+        cannot_run("a cluster needs Linux, root and micromamba; or set DISTJOB_TEST_KUBECONFIG and DISTJOB_TEST_IMAGE")
+    # Short, since it holds Unix sockets.
+    folder = Path(tempfile.mkdtemp(prefix="kubelab-", dir="/tmp"))
+    (folder / "shared").mkdir()
+    (folder / "shared").chmod(0o777)
+    programs = os.environ.get("KUBELAB_HOME", os.path.expanduser("~/.cache/kubelab"))
+    env = {
+        **os.environ,
+        "KUBELAB_HOME": programs,
+        "KUBELAB_STATE": str(folder / "state"),
+        "KUBELAB_PORT": str(free_port()),
+        "KUBECONFIG": str(folder / "state/kubeconfig"),
+        "PATH": f"{os.environ['PATH']}:{programs}/conda/bin",
+    }
+    try:
+        subprocess.run([KUBELAB, "up", sys.prefix, sys.base_prefix], env=env, check=True)
+        yield Cluster(env, "kubelab.local/host:1", str(folder / "shared"), True)
+    finally:
+        subprocess.run([KUBELAB, "down"], env=env, check=True)
+        shutil.rmtree(folder)
+
+
+def documented_role():
+    blocks = re.findall(r"```yaml\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    return next(yaml.safe_load(block) for block in blocks if "kind: Role\n" in block)
+
+
+class KubernetesSite(Site):
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.namespace = name = f"test-{os.urandom(4).hex()}"
+        self.conn_id = name.replace("-", "_")
+        self.checkpoint_root = f"/mnt/shared/{name}"
+        self.job = {"image": cluster.image, "datas": {"shared": "/mnt/shared"}}
+        role = documented_role()
+        volume = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+        claim = {"namespace": name, "name": "shared"}
+        self.apply(
+            item("v1", "Namespace", name),
+            item("v1", "ServiceAccount", "airflow"),
+            role,
+            item(
+                "rbac.authorization.k8s.io/v1",
+                "RoleBinding",
+                "airflow",
+                roleRef={"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": role["metadata"]["name"]},
+                subjects=[{"kind": "ServiceAccount", "name": "airflow", "namespace": name}],
+            ),
+            item(
+                "v1",
+                "PersistentVolume",
+                name,
+                spec={
+                    **volume,
+                    "capacity": {"storage": "1Gi"},
+                    "hostPath": {"path": cluster.shared_folder},
+                    "claimRef": claim,
+                },
+            ),
+            item(
+                "v1",
+                "PersistentVolumeClaim",
+                "shared",
+                spec={**volume, "volumeName": name, "resources": {"requests": {"storage": "1Gi"}}},
+            ),
+        )
+        self.token = self.kubectl("create", "token", "airflow").strip()
+        self.server = json.loads(self.kubectl("config", "view", "--flatten", "--minify", "-o", "json"))["clusters"][0][
+            "cluster"
+        ]
+        self.connection = self.connection_to(self.server, {"token": self.token})
+        eventually(lambda: self.get("pvc")[0]["status"]["phase"] == "Bound", "the volume is bound")
+
+    def connection_to(self, server, user):
+        kubeconfig = {
+            "current-context": "test",
+            "clusters": [{"name": "test", "cluster": server}],
+            "users": [{"name": "test", "user": user}],
+            "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        }
+        return {
+            "conn_type": "kubernetes",
+            "extra": {"kube_config": json.dumps(kubeconfig), "namespace": self.namespace},
+        }
+
+    def kubectl(self, *words, given=None):
+        return self.cluster.kubectl("--namespace", self.namespace, *words, given=given)
+
+    def apply(self, *items):
+        self.kubectl("apply", "-f", "-", given={"apiVersion": "v1", "kind": "List", "items": items})
+
+    def get(self, kinds, *words):
+        return json.loads(self.kubectl("get", kinds, "-o", "json", *words))["items"]
+
+    def pods(self, name):
+        return sorted(self.get("pods", "-l", f"distjob/job={name}"), key=lambda pod: pod["metadata"]["name"])
+
+    def everything(self):
+        return self.get("jobs,pods,services,secrets", "-l", "distjob/job")
+
+    def live_jobs(self):
+        pods = self.get("pods", "-l", "distjob/job")
+        return {
+            pod["metadata"]["labels"]["distjob/job"] for pod in pods if pod["status"]["phase"] in ("Pending", "Running")
+        }
+
+    def has_started(self, name):
+        return {pod["status"]["phase"] for pod in self.pods(name)} == {"Running"}
+
+    def stop_from_outside(self, name):
+        self.kubectl("delete", "pod", self.pods(name)[0]["metadata"]["name"], "--wait=false")
+
+    def delete_from_outside(self, name):
+        self.kubectl("delete", "jobs", "-l", f"distjob/job={name}", "--wait=false")
+
+    def clear_away(self):
+        self.kubectl("delete", "jobs,pods", "--all", "--wait=false", "--grace-period=1")
+        self.kubectl("delete", f"namespace/{self.namespace}", f"pv/{self.namespace}", "--wait=false")
+
+
+def item(api_version, kind, name, **content):
+    return {"apiVersion": api_version, "kind": kind, "metadata": {"name": name}, **content}
+
+
+@pytest.fixture
+def kubernetes_site(cluster, monkeypatch):
+    yield from use(KubernetesSite(cluster), monkeypatch)
