@@ -22,7 +22,7 @@ demo: setup
 	dags_examples/demo.sh
 
 test: setup
-	$(VENV)/bin/pytest --numprocesses 3 --dist loadgroup
+	$(VENV)/bin/pytest --numprocesses 4 --dist loadgroup
 
 test-quick: setup
 	$(VENV)/bin/pytest tests/unit

@@ -26,10 +26,10 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Most tests wait more than they compute, so three lanes run side by side, each with its own Airflow."""
+    """Most tests wait more than they compute, so four lanes run side by side, each with its own Airflow."""
     for item in items:
         folder, on_cluster = item.path.parent.name, "kubernetes" in item.name
-        lane = "faults" if folder in ("kubernetes", "live") else "cluster" if on_cluster else "local"
+        lane = folder if folder in ("kubernetes", "live") else "cluster" if on_cluster else "local"
         item.add_marker(pytest.mark.xdist_group(lane))
 
 

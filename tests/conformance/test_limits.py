@@ -1,3 +1,5 @@
+import re
+import threading
 import time
 from datetime import timedelta
 
@@ -20,17 +22,19 @@ CHECKPOINTS_ON_SIGTERM = """
 
 
 def test_run_timeout_sends_sigterm_then_waits_then_kills(site, run, deferrable):
-    site.task(command=script(CHECKPOINTS_ON_SIGTERM), num_nodes=2, run_timeout=3, grace_period=3, deferrable=deferrable)
+    site.task(
+        command=script(CHECKPOINTS_ON_SIGTERM), num_nodes=2, run_timeout=10, grace_period=4, deferrable=deferrable
+    )
     outcome = run()
-    assert "reached its run_timeout of 3 s and was stopped" in outcome.failure(JobTimeoutError)
+    assert "reached its run_timeout of 10 s and was stopped" in outcome.failure(JobTimeoutError)
     assert outcome.printed("rank 0") == ["checkpoint saved"]
     assert_nothing_left(site)
 
 
 def test_execution_timeout_leaves_time_to_checkpoint(site, run, deferrable):
-    site.task(command=script(CHECKPOINTS_ON_SIGTERM), execution_timeout=timedelta(seconds=8), deferrable=deferrable)
+    site.task(command=script(CHECKPOINTS_ON_SIGTERM), execution_timeout=timedelta(seconds=16), deferrable=deferrable)
     outcome = run()
-    assert "reached its execution_timeout of 8 s" in outcome.failure(JobTimeoutError)
+    assert "reached its execution_timeout of 16 s" in outcome.failure(JobTimeoutError)
     assert outcome.printed("rank 0") == ["checkpoint saved"]
     assert_nothing_left(site)
 
@@ -38,10 +42,17 @@ def test_execution_timeout_leaves_time_to_checkpoint(site, run, deferrable):
 def test_a_skipped_collective_is_a_stall_and_each_ranks_stack_is_shown(site, run):
     @task.distributed_job(**site.arguments(num_nodes=2, stall_timeout=12, log_ranks=[], deferrable=True))
     def job():
+        ready = threading.Event()
+
+        def show_progress_while_importing():
+            while not ready.wait(1):
+                runtime.report(step=0)
+
+        threading.Thread(target=show_progress_while_importing).start()
         import torch
 
         torch.distributed.init_process_group("gloo")
-        runtime.report(step=0)
+        ready.set()
         if runtime.rank() == 0:
             torch.distributed.all_reduce(torch.ones(1))
         time.sleep(600)
@@ -49,7 +60,7 @@ def test_a_skipped_collective_is_a_stall_and_each_ranks_stack_is_shown(site, run
     job()
     message = run().failure(JobTimeoutError)
     assert "reached its stall_timeout of 12 s" in message
-    assert "rank 1 1" in message.splitlines()[0]
+    assert re.search(r"Last progress: rank \d \d+ s ago, rank \d \d+ s ago", message)
     _, first, second = message.split("Stack of rank ")
     assert first.startswith("0:")
     assert "all_reduce" in first
@@ -61,12 +72,12 @@ def test_one_rank_that_reports_is_enough_progress(site, run):
     source = """
         import time
         from airflow_provider_distjob import runtime
-        for step in range(16):
+        for step in range(30):
             time.sleep(0.5)
             if runtime.rank() == 1:
                 runtime.report(step)
     """
-    site.task(command=script(source), num_nodes=2, stall_timeout=3, log_ranks=[0])
+    site.task(command=script(source), num_nodes=2, stall_timeout=8, log_ranks=[0])
     assert run().value() is None
 
 

@@ -45,7 +45,7 @@ def test_a_progress_bar_is_thinned_and_its_last_state_kept(site, run):
 
 
 def test_log_ranks_narrows_the_log_but_not_the_failure(site, run):
-    command = 'echo "said by $RANK"; if [ "$RANK" = 1 ]; then sleep 1; echo "disk is on fire"; exit 7; fi; sleep 600'
+    command = 'echo "said by $RANK"; if [ "$RANK" = 1 ]; then sleep 5; echo "disk is on fire"; exit 7; fi; sleep 600'
     site.task("narrowed", command=command, num_nodes=2, log_ranks=[0])
     site.task("silent", command=command, num_nodes=2, log_ranks=[])
     outcome = run()

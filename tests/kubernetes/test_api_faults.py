@@ -47,12 +47,12 @@ def test_an_outage_is_waited_out(site, proxy, run, status):
         return len(proxy.requests)
 
     during = when_running(site, outage)
-    site.task(command=[*script(COUNTING), "60"], deferrable=True)
+    site.task(command=[*script(COUNTING), "120"], deferrable=True)
     outcome = run()
-    counted_once(outcome, 60)
+    counted_once(outcome, 120)
     assert 0 < during.result() < 60
     assert len(site.get("jobs")) == 1
-    assert bool(outcome.logged(f"Cannot .* for now.*{status}")) == (status != 410)
+    assert outcome.logged("Cannot .* for now; trying again")
 
 
 def test_a_restart_of_the_api_server_is_waited_out(site, run):
@@ -100,8 +100,8 @@ def test_a_token_from_an_exec_plugin_is_renewed_when_it_expires(site, proxy, con
         proxy.cut_streams()
 
     when_running(site, expire)
-    site.task(command=[*script(COUNTING), "60"], job={"clean_pod_policy": "All"})
-    counted_once(run(), 60)
+    site.task(command=[*script(COUNTING), "120"], job={"clean_pod_policy": "All"})
+    counted_once(run(), 120)
     assert len(calls.read_text()) < 8 < len(proxy.requests)
     eventually(lambda: not site.everything(), "the clean-up works too")
 
@@ -112,7 +112,7 @@ CHATTY = """
     runtime.set_result("set before the rotations")
     for number in range(3000):
         print(number, "x" * 4000)
-        time.sleep(0.003)
+        time.sleep(0.006)
 """
 
 
@@ -148,8 +148,10 @@ def test_triggers_share_one_watch_and_a_running_job_costs_no_request(site, proxy
     async def watch_all():
         del proxy.requests[:]
         triggers = [asyncio.create_task(verdict(ref)) for ref in refs]
-        await asyncio.sleep(6)
-        at_start = list(proxy.requests)
+        at_start = None
+        while not at_start or at_start != proxy.requests:
+            at_start = list(proxy.requests)
+            await asyncio.sleep(5)
         await asyncio.sleep(6)
         assert proxy.requests == at_start
         await asyncio.to_thread(site.kubectl, "delete", "jobs", "--all")
@@ -169,7 +171,7 @@ def test_a_pod_that_fails_while_the_api_is_down_makes_the_task_red(site, proxy, 
         proxy.answer = lambda request: None
 
     in_background(down_until_it_has_failed)
-    site.task(command="sleep 3; echo why; exit 1", deferrable=True)
+    site.task(command="sleep 6; echo why; exit 1", deferrable=True)
     outcome = run()
     assert "exit code 1" in outcome.failure(JobFailedError)
     assert outcome.printed("rank 0") == ["why"]

@@ -17,6 +17,7 @@ RESUMES = """
         saved.write_text(os.environ["DISTJOB_JOB_ID"])
         sys.exit(0)
     signal.signal(signal.SIGTERM, save)
+    print("ready")
     time.sleep(600)
 """
 
@@ -29,7 +30,9 @@ def evict(site, name):
 
 def test_an_eviction_lets_every_rank_checkpoint_and_costs_no_retry(site, run, deferrable):
     site.task(command=script(RESUMES), num_nodes=2, deferrable=deferrable)
-    when_running(site, lambda name: evict(site, name))
+    when_running(
+        site, lambda name: eventually(lambda: site.all_have_printed(name, "ready"), "ready") and evict(site, name)
+    )
     outcome = run()
     first, second = outcome.value()
     assert second == f"{first}-r1"

@@ -18,7 +18,9 @@ REGISTRY = """
         def do_GET(self):
             self.send_error(429 if "busy" in self.path else 404)
         do_HEAD = do_GET
-    http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Registry).serve_forever()
+    server = http.server.HTTPServer(("127.0.0.1", int(sys.argv[1])), Registry)
+    print("listening", flush=True)
+    server.serve_forever()
 """
 
 
@@ -27,10 +29,10 @@ def assert_removed(site):
 
 
 def test_a_job_too_large_for_the_cluster_gives_the_schedulers_reason_and_is_removed(site, run):
-    site.task(command="true", cpu=1000, queue_timeout=4, deferrable=True)
+    site.task(command="true", cpu=1000, queue_timeout=8, deferrable=True)
     outcome = run()
     assert outcome.logged("is queued: worker-0 cannot be scheduled: 0/. nodes are available.*Insufficient cpu")
-    assert "reached its queue_timeout of 4 s and was stopped: worker-0 cannot be" in outcome.failure(JobTimeoutError)
+    assert "reached its queue_timeout of 8 s and was stopped: worker-0 cannot be" in outcome.failure(JobTimeoutError)
     assert_removed(site)
 
 
@@ -40,15 +42,15 @@ def test_a_quota_is_named_with_the_pods_present_and_the_wait_is_not_run_time(sit
 
     def lift_the_quota():
         eventually(site.live_jobs, "the first pod exists")
-        time.sleep(5)
+        time.sleep(11)
         site.kubectl("delete", "quota", "small")
 
     in_background(lift_the_quota)
-    site.task(command="echo ran", num_nodes=2, run_timeout=5)
+    site.task(command="echo ran", num_nodes=2, run_timeout=10)
     outcome = run()
     assert len(outcome.logged("is queued: 1 of 2 worker pods exist: exceeded quota: small")) == 1
     assert outcome.value() is None
-    assert outcome.xcom("job_summary")["queue_seconds"] >= 5
+    assert outcome.xcom("job_summary")["queue_seconds"] >= 10
 
 
 def test_a_misspelt_image_fails_fast_and_a_busy_registry_is_waited_for(site, run):
@@ -56,9 +58,9 @@ def test_a_misspelt_image_fails_fast_and_a_busy_registry_is_waited_for(site, run
     server = {"name": "registry", "image": site.cluster.image, "command": [*script(REGISTRY), str(port)]}
     site.apply(item("v1", "Pod", "registry", spec={"hostNetwork": True, "containers": [server]}))
     site.kubectl("wait", "--for=condition=Ready", "pod/registry")
-    time.sleep(1)
+    eventually(lambda: "listening" in site.kubectl("logs", "registry"), "the registry listens")
     misspelt = site.task("misspelt", command="true", image=f"127.0.0.1:{port}/trianer:1")
-    busy = site.task(command="true", image=f"127.0.0.1:{port}/busy:1", startup_timeout=8, trigger_rule="all_done")
+    busy = site.task(command="true", image=f"127.0.0.1:{port}/busy:1", startup_timeout=15, trigger_rule="all_done")
     misspelt >> busy
     outcome = run()
     assert isinstance(outcome.errors[0], JobFailedError)
@@ -85,7 +87,7 @@ def test_what_can_never_start_fails_at_once(site, run, options, cause):
 
 
 def test_a_failed_mount_is_shown_from_the_pods_events(site, run):
-    site.task(command="true", job={"data_dirs": {"/no/such/folder": "/data"}}, startup_timeout=5)
+    site.task(command="true", job={"data_dirs": {"/no/such/folder": "/data"}}, startup_timeout=10)
     assert "/no/such/folder is not a directory" in run().failure(JobTimeoutError)
 
 
@@ -101,8 +103,8 @@ def test_a_queue_holds_the_job_and_may_take_it_back(site, run):
         time.sleep(2)
         assert not site.live_jobs()
         suspend(False)
-        eventually(lambda: site.has_started(job["metadata"]["labels"]["distjob/job"]), "it runs")
-        time.sleep(3)
+        eventually(lambda: site.all_have_printed(job["metadata"]["labels"]["distjob/job"], "first"), "it runs")
+        time.sleep(1)
         suspend(True)
         eventually(lambda: not site.get("pods"), "its pods go")
         suspend(False)

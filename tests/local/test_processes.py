@@ -88,7 +88,7 @@ def test_ranks_end_with_their_supervisor_although_nobody_looks(local_site):
 
 
 def test_what_a_successful_rank_leaves_running_is_ended(local_site, run):
-    local_site.task(command=[*script(ESCAPING), "0.5"], grace_period=1)
+    local_site.task(command=[*script(ESCAPING), "1"], grace_period=1)
     assert run().value() is None
     assert_nothing_left(local_site)
 
@@ -127,7 +127,7 @@ def test_a_trainer_under_a_shell_checkpoints_with_its_helpers_alive(local_site, 
         signal.signal(signal.SIGTERM, save)
         time.sleep(600)
     """
-    local_site.task(command=f'{trap}python -c "$SOURCE"; true', envs={"SOURCE": script(source)[-1]}, run_timeout=2)
+    local_site.task(command=f'{trap}python -c "$SOURCE"; true', envs={"SOURCE": script(source)[-1]}, run_timeout=5)
     assert run().printed("rank 0")[0] == "loader alive: True"
 
 
@@ -146,7 +146,7 @@ def test_after_a_failure_all_nodes_get_their_grace_period_together(local_site, r
             time.sleep(6)
             sys.exit()
         signal.signal(signal.SIGTERM, save)
-        time.sleep(2 if os.environ["RANK"] == "0" else 600)
+        time.sleep(4 if os.environ["RANK"] == "0" else 600)
         sys.exit(1)
     """
     local_site.task(command=script(source), num_nodes=2, processes_per_node=2, grace_period=10)
@@ -192,7 +192,7 @@ def test_a_job_queues_for_gpus_that_another_holds(local_site, run, monkeypatch):
 
 def test_time_in_the_queue_does_not_count_as_running(local_site, run, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
-    submit(local_site, "sleep 9", gpu_count=1)
+    submit(local_site, "sleep 15", gpu_count=1)
     local_site.task(command="sleep 0.5", gpu_count=1, run_timeout=3, startup_timeout=3, stall_timeout=3)
     outcome = run()
     assert outcome.value() is None

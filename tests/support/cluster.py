@@ -156,6 +156,10 @@ class KubernetesSite(Site):
     def has_started(self, name):
         return {pod["status"]["phase"] for pod in self.pods(name)} == {"Running"}
 
+    def all_have_printed(self, name, text):
+        pods = self.pods(name)
+        return self.has_started(name) and all(text in self.kubectl("logs", pod["metadata"]["name"]) for pod in pods)
+
     def stop_from_outside(self, name):
         self.kubectl("delete", "pod", self.pods(name)[0]["metadata"]["name"], "--wait=false")
 

@@ -35,7 +35,7 @@ wire
 "$@" &
 child=$!
 trap 'stopped=1; kill -TERM $child 2>/dev/null' TERM INT
-until wait $child; code=$?; ! kill -0 $child 2>/dev/null; do :; done
+until wait $child 2>/dev/null; code=$?; ! kill -0 $child 2>/dev/null; do :; done
 [ -z "$stopped" ] && exit $code
 
 # What the command leaves behind gets its grace period too. As process 1, "every process" is this container's.

@@ -142,7 +142,7 @@ def _read_status(ref: JobRef) -> JobStatus:
             "A local job can be followed and stopped only where it runs: keep the task's worker and the triggerer "
             "on one machine, or set conn_id to a cluster."
         )
-    if not saved:
+    if not saved or not folder.exists():
         return JobStatus(state=JobState.MISSING)
     ProcessTree(owner_mark(ref.nonce)).kill()
     reason = (

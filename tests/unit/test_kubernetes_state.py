@@ -1,0 +1,144 @@
+"""States that a one-node cluster cannot be brought into, and the reading of logs."""
+
+import dataclasses
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from airflow_provider_distjob.backends.kubernetes.logs import ROTATED, Place, Reader
+from airflow_provider_distjob.backends.kubernetes.state import status_of
+from airflow_provider_distjob.backends.kubernetes.views import Condition, JobRecord, JobView, PodView
+from airflow_provider_distjob.spec import JobRef
+
+RECORD = JobRecord(ref=JobRef(name="job", backend="kubernetes", nonce="00"), ranks_each=1)
+META = {
+    "uid": "u",
+    "name": "job-worker",
+    "creationTimestamp": "1970-01-01T00:00:01Z",
+    "labels": {"distjob/role": "worker"},
+}
+FAILING = {"FailureTarget": Condition("BackoffLimitExceeded", "", 101)}
+
+
+def job(**changes):
+    meta = {**META, "annotations": {"distjob/record": json.dumps(RECORD.to_dict())}}
+    return dataclasses.replace(JobView.of({"metadata": meta, "spec": {"completions": 2}}), **changes)
+
+
+def pod(index, **changes):
+    view = PodView.of({"metadata": META, "spec": {"containers": [], "nodeName": f"node-{index}"}})
+    running = {"uid": str(index), "replica": f"worker-{index}", "phase": "Running", "scheduled_at": 2, "started_at": 3}
+    return dataclasses.replace(view, **{**running, **changes})
+
+
+def ended(code, at=100, reason="Error", phase=None):
+    return {"exit_code": code, "exit": Condition(reason, "", at), "phase": phase or ("Failed" if code else "Succeeded")}
+
+
+def deleted(at):
+    return {"delete_asked_at": at, "delete_due_at": at + 30}
+
+
+def disrupted(at, reason="EvictionByEvictionAPI"):
+    return {"disruption": Condition(reason, "", at)}
+
+
+CASES = {
+    "no pods yet": (job(), [], 10, "queued", None),
+    "a finished pod was collected": (job(completed="0"), [pod(1)], 10, "running", None),
+    "a disruption that was never carried out": (job(), [pod(0), pod(1, **disrupted(50))], 100, "running", None),
+    "an eviction has begun": (job(), [pod(0), pod(1, **disrupted(99), **deleted(99))], 100, "stopping", "preempted"),
+    "a peer exits before the evicted pod": (
+        job(conditions=FAILING),
+        [pod(0, **ended(1)), pod(1, **disrupted(95), **deleted(95), **ended(143, 105))],
+        110,
+        "preempted",
+        None,
+    ),
+    "an eviction after the failure": (
+        job(conditions=FAILING),
+        [pod(0, **ended(1)), pod(1, **disrupted(103), **deleted(101), **ended(143, 105))],
+        110,
+        "failed",
+        None,
+    ),
+    "a node may only be slow": (
+        job(conditions=FAILING),
+        [pod(0, **ended(1)), pod(1, **deleted(101))],
+        150,
+        "stopping",
+        None,
+    ),
+    "a node is silent": (job(conditions=FAILING), [pod(0, **ended(1)), pod(1, **deleted(101))], 200, "preempted", None),
+    "a node is silent and its peers hang": (
+        job(),
+        [pod(0), pod(1, **disrupted(100, "DeletionByTaintManager"), **deleted(100))],
+        101,
+        "stopping",
+        "preempted",
+    ),
+    "a node shut down": (
+        job(conditions=FAILING),
+        [pod(0, phase="Failed", reason="Terminated")],
+        110,
+        "preempted",
+        None,
+    ),
+    "evicted for its own disk use": (
+        job(conditions=FAILING),
+        [pod(0, **ended(137), reason="Evicted")],
+        110,
+        "failed",
+        None,
+    ),
+    "a sidecar outlives a failure": (job(), [pod(0), pod(1, **ended(1, phase="Running"))], 140, "stopping", "failed"),
+    "a sidecar outlives success": (
+        job(),
+        [pod(index, **ended(0, phase="Running")) for index in (0, 1)],
+        140,
+        "stopping",
+        "succeeded",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_state(case):
+    the_job, pods, now, state, bound_to = CASES[case]
+    status = status_of([the_job], pods, None, now)
+    assert (status.state, status.bound_to) == (state, bound_to)
+
+
+def served(records, since=""):
+    return b"".join(
+        b"2026-01-01T00:00:0%d.5Z %s\n" % (second, text) for second, text in records if f"0{second}" >= since
+    )
+
+
+def read(reader, data, size):
+    return [chunk for start in range(0, len(data), size) for chunk in reader.feed(data[start : start + size])]
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 3), st.sampled_from([b"", b"same", "é漢".encode(), b"a\rb\rc", b"x" * 30_000]))),
+    st.floats(0, 1),
+    st.sampled_from([7, 1000, 16384]),
+)
+def test_a_log_that_is_cut_anywhere_resumes_with_no_byte_lost_or_repeated(records, cut, size):
+    records = sorted(records[:8], key=lambda record: record[0])
+    size = max(size, len(served(records)) // 300)
+    first = read(Reader(Place("pod")), served(records)[: int(cut * len(served(records)))], size)
+    place = Place.parse(first[-1].cursor) if first else Place("pod")
+    second = read(Reader(place), served(records, since=place.time[17:19]), size)
+    shown = b"".join(line for chunk in first + second for line in chunk.lines)
+    expected = b"".join(text + b"\n" for _, text in records)
+    # A long line gains newlines where it is cut.
+    assert shown.replace(b"x\n", b"x").replace(b"\n", b"") == expected.replace(b"\n", b"")
+    assert b"x" in expected or shown == expected
+
+
+def test_a_log_that_no_longer_has_the_last_line_read_is_said_to_have_a_gap():
+    place = Place.parse(read(Reader(Place("pod")), served([(1, b"old")]), 100)[-1].cursor)
+    assert read(Reader(place), served([(2, b"new")]), 100)[0].lines == [ROTATED, b"new\n"]
