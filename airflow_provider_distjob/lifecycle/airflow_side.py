@@ -19,6 +19,7 @@ _TRIGGERER_THREADS = 8
 JOB_REF = "job_ref"
 JOB_SUMMARY = "job_summary"
 JOB_PROGRESS = "job_progress"
+JOB_RESULT = "job_result"
 RETURN_VALUE = "return_value"
 
 STILL_WAITING_STATES = frozenset({"scheduled", "queued", "running", "deferred", "up_for_retry"})

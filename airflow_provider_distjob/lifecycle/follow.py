@@ -56,8 +56,8 @@ async def follow(assignment: Assignment, log: Logger, journal: Journal | None = 
             return Verdict(job=assignment.job, message=str(error), out_of_reach=True)
 
 
-async def fetch_result(verdict: Verdict, log: Logger) -> Any:
-    """What the master of a succeeded job returned."""
+async def fetch_result(verdict: Verdict, log: Logger, task: TaskKey | None = None) -> Any:
+    """What the master of a succeeded job returned. ``task`` has a spare copy, if it saw the result go by."""
     if verdict.result_task:
         return await airflow_side.pull(verdict.result_task, airflow_side.RETURN_VALUE)
     ref = verdict.job
@@ -66,6 +66,9 @@ async def fetch_result(verdict: Verdict, log: Logger) -> Any:
     async with open_backend_of(ref) as backend:
         found = await patiently(lambda: _search(backend, ref, verdict.result_at), log, "read the job's result")
     if found is None and (ref.is_function or any(verdict.result_at.values())):
+        spare = task and await airflow_side.pull(task, airflow_side.JOB_RESULT)
+        if spare and spare["at"] == verdict.result_at:
+            return spare["value"]
         raise JobFailedError(
             f"{ref.submission} finished, but its result is not in its log. "
             "Part of the log was lost, or rank 0 redirected its standard output."

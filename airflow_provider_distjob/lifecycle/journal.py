@@ -9,6 +9,7 @@ from airflow_provider_distjob.lifecycle import airflow_side
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
 from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.progress import Progress
+from airflow_provider_distjob.lifecycle.storable import storable
 from airflow_provider_distjob.lifecycle.verdict import Assignment
 
 SAVE_SECONDS = 10
@@ -61,10 +62,20 @@ class Journal:
             await asyncio.sleep(SAVE_SECONDS)
             await self._save()
 
+    async def _save_result(self, task: TaskKey) -> None:
+        """A cluster may remove an idle node, and its pods' logs, before the task gets a worker again."""
+        progress = self._progress
+        if (message := progress.unsaved_result) is not None:
+            spare = {"version": 1, "at": progress.result_at, "value": storable(message.get("value"))}
+            await airflow_side.push(task, airflow_side.JOB_RESULT, spare)
+            if progress.unsaved_result is message:
+                progress.unsaved_result = None
+
     async def _save(self) -> None:
         if self._task and self._unsaved:
             self._unsaved = False
             try:
+                await self._save_result(self._task)
                 await airflow_side.push(self._task, airflow_side.JOB_PROGRESS, self._progress.to_dict())
             except BaseException as error:
                 self._unsaved = True

@@ -58,9 +58,10 @@ class Output:
             if text or not frame:
                 self._show(replica, rank, text, "bar" if is_redraw(raw) else None)
             if frame and frame.kind in ("result", "returned"):
-                # Only its place is kept: a result can be large, and is read when the job has succeeded.
-                if frame.part == 0 and (frame.kind == "result" or not self._progress.result_at):
-                    self._progress.result_at = {replica.name: self._progress.cursors.get(replica.name)}
+                if frame.kind == "result" or not self._progress.result_at:
+                    if frame.part == 0:
+                        self._progress.result_at = {replica.name: self._progress.cursors.get(replica.name)}
+                    self._progress.unsaved_result = decoder.assemble(frame)
             elif frame and (body := decoder.assemble(frame)):
                 body = storable(body, huge_number=float)
                 if frame.kind == "report":
@@ -112,6 +113,7 @@ class Output:
                 "Part of the log of %s is missing here: it was rotated away, or its disk was full.", replica
             )
         self._progress.marks[replica] = number
+        self._progress.open_ended.add(replica)
 
     def _take_report(self, replica: ReplicaStatus, body: dict[str, Any]) -> None:
         rank, step, metrics = body["rank"], body["step"], body["metrics"]
@@ -135,6 +137,7 @@ class Output:
             ]
         elif kind == "exit":
             self.replicas_heard_ending.add(replica)
+            progress.open_ended.discard(replica)
             if body["stopped"]:
                 return
             if body["code"]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from airflow_provider_distjob.lifecycle.blame import Incident
 from airflow_provider_distjob.spec.base import Stored
@@ -47,8 +47,12 @@ class Progress(Stored):
     """How far each replica's output has been shown."""
     marks: dict[str, int] = {}
     """The last of the numbers that each replica puts in its output."""
+    open_ended: set[str] = set()
+    """The replicas with a long log whose last line has not been seen."""
     result_at: dict[str, str | None] = {}
     """The replica that sent the result, and a cursor just before it."""
+    unsaved_result: dict[str, Any] | None = Field(default=None, exclude=True)
+    """The result's message, which is saved apart because of its size."""
     incidents: list[Incident] = []
     metrics: dict[str, Series] = {}
     timeline: list[tuple[float, str, str]] = []

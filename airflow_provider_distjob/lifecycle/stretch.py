@@ -26,6 +26,8 @@ _ALARM_MARGIN_SECONDS = 120
 class InvalidJobError(exceptions.InvalidJobError, AirflowFailException):
     """The same error, in the form that Airflow does not retry."""
 
+    __module__ = exceptions.__name__
+
 
 class WorkerStoppedError(exceptions.DistJobError):
     """The task's process was told to end."""

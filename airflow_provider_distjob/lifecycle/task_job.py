@@ -91,7 +91,7 @@ class TaskJob:
             if verdict is None and request.defer:
                 return self._assignment(record)
             if verdict and verdict.out_of_reach:
-                self._log.warning("The trigger cannot follow the job, so this worker does. %s", verdict.message)
+                self._log.warning("This worker takes over from the trigger, which says: %s", verdict.message)
             if verdict is None or verdict.out_of_reach:
                 verdict = await follow(self._assignment(record), self._log)
             if verdict.out_of_reach:
@@ -233,7 +233,11 @@ class TaskJob:
             budget = f" That is one more than max_preemptions ({record.ref.max_generation}) allows."
             verdict = verdict.model_copy(update={"message": verdict.message + budget})
         try:
-            result = await fetch_result(verdict, self._log) if verdict.state is JobState.SUCCEEDED else None
+            result = (
+                await fetch_result(verdict, self._log, self._request.task)
+                if verdict.state is JobState.SUCCEEDED
+                else None
+            )
         except JobFailedError as error:
             result, verdict = None, verdict.model_copy(update={"state": JobState.FAILED, "message": str(error)})
         await self._save(record.model_copy(update={"outcome": verdict.state}))

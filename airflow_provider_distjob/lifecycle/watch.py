@@ -54,6 +54,9 @@ class Watch:
                 return Verdict(job=self._ref, message=self._last_seen())
             read_all = self._reads_output and self._has_ended and await self._streams.drain()
             self._output.flush()
+            if read_all and self._progress.open_ended:
+                cut_off = ", ".join(sorted(self._progress.open_ended))
+                self._log.warning("The log of %s breaks off, so its last lines may be missing here.", cut_off)
             return await judge(
                 self._backend,
                 self._ref,

@@ -178,7 +178,8 @@ class DistributedTrainingOperator(KeepsPlainText):
             try:
                 outcome = stretch.run(lambda: job.advance(verdict))
             except BaseException as error:
-                if job.record and job.record.outcome is None:
+                was_refused = isinstance(error, InvalidJobError) and job.record and not job.record.checkpoint_dir
+                if job.record and job.record.outcome is None and not was_refused:
                     stretch.settle(job.record.ref, request.task, error, runs_again=self._runs_again(context, error))
                 raise
         if isinstance(outcome, Done):

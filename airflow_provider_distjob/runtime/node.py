@@ -5,13 +5,17 @@ Usage: ``python -m airflow_provider_distjob.runtime.node PLAN_FILE REPLICA [--su
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
+import fcntl
 import os
 import selectors
 import signal
+import stat
 import subprocess
 import sys
+import termios
 import time
 from pathlib import Path
 from typing import Any
@@ -28,6 +32,7 @@ SETTLE_SECONDS = 1.0
 
 LAST_LINES = 30
 _MARK_BYTES = 64 * 1024
+_BURST_BYTES = 8 * 1024
 _STOPPED = 128 + signal.SIGTERM
 _CANNOT_START = 127
 
@@ -54,6 +59,17 @@ class _Output:
         except OSError:
             # A full disk costs lines, and a skipped number says so later. It does not end the job.
             self._broken, self._marks = True, self._marks + 1
+
+    def linger(self) -> None:
+        """A container runtime drops the output that it has not copied by the time the container ends."""
+        if not stat.S_ISFIFO(os.fstat(1).st_mode):
+            return
+        unread, give_up = array.array("i", [1]), time.monotonic() + 10
+        with contextlib.suppress(OSError):
+            while not fcntl.ioctl(1, termios.FIONREAD, unread) and unread[0] and time.monotonic() < give_up:
+                time.sleep(TICK)
+        # It has buffers of its own beyond this pipe, which only a burst fills.
+        time.sleep(2 if self._marks or self._unmarked > _BURST_BYTES else 0.2)
 
 
 class _Child:
@@ -125,6 +141,7 @@ class Node:
                 break
             self._pump(TICK)
         self._stop()
+        self._output.linger()
         for child in self._failures():
             code = child.exit_code or 1
             return code if code > 0 else 128 - code

@@ -94,13 +94,13 @@ class DistributedJobSensor(KeepsPlainText, BaseSensorOperator):
             if verdict is None or verdict.out_of_reach:
                 assignment = self._assignment(context, settings, stretch)
                 if verdict:
-                    self.log.warning("The trigger cannot follow the job, so this worker does. %s", verdict.message)
+                    self.log.warning("This worker takes over from the trigger, which says: %s", verdict.message)
                 else:
                     stretch.run(lambda: start_journal(TaskKey.of(context["ti"])))
                 if settings.deferrable and not verdict:
                     return self.defer(trigger=JobTrigger(**assignment.to_dict()), method_name="execute_complete")
                 verdict = self._wait(assignment, stretch)
-            return self._conclude(verdict, settings, stretch)
+            return self._conclude(verdict, settings, stretch, TaskKey.of(context["ti"]))
 
     def _assignment(self, context: Context, settings: Settings, stretch: Stretch) -> Assignment:
         if (self.job is None) == (settings.job_task_id is None):
@@ -151,7 +151,7 @@ class DistributedJobSensor(KeepsPlainText, BaseSensorOperator):
             raise AirflowRescheduleException(pendulum.now() + pendulum.duration(seconds=self.poke_interval))
         return verdict
 
-    def _conclude(self, verdict: Verdict, settings: Settings, stretch: Stretch) -> Any:
+    def _conclude(self, verdict: Verdict, settings: Settings, stretch: Stretch, task: TaskKey) -> Any:
         error: Exception
         if verdict.out_of_reach:
             error = BackendError(verdict.message)
@@ -159,7 +159,7 @@ class DistributedJobSensor(KeepsPlainText, BaseSensorOperator):
             error = AirflowSensorTimeout(f"The sensor has timed out. {verdict.message} The job is left as it is.")
         elif verdict.state is JobState.SUCCEEDED:
             self.log.info("%s", verdict.message)
-            return stretch.run(lambda: fetch_result(verdict, self.log))
+            return stretch.run(lambda: fetch_result(verdict, self.log, task))
         elif verdict.state is JobState.RUNNING or (settings.until == "finished" and verdict.job):
             self.log.info("%s", verdict.message)
             return None

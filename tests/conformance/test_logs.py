@@ -10,6 +10,13 @@ def test_a_burst_from_every_rank_arrives_once_and_in_order(site, run, deferrable
         assert outcome.printed(f"rank {rank}") == [f"{rank} {number}" for number in range(1000)]
 
 
+def test_what_is_printed_just_before_the_end_is_not_lost(site, run):
+    site.task(command="seq 1 20000; echo FATAL; exit 1")
+    outcome = run()
+    assert outcome.failure(JobFailedError).endswith("20000\n  FATAL")
+    assert len(outcome.printed("rank 0")) == 20001
+
+
 def test_any_bytes_are_shown(site, run):
     source = r"""
         import os

@@ -74,8 +74,30 @@ def test_a_lost_reply_to_a_create_makes_no_second_job(site, proxy, run, kind):
     assert [one["kind"] for one in site.everything()] == ["Job", "Pod", "Service", "Secret"]
 
 
-def test_a_crash_between_two_creates_is_repaired_by_the_retry(site, run, monkeypatch):
-    crash_once(monkeypatch, KubernetesBackend, "_create", after=True)
+def test_a_conflict_that_is_not_an_existing_object_is_tried_again(site, proxy, run):
+    answers = iter([409])
+    proxy.answer = lambda request: next(answers, None) if request.path.endswith("secrets") else None
+    site.task(command="echo ran", startup_timeout=60)
+    assert run().printed("rank 0") == ["ran"]
+    assert sum("/secrets" in request for request in proxy.requests) == 2
+
+
+def test_a_result_outlives_a_pod_that_is_removed_before_the_task_resumes(site, run):
+    def remove_the_idle_node(context):
+        site.kubectl("delete", "pods", "--all")
+
+    site.task(python_callable=answer, deferrable=True, pre_execute=remove_the_idle_node)
+    assert run().value() == 42
+    assert not site.get("pods")
+
+
+def answer():
+    return 42
+
+
+@pytest.mark.parametrize("creates", [1, 2])
+def test_a_crash_between_two_creates_is_repaired_by_the_retry(site, run, monkeypatch, creates):
+    crash_once(monkeypatch, KubernetesBackend, "_create", call=creates, after=True)
     site.task(command="echo ran", retries=1)
     outcome = run()
     assert outcome.tries["job", -1] == 2

@@ -81,6 +81,34 @@ def test_options_reach_the_pod_and_one_delete_removes_everything(site, dag, run,
     eventually(lambda: not site.everything(), "everything goes")
 
 
+def test_an_init_containers_lines_are_shown_and_its_failure_is_named(site, run, deferrable):
+    def with_init(command):
+        fetch = {"name": "fetch", "image": site.cluster.image, "command": ["sh", "-c", command]}
+        return {"job": {"pod_template": {"spec": {"initContainers": [fetch]}}}, "deferrable": deferrable}
+
+    site.task("good", command="echo trained", **with_init("echo fetched")) >> site.task(
+        command="true", **with_init("echo no such repository; exit 3")
+    )
+    outcome = run()
+    assert outcome.printed("rank 0") == ["(fetch) fetched", "trained", "(fetch) no such repository"]
+    message = outcome.failure(JobFailedError)
+    assert "failed first, in its init container fetch, exit code 3" in message
+    assert message.endswith("no such repository")
+
+
+def test_a_sidecar_that_never_ends_costs_neither_the_verdict_nor_the_result(site, run, monkeypatch):
+    monkeypatch.setattr("airflow_provider_distjob.backends.kubernetes.state.SIDECAR_SECONDS", 1)
+    sidecar = {"name": "proxy", "image": site.cluster.image, "command": ["sleep", "600"]}
+
+    @task.distributed_job(**site.arguments({"pod_template": {"spec": {"containers": [sidecar]}}}, log_ranks=[]))
+    def job():
+        return 42
+
+    job()
+    assert run().value() == 42
+    assert_nothing_left(site)
+
+
 def test_clean_pod_policies(site, run):
     site.task("all", command="true", job={"clean_pod_policy": "All"})
     site.task("none", command="true", job={"clean_pod_policy": "None"})

@@ -38,7 +38,7 @@ def test_an_eviction_lets_every_rank_checkpoint_and_costs_no_retry(site, run, de
     assert second == f"{first}-r1"
     assert outcome.tries["job", -1] == 1
     assert outcome.xcom("job_summary")["preemptions"] == 1
-    assert outcome.logged(r"was preempted: worker-1 lost its node \(EvictionByEvictionAPI\).*again \(1 of 3\)")
+    assert outcome.logged(r"was preempted: worker-1 was evicted \(EvictionByEvictionAPI\).*again \(1 of 3\)")
     # A reference from before the preemption still finds the job.
     before = {**outcome.xcom("job_ref"), "generation": 0}
     assert site.hook.status(before).state is JobState.SUCCEEDED

@@ -178,7 +178,7 @@ def test_a_trigger_that_crashes_does_not_cost_the_job(run, monkeypatch):
     DistributedTrainingOperator(task_id="job", command="sleep 2; echo done", deferrable=True)
     outcome = run()
     assert outcome.value() is None
-    assert outcome.logged("so this worker does. boom")
+    assert outcome.logged("takes over from the trigger, which says: boom")
     assert outcome.printed("rank 0") == ["done"]
 
 

@@ -67,6 +67,11 @@ def test_the_pod_template_is_merged_last(tmp_path):
     assert pod["dnsPolicy"] == "ClusterFirstWithHostNet"
 
 
+def test_asking_for_root_is_enough_to_get_it(tmp_path):
+    pod = pod_of(pod_template={"spec": {"securityContext": {"runAsUser": 0}}}, settings={"code": str(tmp_path)})
+    assert "runAsNonRoot" not in pod["securityContext"]
+
+
 def test_the_cluster_gets_the_nearest_deadline_and_a_ttl():
     spec = spec_of(active_deadline_seconds=100, settings={"limits": Limits(execution_timeout=59.5)})
     job = rendered(spec)[0]["spec"]
@@ -77,11 +82,11 @@ def test_each_role_is_a_job_and_a_secrets_value_is_only_in_the_secret():
     objects = rendered(spec_of(TWO_ROLES, secret_envs={"TOKEN": "variable:a"}))
     assert [(one["kind"], one["metadata"]["name"]) for one in objects] == [
         ("Job", "job-worker"),
-        ("Secret", "job"),
         ("Service", "job"),
         ("Job", "job-ps"),
+        ("Secret", "job"),
     ]
-    assert objects.pop(1)["data"]["env-TOKEN"] == "cGxhbnRlZA=="
+    assert objects.pop()["data"]["env-TOKEN"] == "cGxhbnRlZA=="
     assert not re.search("planted|cGxhbnRlZA", json.dumps(objects))
 
 

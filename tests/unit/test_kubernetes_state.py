@@ -29,7 +29,14 @@ def job(**changes):
 
 def pod(index, **changes):
     view = PodView.of({"metadata": META, "spec": {"containers": [], "nodeName": f"node-{index}"}})
-    running = {"uid": str(index), "replica": f"worker-{index}", "phase": "Running", "scheduled_at": 2, "started_at": 3}
+    running = {
+        "uid": str(index),
+        "replica": f"worker-{index}",
+        "phase": "Running",
+        "scheduled_at": 2,
+        "started_at": 3,
+        "gathered": True,
+    }
     return dataclasses.replace(view, **{**running, **changes})
 
 
@@ -98,8 +105,34 @@ CASES = {
         job(),
         [pod(index, **ended(0, phase="Running")) for index in (0, 1)],
         140,
-        "stopping",
         "succeeded",
+        None,
+    ),
+    "its pods cannot reach each other": (job(), [pod(0, gathered=False), pod(1, gathered=False)], 10, "starting", None),
+    "a node restarted": (job(conditions=FAILING), [pod(0, **ended(255, reason="Unknown"))], 110, "preempted", None),
+    "a stopped pod is slow to go": (
+        job(conditions=FAILING),
+        [pod(0, **ended(1)), pod(1, **deleted(101), **ended(143, 105, phase="Running"))],
+        200,
+        "failed",
+        None,
+    ),
+    "one node cannot pull what another has": (
+        job(),
+        [pod(0), pod(1, started_at=None, waiting=Condition("ErrImagePull", "unauthorized", 0))],
+        10,
+        "starting",
+        None,
+    ),
+    "a mount fails for a moment": (
+        job(),
+        [
+            pod(0),
+            pod(1, started_at=None, waiting=Condition("CreateContainerConfigError", "failed to prepare subPath", 0)),
+        ],
+        10,
+        "starting",
+        None,
     ),
 }
 

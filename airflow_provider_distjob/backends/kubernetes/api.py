@@ -155,7 +155,12 @@ class Api:
             old = self._login
             if old and old is not refused and time.monotonic() < self._login_expires:
                 return old
-            new = await asyncio.to_thread(log_in, self._conn_id, self._extras)
+            try:
+                new = await asyncio.to_thread(log_in, self._conn_id, self._extras)
+            except BackendError:
+                if old is None or old is refused:
+                    raise
+                new = old  # It has not been refused yet.
             # Open connections are reused only under the same context object.
             self._login = dataclasses.replace(new, tls=old.tls) if old and old.tls_identity == new.tls_identity else new
             self._login_expires = time.monotonic() + _LOGIN_LIFETIME_SECONDS
@@ -165,7 +170,9 @@ class Api:
         said = (await reply.content.read(16_384)).decode(errors="replace").strip()
         with contextlib.suppress(ValueError, KeyError, TypeError):
             said = json.loads(said)["message"]
-        if reply.status in (408, 429) or reply.status >= 500:
+        # Admission answers 409 too, when requests race for a quota.
+        is_race = reply.status == 409 and "already exists" not in said
+        if reply.status in (408, 429) or reply.status >= 500 or is_race:
             wait = reply.headers.get("Retry-After", "")
             if wait.isdecimal():
                 self._not_before = time.monotonic() + min(int(wait), _REQUEST_SECONDS)

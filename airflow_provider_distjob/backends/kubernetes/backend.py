@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import json
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any
 
 from airflow_provider_distjob.backends.base import Backend, LogChunk, PassingError, Submission
@@ -45,6 +45,7 @@ class KubernetesBackend(Backend):
         self._followed: dict[str, tuple[Namespace, Tracked]] = {}
         self._deleted: dict[str, Stop] = {}
         self._ended: set[str] = set()
+        self._last_read: dict[str, list[PodView]] = {}
 
     @functools.cached_property
     def _cluster(self) -> Cluster:
@@ -101,6 +102,8 @@ class KubernetesBackend(Backend):
         status = status_of(jobs, list(pods.values()), namespace, time.time())
         if status.state is JobState.MISSING and (stop := self._deleted.get(ref.submission)):
             status = JobStatus(state=stop.ending, reason=stop.reason, limit=stop.limit)
+        if tracked:
+            self._last_read[ref.submission] = list(pods.values())
         if status.state.is_finished and tracked:
             self._ended.add(ref.submission)
             tracked.wake()
@@ -133,13 +136,12 @@ class KubernetesBackend(Backend):
             while True:
                 await namespace.until_current(tracked)
                 changed = tracked.changed
-                own = [one for one in tracked.pods.values() if one.replica == replica and one.started_at]
-                newest = max(own, key=lambda one: one.created_at, default=None)
+                newest = self._newest_pod(ref, tracked.pods.values(), replica)
                 if newest and newest.uid != other_than:
                     return newest
-                if ref.submission in self._ended or all(
-                    job.finished_at or job.failure for job in tracked.jobs.values()
-                ):
+                is_over = all(job.finished_at or job.failure for job in tracked.jobs.values())
+                # A replica gets another pod only if its queue takes the job back before it has succeeded.
+                if is_over or ref.submission in self._ended or (newest and newest.exit_code == 0):
                     return None
                 await changed.wait()
 
@@ -148,7 +150,7 @@ class KubernetesBackend(Backend):
     async def tail(self, ref: JobRef, replica: str) -> list[bytes]:
         followed = self._followed.get(ref.submission)
         pods = followed[1].pods.values() if followed else await self._pods(ref)
-        newest = max((one for one in pods if one.replica == replica), key=lambda one: one.created_at, default=None)
+        newest = self._newest_pod(ref, pods, replica)
         return await logs.tail(self._api, ref.location["namespace"], newest) if newest and not newest.gone else []
 
     async def cancel(
@@ -173,6 +175,9 @@ class KubernetesBackend(Backend):
 
     async def release(self, ref: JobRef) -> None:
         jobs = await self._jobs(ref)
+        if not all(job.finished_at or job.failure or job.stop_text for job in jobs):
+            # The work is done, and a sidecar runs on.
+            await self.cancel(ref, "", JobState.SUCCEEDED)
         for job in jobs:
             stop, policy = job.stop, job.record.clean_pod_policy
             # Stopping deletes the pods, which leaves nothing to look at. A sensor may ask after a preempted one.
@@ -195,6 +200,12 @@ class KubernetesBackend(Backend):
         version = await self._api.request("get", "/version", "the version")
         await support.check_rights(self._api, self._extras["namespace"])
         return f"Kubernetes {version['gitVersion']}, with the rights to run jobs in {self._extras['namespace']}"
+
+    def _newest_pod(self, ref: JobRef, pods: Iterable[PodView], replica: str) -> PodView | None:
+        """The watch may lag behind the last direct read, or be ahead of it."""
+        known = [*pods, *self._last_read.get(ref.submission, ())]
+        own = [one for one in known if one.replica == replica and one.has_output]
+        return max(own, key=lambda one: (one.created_at, one.gone, one.exit is not None), default=None)
 
     def _follow(self, ref: JobRef) -> tuple[Namespace, Tracked]:
         if ref.submission not in self._followed:

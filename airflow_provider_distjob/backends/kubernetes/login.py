@@ -13,6 +13,7 @@ from typing import Any
 from airflow.providers.cncf.kubernetes.hooks.kubernetes import AsyncKubernetesHook
 from kubernetes_asyncio.client import Configuration
 
+from airflow_provider_distjob.backends.base import PassingError
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.spec.fields import flag
 
@@ -70,7 +71,10 @@ def log_in(conn_id: str | None, extras: Mapping[str, Any]) -> Login:
         # A parser's error quotes the kubeconfig, credentials and all.
         is_safe = isinstance(error, OSError) or type(error).__name__ == "ConfigException"
         cause = str(error) if is_safe else f"its kubeconfig is not valid ({type(error).__name__})"
-        raise BackendError(f"The connection {conn_id} cannot log in to Kubernetes: {cause}") from None
+        is_plugins = isinstance(error, TimeoutError) or cause.startswith("exec: process returned")
+        raise (PassingError if is_plugins else BackendError)(
+            f"The connection {conn_id} cannot log in to Kubernetes: {cause}"
+        ) from None
     return Login(
         server=str(configuration.host),
         tls=tls,

@@ -116,7 +116,11 @@ async def follow(
     place, pause, ended_cleanly = Place.parse(cursor), 0.1, False
     while pod := await next_pod(place.pod if place.complete else None):
         if pod.uid != place.pod:
-            place, ended_cleanly = Place(pod.uid), False
+            setting_up = [line for name in pod.finished_inits for line in await _init_lines(api, namespace, pod, name)]
+            place, ended_cleanly = Place(pod.uid, complete=bool(pod.broken_init)), False
+            yield LogChunk(setting_up, str(place))
+            if pod.broken_init:
+                continue
         reader = Reader(place)
         query = {"container": names.CONTAINER, "follow": "true", "timestamps": "true"}
         if place.time:
@@ -144,8 +148,13 @@ async def follow(
         yield LogChunk([DELETED], str(place._replace(complete=True)))
 
 
-async def tail(api: Api, namespace: str, pod: PodView) -> list[bytes]:
-    query, kept = {"container": names.CONTAINER, "tailLines": str(_TAIL_LINES)}, b""
+async def _init_lines(api: Api, namespace: str, pod: PodView, container: str) -> list[bytes]:
+    lines = await tail(api, namespace, pod, container)
+    return [f"({container}) ".encode() + line for line in lines[-CHUNK_LINES:]]
+
+
+async def tail(api: Api, namespace: str, pod: PodView, container: str | None = None) -> list[bytes]:
+    query, kept = {"container": container or pod.broken_init or names.CONTAINER, "tailLines": str(_TAIL_LINES)}, b""
     try:
         async with api.stream("get", POD_LOGS, namespace, pod.name, query, silence=30) as reply:
             async for data in reply.content.iter_chunked(TAIL_BYTES):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from airflow_provider_distjob.backends.base import Submission
 from airflow_provider_distjob.backends.bundle import code_files, library_files
-from airflow_provider_distjob.backends.kubernetes import names
+from airflow_provider_distjob.backends.kubernetes import names, pod
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.frameworks.base import Address
 from airflow_provider_distjob.runtime.plan import Plan
@@ -31,6 +31,8 @@ def placed_plan(submission: Submission) -> Plan:
         role.name: [Address(names.host(submission.ref, role.name, number), PORT) for number in range(role.replicas)]
         for role in plan.roles
     }
+    if len(plan.replicas) == 1:
+        addresses = {role: [Address("127.0.0.1", PORT)] for role in addresses}
     return dataclasses.replace(plan, addresses=addresses)
 
 
@@ -98,6 +100,8 @@ def _archive(paths: Mapping[str, Path]) -> bytes:
 def _job_script(spec: JobSpec, plan: Plan) -> str:
     """What start.sh needs to know of this job."""
     every_peer = [address.host for addresses in plan.addresses.values() for address in addresses]
+    if len(every_peer) == 1:
+        every_peer = []
     ends = [address.host for addresses in plan.addresses.values() for address in (addresses[0], addresses[-1])]
     needs_python = ""
     if spec.function:
@@ -109,6 +113,7 @@ def _job_script(spec: JobSpec, plan: Plan) -> str:
     settings = {
         "python": spec.python or DEFAULT_PYTHON,
         "needs_python": needs_python,
+        "started": pod.STARTED_FILE,
         "peers": " ".join(every_peer if len(every_peer) <= _MOST_PEERS_AWAITED else ends),
     }
     lines = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]

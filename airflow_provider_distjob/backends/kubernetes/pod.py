@@ -16,8 +16,9 @@ FILES = "/distjob/files"
 SCRATCH = "/distjob/scratch"
 WORK = "/distjob/work"
 HOME = "/distjob/home"
+STARTED_FILE = f"{SCRATCH}/.started"
 USER_ID = 65532
-_NODE_EXIT_SECONDS = 2
+_NODE_EXIT_SECONDS = 4
 _MERGE_KEYS = {"volumeMounts": "mountPath", "ports": "containerPort"}
 
 
@@ -43,7 +44,7 @@ def checkpoint_root(spec: JobSpec) -> str | None:
 
 def checkpoint_dir(submission: Submission) -> str:
     root = checkpoint_root(submission.spec)
-    return posixpath.join(root, submission.checkpoint_key) if root else SCRATCH
+    return posixpath.join(root, submission.checkpoint_key) if root else f"{SCRATCH}/checkpoints"
 
 
 def template(
@@ -70,6 +71,13 @@ def template(
         "env": _env(submission, role, restricted),
         "resources": resources and {"requests": resources, "limits": dict(resources)},
         "volumeMounts": mounts,
+        # It tells a pod that waits for its peers from one that trains. It never gives up: the task has the limits.
+        "startupProbe": {
+            "exec": {"command": ["/bin/sh", "-c", f"test -e {STARTED_FILE}"]},
+            "periodSeconds": 1,
+            "timeoutSeconds": 10,
+            "failureThreshold": 10**8,
+        },
         "securityContext": options.enable_rdma and {"capabilities": {"add": ["IPC_LOCK"]}},
     }
     pod = {
@@ -126,6 +134,9 @@ def _finish(pod: dict[str, Any]) -> None:
     if not has_gpu and not has_own_say:
         # CUDA images otherwise see every GPU of the machine, other jobs' included.
         container["env"].append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
+    own_user = container.get("securityContext", {}).get("runAsUser")
+    if 0 in (own_user, pod.get("securityContext", {}).get("runAsUser")):
+        pod.get("securityContext", {}).pop("runAsNonRoot", None)
     if pod.get("hostNetwork"):
         pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
 
@@ -154,7 +165,7 @@ def _storage(
         # With no size, it may grow to the pod's memory limit.
         "/dev/shm": ("distjob-shm", {"emptyDir": _filled({"medium": "Memory", "sizeLimit": options.shm_size})}),
     }
-    empty = [*([WORK, HOME] if brings_code else []), *([] if checkpoint_root(submission.spec) else [SCRATCH])]
+    empty = [*([WORK, HOME] if brings_code else []), SCRATCH]
     by_path.update({path: (f"distjob-{posixpath.basename(path)}", {"emptyDir": {}}) for path in empty})
     for number, (claim, path) in enumerate(options.datas.items()):
         by_path[path] = (f"data-{number}", {"persistentVolumeClaim": {"claimName": claim}})

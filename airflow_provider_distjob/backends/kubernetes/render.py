@@ -32,14 +32,14 @@ def render(submission: Submission, files: Mapping[str, bytes]) -> list[dict[str,
     # A peer's name must resolve before anything listens on it.
     service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {names.JOB_LABEL: name}}
     objects = [
-        _object(submission, "v1", "Secret", immutable=True, data=data),
         _object(submission, "v1", "Service", spec=service),
     ]
     if spec.options.scheduler_name == VOLCANO:
         group = {"minMember": sum(role.replicas for role in spec.roles), "queue": spec.options.queue or "default"}
         group.update({"priorityClassName": spec.options.priority} if spec.options.priority else {})
         objects.append(_object(submission, "scheduling.volcano.sh/v1beta1", "PodGroup", spec=group))
-    return [lead, *objects, *other_jobs]
+    # No container starts without the Secret, so a submit that is cut short never leaves a job running in part.
+    return [lead, *objects, *other_jobs, _object(submission, "v1", "Secret", immutable=True, data=data)]
 
 
 def owned_by(item: Mapping[str, Any], job_name: str, job_uid: str) -> dict[str, Any]:

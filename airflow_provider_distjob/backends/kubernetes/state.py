@@ -42,6 +42,10 @@ def status_of(
 
     asked = next((stop for job in jobs if (stop := job.stop)), None)
     stop = asked or _ending(jobs, list(current.values()), now)
+    if stop and stop.ending is JobState.SUCCEEDED:
+        # Its pods, with the result in their logs, are stopped only when the task has read it.
+        ended = [pod.exit.time for pod in current.values() if pod.exit]
+        return JobStatus(state=JobState.SUCCEEDED, finished_at=max(ended, default=now), **facts)
     if stop:
         winds_down = all(job.stop_text or job.failure or job.finished_at or job.deleting for job in jobs)
         facts.update(reason=stop.reason, limit=stop.limit)
@@ -54,7 +58,7 @@ def status_of(
 
     if facts["started_at"]:
         return JobStatus(state=JobState.RUNNING, **facts)
-    wait = waiting.explain(jobs, [pod for pod in current.values() if not pod.gone], source)
+    wait = waiting.explain(jobs, [pod for pod in current.values() if not pod.gone], source, now)
     return JobStatus(
         state=JobState.STARTING if facts["placed_at"] else JobState.QUEUED,
         reason=wait.reason,
@@ -84,7 +88,7 @@ def _facts(jobs: Sequence[JobView], pods: dict[str, PodView]) -> dict[str, Any]:
         "replicas": replicas,
         "submitted_at": max(queued_at, default=0) or max(job.resumed_at or job.created_at for job in jobs),
         "placed_at": when_all(pod.scheduled_at for pod in pods.values()),
-        "started_at": when_all(pod.started_at for pod in pods.values()),
+        "started_at": when_all(pod.started_at if pod.gathered or is_over else None for pod in pods.values()),
     }
 
 
@@ -92,19 +96,15 @@ def _replica(name: str, ranks: Sequence[int], pod: PodView | None, completed: bo
     if pod is None:
         return ReplicaStatus(name=name, ranks=tuple(ranks), exit_code=0 if completed else None)
     code = 1 if pod.exit_code is None and pod.phase == "Failed" else pod.exit_code
-    if pod.exit and pod.exit.reason == "OOMKilled":
-        reason = "out of memory"
-    else:
-        reason = (pod.exit.message if pod.exit and pod.exit.reason == "StartError" else "") or pod.message
     return ReplicaStatus(
         name=name,
         ranks=tuple(ranks),
         host=pod.node,
-        has_output=pod.started_at is not None,
+        has_output=pod.has_output,
         exit_code=128 - code if code and 128 < code < 160 else code,
         finished_at=(pod.exit.time or None) if pod.exit else None,
         stopped=code != 0 and _was_stopped(pod),
-        reason=reason.strip().rstrip("."),
+        reason=_exit_reason(pod),
     )
 
 
@@ -150,23 +150,42 @@ def _ending(jobs: Sequence[JobView], pods: Sequence[PodView], now: float) -> Sto
         if deleted:
             first = min(deleted, key=lambda pod: pod.delete_asked_at or 0)
             return Stop(ending=JobState.CANCELLED, reason=f"its pod {first.name} was deleted")
-        return Stop(ending=JobState.FAILED, reason="" if failed else "a pod failed or was deleted, and is gone")
+        return Stop(ending=JobState.FAILED, reason=_unseen_cause(failed))
     if failed:
-        return Stop(ending=JobState.FAILED)
+        return Stop(ending=JobState.FAILED, reason=_unseen_cause(failed))
     all_done = len(pods) == sum(job.replicas for job in jobs) and all(pod.exit_code == 0 for pod in pods)
     return Stop(ending=JobState.SUCCEEDED) if all_done and any(_is_held_up(pod, now) for pod in pods) else None
+
+
+def _unseen_cause(failed: Sequence[PodView]) -> str:
+    """Why the job failed, where no log will tell."""
+    if not failed:
+        return "a pod failed or was deleted, and is gone"
+    if all(pod.exit_code == 0 for pod in failed):
+        return f"{failed[0].replica} finished, but another container of its pod {failed[0].name} failed"
+    silent = next((pod for pod in failed if not pod.has_output), None)
+    return f"{silent.replica} could not start: {_exit_reason(silent)}" if silent else ""
+
+
+def _exit_reason(pod: PodView) -> str:
+    reason, message, _ = pod.exit or ("", "", 0)
+    own = {"OOMKilled": "out of memory", "StartError": message}.get(reason) or pod.message
+    words = [f"in its init container {pod.broken_init}" if pod.broken_init else "", own.strip().rstrip(".")]
+    return ", ".join(filter(None, words))
 
 
 def _loss(pod: PodView, failed_at: float, now: float) -> str | None:
     """How the cluster took a pod away, unless the job had already failed by itself."""
     if pod.exit_code == 0 or (pod.exit and pod.exit.reason == "OOMKilled"):
         return None
-    if _is_on_silent_node(pod, now):
+    if pod.exit and pod.exit.reason == "Unknown" and not pod.delete_asked_at:
+        return f"was on the node {pod.node}, which restarted"
+    if _is_on_silent_node(pod, now) and pod.exit is None:
         return f"is on the node {pod.node}, which no longer answers"
     # Without a deletion the mark may yet be withdrawn.
     if pod.disruption and (pod.delete_asked_at or pod.has_ended):
         is_cause = pod.disruption.reason in _NODE_WAS_LOST or pod.disruption.time <= failed_at
-        return f"lost its node ({pod.disruption.reason}): {pod.disruption.message}" if is_cause else None
+        return f"was evicted ({pod.disruption.reason}): {pod.disruption.message}" if is_cause else None
     if pod.phase == "Failed" and _NODE_TURNED_IT_AWAY.fullmatch(pod.reason):
         return f"lost its node ({pod.reason}): {pod.message}"
     return None

@@ -32,7 +32,7 @@ RIGHTS = {
     SECRETS: ("create",),
 }
 _OURS_IN_POD = ("restartPolicy", "subdomain", "hostname")
-_OURS_IN_CONTAINER = ("command", "args")
+_OURS_IN_CONTAINER = ("command", "args", "startupProbe")
 
 
 def check(spec: JobSpec, namespace: str) -> list[str]:
@@ -110,5 +110,6 @@ async def check_rights(api: Api, namespace: str, *, volcano: bool = False) -> No
             raise answer
     if missing := [answer for answer in answers if isinstance(answer, str)]:
         raise BackendError(
-            f"In the namespace {namespace}, the connection may not {', '.join(missing)}. Add that to its Role."
+            f"In the namespace {namespace}, the connection may not {', '.join(missing)}. "
+            "Add that to its Role, or check the namespace's name."
         )

@@ -124,6 +124,7 @@ class PodView:
     submission: str
     replica: str
     image: str
+    """That of the container which is waiting, if one is."""
     node: str | None
     phase: str
     reason: str
@@ -133,6 +134,11 @@ class PodView:
     unschedulable: str
     waiting: Condition | None
     started_at: float | None
+    gathered: bool
+    """Whether it has got past waiting for its peers."""
+    finished_inits: tuple[str, ...]
+    broken_init: str | None
+    """The init container that failed. ``exit_code`` and ``exit`` are then its own."""
     exit_code: int | None
     exit: Condition | None
     """Why and when the job's container ended."""
@@ -147,18 +153,29 @@ class PodView:
         labels, true = meta.get("labels", {}), _conditions(item, "True")
         containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
         main: dict[str, Any] = next((one["state"] for one in containers if one["name"] == names.CONTAINER), {})
-        waits = [wait for one in containers if (wait := one["state"].get("waiting"))]
+        waits = [{**wait, "name": one["name"]} for one in containers if (wait := one["state"].get("waiting"))]
         waiting = next((wait for wait in waits if wait.get("message")), waits[0] if waits else None)
         ended, unscheduled = main.get("terminated"), _conditions(item, "False").get("PodScheduled")
         # The kubelet also reports a container that never started as terminated, with no times.
         started_at = _time((main.get("running") or ended or {}).get("startedAt"))
+        inits = {
+            one["name"]: end
+            for one in status.get("initContainerStatuses", [])
+            if (end := one["state"].get("terminated"))
+        }
+        sidecars = {one["name"] for one in spec.get("initContainers", []) if one.get("restartPolicy") == "Always"}
+        finished_inits = tuple(name for name in inits if name not in sidecars)
+        broken_init = next((name for name in finished_inits if inits[name]["exitCode"]), None)
+        ended = inits[broken_init] if broken_init else ended
+        declared = [*spec.get("initContainers", []), *spec["containers"]]
+        waited_for = waiting["name"] if waiting else names.CONTAINER
         delete_due_at = _time(meta.get("deletionTimestamp"))
         return cls(
             uid=meta["uid"],
             name=meta["name"],
             submission=labels.get(names.JOB_LABEL, ""),
             replica=f"{labels.get(names.ROLE_LABEL)}-{meta.get('annotations', {}).get(names.INDEX_ANNOTATION)}",
-            image=next((one.get("image", "") for one in spec["containers"] if one["name"] == names.CONTAINER), ""),
+            image=next((one.get("image", "") for one in declared if one["name"] == waited_for), ""),
             node=spec.get("nodeName"),
             phase=status.get("phase", "Pending"),
             reason=status.get("reason", ""),
@@ -168,6 +185,9 @@ class PodView:
             unschedulable=unscheduled.message or unscheduled.reason if unscheduled else "",
             waiting=waiting and Condition(waiting.get("reason", ""), waiting.get("message", ""), 0),
             started_at=started_at or None,
+            gathered=bool(ended) or any(one["name"] == names.CONTAINER and one.get("started") for one in containers),
+            finished_inits=finished_inits,
+            broken_init=broken_init,
             exit_code=ended and ended["exitCode"],
             exit=ended
             and Condition(ended.get("reason", ""), ended.get("message", ""), _time(ended.get("finishedAt")) or 0),
@@ -175,6 +195,10 @@ class PodView:
             delete_asked_at=delete_due_at and delete_due_at - meta.get("deletionGracePeriodSeconds", 0),
             delete_due_at=delete_due_at,
         )
+
+    @property
+    def has_output(self) -> bool:
+        return bool(self.started_at or self.broken_init)
 
     @property
     def has_ended(self) -> bool:

@@ -11,14 +11,19 @@ from airflow_provider_distjob.backends.kubernetes.views import EventView, JobVie
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff")
 _NEVER_PULLS = re.compile(
     r"not found|manifest unknown|does not exist|access denied|unauthorized|forbidden"
-    r"|no such host|no match for platform",
+    r"|no match for platform",
     re.IGNORECASE,
 )
 _REGISTRY_IS_BUSY = re.compile(r"\b(429|50[0-4]) [A-Z]|too ?many ?requests|rate limit", re.IGNORECASE)
 _NEVER_CREATES = re.compile(
     r"violates PodSecurity|must specify|is invalid|no PriorityClass|(maximum|minimum) \S+ usage per"
     r"|serviceaccount \"(?!default\").*\" not found|RuntimeClass \S+ not found"
+    r"|security context constraint|(admission webhook|ValidatingAdmissionPolicy) .* denied"
 )
+
+
+_NEVER_CONFIGURES = re.compile(r'(secret|configmap) "[^"]*" not found|couldn.t find key|runAsNonRoot|runAsUser')
+_DNS_PATIENCE_SECONDS = 60
 
 
 class Warnings(Protocol):
@@ -33,16 +38,21 @@ class Wait(NamedTuple):
     hopeless: bool = False
 
 
-def explain(jobs: Sequence[JobView], pods: Sequence[PodView], source: Warnings | None) -> Wait:
+def explain(jobs: Sequence[JobView], pods: Sequence[PodView], source: Warnings | None, now: float) -> Wait:
     """``pods`` are the job's current ones."""
     for job in jobs:
         if job.suspended:
             return Wait(f"it is suspended in the queue {job.queue}" if job.queue else "it has been suspended")
     waits = [_of_missing_pods(job, pods, source) for job in jobs]
-    waits += [_of_pod(pod, source) for pod in pods if pod.started_at is None and not pod.has_ended]
+    pulled = {pod.image for pod in pods if pod.started_at}
+    waits += [
+        _of_pod(pod, source, pod.image in pulled, now) for pod in pods if pod.started_at is None and not pod.has_ended
+    ]
     telling = [wait for wait in waits if wait]
     if telling:
         return max(telling, key=lambda wait: wait.hopeless)
+    if len(pods) > 1 and all(pod.started_at for pod in pods):
+        return Wait("its pods are waiting to reach each other")
     blind = source is not None and not source.may_read_events
     return Wait("the reason may be in events, which this connection may not list and watch" if blind else "")
 
@@ -60,7 +70,7 @@ def _of_missing_pods(job: JobView, pods: Sequence[PodView], source: Warnings | N
     return None
 
 
-def _of_pod(pod: PodView, source: Warnings | None) -> Wait | None:
+def _of_pod(pod: PodView, source: Warnings | None, pulled_elsewhere: bool, now: float) -> Wait | None:
     if pod.node is None:
         return Wait(f"{pod.replica} cannot be scheduled: {pod.unschedulable}") if pod.unschedulable else None
     # The job's own Secret is created a moment after its pods.
@@ -72,13 +82,15 @@ def _of_pod(pod: PodView, source: Warnings | None) -> Wait | None:
         causes = [message, *(event.message for event in events if event.message.startswith("Failed to pull"))]
         cause = next((text for text in causes if not re.fullmatch(r'Back-off pulling image "[^"]*"', text)), message)
         cause = re.sub(r'^Back-off pulling image "[^"]*": (ErrImagePull: )?', "", cause)
-        hopeless = bool(_NEVER_PULLS.search(cause)) and not _REGISTRY_IS_BUSY.search(cause)
+        is_misspelt_host = "no such host" in cause and now - (pod.scheduled_at or now) > _DNS_PATIENCE_SECONDS
+        is_refused = bool(_NEVER_PULLS.search(cause)) and not _REGISTRY_IS_BUSY.search(cause)
+        hopeless = (is_refused or is_misspelt_host) and not pulled_elsewhere
         return Wait(f"the image {pod.image} cannot be pulled: {cause}", hopeless)
     if reason in ("InvalidImageName", "ErrImageNeverPull"):
         return Wait(f"the image {pod.image} cannot be used: {message}", hopeless=True)
     if message and not passing.search(message):
-        return Wait(f"{pod.replica} cannot start: {message}", hopeless=reason == "CreateContainerConfigError")
+        return Wait(f"{pod.replica} cannot start: {message}", hopeless=bool(_NEVER_CONFIGURES.search(message)))
     for event in events:
-        if event.reason != "FailedScheduling":
+        if event.reason not in ("FailedScheduling", "Unhealthy"):
             return Wait(f"{pod.replica} cannot start yet: {event.message}")
     return None
