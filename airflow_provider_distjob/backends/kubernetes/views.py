@@ -183,7 +183,7 @@ class PodView:
             created_at=_time(meta["creationTimestamp"]) or 0,
             scheduled_at=true["PodScheduled"].time if "PodScheduled" in true else None,
             unschedulable=unscheduled.message or unscheduled.reason if unscheduled else "",
-            waiting=waiting and Condition(waiting.get("reason", ""), waiting.get("message", ""), 0),
+            waiting=Condition(waiting.get("reason", ""), waiting.get("message", ""), 0) if waiting else None,
             started_at=started_at or None,
             gathered=bool(ended) or any(one["name"] == names.CONTAINER and one.get("started") for one in containers),
             finished_inits=finished_inits,
