@@ -43,7 +43,7 @@ class TaskKey(Value):
 async def call(action: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
     """Run something that talks to Airflow, off the event loop."""
     bound = functools.partial(contextvars.copy_context().run, action, *args, **kwargs)
-    threads = _TRIGGERER_THREADS if _in_triggerer() else 1
+    threads = _TRIGGERER_THREADS if in_triggerer() else 1
     return await asyncio.get_running_loop().run_in_executor(_pool(os.getpid(), threads), bound)
 
 
@@ -53,7 +53,7 @@ def _pool(process: int, threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, thread_name_prefix="distjob-airflow")
 
 
-def _in_triggerer() -> bool:
+def in_triggerer() -> bool:
     return _channel_name() == "TriggerCommsDecoder"
 
 
@@ -71,7 +71,7 @@ def in_test_command() -> bool:
 async def push(task: TaskKey, key: str, value: Any) -> None:
     from airflow.sdk.execution_time.xcom import XCom
 
-    if _in_triggerer():
+    if in_triggerer():
         # A triggerer that is shutting down still takes the request but never answers, which would hang a thread.
         await XCom.aset(key, value, **task.to_dict())
     else:

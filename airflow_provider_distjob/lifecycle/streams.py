@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 
 from airflow_provider_distjob.backends.base import Backend
 from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.lifecycle.log_channel import until_log_has_room
 from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.output import Output
 from airflow_provider_distjob.lifecycle.patience import Backoff
@@ -79,6 +80,9 @@ class Streams:
             try:
                 async with contextlib.aclosing(chunks):
                     async for lines, cursor in chunks:
+                        # While it waits its turn, this job's quiet says nothing.
+                        self._unconnected.add(replica.name)
+                        await until_log_has_room()
                         self._unconnected.discard(replica.name)
                         if lines:
                             self._output.take(replica, lines, cursor)

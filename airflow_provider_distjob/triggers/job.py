@@ -12,6 +12,7 @@ from airflow_provider_distjob.lifecycle import actions, airflow_side
 from airflow_provider_distjob.lifecycle.follow import follow
 from airflow_provider_distjob.lifecycle.journal import Journal
 from airflow_provider_distjob.lifecycle.judge import BY_AIRFLOW
+from airflow_provider_distjob.lifecycle.log_channel import until_log_has_room
 from airflow_provider_distjob.lifecycle.verdict import Assignment
 from airflow_provider_distjob.spec import JobState
 
@@ -46,6 +47,7 @@ class JobTrigger(BaseTrigger):
                 await actions.request_stop(assignment.job, f"{BY_AIRFLOW}was interrupted", self.log)
             raise
         await self._journal.close()
+        await until_log_has_room()
         if verdict.state is JobState.MISSING:
             # This host may share the worker's name and not its disk, so the worker looks for itself.
             verdict = verdict.model_copy(update={"out_of_reach": True})

@@ -94,6 +94,14 @@ def test_the_retry_after_a_lost_worker_picks_up_the_same_job(airflow, site, how)
     assert_nothing_left(site)
 
 
+def test_a_burst_at_the_very_end_reaches_a_deferred_tasks_log(airflow, local_site):
+    job = local_site.described(command="seq -f 'line %g' 0 2999", worker_count=2)
+    task = airflow.trigger("last_try", local_site, job=job, deferrable=True)
+    task.reaches("success")
+    assert numbers(task, 0) == numbers(task, 1) == list(range(3000))
+    assert any("trigger completed" in line for line in task.log())
+
+
 def test_a_worker_stopped_in_the_last_try_stops_the_job(airflow, site):
     task, _ = start(airflow, site, deferrable=False, dag_id="last_try")
     task.signal_worker(signal.SIGTERM)
