@@ -29,7 +29,7 @@ def start(airflow, site, deferrable, dag_id="retried", lines=FOR_EVER):
 
 def followed_job(task, deferrable, try_number=1):
     task.reaches("deferred" if deferrable else "running", try_number)
-    eventually(lambda: numbers(task, 1, try_number), "the log shows the job's lines while it runs")
+    eventually(lambda: all(numbers(task, rank, try_number) for rank in (0, 1)), "the log shows both ranks, live")
     return task.xcom("job_ref")["name"]
 
 
