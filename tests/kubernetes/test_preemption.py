@@ -87,3 +87,9 @@ def test_out_of_memory_is_a_failure_with_its_name(site, run):
     outcome = run()
     assert "rank 0 (worker-0) failed first, out of memory, killed by SIGKILL" in outcome.failure(JobFailedError)
     assert outcome.xcom("job_summary")["preemptions"] == 0
+
+
+def test_a_node_that_disappears_is_a_preemption(site, run):
+    site.task(command="true", job={"pod_template": {"spec": {"nodeName": "scaled-away"}}}, max_preemptions=0)
+    message = run().failure(JobPreemptedError)
+    assert "DeletionByPodGC" in message
