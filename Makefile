@@ -5,7 +5,7 @@ UV := uv==0.13.15
 READY := $(VENV)/.ready
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test test-quick lint bench lock
+.PHONY: setup demo test test-quick test-frameworks lint bench lock
 
 setup: $(READY)
 
@@ -22,7 +22,11 @@ demo: setup
 	dags_examples/demo.sh
 
 test: setup
-	$(VENV)/bin/pytest --numprocesses 4 --dist loadgroup
+	$(VENV)/bin/pytest --numprocesses 4 --dist loadgroup --ignore tests/frameworks
+
+test-frameworks: setup
+	tests/support/framework-envs $(CURDIR)/.frameworks $(CURDIR)/$(VENV)/bin/python
+	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup tests/frameworks
 
 test-quick: setup
 	$(VENV)/bin/pytest tests/unit

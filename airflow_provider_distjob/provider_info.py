@@ -39,6 +39,9 @@ def get_provider_info() -> dict[str, Any]:
                 "options": {
                     "default_conn_id": _option("Where a task with no conn_id runs. Empty is this machine.", "gpus"),
                     "checkpoint_root": _option("The checkpoint_root of tasks that give none.", "/mnt/checkpoints"),
+                    "kubernetes_kind": _option(
+                        "What jobs that name no kind are on Kubernetes. Empty is Job.", "native"
+                    ),
                     "local_root": _option("Where local jobs are kept. Empty is $AIRFLOW_HOME/distjob.", "/data/jobs"),
                     "local_retention_days": _option(
                         "How long the logs and state of a finished local job are kept.", "30", "7", "float"

@@ -11,7 +11,7 @@ from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.runtime import environment
 from airflow_provider_distjob.runtime.plan import Plan
 from airflow_provider_distjob.spec.fields import amount
-from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.job import JobSpec, Role
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
@@ -39,17 +39,19 @@ class Submission:
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The values of those ``secret_envs`` that Airflow holds."""
 
-    def plan(self, python: str) -> Plan:
-        return Plan(self.spec.framework.value, self.spec.shapes(python), self.ref.nonce, self.spec.grace_period)
+    def plan(self, python: str, library: str) -> Plan:
+        spec = self.spec
+        return Plan(spec.shapes(python), python, library, {}, spec.wiring, self.ref.nonce, spec.grace_period)
 
-    def env(self, checkpoint_dir: str) -> dict[str, str]:
-        """What every process of the job gets on any backend, secrets apart."""
-        # Left alone, every rank would start a thread for each core of the machine.
-        threads = [max(1, int(amount(role.cpu)) // role.processes) for role in self.spec.roles if role.cpu]
+    def env(self, role: Role, checkpoint_dir: str) -> dict[str, str]:
+        """What every process of a role gets on any backend, secrets apart."""
+        # Left alone, every rank would start a thread for each core of the machine. A launcher passes its own on.
+        sized = next((one for one in self.spec.roles if one.launched_by == role.name), role)
+        cpu = sized.cpu_limit or sized.cpu
         env = {
             "PYTHONUNBUFFERED": "1",
-            **({"OMP_NUM_THREADS": str(min(threads))} if threads else {}),
-            **self.spec.options.envs,
+            **({"OMP_NUM_THREADS": str(max(1, int(amount(cpu)) // sized.processes))} if cpu else {}),
+            **role.envs,
             environment.SECRET_NAMES: " ".join(self.spec.options.secret_envs),
             environment.JOB_ID: self.ref.submission,
             environment.NONCE: self.ref.nonce,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -16,14 +17,20 @@ MAX_CODE_BYTES = 100 * 1024 * 1024
 IGNORE_FILE = ".distjobignore"
 _ALWAYS_IGNORED = [".git", ".env", ".env.*", "__pycache__", ".mypy_cache", ".ruff_cache", ".pytest_cache", ".DS_Store"]
 _SHIPPED = ["__init__.py", "exceptions.py", "frameworks/*.py", "runtime/*.py"]
+_SCRIPTS = ["frameworks/*.sh", "runtime/*.sh"]
 
 
 def library_files(spec: JobSpec) -> dict[str, bytes]:
-    """What goes on the job's ``PYTHONPATH``, by relative path: the in-job part of this package, and the function."""
+    """What goes on the job's ``PYTHONPATH``, by relative path.
+
+    That is the in-job part of this package, the function, and a password with which the nodes may know each other.
+    """
     package = Path(airflow_provider_distjob.__file__).parent
     paths = [path for pattern in _SHIPPED for path in sorted(package.glob(pattern))]
     files = {str(path.relative_to(package.parent)): path.read_bytes() for path in paths}
     files["sitecustomize.py"] = files.pop(f"{package.name}/runtime/sitecustomize.py")
+    files.update({path.name: path.read_bytes() for pattern in _SCRIPTS for path in sorted(package.glob(pattern))})
+    files["job-key"] = secrets.token_hex(32).encode()
     if spec.function:
         files[f"{MODULE}.py"] = spec.function.source.encode()
         files[CALL_FILE] = json.dumps(spec.function.model_dump(exclude={"source"})).encode()

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from airflow_provider_distjob.builders.job import Job, make_job, standard_names
 from airflow_provider_distjob.builders.kinds import kind_named
-from airflow_provider_distjob.spec.config import Framework
 
 if TYPE_CHECKING:
     from airflow_provider_distjob.spec.checking import Resolvable
@@ -26,10 +25,10 @@ class JobBuilder:
     :param args: options to start from, by their method names.
     """
 
-    framework: ClassVar[Framework]
+    _kind: ClassVar[str]
 
     def __init__(self, args: Mapping[str, Any] | None = None) -> None:
-        known = kind_named(self.framework).options.model_fields
+        known = kind_named(self._kind).options.model_fields
         self._args = standard_names(args or {}, known, type(self).__name__)
 
     def __repr__(self) -> str:
@@ -38,7 +37,7 @@ class JobBuilder:
 
     def build(self) -> Job:
         """Check every literal value, reporting all problems together, and give the job."""
-        return make_job({"kind": self.framework.value, **self._args}, type(self).__name__)
+        return make_job({"kind": self._kind, **self._args}, type(self).__name__)
 
     def get_arg_values(self) -> dict[str, Any]:
         """The options set so far."""
@@ -123,6 +122,14 @@ class TrainingJobBuilder(JobBuilder):
         """Kubernetes Secrets for a private registry."""
         return self._set(image_pull_secrets=names)
 
+    def roles(self, roles: Table) -> Self:
+        """What single roles have of their own, as in ``{"worker": {"image": ...}}``.
+
+        The keys are ``replicas``, ``command``, ``args``, ``working_dir``, ``envs``, ``image``, ``cpu``, ``cpu_limit``,
+        ``memory``, ``memory_limit``, ``gpu_count`` and ``pod_template``.
+        """
+        return self._add("roles", roles)
+
     def datas(self, claims: Table) -> Self:
         """Persistent volume claims to mount, as ``{claim: path}``."""
         return self._add("datas", claims)
@@ -199,14 +206,30 @@ class TrainingJobBuilder(JobBuilder):
         """The Kubernetes scheduler that places the pods."""
         return self._set(scheduler_name=name)
 
+    def min_available(self, count: Number) -> Self:
+        """How many pods Volcano must be able to place before it places any. Default all."""
+        return self._set(min_available=count)
+
     def pod_template(self, template: Table) -> Self:
         """Part of a Kubernetes pod template, merged over everything else."""
         return self._set(pod_template=template)
 
     def kubernetes_kind(self, kind: Text) -> Self:
-        """A controller's resource to create in place of plain Jobs."""
+        """What to create: ``"Job"``, ``"native"`` for the framework's own controller, or a kind by name."""
         return self._set(kubernetes_kind=kind)
 
     def azureml(self, **settings: Any) -> Self:
         """Settings that only Azure ML reads."""
         return self._add("azureml", settings)
+
+    def active_deadline_seconds(self, seconds: Number) -> Self:
+        """The longest that the job may exist unfinished, waiting included. The backend enforces it."""
+        return self._set(active_deadline_seconds=seconds)
+
+    def ttl_seconds_after_finished(self, seconds: Number) -> Self:
+        """How long Kubernetes keeps the finished job."""
+        return self._set(ttl_seconds_after_finished=seconds)
+
+    def clean_pod_policy(self, policy: Text) -> Self:
+        """Which pods to delete once the task has the verdict: ``None``, ``Running`` (default) or ``All``."""
+        return self._set(clean_pod_policy=policy)

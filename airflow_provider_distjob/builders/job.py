@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from airflow_provider_distjob.builders import manifests, polyaxon
 from airflow_provider_distjob.builders.kinds import kind_named
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec.checking import check_options, refuse
-from airflow_provider_distjob.spec.options import conflicts
+from airflow_provider_distjob.spec.fields import squeezed
 from airflow_provider_distjob.spec.secrets import literal_secrets
 
 # The operator's name for it, which people also write in files.
@@ -41,14 +41,22 @@ class Job(dict[str, Any]):
 
 def make_job(data: Mapping[str, Any], subject: str) -> Job:
     """Check every value that is not a template, and put names and values in their standard form."""
-    kind_name, given = split_kind(data)
+    kind_name, given = split_kind(in_our_terms(data, subject))
     if kind_name is None:
         raise InvalidJobError(f"{subject}: kind is missing. Add a line such as `kind: pytorch`.")
     kind = kind_named(kind_name)
     options = standard_names(given, kind.options.model_fields, subject)
     valid, problems = check_options(kind.options, options, rendered=False)
-    refuse(subject, list(dict.fromkeys([*problems, *literal_secrets(options.get("secret_envs")), *conflicts(valid)])))
-    return Job(kind=kind.framework.value, **{**options, **valid})
+    problems += literal_secrets(options.get("secret_envs")) + kind.conflicts(valid, options.keys())
+    refuse(subject, list(dict.fromkeys(problems)))
+    return Job(kind=kind.name, **{**options, **valid})
+
+
+def in_our_terms(data: Mapping[str, Any], subject: str) -> Mapping[str, Any]:
+    """A Kubernetes manifest or a Polyaxon document as a kind and its options. Anything else stays as it is."""
+    if manifests.is_manifest(data):
+        return manifests.as_job(data, subject)
+    return polyaxon.as_job(data, subject) if polyaxon.is_polyaxons(data) else data
 
 
 def split_kind(data: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -58,16 +66,12 @@ def split_kind(data: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 def standard_names(options: Mapping[Any, Any], known: Iterable[str], subject: str) -> dict[str, Any]:
     """Spell known keys in snake_case, however they were written. Keys with no value are left out."""
-    names = {_squeezed(name): name for name in known}
+    names = {squeezed(name): name for name in known}
     names.update({other: name for other, name in _OTHER_NAMES.items() if name in names.values()})
     spelled: dict[str, Any] = {}
     for key in options:
-        name = names.get(_squeezed(key), str(key))
+        name = names.get(squeezed(key), str(key))
         if name in spelled:
             raise InvalidJobError(f"{subject}: {spelled[name]!r} and {key!r} are the same option. Keep one.")
         spelled[name] = key
     return {name: options[key] for name, key in spelled.items() if options[key] is not None}
-
-
-def _squeezed(key: Any) -> str:
-    return re.sub(r"[\s_-]", "", str(key)).lower()

@@ -2,46 +2,112 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+from airflow_provider_distjob.builders import roles
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.spec.config import Framework, framework_named
-from airflow_provider_distjob.spec.fields import amount
-from airflow_provider_distjob.spec.job import Role
-from airflow_provider_distjob.spec.options import AUTO, TrainingOptions
+from airflow_provider_distjob.spec import framework_options as own
+from airflow_provider_distjob.spec.base import Value
+from airflow_provider_distjob.spec.config import framework_named
+from airflow_provider_distjob.spec.fields import nearest, squeezed
+from airflow_provider_distjob.spec.options import TrainingOptions, conflicts, needs
+
+_AT_MOST_ONE = {
+    "scheduler": "every node is pointed at the first, so a second would wait for ever",
+    "tunertracker": "every node is pointed at the first",
+    **dict.fromkeys(["master", "chief", "launcher", "driver"], "a job has one master"),
+}
 
 
-class Kind(NamedTuple):
-    framework: Framework
-    options: type[TrainingOptions]
-    roles: Callable[[TrainingOptions], tuple[Role, ...]]
+@dataclass(frozen=True)
+class Kind:
+    name: str
+    options: type[Value]
+    arrange: Callable[[Any, bool], roles.Arrangement] | None = None
+    """Takes the options, and whether there is a function to run. None for what is no job."""
+    role_names: Sequence[str] = ()
+    """Empty where the options name the roles."""
+    narrower: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For a shortcut, the options that say the same of the workers alone."""
+    needs: Mapping[str, str] = field(default_factory=dict)
+
+    def conflicts(self, valid: Mapping[str, Any], given: Collection[str]) -> list[str]:
+        """Problems between options. ``given`` also names those that are invalid, or not known yet."""
+        problems = conflicts(valid, given)
+        for name, role in valid.get("roles", {}).items():
+            if self.role_names and name not in self.role_names:
+                problems.append(f"roles: a {self.name} job has no role {name!r}; {nearest(name, self.role_names)}")
+            elif role.get("replicas", 1) > 1 and name in _AT_MOST_ONE:
+                problems.append(f"{name} has {role['replicas']} replicas, but must have 1: {_AT_MOST_ONE[name]}.")
+        # A role may also come from `roles`, and is then checked when the roles are arranged.
+        needed = {name: other for name, other in self.needs.items() if "roles" not in given or other == "jar"}
+        return problems + needs(given, needed)
 
 
-def _workers(options: TrainingOptions) -> tuple[Role, ...]:
-    processes = options.processes_per_node
-    if processes == AUTO:
-        # The node's own share, never the cores of the machine that it lands on.
-        processes = options.gpu_count or int(amount(options.cpu or "1"))
-    worker = Role(
-        name="worker",
-        replicas=int(options.worker_count),
-        processes=int(processes or options.gpu_count or 1),
-        image=options.image,
-        cpu=options.cpu,
-        memory=options.memory,
-        gpu_count=options.gpu_count,
-    )
-    return (worker,)
-
-
-_KINDS = {kind.framework: kind for kind in [Kind(Framework.PYTORCH, TrainingOptions, _workers)]}
+_TF_SWITCHES = {"ps": "ps_count", "chief": "enable_chief", "evaluator": "enable_evaluator"}
+_LAUNCHED = ("launcher", "worker")
+_KINDS = [
+    Kind("pytorch", TrainingOptions, roles.pytorch, ("master", "worker")),
+    Kind(
+        "tensorflow",
+        own.TFOptions,
+        roles.tensorflow,
+        own.TF_ROLES,
+        narrower={
+            "cpu": ("worker_cpu", "worker_cpu_limit"),
+            "memory": ("worker_memory", "worker_memory_limit"),
+            "image": ("worker_image",),
+        },
+        needs={
+            name: switch
+            for role, switch in _TF_SWITCHES.items()
+            for name in own.TFOptions.model_fields
+            if name.startswith(f"{role}_") and name != switch
+        },
+    ),
+    Kind("mxnet", own.MXOptions, roles.mxnet, (*roles.MX_ROLES["MXTrain"], *roles.MX_ROLES["MXTune"])),
+    Kind("mpi", own.MPIOptions, roles.mpi, _LAUNCHED),
+    Kind("horovod", own.LaunchedOptions, roles.horovod, _LAUNCHED),
+    Kind("deepspeed", own.LaunchedOptions, roles.deepspeed, _LAUNCHED),
+    Kind("et", own.LaunchedOptions, roles.elastic_horovod, _LAUNCHED),
+    Kind(
+        "spark",
+        own.SparkOptions,
+        roles.spark,
+        ("driver", "executor"),
+        narrower={
+            "worker_count": ("executor_replicas",),
+            "cpu": ("executor_cpu_request",),
+            "memory": ("executor_memory_request",),
+            "command": ("jar", "main_class", "arguments"),
+        },
+        needs={"main_class": "jar", "arguments": "jar"},
+    ),
+    Kind(
+        "volcano",
+        own.VolcanoOptions,
+        roles.volcano,
+        narrower={
+            "worker_count": ("task_replicas",),
+            "cpu": ("task_cpu",),
+            "memory": ("task_memory",),
+            "image": ("task_images",),
+        },
+    ),
+    Kind("scalein", own.ScaleOptions),
+    Kind("scaleout", own.ScaleOptions),
+]
+_BY_NAME = {kind.name: kind for kind in _KINDS}
+_OTHER_NAMES = {"tf": "tensorflow", "mx": "mxnet", "scaleinet": "scalein", "scaleoutet": "scaleout"}
 
 
 def kind_named(name: Any, field: str = "kind") -> Kind:
-    """Takes ``pytorch``, ``PyTorchJob`` and the like."""
-    framework = framework_named(str(name).strip().lower().removesuffix("job"), field)
-    if framework not in _KINDS:
-        available = ", ".join(known.value for known in _KINDS)
-        raise InvalidJobError(f"{field} is {str(name)!r}, which this release cannot run. It runs: {available}.")
-    return _KINDS[framework]
+    """Takes ``pytorch``, ``PyTorchJob``, ``tfjob`` and the like."""
+    word = squeezed(name).removesuffix("job")
+    if kind := _BY_NAME.get(_OTHER_NAMES.get(word, word)):
+        return kind
+    framework_named(word, field)
+    available = ", ".join(known.name for known in _KINDS if known.arrange)
+    raise InvalidJobError(f"{field} is {str(name)!r}, which this release cannot run. It runs: {available}.")

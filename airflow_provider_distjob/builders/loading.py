@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ from typing import Any
 import yaml
 
 from airflow_provider_distjob.builders.job import Job, make_job
+from airflow_provider_distjob.builders.polyaxon import ROLE_KEYS
 from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.spec.fields import squeezed
 
 MAX_FILE_BYTES = 1024 * 1024
 MAX_DEPTH = 50
@@ -27,8 +30,16 @@ _BYTE_ORDER_MARKS = [
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
 # Options convert their own text. Under these keys no option says what a value is, so YAML does.
-_FREE_FORM = {"podtemplate", "tolerations", "azureml"}
-_TEXT_IN_FREE_FORM = {"value", "values", "command", "args", "name", "labels", "annotations", "nodeselector"}
+_FREE_FORM = {"podtemplate", "tolerations", "azureml", "roles", "spec", "manifest", "run", "component", *ROLE_KEYS}
+_TEXT_IN_FREE_FORM = {
+    *("value", "values", "command", "args", "name", "labels", "annotations", "nodeselector", "envs", "envvars"),
+    *("image", "key", "queue", "arguments", "sparkconf", "hadoopconf", "sparkversion", "pythonversion", "plugins"),
+    *("nprocpernode", "corelimit", "corerequest", "memoryoverhead", "memoryoverheadfactor", "params"),
+}
+_NUMBERS_IN_FREE_FORM = re.compile(
+    r"(min|max)?replicas|instances|cores|numnodes|numprocpernode|minavailable|backofflimit|slotsperworker|maxretry"
+    r"|maxrestarts|containerport|runasuser|runasgroup|fsgroup|\w*seconds(afterfinished)?"
+)
 _YAML = "tag:yaml.org,2002:"
 _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -36,7 +47,8 @@ _Loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 def load_job(source: str | os.PathLike[str] | Mapping[str, Any]) -> Job:
     """Make a job from a dict, or from the path of a YAML or JSON file.
 
-    It holds ``kind`` and the builder's option names, in snake_case or camelCase.
+    It holds ``kind`` and the builder's option names, in snake_case or camelCase; or it is a Polyaxon
+    document, or the Kubernetes manifest of a supported kind.
     """
     if isinstance(source, Mapping):
         return make_job(source, "The job")
@@ -152,7 +164,9 @@ class _Reader:
                 continue
             if key.value in own:
                 raise ValueError(f"{where}: {key.value!r} is given twice. Keep one")
-            word = key.value.lower().replace("_", "").replace("-", "")
+            word = squeezed(key.value)
             inner_typed = word not in _TEXT_IN_FREE_FORM if typed else depth == 1 and word in _FREE_FORM
-            own[key.value] = self.read(value, depth + 1, inner_typed)
+            item = self.read(value, depth + 1, inner_typed)
+            is_quoted_number = typed and isinstance(item, str) and _NUMBERS_IN_FREE_FORM.fullmatch(word)
+            own[key.value] = int(item) if is_quoted_number and re.fullmatch("[0-9]{1,18}", item) else item
         return {**merged, **own}

@@ -6,25 +6,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_distjob.builders.job import split_kind, standard_names
+from airflow_provider_distjob.builders.job import in_our_terms, split_kind, standard_names
 from airflow_provider_distjob.builders.kinds import Kind, kind_named
+from airflow_provider_distjob.builders.roles import Arrangement
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.frameworks import WIRINGS
 from airflow_provider_distjob.spec.checking import PARAMS_PREFIX, check_options, is_params_reference, refuse
 from airflow_provider_distjob.spec.config import Framework
-from airflow_provider_distjob.spec.fields import nearest
-from airflow_provider_distjob.spec.job import JobSpec, ShippedFunction
-from airflow_provider_distjob.spec.options import AUTO, TrainingOptions, conflicts
+from airflow_provider_distjob.spec.fields import MAX_REPLICAS, nearest, squeezed
+from airflow_provider_distjob.spec.job import JobSpec, Role, ShippedFunction
+from airflow_provider_distjob.spec.options import AUTO, TrainingOptions
 
 _MERGED_SHORTCUTS = ("envs", "secret_envs")
-_NOT_AVAILABLE = {
-    "sync_mode": "Ship a folder with code, or fetch it in the command.",
-    "sync_source": "Ship a folder with code, or fetch it in the command.",
-    "sync_image": "Ship a folder with code, or fetch it in the command.",
-    "enable_tensorboard": "Write the logs to runtime.checkpoint_dir() and point your own TensorBoard there.",
-    "tensorboard_image": "Remove it.",
-    "log_dir": "Only TensorBoard reads it: remove it.",
+_WORKERS_OWN = {
+    "worker_count": ("replicas",),
+    "cpu": ("cpu", "cpulimit"),
+    "memory": ("memory", "memorylimit"),
+    "gpu_count": ("gpucount",),
 }
+_EVERY_ROLES_OWN = {"image": ("image",), "command": ("command", "args")}
 
 
 def resolve(
@@ -39,37 +39,83 @@ def resolve(
 ) -> JobSpec:
     """Check everything, and report all problems together. ``settings`` are the remaining fields of the spec."""
     overrides = {name: value for name, value in (shortcuts or {}).items() if value is not None}
-    kind_name, given = split_kind(job)
+    kind_name, given = split_kind(in_our_terms(job, "The job"))
     kind = _kind(kind_name, overrides.pop("framework", None))
-    options = standard_names(given, kind.options.model_fields, "The job")
+    if kind.arrange is None or not issubclass(kind.options, TrainingOptions):
+        raise InvalidJobError(f"The job is a {kind.name} request. It starts nothing, and this release does not resize.")
     labels = {"worker_count": "num_nodes"} if "num_nodes" in overrides else {}
-    for name, value in standard_names(overrides, kind.options.model_fields, "The task").items():
-        both_dicts = isinstance(value, Mapping) and isinstance(options.get(name), Mapping)
-        options[name] = {**options[name], **value} if name in _MERGED_SHORTCUTS and both_dicts else value
-
+    options = _overridden(
+        kind,
+        standard_names(given, kind.options.model_fields, "The job"),
+        standard_names(overrides, kind.options.model_fields, "The task"),
+    )
     options = fill_params(options, params or {}, labels)
-    if "min_workers" in options:
-        options.setdefault("worker_count", options["min_workers"])
-        labels = labels if "worker_count" in given or labels else {"worker_count": "min_workers"}
+    if "min_workers" in options and "worker_count" not in options:
+        options["worker_count"], labels = options["min_workers"], {"worker_count": "min_workers"}
     valid, problems = check_options(kind.options, options, rendered=True, labels=labels)
     checked = kind.options.model_construct(**valid)
-    problems += conflicts(valid) + _what_to_run(options, function, code) + _not_available(checked, labels)
+    problems += kind.conflicts(valid, options.keys()) + _what_to_run(options, function, code)
+    if checked.worker_count == AUTO:
+        name = labels.get("worker_count", "worker_count")
+        problems.append(f"{name} is 'auto', which is not available in this release. Give a number.")
     code_folder = (base_folder / Path(code).expanduser()).resolve() if code else None
     if code_folder and not code_folder.is_dir():
         problems.append(f"code is {code!r}, but {code_folder} is not a folder. It is relative to the DAG's file.")
     refuse("The job", list(dict.fromkeys(problems)))
 
+    wiring, roles = Arrangement("", []) if checked.manifest else kind.arrange(checked, function is not None)
+    if "num_nodes" in overrides:
+        roles = _with_master_among_workers(roles)
     spec = JobSpec(
-        framework=kind.framework,
-        roles=kind.roles(checked),
+        framework=Framework(kind.name),
+        wiring=wiring,
+        roles=tuple(roles),
         options=checked,
         function=function,
         code=code_folder,
         base_folder=base_folder,
         **settings,
     )
-    refuse("The job", WIRINGS[kind.framework.value].check(spec.shapes("python")))
+    if not checked.manifest:
+        refuse("The job", _size_problems(spec) or WIRINGS[wiring].check(spec.shapes("python")))
     return spec
+
+
+def _overridden(kind: Kind, options: Mapping[str, Any], shortcuts: Mapping[str, Any]) -> dict[str, Any]:
+    """A shortcut also displaces the narrower options that would otherwise win over it."""
+    displaced = {narrower for name in shortcuts for narrower in kind.narrower.get(name, ())}
+    merged = {name: value for name, value in options.items() if name not in displaced}
+    for name, value in shortcuts.items():
+        both_dicts = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
+        merged[name] = {**merged[name], **value} if name in _MERGED_SHORTCUTS and both_dicts else value
+
+    def what_stays(role: str, own: Any) -> Any:
+        keys = {**_EVERY_ROLES_OWN, **(_WORKERS_OWN if role in ("worker", "executor") else {})}
+        gone = {key for name in shortcuts for key in keys.get(name, ())}
+        return {key: item for key, item in own.items() if squeezed(key) not in gone} if isinstance(own, dict) else own
+
+    if isinstance(merged.get("roles"), Mapping):
+        merged["roles"] = {role: what_stays(role, own) for role, own in merged["roles"].items()}
+    return merged
+
+
+def _with_master_among_workers(roles: list[Role]) -> list[Role]:
+    """``num_nodes`` counts a master or a chief, which the options of a job count apart."""
+    masters = sum(role.replicas for role in roles if role.name in ("master", "chief"))
+    fewer = [
+        role.model_copy(update={"replicas": role.replicas - masters}) if role.name == "worker" else role
+        for role in roles
+    ]
+    return [role for role in fewer if role.replicas]
+
+
+def _size_problems(spec: JobSpec) -> list[str]:
+    total = sum(role.replicas for role in spec.roles)
+    if total > MAX_REPLICAS + 1:  # A launcher or a driver is not counted.
+        return [f"its roles have {total:,} replicas, and the limit is {MAX_REPLICAS:,}."]
+    if (spec.options.min_available or 0) > total:
+        return [f"min_available is {spec.options.min_available}, but the job has only {total} pod(s). Lower it."]
+    return []
 
 
 def fill_params(options: Mapping[str, Any], params: Mapping[str, Any], labels: Mapping[str, str]) -> dict[str, Any]:
@@ -96,21 +142,13 @@ def _kind(of_job: Any, shortcut: Any) -> Kind:
 
 
 def _what_to_run(options: Mapping[str, Any], function: ShippedFunction | None, code: str | None) -> list[str]:
-    problems = []
-    if function and "command" in options:
-        problems.append(f"there is both a command and the function {function.name}. Keep one.")
-    if not function and "command" not in options:
-        problems.append("there is nothing to run. Give a command, a python_callable, or a job with a command.")
+    problems = [
+        f"there is both a {name} and the function {function.name}. Keep one."
+        for name in ("command", "jar", "manifest")
+        if function and name in options
+    ]
+    if code and "manifest" in options:
+        problems.append("a manifest is submitted as written, so code cannot be shipped with it. Put it in the image.")
     if code and "working_dir" in options:
         problems.append("working_dir and code are both set, and the code folder is the working directory. Keep one.")
-    return problems
-
-
-def _not_available(options: TrainingOptions, labels: Mapping[str, str]) -> list[str]:
-    problems = [
-        f"{name} is not available in this release. {_NOT_AVAILABLE[name]}" for name in options.given(*_NOT_AVAILABLE)
-    ]
-    if options.worker_count == AUTO:
-        name = labels.get("worker_count", "worker_count")
-        problems.append(f"{name} is 'auto', which is not available in this release. Give a number.")
     return problems

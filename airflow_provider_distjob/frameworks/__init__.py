@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
-from airflow_provider_distjob.frameworks import pytorch
+from airflow_provider_distjob.frameworks import mpi, mxnet, pytorch, spark, tensorflow, volcano
 from airflow_provider_distjob.frameworks.base import Wiring
 
-WIRINGS: dict[str, Wiring] = {"pytorch": pytorch}
+WIRINGS: dict[str, Wiring] = {
+    "mpi": mpi,
+    "mxnet": mxnet,
+    "pytorch": pytorch,
+    "spark": spark,
+    "tensorflow": tensorflow,
+    "volcano": volcano,
+}

@@ -1,102 +1,83 @@
-"""PyTorch: one role of workers that meet at worker 0."""
+"""PyTorch: nodes that meet at the first of them."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-import re
-import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from airflow_provider_distjob.frameworks.base import Address, Process, Replica, RoleShape
+from airflow_provider_distjob.frameworks.base import Layout, Process, Replica, RoleShape, node_number
+from airflow_provider_distjob.frameworks.commands import simple_commands
 
 _TORCHRUN_SWITCHES = {"standalone", "m", "module", "no-python", "run-path"}
-_SHELL_PREFIXES = {"exec", "env", "time", "then", "else", "do", "{"}
-_BREAKS = ";&|\n"
 
 
 def check(roles: Sequence[RoleShape]) -> list[str]:
-    (role,) = roles
-    flags = _torchrun_flags(role.argv) or {}
-    problems = []
-    if role.replicas > 1:
+    nodes, problems = sum(role.replicas for role in roles), []
+    for role in roles:
+        flags = torchrun_flags(role.argv) or {}
+        # A shell variable can differ from node to node, and so can the command of a role with one node.
         for flag in sorted({"standalone", "node-rank"} & flags.keys()):
-            # A shell variable can differ from node to node.
-            if "$" not in flags[flag]:
+            if "$" not in flags[flag] and (nodes if flag == "standalone" else role.replicas) > 1:
                 problems.append(
-                    f"command: torchrun's --{flag} keeps the {role.replicas} nodes from finding each other. "
+                    f"command: torchrun's --{flag} keeps the {nodes} nodes from finding each other. "
                     "Remove it: the rendezvous is set for you."
                 )
-    if flags.get("nnodes", "").isdecimal() and int(flags["nnodes"]) != role.replicas:
-        problems.append(
-            f"command: torchrun's --nnodes={flags['nnodes']} differs from the job's {role.replicas} node(s). "
-            "Remove the flag and set num_nodes."
-        )
+        if flags.get("nnodes", "").isdecimal() and int(flags["nnodes"]) != nodes:
+            problems.append(
+                f"command: torchrun's --nnodes={flags['nnodes']} differs from the job's {nodes} node(s). "
+                "Remove the flag and set num_nodes."
+            )
     return problems
 
 
-def ranks(replica: Replica) -> Sequence[int]:
-    flags = _torchrun_flags(replica.role.argv) or {}
-    processes = flags.get("nproc-per-node", str(replica.role.processes))
-    if not processes.isdecimal() or flags.get("rdzv-backend", "static") != "static":
-        return ()
-    first = replica.number * int(processes)
-    return range(first, first + int(processes))
+def ranks(replica: Replica, roles: Sequence[RoleShape]) -> Sequence[int]:
+    first = 0
+    for role in roles:
+        flags = torchrun_flags(role.argv) or {}
+        processes = flags.get("nproc-per-node", str(role.processes))
+        if not processes.isdecimal() or flags.get("rdzv-backend", "static") != "static":
+            break
+        if role.name == replica.role.name:
+            first += replica.number * int(processes)
+            return range(first, first + int(processes))
+        first += role.replicas * int(processes)
+    return ()
 
 
-def wire(replica: Replica, addresses: Mapping[str, Sequence[Address]]) -> list[Process]:
-    role = replica.role
-    master = addresses[role.name][0]
+def wire(replica: Replica, layout: Layout) -> list[Process]:
+    role, roles = replica.role, layout.roles
+    master, node = layout.addresses[roles[0].name][0], str(node_number(replica, roles))
     meeting = {
         "MASTER_ADDR": master.host,
         "MASTER_PORT": str(master.port),
-        "NNODES": str(role.replicas),
-        "NODE_RANK": str(replica.number),
+        "NNODES": str(sum(one.replicas for one in roles)),
+        "NODE_RANK": node,
         "NPROC_PER_NODE": str(role.processes),
     }
     node_env = {
         **meeting,
         # torchrun takes the defaults of its flags from these.
         **{f"PET_{name}": value for name, value in meeting.items()},
-        "WORLD_SIZE": str(role.replicas * role.processes),
+        "WORLD_SIZE": str(sum(one.replicas * one.processes for one in roles)),
         "LOCAL_WORLD_SIZE": str(role.processes),
-        "GROUP_RANK": str(replica.number),
+        "GROUP_RANK": node,
     }
-    if _torchrun_flags(role.argv) is not None:
+    if torchrun_flags(role.argv) is not None:
         return [Process(role.argv, node_env, rank=None)]
     return [
         Process(role.argv, {**node_env, "RANK": str(rank), "LOCAL_RANK": str(local_rank)}, rank)
-        for local_rank, rank in enumerate(ranks(replica))
-    ]
+        for local_rank, rank in enumerate(ranks(replica, roles))
+    ] or [Process(role.argv, node_env, rank=None)]
 
 
-def _torchrun_flags(argv: Sequence[str]) -> dict[str, str] | None:
+def torchrun_flags(argv: Sequence[str]) -> dict[str, str] | None:
     """The flags given to torchrun, or None if the command does not run torchrun."""
-    is_script = len(argv) == 3 and argv[1] == "-c" and argv[0].endswith("sh")
-    for words in _commands_of(argv[2]) if is_script else [list(argv)]:
-        while words and (words[0] in _SHELL_PREFIXES or re.match(r"\w+=", words[0])):
-            del words[0]
-        if words and os.path.basename(words[0]) == "torchrun":
+    for words in simple_commands(argv):
+        if os.path.basename(words[0]) == "torchrun":
             return _flags(words[1:])
         if words[1:3] in (["-m", "torch.distributed.run"], ["-m", "torch.distributed.launch"]):
             return _flags(words[3:])
     return None
-
-
-def _commands_of(script: str) -> list[list[str]]:
-    """The words of each simple command in shell text, as in ``cd src && torchrun train.py``."""
-    lexer = shlex.shlex(
-        re.sub(r"(?m)(^|\s)#.*$", "", script.replace("\\\n", "")), posix=True, punctuation_chars=_BREAKS
-    )
-    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
-    commands: list[list[str]] = [[]]
-    with contextlib.suppress(ValueError):
-        for word in lexer:
-            if word and not word.strip(_BREAKS):
-                commands.append([])
-            else:
-                commands[-1].append(word)
-    return commands
 
 
 def _flags(words: list[str]) -> dict[str, str]:

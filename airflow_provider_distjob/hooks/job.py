@@ -16,6 +16,7 @@ from airflow.sdk import BaseHook
 from airflow_provider_distjob.backends.base import Submission
 from airflow_provider_distjob.builders import load_job
 from airflow_provider_distjob.builders.base import JobBuilder
+from airflow_provider_distjob.builders.mxnet import MXJob
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import BackendError, DistJobError, JobTimeoutError
 from airflow_provider_distjob.lifecycle import actions
@@ -49,7 +50,7 @@ class DistJobHook(BaseHook):
 
     def submit(
         self,
-        job: JobBuilder | Mapping[str, Any] | str | os.PathLike[str],
+        job: JobBuilder | MXJob | Mapping[str, Any] | str | os.PathLike[str],
         *,
         code: str | os.PathLike[str] | None = None,
         python: str | None = None,
@@ -57,7 +58,7 @@ class DistJobHook(BaseHook):
     ) -> JobRef:
         """Start a job, without waiting for it. Templates are not rendered."""
         spec = resolve(
-            job.build() if isinstance(job, JobBuilder) else load_job(job),
+            job.build() if isinstance(job, (JobBuilder, MXJob)) else load_job(job),
             code=None if code is None else os.fspath(code),
             base_folder=Path.cwd(),
             python=python,

@@ -17,6 +17,7 @@ _MAX_DETAIL = 8000
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|DistNetworkError|ncclRemoteError|remote process exited"
     r"|gloo.*(Broken pipe|Connection refused|Read error|Timed out)|Failed to recv, got 0 bytes|elastic.*SignalException"
+    r"|Horovod has been shut down|UnavailableError|coordination service|Collective ops is aborted"
 )
 _EXCEPTION_LINE = re.compile(r"(?:\[rank(\d+)\]: )?([\w.]*(?:Error|Exception)\b.*)")
 _SHARED_MEMORY = re.compile(r"bus error|SIGBUS|shared memory|/dev/shm", re.IGNORECASE)
@@ -27,6 +28,8 @@ class Incident(Value):
 
     replica: str
     rank: int | None = None
+    worker: str | None = None
+    """Where the rank ran, if ``replica`` is only its launcher."""
     time: float
     summary: str = ""
     detail: str = ""
@@ -74,7 +77,8 @@ def with_incident(incidents: Iterable[Incident], new: Incident) -> list[Incident
 def failure_message(name: str, status: JobStatus, first: Incident | None, finished_ranks: set[int]) -> str:
     if first is None:
         return f"{name} failed: {status.reason or 'the backend gave no reason'}."
-    replica = next((one for one in status.replicas if one.name == first.replica), ReplicaStatus(name=first.replica))
+    node = first.worker or first.replica
+    replica = next((one for one in status.replicas if one.name == node), ReplicaStatus(name=node))
     place = f"{replica.name} on {replica.host}" if replica.host else replica.name
     facts = [f"{place} failed first" if first.rank is None else f"rank {first.rank} ({place}) failed first"]
     facts += filter(None, [replica.reason, _exit_words(first.exit_code)])

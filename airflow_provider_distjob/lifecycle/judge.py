@@ -49,7 +49,7 @@ async def judge(
     else:
         message = _message(ref, status, limits)
 
-    may_hold_master = [replica.name for replica in status.replicas if not replica.ranks or 0 in replica.ranks]
+    may_hold_master = [one.name for one in status.replicas if one.decides and (not one.ranks or 0 in one.ranks)]
     return Verdict(
         job=ref,
         state=status.state,

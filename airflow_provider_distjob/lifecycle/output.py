@@ -18,6 +18,7 @@ from airflow_provider_distjob.spec.status import ReplicaStatus
 REDRAW_SECONDS = 10
 """A progress bar or a report is shown at most this often for each rank, and once more at the end."""
 
+_AFTER_EVERY_RANK = 2**31 - 1
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
 
 
@@ -117,7 +118,7 @@ class Output:
 
     def _take_report(self, replica: ReplicaStatus, body: dict[str, Any]) -> None:
         rank, step, metrics = body["rank"], body["step"], body["metrics"]
-        self._progress.add_report(rank, step, metrics)
+        self._progress.add_report(_AFTER_EVERY_RANK if rank is None else rank, step, metrics)
         figures = [
             f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={value}" for name, value in metrics.items()
         ]
@@ -126,8 +127,8 @@ class Output:
 
     def _take_evidence(self, replica: str, kind: str, body: dict[str, Any]) -> None:
         progress, rank = self._progress, body.get("rank")
-        if kind == "stack":
-            self.stacks[body["rank"]] = body["detail"]
+        if kind == "stack" and rank is not None:
+            self.stacks[rank] = body["detail"]
         elif kind in ("error", "unwinding"):
             incident = Incident(replica=replica, raised=True, unconfirmed=kind == "unwinding", **body)
             progress.incidents = with_incident(progress.incidents, incident)

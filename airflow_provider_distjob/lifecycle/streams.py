@@ -18,6 +18,7 @@ from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import ReplicaStatus
 
 DRAIN_PATIENCE_SECONDS = 60
+_SERVERS_LAST_WORDS_SECONDS = 0.9
 
 
 class Streams:
@@ -59,13 +60,17 @@ class Streams:
 
     async def drain(self) -> bool:
         """Read a finished job's output to its end. Says whether all of it was read."""
-        self._last_read = time.monotonic()
+        began = self._last_read = time.monotonic()
         while unfinished := {name: reader for name, reader in self._readers.items() if not reader.done()}:
+            # The log of a replica that only served the others ends when it is stopped, which may come later.
+            is_late = time.monotonic() - began > _SERVERS_LAST_WORDS_SECONDS
+            if is_late and not any(self._replicas[name].decides for name in unfinished):
+                break
             if time.monotonic() - self._last_read > DRAIN_PATIENCE_SECONDS:
                 self._log.warning("The end of the log of %s could not be read, and is missing.", ", ".join(unfinished))
                 return False
             await asyncio.wait(unfinished.values(), timeout=1)
-        return not self._unconnected
+        return not any(self._replicas[name].decides for name in self._unconnected)
 
     async def close(self) -> None:
         readers, self._readers = list(self._readers.values()), {}

@@ -218,6 +218,7 @@ class TaskJob:
         record = await self._save(record.model_copy(update={"checkpoint_dir": checkpoint_dir}))
         await airflow_side.push(task, airflow_side.JOB_REF, record.ref.to_dict())
         shape = ", ".join(f"{role.replicas} x {role.name} with {role.processes} process(es)" for role in spec.roles)
+        shape = shape or f"a {spec.options.manifest['kind']} as written"
         self._log.info(
             "Submitted %s (%s): %s. Checkpoints: %s", record.ref.submission, backend.name, shape, checkpoint_dir
         )

@@ -54,8 +54,10 @@ class Watch:
                 return Verdict(job=self._ref, message=self._last_seen())
             read_all = self._reads_output and self._has_ended and await self._streams.drain()
             self._output.flush()
-            if read_all and self._progress.open_ended:
-                cut_off = ", ".join(sorted(self._progress.open_ended))
+            cut_off = ", ".join(
+                one.name for one in status.replicas if one.decides and one.name in self._progress.open_ended
+            )
+            if read_all and cut_off:
                 self._log.warning("The log of %s breaks off, so its last lines may be missing here.", cut_off)
             return await judge(
                 self._backend,
@@ -92,6 +94,9 @@ class Watch:
             return
         if status.state is JobState.RUNNING and not (self._status and self._status.state is JobState.RUNNING):
             self._watching_since = time.monotonic()
+        for name, address in status.links.items() - (self._status.links.items() if self._status else set()):
+            if not status.state.is_finished:
+                self._log.info("%s: %s", name, address)
         self._status = status
         reason = status.reason.partition("\n")[0]
         if self._progress.add_event(status.state.value, reason):
@@ -111,15 +116,15 @@ class Watch:
                 listener.result()
             if self._status and self._is_answer(self._status):
                 return self._status
-            if self._status and self._status.bound_to and not self._stop_requested:
-                if self._assignment.owns_job:
-                    await self._help_to_end(self._status, self._status.bound_to, backoff)
-                elif self._status.state is not JobState.STOPPING:
-                    return self._status.model_copy(update={"state": self._status.bound_to})
             if self._status and self._status.state is JobState.STOPPING and not self._has_evidence:
                 # The backend may be deleting the logs of the ranks that it stops.
                 self._has_evidence = True
                 await examine(self._backend, self._ref, self._status, self._output, self._progress)
+            if self._status and self._status.bound_to and not self._stop_requested:
+                if self._assignment.owns_job:
+                    await self._help_to_end(self._status, self._status.bound_to, backoff)
+                elif self._status.state is not JobState.STOPPING or self._ref.detached:
+                    return self._status.model_copy(update={"state": self._status.bound_to})
             due = self._next_limit()
             if due.seconds_left > 0:
                 with contextlib.suppress(asyncio.TimeoutError):

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import conf
 
 from airflow_provider_distjob.builders.base import JobBuilder
-from airflow_provider_distjob.builders.job import split_kind, standard_names
+from airflow_provider_distjob.builders.job import in_our_terms, split_kind, standard_names
 from airflow_provider_distjob.builders.loading import load_job
+from airflow_provider_distjob.builders.mxnet import MXJob
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.builders.shipping import ship_function
 from airflow_provider_distjob.exceptions import InvalidJobError
@@ -34,10 +35,10 @@ SHORTCUTS = (
 
 def plain_job(job: Any) -> Any:
     """A plain dict where possible, in which Airflow finds templates and upstream outputs."""
-    job = job.build() if isinstance(job, JobBuilder) else job
+    job = job.build() if isinstance(job, (JobBuilder, MXJob)) else job
     if isinstance(job, os.PathLike):
         return os.fspath(job)
-    return dict(job) if isinstance(job, Mapping) else job
+    return dict(in_our_terms(job, "The job")) if isinstance(job, Mapping) else job
 
 
 def refuse_literal_secrets(task_id: str, job: Any, secret_envs: Any) -> None:

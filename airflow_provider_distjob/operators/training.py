@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_provider_distjob.builders.base import Items, JobBuilder, Number, Quantity, Switch, Table, Text
+    from airflow_provider_distjob.builders.mxnet import MXJob
 
     Duration = datetime.timedelta | Quantity
 
@@ -38,7 +39,7 @@ class DistributedTrainingOperator(KeepsPlainText):
     Jinja or an upstream task's output, counts also take ``"params:a.b"``, and durations are seconds or a timedelta.
     It pushes the XComs ``job_ref`` and ``job_summary``.
 
-    :param job: a builder or its ``Job``, a dict, or the path of a YAML or JSON file, relative to the DAG.
+    :param job: a builder or its ``Job``, an ``MXJob``, a dict, or the path of a YAML or JSON file, relative to the DAG.
     :param command: a list of exact arguments, or text for the job's shell.
     :param python_callable: a function to run on every rank, shipped as source.
     :param op_args: its positional arguments, as JSON.
@@ -85,7 +86,7 @@ class DistributedTrainingOperator(KeepsPlainText):
     def __init__(
         self,
         *,
-        job: JobBuilder | Table | os.PathLike[str] | None = None,
+        job: JobBuilder | MXJob | Table | os.PathLike[str] | None = None,
         command: Items | None = None,
         python_callable: Callable[..., Any] | None = None,
         op_args: Items | None = None,

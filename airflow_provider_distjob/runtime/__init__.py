@@ -10,8 +10,9 @@ from airflow_provider_distjob.runtime.api import (
     local_rank,
     rank,
     report,
+    role,
     set_result,
     world_size,
 )
 
-__all__ = ["checkpoint_dir", "is_master", "local_rank", "rank", "report", "set_result", "world_size"]
+__all__ = ["checkpoint_dir", "is_master", "local_rank", "rank", "report", "role", "set_result", "world_size"]

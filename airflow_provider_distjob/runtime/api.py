@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_distjob.runtime import environment, messages
+from airflow_provider_distjob.runtime import environment, launched, messages
 from airflow_provider_distjob.runtime.jsonable import to_jsonable
 from airflow_provider_distjob.runtime.redaction import own_redactor
 
@@ -19,7 +19,7 @@ MAX_RESULT_BYTES = 1024 * 1024
 
 
 def rank() -> int:
-    """This process's number in the whole job, from 0."""
+    """This process's number in the whole job, from 0. It is -1 in a role that only serves the ranks."""
     return int(os.environ.get("RANK", "0"))
 
 
@@ -31,6 +31,11 @@ def world_size() -> int:
 def local_rank() -> int:
     """This process's number on its node, which is also the number of its GPU."""
     return int(os.environ.get("LOCAL_RANK", "0"))
+
+
+def role() -> str:
+    """The role of this process's node, such as ``"worker"``, ``"chief"`` or ``"ps"``."""
+    return "worker" if launched.is_mpi_rank() else os.environ.get(environment.ROLE, "worker")
 
 
 def is_master() -> bool:
@@ -75,7 +80,8 @@ def send(kind: str, **body: Any) -> None:
     nonce = os.environ.get(environment.NONCE)
     if nonce:
         body = {name: own_redactor()(value) for name, value in body.items()}
-        for frame in messages.encode(nonce, kind, {"rank": rank(), "time": time.time(), **body}):
+        sender = {"rank": rank() if rank() >= 0 else None, "worker": os.environ.get(environment.WORKER)}
+        for frame in messages.encode(nonce, kind, {**sender, "time": time.time(), **body}):
             os.write(1, frame)
 
 

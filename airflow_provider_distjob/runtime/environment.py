@@ -4,6 +4,19 @@ JOB_ID = "DISTJOB_JOB_ID"
 NONCE = "DISTJOB_NONCE"
 CHECKPOINT_DIR = "DISTJOB_CHECKPOINT_DIR"
 
+LOG_DIR = "DISTJOB_LOG_DIR"
+ROLE = "DISTJOB_ROLE"
+INDEX = "DISTJOB_INDEX"
+
+SCRATCH = "DISTJOB_SCRATCH"
+"""A folder for the files that a framework's script makes."""
+
+WORKER = "DISTJOB_WORKER"
+"""The replica that a rank is on, where its output goes to the launcher's log."""
+
+STARTED_FILE = "DISTJOB_STARTED_FILE"
+"""A node makes this file once it has stopped waiting for the others."""
+
 READY_DIR = "DISTJOB_READY_DIR"
 """Each rank of a function job makes a file here once its imports are done."""
 

@@ -23,7 +23,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_distjob.runtime import api, environment
+from airflow_provider_distjob.runtime import api, environment, launched
 from airflow_provider_distjob.runtime.errors import describe_exception, describe_stack
 from airflow_provider_distjob.runtime.script_rank import close_process_group
 
@@ -117,7 +117,7 @@ class Runner:
 
     def _call_function(self) -> None:
         function = getattr(importlib.import_module(MODULE), self._call["name"])
-        if environment.READY_DIR in os.environ:
+        if environment.READY_DIR in os.environ and api.rank() >= 0:
             Path(os.environ[environment.READY_DIR], str(api.rank())).touch()
         try:
             value = function(*self._call["arguments"], **self._call["keywords"])
@@ -136,6 +136,9 @@ class Runner:
 
     def _exit(self) -> None:
         """Skip the interpreter's teardown, in which native threads can abort a rank that has finished its work."""
+        # mpirun fails a rank that has not called MPI_Finalize, which is part of that teardown.
+        if launched.is_mpi_rank() and not self._exit_code:
+            return
         for item in gc.get_objects():
             if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
                 with contextlib.suppress(OSError, ValueError):

@@ -1,6 +1,6 @@
 """Holds a node back until every node of its job has started, however long the others wait for their machines.
 
-A framework would give up first. Usage: ``python -m airflow_provider_distjob.runtime.gathering PLAN_FILE REPLICA``
+A framework would give up first. The nodes then go stage by stage.
 """
 
 from __future__ import annotations
@@ -8,71 +8,94 @@ from __future__ import annotations
 import contextlib
 import resource
 import socket
-import sys
+import threading
 import time
-from pathlib import Path
+from collections.abc import Iterator
 
+from airflow_provider_distjob.frameworks.base import LOOPBACK
 from airflow_provider_distjob.runtime.plan import Plan
 
 _QUIET_SECONDS = 15
+_HEAD_START_SECONDS = 1
 _GO = b"go\n"
 
 
-def gather(plan: Plan, name: str) -> None:
-    first, *others = plan.replicas
-    host, port = plan.addresses[first.role.name][0]
-    # The port below the framework's own.
-    if name == first.name:
-        _lead(port - 1, {f"{plan.nonce} {replica.name}\n".encode() for replica in others})
-    else:
-        _join(host, port - 1, f"{plan.nonce} {name}\n".encode())
-
-
-def _lead(port: int, awaited: set[bytes]) -> None:
-    if not awaited:
+@contextlib.contextmanager
+def turn(plan: Plan, name: str) -> Iterator[None]:
+    """Waits until this node may start its processes, which it does inside the block."""
+    if plan.meeting_point is None:
+        yield
         return
+    host, port = plan.meeting_point
+    leader = None
+    if name == plan.replicas[0].name:
+        stages = {f"{plan.nonce} {replica.name}\n".encode(): replica.role.stage for replica in plan.replicas}
+        leader = threading.Thread(target=_lead, args=(_listen(host, port), stages), daemon=True)
+        leader.start()
+    with _join(LOOPBACK if leader else host, port, f"{plan.nonce} {name}\n".encode()):
+        yield
+    if leader:
+        leader.join()
+
+
+def _listen(host: str, port: int) -> socket.socket:
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    if host == LOOPBACK:
+        return socket.create_server((host, port), backlog=4096)
     both = socket.has_dualstack_ipv6()
     family = socket.AF_INET6 if both else socket.AF_INET
+    return socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=4096)
+
+
+def _lead(server: socket.socket, stages: dict[bytes, int]) -> None:
     present: dict[bytes, socket.socket] = {}
     began, told = time.monotonic(), False
-    with socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=4096) as server:
+    with server:
         server.settimeout(1)
-        while missing := awaited - present.keys():
+        while missing := stages.keys() - present.keys():
             with contextlib.suppress(OSError):
                 connection = server.accept()[0]
                 connection.settimeout(5)
                 greeting = connection.makefile("rb").readline(200)
-                if greeting in awaited:
+                if greeting in stages:
                     present[greeting] = connection
             if not told and time.monotonic() - began > _QUIET_SECONDS:
                 told, example = True, min(missing).split()[1].decode()
                 print(f"[distjob] Waiting for {len(missing)} node(s) to start, such as {example}.", flush=True)
-    for connection in present.values():
-        with contextlib.suppress(OSError), connection:
-            connection.sendall(_GO)
+    for stage in sorted(set(stages.values())):
+        connections = [connection for greeting, connection in present.items() if stages[greeting] == stage]
+        for connection in connections:
+            with contextlib.suppress(OSError):
+                connection.sendall(_GO)
+        is_last = stage == max(stages.values())
+        for connection in connections:
+            # A node hangs up once it has started its processes.
+            with contextlib.suppress(OSError), connection:
+                connection.settimeout(0 if is_last else 60)
+                connection.recv(1)
+        time.sleep(0 if is_last else _HEAD_START_SECONDS)
 
 
-def _join(host: str, port: int, greeting: bytes) -> None:
+@contextlib.contextmanager
+def _join(host: str, port: int, greeting: bytes) -> Iterator[None]:
     began, told = time.monotonic(), False
-    while True:
-        try:
-            with socket.create_connection((host, port), timeout=5) as connection:
+    with contextlib.ExitStack() as stack:
+        while True:
+            try:
+                connection = stack.enter_context(socket.create_connection((host, port), timeout=5))
                 connection.settimeout(None)
                 # Idle for days, perhaps, through a network that forgets idle connections.
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                 if hasattr(socket, "TCP_KEEPIDLE"):
                     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
                 connection.sendall(greeting)
-                if connection.makefile("rb").readline(200) == _GO:
-                    return
-        except OSError as error:
-            if not told and time.monotonic() - began > _QUIET_SECONDS:
-                told = True
-                print(f"[distjob] Waiting for {host} to start and answer on port {port}: {error}", flush=True)
-        time.sleep(1 if told else 0.25)
-
-
-if __name__ == "__main__":
-    gather(Plan.from_json(Path(sys.argv[1]).read_text()), sys.argv[2])
+                if connection.recv(len(_GO), socket.MSG_WAITALL) == _GO:
+                    break
+            except OSError as error:
+                if not told and time.monotonic() - began > _QUIET_SECONDS:
+                    told = True
+                    print(f"[distjob] Waiting for {host} to start and answer on port {port}: {error}", flush=True)
+            stack.close()
+            time.sleep(1 if told else 0.25)
+        yield

@@ -8,9 +8,9 @@ import socket
 from collections.abc import Sequence
 from pathlib import Path
 
+from airflow_provider_distjob.frameworks.base import LOOPBACK
 from airflow_provider_distjob.runtime.job_folder import try_lock
 
-LOOPBACK = "127.0.0.1"
 # Below the range that the kernel hands out, so no outgoing connection takes a port before its rank binds it.
 _PORTS = range(20000, 32000)
 

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_distjob.frameworks.base import Process
-from airflow_provider_distjob.runtime import environment, messages
+from airflow_provider_distjob.runtime import environment, gathering, messages
 from airflow_provider_distjob.runtime.labelling import UNFINISHED_LINE_SECONDS, Labeller, identity
 from airflow_provider_distjob.runtime.plan import Plan
 from airflow_provider_distjob.runtime.process_tree import ProcessTree
@@ -29,6 +29,9 @@ from airflow_provider_distjob.runtime.process_tree import ProcessTree
 TICK = 0.05
 SETTLE_SECONDS = 1.0
 """After a failure the other ranks get this long to tell their side, since the first to exit may not be the cause."""
+
+RELEASE = signal.SIGUSR1
+"""Tells a node that serves the ranks that they are gone, so that its work is done."""
 
 LAST_LINES = 30
 _MARK_BYTES = 64 * 1024
@@ -119,11 +122,14 @@ class Node:
     def __init__(self, plan: Plan, replica_name: str, *, supervised: bool) -> None:
         replica = next(replica for replica in plan.replicas if replica.name == replica_name)
         self._plan = plan
+        self._replica = replica
         self._owner = owner_mark(plan.nonce, replica_name)
         self._output = _Output(plan.nonce)
         self._children = [_Child(process, plan.nonce, self._output) for process in plan.processes(replica)]
         self._selector = selectors.DefaultSelector()
         self._told_to_stop = False
+        self._gathering = True
+        self._stopped_code = _STOPPED
         self._stopping = False
         self._owes_warning = supervised
         if supervised:
@@ -131,10 +137,14 @@ class Node:
             self._selector.register(0, selectors.EVENT_READ)
 
     def run(self) -> int:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, RELEASE):
             signal.signal(number, self._on_signal)
-        for child in self._children:
-            self._start(child)
+        with gathering.turn(self._plan, self._replica.name):
+            self._gathering = False
+            if environment.STARTED_FILE in os.environ:
+                Path(os.environ[environment.STARTED_FILE]).touch()
+            for child in self._children:
+                self._start(child)
         while not self._told_to_stop and any(child.exit_code is None for child in self._children):
             self._warn_of_failure()
             if any(time.time() - child.ended_at > SETTLE_SECONDS for child in self._failures()):
@@ -145,7 +155,7 @@ class Node:
         for child in self._failures():
             code = child.exit_code or 1
             return code if code > 0 else 128 - code
-        return _STOPPED if any(child.stopped for child in self._children) else 0
+        return self._stopped_code if any(child.stopped for child in self._children) else 0
 
     def _warn_of_failure(self) -> None:
         """So that the other nodes stop along with this one, not after its grace period."""
@@ -154,15 +164,20 @@ class Node:
             with contextlib.suppress(OSError):
                 os.write(0, b"!")
 
-    def _on_signal(self, *_: object) -> None:
+    def _on_signal(self, number: int, _: object) -> None:
         self._told_to_stop = True
+        if number == RELEASE and not self._replica.role.decides:
+            self._stopped_code = 0
+        if self._gathering:
+            sys.exit(self._stopped_code)
 
     def _failures(self) -> list[_Child]:
         failed = [child for child in self._children if child.exit_code and not child.stopped]
         return sorted(failed, key=lambda child: child.ended_at)
 
     def _start(self, child: _Child) -> None:
-        env = {**os.environ, **child.process.env, environment.OWNER: self._owner}
+        place = {environment.ROLE: self._replica.role.name, environment.INDEX: str(self._replica.number)}
+        env = {**os.environ, **child.process.env, **place, environment.OWNER: self._owner}
         read_end, write_end = os.pipe()
         if child.process.rank is None:
             env[environment.LAUNCHER_OUTPUT] = identity(write_end)

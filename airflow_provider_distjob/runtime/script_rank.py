@@ -7,7 +7,7 @@ import os
 import sys
 from types import TracebackType
 
-from airflow_provider_distjob.runtime import environment
+from airflow_provider_distjob.runtime import environment, launched
 from airflow_provider_distjob.runtime.api import send
 from airflow_provider_distjob.runtime.errors import describe_exception
 from airflow_provider_distjob.runtime.labelling import identity
@@ -27,6 +27,10 @@ def watch_if_this_is_a_rank() -> None:
         atexit.unregister(_close_gloo_group)
         send("error", **describe_exception(error))
         previous(kind, error, traceback)
+        if launched.is_mpi_rank():
+            # MPI_Finalize would wait for ever for the ranks that are waiting for this one.
+            sys.stdout.flush()
+            os._exit(1)
 
     sys.excepthook = hook
     atexit.register(_close_gloo_group)

@@ -7,9 +7,10 @@ import sys
 
 
 def _prepare() -> None:
-    from airflow_provider_distjob.runtime import labelling, loopback, redaction, script_rank
+    from airflow_provider_distjob.runtime import labelling, launched, loopback, redaction, script_rank
 
     redaction.own_redactor()  # Before the job can take its secrets out of the environment.
+    launched.adopt_launchers_numbers()
     loopback.keep_torch_on_loopback()
     labelling.label_output_shared_by_launcher()
     script_rank.watch_if_this_is_a_rank()

@@ -19,10 +19,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from airflow_provider_distjob.frameworks.base import Address, Replica
+from airflow_provider_distjob.frameworks.base import LOOPBACK, Address, Replica
 from airflow_provider_distjob.runtime import environment
+from airflow_provider_distjob.runtime.companions import Companions
 from airflow_provider_distjob.runtime.job_folder import JobFolder, read_json, write_json
-from airflow_provider_distjob.runtime.leases import LOOPBACK, Leases
+from airflow_provider_distjob.runtime.leases import Leases
 from airflow_provider_distjob.runtime.node import SETTLE_SECONDS, TICK, owner_mark
 from airflow_provider_distjob.runtime.plan import Plan
 from airflow_provider_distjob.runtime.process_tree import ProcessTree
@@ -43,6 +44,11 @@ class Settings:
     """Whether the job counts as running only once each rank has said so."""
     limits: dict[str, float]
     """Seconds, by the limit's name."""
+    env_by_role: dict[str, dict[str, str]]
+    folder_by_role: dict[str, str]
+    sync: list[str]
+    """A command that must succeed before any node starts."""
+    tensorboard: list[str]
 
 
 class Ending(NamedTuple):
@@ -58,13 +64,19 @@ class Supervisor:
         self._plan = Plan.from_json(folder.plan.read_text())
         self._settings = Settings(**json.loads(folder.settings.read_text()))
         self._leases = Leases(Path(self._settings.lease_folder))
+        self._companions = Companions(folder, self._plan, self._settings.env_by_role[self._plan.roles[0].name])
+        self._unstarted: list[tuple[Replica, list[str] | None]] = []
         self._nodes: dict[str, subprocess.Popen[bytes]] = {}
         self._lifelines: dict[str, socket.socket] = {}
         self._failed_at: dict[str, float] = {}
         self._signalled: int | None = None
         self._saved = ""
         self._replicas: dict[str, dict[str, Any]] = {
-            replica.name: {"name": replica.name, "ranks": list(self._plan.ranks(replica))}
+            replica.name: {
+                "name": replica.name,
+                "ranks": list(self._plan.ranks(replica)),
+                "decides": replica.role.decides,
+            }
             for replica in self._plan.replicas
         }
         self._status: dict[str, Any] = {"state": "queued", "submitted_at": time.time(), "pid": os.getpid()}
@@ -92,24 +104,29 @@ class Supervisor:
             ending = self._own_ending() or self._requested_ending() or self._limit_ending()
             if ending:
                 return ending
-            if self._status["state"] == "queued":
-                try:
+            try:
+                if self._status["state"] == "queued":
                     self._place()
-                except OSError as error:
-                    return Ending("failed", f"its nodes could not be started: {error}")
-            if self._status["state"] == "starting" and self._all_started():
+                if self._unstarted and self._companions.has_code():
+                    self._start_nodes()
+            except OSError as error:
+                return Ending("failed", f"its nodes could not be started: {error}")
+            if self._status["state"] == "starting" and not self._unstarted and self._all_started():
                 self._status.update(state="running", started_at=time.time())
             self._update()
             time.sleep(TICK)
 
     def _own_ending(self) -> Ending | None:
+        deciding = [replica for replica in self._replicas.values() if replica["decides"]]
+        # A node that serves the ranks may well break as they leave.
+        if all(replica.get("exit_code") == 0 for replica in deciding):
+            return Ending("succeeded")
         if self._failed_at:
             all_ended = all("exit_code" in replica for replica in self._replicas.values())
             return (
                 Ending("failed") if all_ended or time.time() - min(self._failed_at.values()) > SETTLE_SECONDS else None
             )
-        deciding = [self._replicas[replica.name] for replica in self._plan.replicas if replica.role.decides]
-        return Ending("succeeded") if all("exit_code" in replica for replica in deciding) else None
+        return None
 
     def _requested_ending(self) -> Ending | None:
         if self._signalled:
@@ -148,15 +165,29 @@ class Supervisor:
             role.name: [Address(LOOPBACK, self._leases.take_port()) for _ in range(role.replicas)]
             for role in self._plan.roles
         }
-        self._folder.plan.write_text(dataclasses.replace(self._plan, addresses=addresses).to_json())
+        meeting_point = Address(LOOPBACK, self._leases.take_port()) if self._plan.has_stages else None
+        placed = dataclasses.replace(self._plan, addresses=addresses, meeting_point=meeting_point)
+        self._folder.plan.write_text(placed.to_json())
         self._status.update(state="starting", reason="", placed_at=time.time())
+        if settings.sync:
+            self._companions.fetch_code(settings.sync)
+            self._status["reason"] = "its code is being fetched"
         for replica in replicas:
             count = settings.gpus_by_role.get(replica.role.name)
-            self._start_node(replica, None if count is None else devices[:count])
+            self._unstarted.append((replica, None if count is None else devices[:count]))
             devices = devices[count or 0 :]
 
+    def _start_nodes(self) -> None:
+        self._status["reason"] = ""
+        if self._settings.tensorboard:
+            link = self._companions.serve_tensorboard(self._settings.tensorboard, self._leases.take_port())
+            self._status["links"] = {"TensorBoard": link}
+        while self._unstarted:
+            self._start_node(*self._unstarted.pop(0))
+
     def _start_node(self, replica: Replica, gpus: list[str] | None) -> None:
-        env = {**os.environ, environment.OWNER: owner_mark(self._plan.nonce, replica.name)}
+        env = {**os.environ, **self._settings.env_by_role[replica.role.name]}
+        env[environment.OWNER] = owner_mark(self._plan.nonce, replica.name)
         if gpus is not None:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         self._lifelines[replica.name], nodes_end = socket.socketpair()
@@ -164,6 +195,7 @@ class Supervisor:
             node = subprocess.Popen(
                 [*own_command(self._folder, "node"), str(self._folder.plan), replica.name, "--supervised"],
                 env=env,
+                cwd=self._settings.folder_by_role[replica.role.name],
                 stdin=nodes_end.fileno(),
                 stdout=log,
                 stderr=log,

@@ -16,8 +16,11 @@ from airflow_provider_distjob.spec.fields import nearest
 PARAMS_PREFIX = "params:"
 COUNT_OPTIONS = frozenset(
     {"num_nodes", "worker_count", "processes_per_node", "min_workers", "max_workers", "gpu_count", "max_preemptions"}
+    | {"ps_count", "ps_gpu", "executor_replicas", "task_replicas", "min_available", "count"}
 )
 """The options that also take ``"params:a.b"``."""
+
+HOLDS_PASSWORD = "must not hold a password or token; give it as GITSYNC_PASSWORD or RSYNC_PASSWORD in secret_envs"
 
 _PLAIN_WORDS = {"dict_type": "must be a dict", "list_type": "must be a list"}
 _short = reprlib.Repr()
@@ -96,6 +99,6 @@ def _describe(label: str, problem: Mapping[str, Any]) -> str:
     path = label + "".join(f"[{step!r}]" for step in problem["loc"] if step != "[key]")
     rule = _PLAIN_WORDS.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
     # What was typed here may be the secret itself.
-    if label == "secret_envs":
+    if label == "secret_envs" or rule == HOLDS_PASSWORD:
         return f"{path} {rule}."
     return f"{path} is {_short.repr(problem['input'])}, but {rule}."

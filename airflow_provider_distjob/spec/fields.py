@@ -118,6 +118,21 @@ def as_list(value: Any) -> Any:
     return [value] if isinstance(value, (str, int, dict)) else value
 
 
+def jvm_memory(value: Any) -> str:
+    """Spark's notation, in which ``500m`` is 500 MiB. A Kubernetes quantity is understood too."""
+    found = text(value).strip()
+    if own := re.fullmatch(r"(\d+)([kmgt])b?", found, re.IGNORECASE):
+        found = f"{own[1]}{own[2].upper()}i"
+    if (mebibytes := int(amount(found) / 2**20)) < 450:
+        raise ValueError('must be an amount of memory of at least Spark\'s 450m, such as "500m" or "4g"')
+    return f"{mebibytes // 1024}g" if mebibytes % 1024 == 0 else f"{mebibytes}m"
+
+
+def squeezed(key: Any) -> str:
+    """What is left of a key whichever way it was spelled."""
+    return re.sub(r"[\s_-]", "", str(key)).lower()
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     """The end of a sentence about an unknown word."""
     choices = sorted(known)
@@ -140,6 +155,9 @@ Seconds = Annotated[float, BeforeValidator(seconds)]
 Count = Annotated[int, BeforeValidator(whole_number(0))]
 PositiveCount = Annotated[int, BeforeValidator(whole_number(1))]
 ReplicaCount = Annotated[int, BeforeValidator(whole_number(1, MAX_REPLICAS))]
+OptionalReplicaCount = Annotated[int, BeforeValidator(whole_number(0, MAX_REPLICAS))]
+Port = Annotated[int, BeforeValidator(whole_number(1, 65535))]
+JvmMemory = Annotated[str, BeforeValidator(jvm_memory)]
 Cpu = Annotated[str, BeforeValidator(cpu)]
 Memory = Annotated[str, BeforeValidator(memory)]
 EnvName = Annotated[

@@ -19,10 +19,33 @@ class Role(Value):
     replicas: int
     processes: int = 1
     decides: bool = True
+    stage: int = 0
+    command: str | list[str] | None = None
+    """With none, it runs the job's function if ``runs_function``, else what its framework or its image starts."""
+    runs_function: bool = False
+    args: list[str] = []
+    """For the image's entry point."""
+    launched_by: str | None = None
+    """The role that starts its ranks, over ssh."""
+    settings: dict[str, str] = {}
+    working_dir: str | None = None
+    envs: dict[str, str] = {}
     image: str | None = None
     cpu: str | None = None
+    cpu_limit: str | None = None
     memory: str | None = None
+    memory_limit: str | None = None
     gpu_count: int | None = None
+    gpu_topology: bool = False
+    port: int | None = None
+    node_selectors: dict[str, str] = {}
+    mounts_claims: bool = True
+    pod_template: dict[str, Any] = {}
+
+    def argv(self, shell: str, python: str) -> list[str]:
+        if self.command is None:
+            return [python, "-m", FUNCTION_RUNNER] if self.runs_function else []
+        return [shell, "-c", self.command] if isinstance(self.command, str) else self.command
 
 
 class ShippedFunction(Value):
@@ -45,7 +68,10 @@ class Limits(Value):
 
 class JobSpec(Value):
     framework: Framework
+    wiring: str
+    """Which of the `frameworks` modules connects its nodes."""
     roles: tuple[Role, ...]
+    """Empty for a manifest."""
     options: TrainingOptions
     function: ShippedFunction | None = None
     code: Path | None = None
@@ -58,9 +84,24 @@ class JobSpec(Value):
 
     def shapes(self, python: str) -> list[RoleShape]:
         """The roles as a framework sees them, for a job whose interpreter is ``python``."""
-        command = self.options.command
-        if command is None:
-            argv = [python, "-m", FUNCTION_RUNNER]
-        else:
-            argv = [self.options.shell, "-c", command] if isinstance(command, str) else command
-        return [RoleShape(role.name, role.replicas, role.processes, argv, role.decides) for role in self.roles]
+        return [
+            RoleShape(
+                role.name,
+                role.replicas,
+                role.processes,
+                role.argv(self.options.shell, python),
+                role.decides,
+                role.stage,
+                role.settings,
+            )
+            for role in self.roles
+        ]
+
+    @property
+    def uses_ssh(self) -> bool:
+        return any(role.launched_by for role in self.roles)
+
+    @property
+    def masters_role(self) -> Role:
+        """The role on whose first node rank 0 runs."""
+        return next((role for role in self.roles if role.launched_by), self.roles[0])

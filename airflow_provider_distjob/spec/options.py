@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, JsonValue, PlainValidator
+from typing_extensions import TypedDict
 
 from airflow_provider_distjob.spec import fields
 from airflow_provider_distjob.spec.base import Value
+from airflow_provider_distjob.spec.checking import HOLDS_PASSWORD
 from airflow_provider_distjob.spec.fields import (
     AbsolutePath,
     Count,
@@ -19,6 +21,7 @@ from airflow_provider_distjob.spec.fields import (
     FilledText,
     Flag,
     Memory,
+    OptionalReplicaCount,
     PositiveCount,
     ReplicaCount,
     Text,
@@ -27,8 +30,14 @@ from airflow_provider_distjob.spec.secrets import SecretReferenceText
 
 AUTO = "auto"
 _MAX_PROCESSES = 1024
-_MAX_TEXT_BYTES = 120_000  # Linux starts no program with an argument or a variable above 128 KiB.
+MAX_TEXT_BYTES = 120_000  # Linux starts no program with an argument or a variable above 128 KiB.
 _LABEL = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+_NEEDS = {
+    "sync_mode": "sync_source",
+    "sync_source": "sync_mode",
+    "sync_image": "sync_mode",
+    "tensorboard_image": "enable_tensorboard",
+}
 _TOLERATION = re.compile(r"([^=:,\s]*)(?:=([^:,\s]*))?(?::(\w*))?(?:,(\w*))?")
 
 
@@ -38,8 +47,8 @@ def _count_or_auto(most: int) -> PlainValidator:
 
 
 def _argument(value: Any) -> str:
-    if len((found := fields.text(value)).encode()) > _MAX_TEXT_BYTES:
-        raise ValueError(f"must be at most {_MAX_TEXT_BYTES:,} bytes; put it in a file and ship that with code")
+    if len((found := fields.text(value)).encode()) > MAX_TEXT_BYTES:
+        raise ValueError(f"must be at most {MAX_TEXT_BYTES:,} bytes; put it in a file and ship that with code")
     return found
 
 
@@ -74,6 +83,22 @@ def _toleration(value: Any) -> Any:
     return {name: part for name, part in parts.items() if part}
 
 
+def _sync_source(value: Any) -> str:
+    if re.match(r"https?://[^/@]{20,}@|\w+://[^/@]*:[^/@]*@", found := fields.filled_text(value)):
+        raise ValueError(HOLDS_PASSWORD)
+    return found
+
+
+def _role_keys(value: Any) -> Any:
+    if not isinstance(value, Mapping):
+        return value
+    known = {fields.squeezed(name): name for name in RoleOptions.__annotations__}
+    for key in value:
+        if fields.squeezed(key) not in known:
+            raise ValueError(f"has the unknown key {key!r}; {fields.nearest(str(key), known.values())}".rstrip("."))
+    return {known[fields.squeezed(key)]: item for key, item in value.items() if item is not None}
+
+
 WorkerCount = Annotated[int | str, _count_or_auto(fields.MAX_REPLICAS)]
 ProcessCount = Annotated[int | str, _count_or_auto(_MAX_PROCESSES)]
 _LabelKey = Annotated[
@@ -87,16 +112,39 @@ _LabelKey = Annotated[
 _LabelValue = Annotated[
     str, BeforeValidator(fields.matching(f"(?a)({_LABEL})?", "must be at most 63 letters, digits, - _ and ."))
 ]
+Labels = dict[_LabelKey, _LabelValue]
+Envs = dict[EnvName, Annotated[str, BeforeValidator(_argument)]]
+Arguments = Annotated[list[Annotated[str, BeforeValidator(_argument)]], BeforeValidator(fields.as_list)]
+Image = Annotated[str, BeforeValidator(fields.matching(r"\S+", "must be an image name, with no space"))]
+_Command = Annotated[str | list[str], PlainValidator(_command)]
+_Folder = Annotated[str, BeforeValidator(fields.matching("/.*", "must be an absolute path"))]
+
+
+class RoleOptions(TypedDict, total=False):
+    """What one role has of its own."""
+
+    replicas: OptionalReplicaCount
+    command: _Command
+    args: Arguments
+    working_dir: _Folder
+    envs: Envs
+    image: Image
+    cpu: Cpu
+    cpu_limit: Cpu
+    memory: Memory
+    memory_limit: Memory
+    gpu_count: Count
+    pod_template: dict[str, JsonValue]
 
 
 class TrainingOptions(Value):
     """Each option is described at the builder method that sets it."""
 
     name: FilledText | None = None
-    command: Annotated[str | list[str], PlainValidator(_command)] | None = None
+    command: _Command | None = None
     shell: FilledText = "sh"
-    working_dir: Annotated[str, BeforeValidator(fields.matching("/.*", "must be an absolute path"))] | None = None
-    envs: dict[EnvName, Annotated[str, BeforeValidator(_argument)]] = {}
+    working_dir: _Folder | None = None
+    envs: Envs = {}
     secret_envs: dict[EnvName, SecretReferenceText] = {}
 
     worker_count: WorkerCount = 1
@@ -107,24 +155,23 @@ class TrainingOptions(Value):
     memory: Memory | None = None
     gpu_count: Count | None = None
     shm_size: Memory | None = None
+    roles: dict[str, Annotated[RoleOptions, BeforeValidator(_role_keys)]] = {}
 
     datas: dict[FilledText, AbsolutePath] = {}
     data_dirs: dict[AbsolutePath, AbsolutePath] = {}
     config_files: dict[FilledText, AbsolutePath] = {}
     sync_mode: Annotated[str, BeforeValidator(fields.one_of("git", "rsync"))] | None = None
-    sync_source: FilledText | None = None
-    sync_image: FilledText | None = None
+    sync_source: Annotated[str, BeforeValidator(_sync_source)] | None = None
+    sync_image: Image | None = None
     enable_tensorboard: Flag = False
-    tensorboard_image: FilledText | None = None
+    tensorboard_image: Image | None = None
     log_dir: AbsolutePath = "/training_logs"
 
-    image: Annotated[str, BeforeValidator(fields.matching(r"\S+", "must be an image name, with no space"))] | None = (
-        None
-    )
+    image: Image | None = None
     image_pull_secrets: Annotated[list[FilledText], BeforeValidator(fields.as_list)] = []
-    labels: dict[_LabelKey, _LabelValue] = {}
+    labels: Labels = {}
     annotations: dict[_LabelKey, Text] = {}
-    node_selectors: dict[_LabelKey, _LabelValue] = {}
+    node_selectors: Labels = {}
     tolerations: Annotated[
         list[Annotated[dict[str, JsonValue], BeforeValidator(_toleration)]], BeforeValidator(fields.as_list)
     ] = []
@@ -134,21 +181,27 @@ class TrainingOptions(Value):
     service_account: FilledText | None = None
     queue: FilledText | None = None
     scheduler_name: FilledText | None = None
+    min_available: ReplicaCount | None = None
     pod_template: dict[str, JsonValue] = {}
     kubernetes_kind: FilledText | None = None
     azureml: dict[str, JsonValue] = {}
+    manifest: dict[str, JsonValue] = {}
 
     active_deadline_seconds: PositiveCount | None = None
     ttl_seconds_after_finished: Count | None = None
     clean_pod_policy: Annotated[str, BeforeValidator(fields.one_of("None", "Running", "All"))] = "Running"
+
+    @property
+    def has_log_dir(self) -> bool:
+        return self.enable_tensorboard or bool(self.given("log_dir"))
 
     def given(self, *names: str) -> list[str]:
         """Those of these options that differ from their defaults."""
         return [name for name in names if getattr(self, name) != type(self).model_fields[name].default]
 
 
-def conflicts(options: Mapping[str, Any]) -> list[str]:
-    """Problems between options that are each valid. An option that is not known yet is left out by the caller."""
+def conflicts(options: Mapping[str, Any], given: Collection[str]) -> list[str]:
+    """Problems between ``options``, which are each valid. ``given`` also names those that are not known yet."""
     problems = []
     sizes = [
         (name, options[name])
@@ -160,4 +213,15 @@ def conflicts(options: Mapping[str, Any]) -> list[str]:
             problems.append(f"{low_name} is {low}, but must not be above {high_name}, which is {high}.")
     for name in sorted(options.get("envs", {}).keys() & options.get("secret_envs", {}).keys()):
         problems.append(f"{name} is in both envs and secret_envs. Keep one.")
-    return problems
+    if "manifest" in given and (others := sorted({*given} - {"manifest", "name", "namespace"})):
+        problems.append(f"a manifest is submitted as written, so {', '.join(others)} cannot be set. Put it there.")
+    return problems + needs(given, _NEEDS)
+
+
+def needs(given: Collection[str], needed: Mapping[str, str]) -> list[str]:
+    """Problems with options that would do nothing, for lack of another."""
+    return [
+        f"{name} has no effect without {other}. Set that, or remove it."
+        for name, other in needed.items()
+        if name in given and other not in given
+    ]

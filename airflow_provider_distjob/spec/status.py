@@ -38,6 +38,8 @@ class ReplicaStatus(Value):
     name: str
     ranks: tuple[int, ...] = ()
     """Empty where a launcher settles the ranks itself."""
+    decides: bool = True
+    """False for one that only serves the others, and is stopped when they have finished."""
     host: str | None = None
     has_output: bool = False
     """Whether it has started, so that there is a log to read."""
@@ -65,3 +67,5 @@ class JobStatus(Value):
     started_at: Moment | None = None
     finished_at: Moment | None = None
     replicas: tuple[ReplicaStatus, ...] = ()
+    links: dict[str, str] = {}
+    """The addresses of what is served beside the job, such as TensorBoard."""

@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from tests.support.live_airflow import free_port
-from tests.support.sites import Site, cannot_run, use
+from tests.support.sites import FRAMEWORKS, Site, cannot_run, use
 from tests.support.waiting import eventually
 
 KUBELAB = str(Path(__file__).with_name("kubelab"))
@@ -62,11 +62,15 @@ def cluster():
         "PATH": f"{os.environ['PATH']}:{programs}/conda/bin",
     }
     try:
-        subprocess.run([KUBELAB, "up", sys.prefix, sys.base_prefix], env=env, check=True)
+        subprocess.run([KUBELAB, "up", sys.prefix, sys.base_prefix, *_installed_frameworks()], env=env, check=True)
         yield Cluster(env, "kubelab.local/host:1", str(folder / "shared"), True)
     finally:
         subprocess.run([KUBELAB, "down"], env=env, check=True)
         shutil.rmtree(folder)
+
+
+def _installed_frameworks():
+    return [str(path) for path in [FRAMEWORKS, FRAMEWORKS / "tools", *Path("/etc").glob("java-*")] if path.exists()]
 
 
 def documented_role():

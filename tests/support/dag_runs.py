@@ -54,6 +54,7 @@ def dag(database, tmp_path):
     """The current DAG. It counts as written in a file in the test's own folder."""
     from airflow.sdk import DAG
 
+    (tmp_path / "dag.py").write_text("# Airflow stores the text of a DAG.")
     with DAG(f"dag_{uuid.uuid4().hex[:8]}", default_args={"retry_delay": timedelta(0)}) as current:
         current.fileloc, current.relative_fileloc = str(tmp_path / "dag.py"), "dag.py"
         yield current

@@ -11,6 +11,7 @@ import subprocess
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -18,6 +19,7 @@ import pytest
 from tests.support.waiting import eventually
 
 SITES = ["local", "kubernetes"]
+FRAMEWORKS = Path(__file__).parents[2] / ".frameworks"
 
 
 class Site(abc.ABC):

@@ -21,7 +21,7 @@ def test_build_gives_plain_data_in_standard_form():
     assert load_job(json.loads(json.dumps(job))) == job == pickle.loads(pickle.dumps(job))
 
 
-@pytest.mark.parametrize("option", TrainingOptions.model_fields)
+@pytest.mark.parametrize("option", [name for name in TrainingOptions.model_fields if name != "manifest"])
 def test_every_option_has_a_documented_method_that_sets_it(option):
     method = getattr(PyTorchJobBuilder(), option)
     builder = method(compute="{{ x }}") if option == "azureml" else method("{{ x }}")
@@ -84,10 +84,9 @@ def test_a_job_starts_at_min_workers_unless_told_otherwise():
         resolve({"command": "true", "max_workers": 8}, {"num_nodes": 9})
 
 
-@pytest.mark.parametrize("options", [{"sync_mode": "git"}, {"enable_tensorboard": True}, {"worker_count": "auto"}])
-def test_what_this_release_cannot_do_is_refused(options):
+def test_what_this_release_cannot_do_is_refused():
     with pytest.raises(InvalidJobError, match="not available in this release"):
-        resolve({"command": "true", **options})
+        resolve({"command": "true", "worker_count": "auto"})
 
 
 def test_node_config():

@@ -12,16 +12,15 @@ from airflow_provider_distjob.backends.kubernetes import render, support
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec import JobRef
-from airflow_provider_distjob.spec.job import Limits, Role
+from airflow_provider_distjob.spec.job import Limits
 from airflow_provider_distjob.spec.ref import job_name
 
 DNS_LABEL = r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?"
-TWO_ROLES = (Role(name="worker", replicas=2, image="a"), Role(name="ps", replicas=1, image="b", decides=False))
+TWO_ROLES = {"kind": "tensorflow", "worker_count": 2, "ps_count": 1}
 
 
-def spec_of(roles=None, settings=None, **options):
-    spec = resolve({"command": "true", "image": "a", **options}, **settings or {})
-    return spec.model_copy(update={"roles": roles}) if roles else spec
+def spec_of(settings=None, **options):
+    return resolve({"command": "true", "image": "a", **options}, **settings or {})
 
 
 def rendered(spec, name="job", origin=None, generation=0):
@@ -79,12 +78,12 @@ def test_the_cluster_gets_the_nearest_deadline_and_a_ttl():
 
 
 def test_each_role_is_a_job_and_a_secrets_value_is_only_in_the_secret():
-    objects = rendered(spec_of(TWO_ROLES, secret_envs={"TOKEN": "variable:a"}))
+    objects = rendered(spec_of(**TWO_ROLES, secret_envs={"TOKEN": "variable:a"}))
     assert [(one["kind"], one["metadata"]["name"]) for one in objects] == [
         ("Job", "job-worker"),
         ("Service", "job"),
         ("Job", "job-ps"),
-        ("Secret", "job"),
+        ("Secret", "job-files"),
     ]
     assert objects.pop()["data"]["env-TOKEN"] == "cGxhbnRlZA=="
     assert not re.search("planted|cGxhbnRlZA", json.dumps(objects))
@@ -93,8 +92,8 @@ def test_each_role_is_a_job_and_a_secrets_value_is_only_in_the_secret():
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ({"roles": TWO_ROLES, "queue": "q"}, "Use a kubernetes_kind"),
-        ({"kubernetes_kind": "PyTorchJob"}, "only plain Jobs"),
+        ({**TWO_ROLES, "queue": "q"}, "Use a kubernetes_kind"),
+        ({"min_available": 1}, "min_available is for Volcano"),
         ({"ttl_seconds_after_finished": 0}, "before its task has read the verdict"),
         ({"datas": {"a": "/data"}, "data_dirs": {"/b": "/data"}}, "/data is taken"),
         ({"pod_template": {"containers": []}}, "pod_template must look like"),

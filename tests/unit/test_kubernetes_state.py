@@ -12,7 +12,9 @@ from airflow_provider_distjob.backends.kubernetes.state import status_of
 from airflow_provider_distjob.backends.kubernetes.views import Condition, JobRecord, JobView, PodView
 from airflow_provider_distjob.spec import JobRef
 
-RECORD = JobRecord(ref=JobRef(name="job", backend="kubernetes", nonce="00"), ranks_each=1)
+RECORD = JobRecord(
+    ref=JobRef(name="job", backend="kubernetes", nonce="00"), roles=[{"name": "worker", "replicas": 2, "ranks_each": 1}]
+)
 META = {
     "uid": "u",
     "name": "job-worker",

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from airflow_provider_distjob import frameworks, runtime
 from airflow_provider_distjob.frameworks import pytorch
-from airflow_provider_distjob.frameworks.base import Address, Replica, RoleShape
+from airflow_provider_distjob.frameworks.base import Address, Layout, Replica, RoleShape
 from airflow_provider_distjob.runtime import messages
 from airflow_provider_distjob.runtime.jsonable import NotJsonError, to_jsonable
 from airflow_provider_distjob.runtime.lines import MAX_LINE_BYTES, LineSplitter
@@ -97,6 +97,7 @@ def test_an_endless_line_is_cut_between_characters():
     ],
 )
 def test_torchrun_runs_once_per_node(argv, processes, ranks):
-    replica = Replica(RoleShape("worker", 2, 2, argv), 1)
-    assert len(pytorch.wire(replica, {"worker": [Address("a", 1), Address("b", 2)]})) == processes
-    assert list(pytorch.ranks(replica)) == ranks
+    role = RoleShape("worker", 2, 2, argv)
+    layout = Layout([role], "python", "/lib", {"worker": [Address("a", 1), Address("b", 2)]})
+    assert len(pytorch.wire(Replica(role, 1), layout)) == processes
+    assert list(pytorch.ranks(Replica(role, 1), [role])) == ranks

@@ -36,6 +36,10 @@ class Resource(NamedTuple):
         root = f"/apis/{self.group}" if self.group else "/api"
         return "/".join(filter(None, [root, self.version, "namespaces", namespace, kind, name, part]))
 
+    @property
+    def api_version(self) -> str:
+        return f"{self.group}/{self.version}".lstrip("/")
+
     def __str__(self) -> str:
         return f"{self.name}.{self.group}" if self.group else self.name
 
@@ -47,7 +51,7 @@ EVENTS = Resource("events")
 SERVICES = Resource("services")
 SECRETS = Resource("secrets")
 POD_GROUPS = Resource("podgroups", "scheduling.volcano.sh", "v1beta1")
-BY_KIND = {"Job": JOBS, "Service": SERVICES, "Secret": SECRETS, "PodGroup": POD_GROUPS}
+BY_KIND = {"Service": SERVICES, "Secret": SECRETS, "PodGroup": POD_GROUPS}
 
 
 class RefusedError(BackendError):

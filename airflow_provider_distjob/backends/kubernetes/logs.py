@@ -8,7 +8,6 @@ from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import NamedTuple
 
 from airflow_provider_distjob.backends.base import CHUNK_LINES, TAIL_BYTES, LogChunk
-from airflow_provider_distjob.backends.kubernetes import names
 from airflow_provider_distjob.backends.kubernetes.api import POD_LOGS, Api, RefusedError
 from airflow_provider_distjob.backends.kubernetes.views import PodView
 from airflow_provider_distjob.runtime.lines import LineSplitter
@@ -122,7 +121,7 @@ async def follow(
             if pod.broken_init:
                 continue
         reader = Reader(place)
-        query = {"container": names.CONTAINER, "follow": "true", "timestamps": "true"}
+        query = {"container": pod.container, "follow": "true", "timestamps": "true"}
         if place.time:
             query["sinceTime"] = place.time.partition(".")[0] + place.zone
         try:
@@ -154,7 +153,7 @@ async def _init_lines(api: Api, namespace: str, pod: PodView, container: str) ->
 
 
 async def tail(api: Api, namespace: str, pod: PodView, container: str | None = None) -> list[bytes]:
-    query, kept = {"container": container or pod.broken_init or names.CONTAINER, "tailLines": str(_TAIL_LINES)}, b""
+    query, kept = {"container": container or pod.broken_init or pod.container, "tailLines": str(_TAIL_LINES)}, b""
     try:
         async with api.stream("get", POD_LOGS, namespace, pod.name, query, silence=30) as reply:
             async for data in reply.content.iter_chunked(TAIL_BYTES):

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import re
 
-from airflow_provider_distjob.spec.ref import JobRef, digest
+from airflow_provider_distjob.spec.ref import digest
 
 CONTAINER = "main"
+FILES = "/distjob/files"
+VOLCANO = "volcano"
 
 MANAGED_BY = ("app.kubernetes.io/managed-by", "airflow-provider-distjob")
 JOB_LABEL = "distjob/job"
 ROLE_LABEL = "distjob/role"
 INDEX_ANNOTATION = "batch.kubernetes.io/job-completion-index"
+KUBEFLOW_INDEX_LABEL = "training.kubeflow.org/replica-index"
+VOLCANO_INDEX_LABEL = "volcano.sh/task-index"
+ET_INDEX_LABEL = "replica-index"
+SPARK_EXECUTOR_LABEL = "spark-exec-id"
 KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
+CONTAINER_ANNOTATION = "distjob/container"
 RECORD_ANNOTATION = "distjob/record"
 STOP_ANNOTATION = "distjob/stop"
 
@@ -24,12 +31,14 @@ def selector(submission: str) -> str:
     return f"{JOB_LABEL}={submission}"
 
 
-def role_job(ref: JobRef, role: str) -> str:
-    return f"{ref.submission}-{role}"
+def secret(submission: str) -> str:
+    """Some controllers make a Secret of the job's own name."""
+    return f"{submission}-files"
 
 
-def host(ref: JobRef, role: str, number: int | str) -> str:
-    return f"{role_job(ref, role)}-{number}.{ref.submission}"
+def escaped(text: str) -> str:
+    """Kubernetes would expand ``$(NAME)``, and turns each ``$$`` into ``$``."""
+    return text.replace("$", "$$")
 
 
 def label_value(text: str) -> str:

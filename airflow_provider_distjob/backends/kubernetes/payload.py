@@ -2,52 +2,44 @@
 
 from __future__ import annotations
 
-import dataclasses
 import gzip
 import io
 import shlex
 import tarfile
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
+
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from airflow_provider_distjob.backends.base import Submission
 from airflow_provider_distjob.backends.bundle import code_files, library_files
-from airflow_provider_distjob.backends.kubernetes import names, pod
+from airflow_provider_distjob.backends.kubernetes.kinds import kind_of
+from airflow_provider_distjob.backends.kubernetes.placing import Counted, placed_plan, starts_whole, wired_env
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.frameworks.base import Address
 from airflow_provider_distjob.runtime.plan import Plan
 from airflow_provider_distjob.spec.job import JobSpec
 
 MAX_BYTES = 1024 * 1024
-PORT = 29500
-DEFAULT_PYTHON = "python3"
 _MOST_PEERS_AWAITED = 64
-
-
-def placed_plan(submission: Submission) -> Plan:
-    plan = submission.plan(submission.spec.python or DEFAULT_PYTHON)
-    addresses = {
-        role.name: [Address(names.host(submission.ref, role.name, number), PORT) for number in range(role.replicas)]
-        for role in plan.roles
-    }
-    if len(plan.replicas) == 1:
-        addresses = {role: [Address("127.0.0.1", PORT)] for role in addresses}
-    return dataclasses.replace(plan, addresses=addresses)
 
 
 def files(submission: Submission) -> dict[str, bytes]:
     """Reads the DAG's folder, so call it off the event loop."""
+    if submission.spec.options.manifest:
+        return {}
     spec, plan = submission.spec, placed_plan(submission)
     library = library_files(spec)
     found = {
         "start.sh": Path(__file__).with_name("start.sh").read_bytes(),
-        "job.sh": _job_script(spec, plan).encode(),
+        "job.sh": _job_script(submission, plan).encode(),
         "plan.json": plan.to_json().encode(),
         "library.zip": _zip({name: content for name, content in library.items() if "/" in name}),
         **{name: content for name, content in library.items() if "/" not in name},
         **{f"config-{number}": _read(spec, path) for number, path in enumerate(spec.options.config_files)},
         **({"code.tar.gz": _archive(code_files(spec))} if spec.code else {}),
+        **(_ssh_keys() if spec.uses_ssh else {}),
     }
     if sum(map(len, [*found.values(), *submission.secrets.values()])) > MAX_BYTES:
         largest = max(found, key=lambda name: len(found[name]))
@@ -56,10 +48,22 @@ def files(submission: Submission) -> dict[str, bytes]:
     return found
 
 
+def _ssh_keys() -> dict[str, bytes]:
+    key = Ed25519PrivateKey.generate()
+    return {
+        "ssh-key": key.private_bytes(
+            serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
+        ),
+        "ssh-key.pub": key.public_key().public_bytes(
+            serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
+        ),
+    }
+
+
 def _too_large(culprit: str) -> InvalidJobError:
     return InvalidJobError(
         f"{culprit} takes the job past the 1 MB that Kubernetes can ship with it. List data in a .distjobignore file, "
-        "put large files in the image or on a volume (datas), or fetch code in an init container (pod_template)."
+        "put large files in the image or on a volume (datas), or fetch code with sync_mode."
     )
 
 
@@ -97,42 +101,45 @@ def _archive(paths: Mapping[str, Path]) -> bytes:
     return buffer.getvalue()
 
 
-def _job_script(spec: JobSpec, plan: Plan) -> str:
+def _job_script(submission: Submission, plan: Plan) -> str:
     """What start.sh needs to know of this job."""
+    spec, kind = submission.spec, kind_of(submission.ref)
     every_peer = [address.host for addresses in plan.addresses.values() for address in addresses]
-    if len(every_peer) == 1:
-        every_peer = []
     ends = [address.host for addresses in plan.addresses.values() for address in (addresses[0], addresses[-1])]
+    # A launcher that has no name waits for its workers itself, and they do not wait for it.
+    awaits_peers = len(every_peer) > 1 and all(every_peer) and starts_whole(submission)
     needs_python = ""
     if spec.function:
         needs_python = "a function"
-    elif any(role.processes > 1 for role in plan.roles):
+    elif any(role.processes > 1 and not role.launched_by for role in spec.roles):
         needs_python = "a node with several processes"
+    elif plan.has_stages:
+        needs_python = "role_sequence"
     elif spec.python:
         needs_python = "this job"
     settings = {
-        "python": spec.python or DEFAULT_PYTHON,
+        "python": plan.python,
         "needs_python": needs_python,
-        "started": pod.STARTED_FILE,
-        "peers": " ".join(every_peer if len(every_peer) <= _MOST_PEERS_AWAITED else ends),
+        "gathers": "yes" if plan.meeting_point else "",
+        "peers": " ".join(every_peer if len(every_peer) <= _MOST_PEERS_AWAITED else ends) if awaits_peers else "",
     }
     lines = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
-    lines += ['replica="$DISTJOB_ROLE-$DISTJOB_INDEX"', "stopped=", "wire() {", "  case $DISTJOB_ROLE in"]
-    for role in () if needs_python else plan.roles:
-        envs = [plan.processes(replica)[0].env for replica in plan.replicas if replica.role is role]
+
+    deciders = [(kind.host(submission.ref.submission, r.name, "#"), r.replicas) for r in spec.roles if r.decides]
+    looks = [f"any_resolves {host.replace('#', f' {count} ')}" for host, count in deciders if host]
+    can_tell = len(looks) == len(deciders) and starts_whole(submission)
+    lines += [f"a_decider_lives() {{ {' || '.join(looks) or 'true'}; }}", "case $DISTJOB_ROLE in"]
+    for role, shape in zip(spec.roles, plan.roles, strict=True):
+        env = {} if needs_python else wired_env(plan, shape)
         lines += [
             f"  {role.name})",
-            *(f"    {_export(name, [env[name] for env in envs])}" for name in envs[0]),
-            "    ;;",
+            f"    serves={'yes' * (can_tell and not role.decides)} has_checkpoints={'yes' * role.mounts_claims}",
+            f"    wire() {{ {'; '.join(_export(name, value) for name, value in env.items()) or ':'}; }} ;;",
         ]
-    return "\n".join([*lines, "  esac", "}", ""])
+    return "\n".join([*lines, "esac", ""])
 
 
-def _export(name: str, values: Sequence[str]) -> str:
-    """Sets a variable from the pod's index, given its value in each replica of a role."""
-    if len(set(values)) == 1:
-        return f"export {name}={shlex.quote(values[0])}"
-    if list(values) == [str(index) for index in range(len(values))]:
-        return f'export {name}="$DISTJOB_INDEX"'
-    cases = " ".join(f"{index}) export {name}={shlex.quote(value)} ;;" for index, value in enumerate(values))
-    return f"case $DISTJOB_INDEX in {cases} esac"
+def _export(name: str, value: str | Counted) -> str:
+    if isinstance(value, str):
+        return f"export {name}={shlex.quote(value)}"
+    return f"export {name}={shlex.quote(value.before)}$((DISTJOB_INDEX + {value.first})){shlex.quote(value.after)}"

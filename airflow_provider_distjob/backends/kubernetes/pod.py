@@ -2,44 +2,64 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import posixpath
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from airflow_provider_distjob.backends.base import Submission
-from airflow_provider_distjob.backends.kubernetes import names
+from airflow_provider_distjob.backends.kubernetes import companions, names
+from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, kind_of
+from airflow_provider_distjob.backends.kubernetes.kinds.base import filled
+from airflow_provider_distjob.backends.kubernetes.merging import merge
+from airflow_provider_distjob.backends.kubernetes.placing import wired_env
+from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.frameworks.base import Replica
+from airflow_provider_distjob.runtime import environment
+from airflow_provider_distjob.runtime.plan import Plan
 from airflow_provider_distjob.spec.job import JobSpec, Role
 from airflow_provider_distjob.spec.secrets import SecretReference
 
-FILES = "/distjob/files"
 SCRATCH = "/distjob/scratch"
 WORK = "/distjob/work"
 HOME = "/distjob/home"
-STARTED_FILE = f"{SCRATCH}/.started"
 USER_ID = 65532
 _NODE_EXIT_SECONDS = 4
-_MERGE_KEYS = {"volumeMounts": "mountPath", "ports": "containerPort"}
+# It tells a pod that waits for its peers from one that trains. It never gives up: the task has the limits.
+_HAS_GATHERED = {
+    "exec": {"command": ["/bin/sh", "-c", f"test -e {SCRATCH}/.started"]},
+    "periodSeconds": 1,
+    "timeoutSeconds": 10,
+    "failureThreshold": 10**8,
+}
 
 
 def secret_key(env_name: str) -> str:
     return f"env-{env_name}"
 
 
+def is_on_a_volume(spec: JobSpec, role: Role, path: str) -> bool:
+    """Whether the path is under something that the user has had mounted."""
+    template = merge(merge({}, spec.options.pod_template), role.pod_template)
+    containers = template.get("spec", {}).get("containers", [])
+    own = [one for one in containers if one.get("name", names.CONTAINER) == names.CONTAINER]
+    mounts = [mount.get("mountPath", "") for container in own for mount in container.get("volumeMounts", [])]
+    mounts += [*spec.options.datas.values(), *spec.options.data_dirs.values()]
+    return any(f"{posixpath.normpath(path)}/".startswith(f"{posixpath.normpath(mount)}/") for mount in mounts)
+
+
 def checkpoint_root(spec: JobSpec) -> str | None:
     """The root, if it is on a volume that the job mounts. Anywhere else it would not outlast the pod."""
-    if not spec.checkpoint_root:
-        return None
-    template: Any = spec.options.pod_template
-    own = [
-        one
-        for one in template.get("spec", {}).get("containers", [])
-        if one.get("name", names.CONTAINER) == names.CONTAINER
-    ]
-    mounts = [mount.get("mountPath", "") for container in own for mount in container.get("volumeMounts", [])]
-    root = posixpath.normpath(spec.checkpoint_root)
-    mounts += [*spec.options.datas.values(), *spec.options.data_dirs.values()]
-    return root if any(f"{root}/".startswith(f"{posixpath.normpath(mount)}/") for mount in mounts) else None
+    lasts = spec.checkpoint_root and spec.roles and is_on_a_volume(spec, spec.masters_role, spec.checkpoint_root)
+    return posixpath.normpath(spec.checkpoint_root or "") if lasts else None
+
+
+def is_restricted(spec: JobSpec) -> bool:
+    """Whether its pods run as a user of ours. sshd, host paths and RDMA need more than that allows."""
+    return bool(spec.function or spec.code) and not (
+        spec.uses_ssh or spec.options.data_dirs or spec.options.enable_rdma
+    )
 
 
 def checkpoint_dir(submission: Submission) -> str:
@@ -48,51 +68,42 @@ def checkpoint_dir(submission: Submission) -> str:
 
 
 def template(
-    submission: Submission, role: Role, argv: Sequence[str], metadata: Mapping[str, Any], file_names: Iterable[str]
+    submission: Submission, plan: Plan, role: Role, metadata: dict[str, Any], file_names: Iterable[str]
 ) -> dict[str, Any]:
-    spec, options = submission.spec, submission.spec.options
-    brings_code = bool(spec.function or spec.code)
-    restricted = brings_code and not options.data_dirs and not options.enable_rdma
-    resources = _filled(
+    spec, options, kind = submission.spec, submission.spec.options, kind_of(submission.ref)
+    argv = plan.processes(Replica(plan.role(role.name), 0))[0].argv if kind.starts_our_script else []
+    # An entry point expects the image's own working directory.
+    own_folder = WORK if spec.function or spec.code else "/root" if argv or options.sync_mode else None
+    folder = role.working_dir or own_folder
+    volumes, mounts = _storage(submission, role, file_names, folder)
+    container = filled(
         {
-            "cpu": role.cpu,
-            "memory": role.memory,
-            "nvidia.com/gpu": role.gpu_count and str(role.gpu_count),
-            "rdma/hca": options.enable_rdma and "1",
+            "name": names.CONTAINER,
+            "image": role.image,
+            "command": argv and ["/bin/sh", f"{names.FILES}/start.sh"],
+            "args": [names.escaped(argument) for argument in argv or role.args],
+            "workingDir": folder,
+            "env": _env(submission, plan, role, is_wired_here=kind.starts_our_script and not argv),
+            "resources": _resources(spec, role),
+            "volumeMounts": mounts,
+            # The Services of controllers hide a pod that is not ready, so there it could never meet its peers.
+            "startupProbe": argv and kind is PLAIN and _HAS_GATHERED,
+            "securityContext": options.enable_rdma and {"capabilities": {"add": ["IPC_LOCK"]}},
         }
     )
-    volumes, mounts = _storage(submission, file_names, brings_code)
-    container = {
-        "name": names.CONTAINER,
-        "image": role.image,
-        "command": ["/bin/sh", f"{FILES}/start.sh"],
-        "args": [_escaped(argument) for argument in argv],
-        "workingDir": options.working_dir or (WORK if brings_code else "/root"),
-        "env": _env(submission, role, restricted),
-        "resources": resources and {"requests": resources, "limits": dict(resources)},
-        "volumeMounts": mounts,
-        # It tells a pod that waits for its peers from one that trains. It never gives up: the task has the limits.
-        "startupProbe": {
-            "exec": {"command": ["/bin/sh", "-c", f"test -e {STARTED_FILE}"]},
-            "periodSeconds": 1,
-            "timeoutSeconds": 10,
-            "failureThreshold": 10**8,
-        },
-        "securityContext": options.enable_rdma and {"capabilities": {"add": ["IPC_LOCK"]}},
-    }
-    pod = {
+    pod: dict[str, Any] = {
         "restartPolicy": "Never",
-        "subdomain": submission.ref.submission,
+        "subdomain": kind is PLAIN and submission.ref.submission,
         "terminationGracePeriodSeconds": math.ceil(spec.grace_period) + _NODE_EXIT_SECONDS,
         "volumes": volumes,
-        "nodeSelector": options.node_selectors,
+        "nodeSelector": role.node_selectors,
         "tolerations": options.tolerations,
         "priorityClassName": options.priority,
         "serviceAccountName": options.service_account,
         "schedulerName": options.scheduler_name,
         "imagePullSecrets": [{"name": name} for name in options.image_pull_secrets],
     }
-    if restricted:
+    if is_restricted(spec):
         container["securityContext"] = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
         pod["securityContext"] = {
             "runAsNonRoot": True,
@@ -100,36 +111,27 @@ def template(
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         }
-    own = {
-        "metadata": dict(metadata),
-        "spec": {**_filled(pod), "enableServiceLinks": False, "containers": [_filled(container)]},
+    if role.gpu_topology:
+        topology = {"gpu-topology": submission.ref.submission, "gpu-topology-replica": str(role.replicas)}
+        metadata["labels"].update(topology)
+        pod["hostNetwork"] = True
+    merged: dict[str, Any] = {
+        "metadata": metadata,
+        "spec": {**filled(pod), "enableServiceLinks": False, "containers": [container]},
     }
-    merged: dict[str, Any] = merge(own, options.pod_template)
-    _finish(merged["spec"])
+    for users in (options.pod_template, role.pod_template):
+        merged = merge(merged, users)
+    merged = copy.deepcopy(merged)
+    _finish(merged["spec"], spec, role, f"{folder}/code")
+    merged["spec"]["containers"][0]["name"] = kind.container_of(role.name)
     return merged
 
 
-def merge(base: Any, over: Any, field: str = "") -> Any:
-    """Dicts merge, and None removes a key. Lists of named things merge by name; other lists are replaced."""
-    if isinstance(base, dict) and isinstance(over, dict):
-        merged = {**base, **{key: merge(base.get(key), value, key) for key, value in over.items()}}
-        # A variable or a volume has one source.
-        if field in ("env", "volumes"):
-            merged = dict(over)
-        return {key: value for key, value in merged.items() if value is not None}
-    key = _MERGE_KEYS.get(field, "name")
-    if field == "containers" and isinstance(over, list):
-        over = [{"name": names.CONTAINER, **item} for item in over]
-    if isinstance(base, list) and isinstance(over, list) and all(isinstance(i, dict) and key in i for i in base + over):
-        by_key = {item[key]: item for item in base}
-        return list({**by_key, **{item[key]: merge(by_key.get(item[key]), item, field) for item in over}}.values())
-    return over
-
-
-def _finish(pod: dict[str, Any]) -> None:
+def _finish(pod: dict[str, Any], spec: JobSpec, role: Role, code_folder: str) -> None:
     """What depends on the user's template."""
     container = pod["containers"][0]
-    has_gpu = any(name.startswith("nvidia.com/") for name in container.get("resources", {}).get("limits", {}))
+    limits = container.get("resources", {}).get("limits", {})
+    has_gpu = role.gpu_count or any(name.startswith("nvidia.com/") for name in limits)
     has_own_say = pod.get("resourceClaims") or any(one["name"] == "NVIDIA_VISIBLE_DEVICES" for one in container["env"])
     if not has_gpu and not has_own_say:
         # CUDA images otherwise see every GPU of the machine, other jobs' included.
@@ -139,35 +141,74 @@ def _finish(pod: dict[str, Any]) -> None:
         pod.get("securityContext", {}).pop("runAsNonRoot", None)
     if pod.get("hostNetwork"):
         pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+    ours = [companions.sync(spec.options, container, code_folder)] if spec.options.sync_mode else []
+    if spec.options.enable_tensorboard and role == spec.masters_role:
+        if pod.get("hostNetwork"):
+            raise InvalidJobError("enable_tensorboard would be open to all on the host's network. Remove one of them.")
+        ours.append(companions.tensorboard(spec.options, container))
+    if ours:
+        pod["initContainers"] = merge(ours, pod.get("initContainers", []))
 
 
-def _env(submission: Submission, role: Role, restricted: bool) -> list[dict[str, Any]]:
-    # The image has no entry for this user, and torch asks for its name and its home.
-    plain = {**({"HOME": HOME, "USER": "distjob"} if restricted else {}), **submission.env(checkpoint_dir(submission))}
-    index = {"fieldRef": {"fieldPath": f"metadata.annotations['{names.INDEX_ANNOTATION}']"}}
-    env: dict[str, dict[str, Any]] = {name: {"value": _escaped(value)} for name, value in plain.items()}
-    env.update(DISTJOB_ROLE={"value": role.name}, DISTJOB_INDEX={"valueFrom": index})
-    for name, text in submission.spec.options.secret_envs.items():
+def _resources(spec: JobSpec, role: Role) -> dict[str, Any]:
+    devices = {
+        "aliyun.com/gpu" if role.gpu_topology else "nvidia.com/gpu": role.gpu_count and str(role.gpu_count),
+        "rdma/hca": spec.options.enable_rdma and "1",
+    }
+    limits = {"cpu": role.cpu_limit or role.cpu, "memory": role.memory_limit or role.memory}
+    requests = {"cpu": role.cpu, "memory": role.memory}
+    return filled({"requests": filled({**requests, **devices}), "limits": filled({**limits, **devices})})
+
+
+def _env(submission: Submission, plan: Plan, role: Role, *, is_wired_here: bool) -> list[dict[str, Any]]:
+    """``is_wired_here`` is for an entry point, before which no script of ours runs."""
+    spec, kind = submission.spec, kind_of(submission.ref)
+    plain = {
+        # The image has no entry for this user, and torch asks for its name and its home.
+        **({"HOME": HOME, "USER": "distjob"} if is_restricted(spec) else {}),
+        **({environment.LOG_DIR: spec.options.log_dir} if spec.options.has_log_dir else {}),
+        **submission.env(role, checkpoint_dir(submission)),
+        environment.ROLE: role.name,
+        environment.SCRATCH: SCRATCH,
+    }
+    env: dict[str, dict[str, Any]] = {name: {"value": names.escaped(value)} for name, value in plain.items()}
+    for name, field in {environment.INDEX: kind.index_field, "DISTJOB_IP": "status.podIP"}.items():
+        env[name] = {"valueFrom": {"fieldRef": {"fieldPath": field}}}
+    for name, value in wired_env(plan, plan.role(role.name)).items() if is_wired_here else ():
+        if isinstance(value, str):
+            env[name] = {"value": names.escaped(value)}
+        elif not value.first:  # Kubernetes can put a variable in, but cannot add to it.
+            env[name] = {"value": f"{names.escaped(value.before)}$({environment.INDEX}){names.escaped(value.after)}"}
+    for name, text in spec.options.secret_envs.items():
         source, secret, key = SecretReference.parse(text)
         if source != "kubernetes":
-            secret, key = submission.ref.submission, secret_key(name)
+            secret, key = names.secret(submission.ref.submission), secret_key(name)
         env[name] = {"valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
     return [{"name": name, **source} for name, source in env.items()]
 
 
 def _storage(
-    submission: Submission, file_names: Iterable[str], brings_code: bool
+    submission: Submission, role: Role, file_names: Iterable[str], folder: str | None
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    options = submission.spec.options
-    items = [{"key": name, "path": name} for name in file_names]
-    by_path: dict[str, tuple[str, dict[str, Any]]] = {
-        FILES: ("distjob-files", {"secret": {"secretName": submission.ref.submission, "items": items}}),
-        # With no size, it may grow to the pod's memory limit.
-        "/dev/shm": ("distjob-shm", {"emptyDir": _filled({"medium": "Memory", "sizeLimit": options.shm_size})}),
+    spec, options = submission.spec, submission.spec.options
+    files = {
+        "secretName": names.secret(submission.ref.submission),
+        "items": [{"key": n, "path": n} for n in file_names],
     }
-    empty = [*([WORK, HOME] if brings_code else []), SCRATCH]
-    by_path.update({path: (f"distjob-{posixpath.basename(path)}", {"emptyDir": {}}) for path in empty})
-    for number, (claim, path) in enumerate(options.datas.items()):
+    by_path: dict[str, tuple[str, dict[str, Any]]] = {
+        names.FILES: ("distjob-files", {"secret": files}),
+        # With no size, it may grow to the pod's memory limit.
+        "/dev/shm": ("distjob-shm", {"emptyDir": filled({"medium": "Memory", "sizeLimit": options.shm_size})}),
+    }
+    empty = {
+        "work": (spec.function or spec.code) and WORK,
+        "home": (spec.function or spec.code) and HOME,
+        "scratch": SCRATCH,
+        "code": options.sync_mode and posixpath.join(folder or "", "code"),
+        "logs": options.has_log_dir and not is_on_a_volume(spec, role, options.log_dir) and options.log_dir,
+    }
+    by_path.update({path: (f"distjob-{name}", {"emptyDir": {}}) for name, path in filled(empty).items()})
+    for number, (claim, path) in enumerate(options.datas.items() if role.mounts_claims else ()):
         by_path[path] = (f"data-{number}", {"persistentVolumeClaim": {"claimName": claim}})
     for number, (host_path, path) in enumerate(options.data_dirs.items()):
         # Without a type, a misspelt folder would be created empty.
@@ -176,12 +217,3 @@ def _storage(
     for number, path in enumerate(options.config_files.values()):
         mounts.append({"name": "distjob-files", "mountPath": path, "subPath": f"config-{number}"})
     return [{"name": name, **source} for name, source in by_path.values()], mounts
-
-
-def _escaped(text: str) -> str:
-    """Kubernetes would expand ``$(NAME)``, and turns each ``$$`` into ``$``."""
-    return text.replace("$", "$$")
-
-
-def _filled(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value}

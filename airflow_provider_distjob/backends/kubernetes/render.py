@@ -3,48 +3,170 @@
 from __future__ import annotations
 
 import base64
+import copy
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from airflow_provider_distjob.backends.base import Submission
-from airflow_provider_distjob.backends.kubernetes import names, pod
-from airflow_provider_distjob.backends.kubernetes.payload import placed_plan
-from airflow_provider_distjob.backends.kubernetes.views import JobRecord
-from airflow_provider_distjob.frameworks.base import Replica, RoleShape
-from airflow_provider_distjob.spec.job import Role
+from airflow_provider_distjob.backends.kubernetes import companions, names, pod
+from airflow_provider_distjob.backends.kubernetes.api import Object
+from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, kind_of
+from airflow_provider_distjob.backends.kubernetes.kinds.base import Controlled, Order, Slot, Workload, filled, part
+from airflow_provider_distjob.backends.kubernetes.placing import placed_plan
+from airflow_provider_distjob.backends.kubernetes.views import JobRecord, RoleRecord
+from airflow_provider_distjob.frameworks.base import Replica
+from airflow_provider_distjob.runtime.plan import Plan
 
 DEFAULT_TTL_SECONDS = 7 * 24 * 60 * 60
 """A finished job goes away even if Airflow never comes back, but not before an outage would be over."""
 
-VOLCANO = "volcano"
+CRASHES_ALLOWED = 6
+"""For a manifest that sets no limit, as for a Job."""
+
 _NOT_TO_BE_MOVED = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
 
 
-def render(submission: Submission, files: Mapping[str, bytes]) -> list[dict[str, Any]]:
-    """The first object is a Job, which is to own all the others."""
-    spec, name = submission.spec, submission.ref.submission
-    shapes = placed_plan(submission).roles
-    lead, *other_jobs = (_job(submission, role, shape, files) for role, shape in zip(spec.roles, shapes, strict=True))
+def render(submission: Submission, files: Mapping[str, bytes]) -> list[Object]:
+    """The first object is to own all the others."""
+    spec, name, kind = submission.spec, submission.ref.submission, kind_of(submission.ref)
+    if spec.options.manifest and isinstance(kind, Controlled):
+        return [_as_written(submission, kind)]
+    plan = placed_plan(submission)
+    order, deadline_name = _order(submission, plan, files)
+    workloads = kind.workloads(order)
+    slots = kind.slots(workloads[0].spec) if isinstance(kind, Controlled) else []
+    for slot in slots:
+        _mark_pods(submission, slot)
+    record = _record(submission, plan, {slot.role for slot in slots if slot.expendable}, deadline_name)
+    lead, *others = (_workload(submission, workload, record) for workload in workloads)
+    for item in (lead, *others) if order.waits_for_kueue else ():
+        item["metadata"]["labels"][names.KUEUE_LABEL] = spec.options.queue
+
+    around = []
+    if kind is PLAIN:
+        # A peer's name must resolve before anything listens on it.
+        service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {names.JOB_LABEL: name}}
+        around.append(_object(submission, name, "v1", "Service", spec=service))
+    if kind is PLAIN and spec.options.scheduler_name == names.VOLCANO:
+        group = {"minMember": order.gang_size, "queue": spec.options.queue or "default"}
+        group.update(filled({"priorityClassName": spec.options.priority}))
+        around.append(_object(submission, name, "scheduling.volcano.sh/v1beta1", "PodGroup", spec=group))
     secret_values = {pod.secret_key(env): value.encode() for env, value in submission.secrets.items()}
     data = {key: base64.b64encode(content).decode() for key, content in {**files, **secret_values}.items()}
-    # A peer's name must resolve before anything listens on it.
-    service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {names.JOB_LABEL: name}}
-    objects = [
-        _object(submission, "v1", "Service", spec=service),
-    ]
-    if spec.options.scheduler_name == VOLCANO:
-        group = {"minMember": sum(role.replicas for role in spec.roles), "queue": spec.options.queue or "default"}
-        group.update({"priorityClassName": spec.options.priority} if spec.options.priority else {})
-        objects.append(_object(submission, "scheduling.volcano.sh/v1beta1", "PodGroup", spec=group))
     # No container starts without the Secret, so a submit that is cut short never leaves a job running in part.
-    return [lead, *objects, *other_jobs, _object(submission, "v1", "Secret", immutable=True, data=data)]
+    return [lead, *around, *others, _object(submission, names.secret(name), "v1", "Secret", immutable=True, data=data)]
 
 
-def owned_by(item: Mapping[str, Any], job_name: str, job_uid: str) -> dict[str, Any]:
-    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": job_name, "uid": job_uid}
+def owned_by(item: Mapping[str, Any], lead: Mapping[str, Any], uid: str) -> Object:
+    owner = {"apiVersion": lead["apiVersion"], "kind": lead["kind"], "name": lead["metadata"]["name"], "uid": uid}
     return {**item, "metadata": {**item["metadata"], "ownerReferences": [owner]}}
+
+
+def _order(submission: Submission, plan: Plan, files: Mapping[str, bytes]) -> tuple[Order, str | None]:
+    """Also gives the name of the limit that the deadline stands for."""
+    spec, options, kind = submission.spec, submission.spec.options, kind_of(submission.ref)
+    limits = {
+        "execution_timeout": spec.limits.execution_timeout,
+        "active_deadline_seconds": options.active_deadline_seconds,
+    }
+    seconds, limit = min(((value, name) for name, value in limits.items() if value), default=(0, None))
+    pods = []
+    for role in spec.roles:
+        metadata = _metadata(submission)
+        metadata["labels"][names.ROLE_LABEL] = role.name
+        metadata["annotations"] = {**_NOT_TO_BE_MOVED, **metadata["annotations"]}
+        if kind is PLAIN and options.scheduler_name == names.VOLCANO:
+            metadata["annotations"]["scheduling.k8s.io/group-name"] = submission.ref.submission
+        template = pod.template(submission, plan, role, metadata, files)
+        if seconds and not kind.has_deadline:
+            template["spec"]["activeDeadlineSeconds"] = math.ceil(seconds)
+        pods.append((role, template))
+    ttl = DEFAULT_TTL_SECONDS if options.ttl_seconds_after_finished is None else options.ttl_seconds_after_finished
+    for_kueue = bool(options.queue) and kind.takes_kueue and options.scheduler_name != names.VOLCANO
+    return Order(submission.ref.submission, spec, pods, math.ceil(seconds) or None, ttl, for_kueue), limit
+
+
+def _record(submission: Submission, plan: Plan, expendable: set[str], deadline_name: str | None) -> JobRecord:
+    options, kind, roles = submission.spec.options, kind_of(submission.ref), []
+    for shape in plan.roles:
+        ranks = plan.ranks(Replica(shape, 0))
+        roles.append(
+            RoleRecord(
+                name=shape.name,
+                replicas=shape.replicas,
+                decides=shape.decides,
+                expendable=shape.name in expendable,
+                first_rank=ranks[0] if ranks else 0,
+                ranks_each=len(ranks),
+            )
+        )
+    masters = submission.spec.masters_role.name
+    host = kind.host(submission.ref.submission, masters, 0) or "<the pod's address>"
+    return JobRecord(
+        ref=submission.ref,
+        roles=roles,
+        fewest_pods=options.min_available,
+        controller_decides=not kind.starts_our_script,
+        crashes_allowed=0,
+        deadline_name=deadline_name,
+        clean_pod_policy=options.clean_pod_policy,
+        ttl=options.ttl_seconds_after_finished,
+        tensorboard=(f"{masters}-0", f"{host}:{companions.TENSORBOARD_PORT}") if options.enable_tensorboard else None,
+    )
+
+
+def _as_written(submission: Submission, kind: Controlled) -> Object:
+    manifest: Object = copy.deepcopy(submission.spec.options.manifest)
+    slots = slots_of(manifest, kind)
+    for slot in slots:
+        _mark_pods(submission, slot)
+    record = JobRecord(
+        ref=submission.ref,
+        roles=[RoleRecord(name=s.role, replicas=s.replicas, decides=s.decides, expendable=s.expendable) for s in slots],
+        fewest_pods=kind.fewest_pods(manifest["spec"]),
+        controller_decides=True,
+        crashes_allowed=CRASHES_ALLOWED if kind.restarts_for_ever(manifest["spec"]) else None,
+        clean_pod_policy="None",
+    )
+    item = _workload(submission, Workload(submission.ref.submission, manifest["spec"]), record)
+    own, ours = part(manifest, "metadata"), item["metadata"]
+    merged = {key: {**part(own, key), **ours[key]} for key in ("labels", "annotations")}
+    return {**item, "metadata": {**own, **ours, **merged}}
+
+
+def slots_of(manifest: Object, kind: Controlled) -> Sequence[Slot]:
+    """The schemas accept almost anything, so what is needed to follow the job is checked here."""
+    try:
+        slots = kind.slots(manifest["spec"])
+    except KeyError as error:
+        kind.refuse(f"its spec lacks {error.args[0]}.")
+    except (TypeError, ValueError, AttributeError, IndexError):
+        kind.refuse("each role of its spec needs a whole number of replicas, and a template with a container.")
+    if any(slot.replicas < 0 for slot in slots) or not any(slot.decides and slot.replicas for slot in slots):
+        kind.refuse("it needs a replica of a role that does the work, and no count below 0.")
+    return slots
+
+
+def _mark_pods(submission: Submission, slot: Slot) -> None:
+    ours = _metadata(submission)
+    ours["labels"][names.ROLE_LABEL] = slot.role
+    ours["annotations"][names.CONTAINER_ANNOTATION] = slot.container
+    for key, marks in ours.items():
+        slot.metadata[key] = {**marks, **part(slot.metadata, key), **_only_ours(marks)}
+
+
+def _only_ours(marks: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in marks.items() if key.startswith("distjob/") or key == names.MANAGED_BY[0]}
+
+
+def _workload(submission: Submission, workload: Workload, record: JobRecord) -> Object:
+    kind = kind_of(submission.ref)
+    item = _object(submission, workload.name, kind.resource.api_version, kind.api_kind, spec=workload.spec)
+    item["metadata"]["labels"].update(filled({names.ROLE_LABEL: workload.role}))
+    item["metadata"]["annotations"][names.RECORD_ANNOTATION] = json.dumps(record.to_dict())
+    return item
 
 
 def _metadata(submission: Submission) -> dict[str, dict[str, str]]:
@@ -55,56 +177,6 @@ def _metadata(submission: Submission) -> dict[str, dict[str, str]]:
     return {"labels": {**options.labels, **labels}, "annotations": {**options.annotations, **origin}}
 
 
-def _object(submission: Submission, api_version: str, kind: str, **content: Any) -> dict[str, Any]:
-    place = {"name": submission.ref.submission, "namespace": submission.ref.location["namespace"]}
+def _object(submission: Submission, name: str, api_version: str, kind: str, **content: Any) -> Object:
+    place = {"name": name, "namespace": submission.ref.location["namespace"]}
     return {"apiVersion": api_version, "kind": kind, "metadata": {**place, **_metadata(submission)}, **content}
-
-
-def _job(submission: Submission, role: Role, shape: RoleShape, files: Mapping[str, bytes]) -> dict[str, Any]:
-    options, ref = submission.spec.options, submission.ref
-    pod_metadata = _metadata(submission)
-    pod_metadata["labels"][names.ROLE_LABEL] = role.name
-    pod_metadata["annotations"] = {**_NOT_TO_BE_MOVED, **pod_metadata["annotations"]}
-    if options.scheduler_name == VOLCANO:
-        pod_metadata["annotations"]["scheduling.k8s.io/group-name"] = ref.submission
-
-    ttl = options.ttl_seconds_after_finished
-    job = _object(submission, "batch/v1", "Job")
-    job["spec"] = {
-        "completionMode": "Indexed",
-        "completions": role.replicas,
-        "parallelism": role.replicas,
-        # One pod cannot rejoin its peers, so nothing is restarted alone.
-        "backoffLimit": 0,
-        # The Job then records an eviction, which outlives the evicted pod.
-        "podFailurePolicy": {
-            "rules": [{"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}]
-        },
-        "ttlSecondsAfterFinished": DEFAULT_TTL_SECONDS if ttl is None else ttl,
-        "template": pod.template(submission, role, shape.argv, pod_metadata, files),
-    }
-    deadlines = {
-        "execution_timeout": submission.spec.limits.execution_timeout,
-        "active_deadline_seconds": options.active_deadline_seconds,
-    }
-    seconds, deadline_name = min(((value, name) for name, value in deadlines.items() if value), default=(0, None))
-    if seconds:
-        job["spec"]["activeDeadlineSeconds"] = math.ceil(seconds)
-    if options.queue and options.scheduler_name != VOLCANO:
-        job["metadata"]["labels"][names.KUEUE_LABEL] = options.queue
-        job["spec"]["suspend"] = True
-
-    ranks = submission.plan("python").ranks(Replica(shape, 0))
-    record = JobRecord(
-        ref=ref,
-        decides=role.decides,
-        first_rank=ranks[0] if ranks else 0,
-        ranks_each=len(ranks),
-        deadline_name=deadline_name,
-        clean_pod_policy=options.clean_pod_policy,
-        keeps_ttl=ttl is not None or options.clean_pod_policy == "None",
-    )
-    job["metadata"]["name"] = names.role_job(ref, role.name)
-    job["metadata"]["labels"][names.ROLE_LABEL] = role.name
-    job["metadata"]["annotations"][names.RECORD_ANNOTATION] = json.dumps(record.to_dict())
-    return job

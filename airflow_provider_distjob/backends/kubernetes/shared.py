@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.api import EVENTS, JOBS, PODS, Api
+from airflow_provider_distjob.backends.kubernetes.api import EVENTS, PODS, Api
+from airflow_provider_distjob.backends.kubernetes.kinds import Kind
 from airflow_provider_distjob.backends.kubernetes.mirror import Mirror
 from airflow_provider_distjob.backends.kubernetes.views import EventView, JobView, PodView
 
@@ -21,7 +22,9 @@ class Tracked:
     """The objects of one job."""
 
     def __init__(self) -> None:
+        self.kind = ""
         self.jobs: dict[str, JobView] = {}
+        """While anyone follows the job this also has what was deleted to stop it, which says why."""
         self.pods: dict[str, PodView] = {}
         """While anyone follows the job this also has its deleted pods, as they were last seen."""
         self.followers = 0
@@ -42,17 +45,22 @@ class Namespace:
         self._tracked: dict[str, Tracked] = {}
         self._owners: dict[str, str] = {}
         self._warnings: dict[str, dict[str, EventView]] = {}
-        query = {"labelSelector": names.selector(first)}
-        self._jobs = Mirror(api, JOBS, name, query, JobView.of, self._on_job, self._wake_all)
-        self._pods = Mirror(api, PODS, name, query, PodView.of, self._on_pod, self._wake_all)
+        self._query = {"labelSelector": names.selector(first)}
+        self._kinds: dict[str, Mirror[JobView]] = {}
+        self._pods = Mirror(api, PODS, name, self._query, PodView.of, self._on_pod, self._wake_all)
         self._events: Mirror[EventView] | None = None
 
-    def follow(self, submission: str) -> Tracked:
+    def follow(self, submission: str, kind: Kind) -> Tracked:
         if self._only not in (None, submission):
-            self._only = None
-            self._jobs.change_query({"labelSelector": names.ALL_JOBS})
-            self._pods.change_query({"labelSelector": names.ALL_JOBS})
+            self._only, self._query = None, {"labelSelector": names.ALL_JOBS}
+            for mirror in self._mirrors:
+                mirror.change_query(self._query)
+        if kind.name not in self._kinds:
+            self._kinds[kind.name] = Mirror(
+                self._api, kind.resource, self._name, self._query, kind.view, self._on_job, self._wake_all
+            )
         tracked = self._tracked.setdefault(submission, Tracked())
+        tracked.kind = kind.name
         tracked.followers += 1
         return tracked
 
@@ -61,15 +69,16 @@ class Namespace:
         tracked.followers -= 1
         if not tracked.followers:
             tracked.pods = {uid: pod for uid, pod in tracked.pods.items() if not pod.gone}
+            tracked.jobs = {uid: job for uid, job in tracked.jobs.items() if uid in self._owners}
             self._forget_if_empty(submission)
 
     async def until_current(self, tracked: Tracked) -> None:
         """Raises while the watch is broken, since what it holds may then be old."""
         while True:
-            for mirror in (self._jobs, self._pods):
-                if mirror.error:
-                    raise type(mirror.error)(str(mirror.error))
-            if self._jobs.listed and self._pods.listed:
+            jobs = self._kinds[tracked.kind]
+            if error := jobs.error or self._pods.error:
+                raise type(error)(str(error))
+            if jobs.listed and self._pods.listed:
                 return
             await tracked.changed.wait()
 
@@ -85,12 +94,19 @@ class Namespace:
         return getattr(self._events and self._events.error, "status", None) != 403
 
     async def close(self) -> None:
-        await asyncio.gather(*(mirror.close() for mirror in (self._jobs, self._pods, self._events) if mirror))
+        await asyncio.gather(*(mirror.close() for mirror in (*self._mirrors, self._events) if mirror))
+
+    @property
+    def _mirrors(self) -> list[Mirror[Any]]:
+        return [*self._kinds.values(), self._pods]
 
     def _on_job(self, job: JobView, deleted: bool) -> None:
+        # A controller's own Job, such as an MPI launcher, can have the labels of its pods.
+        if not job.record_text:
+            return
         tracked = self._tracked.setdefault(job.submission, Tracked())
-        tracked.jobs[job.uid] = job
-        if deleted:
+        tracked.jobs[job.uid] = dataclasses.replace(job, deleting=job.deleting or deleted)
+        if deleted and not (job.stop_text and tracked.followers):
             del tracked.jobs[job.uid]
         self._note(job.uid, job.submission, deleted)
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 import re
 from typing import Any
 
 from airflow_provider_distjob.backends.kubernetes import names, pod
 from airflow_provider_distjob.backends.kubernetes.api import (
-    JOBS,
     POD_GROUPS,
     POD_LOGS,
     PODS,
@@ -18,33 +18,31 @@ from airflow_provider_distjob.backends.kubernetes.api import (
     RefusedError,
     Resource,
 )
-from airflow_provider_distjob.backends.kubernetes.render import VOLCANO
-from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, Controlled, Kind
+from airflow_provider_distjob.backends.kubernetes.render import CRASHES_ALLOWED, slots_of
+from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.job import JobSpec
 
 MIN_TTL_SECONDS = 60
-RIGHTS = {
-    JOBS: ("create", "list", "watch", "patch", "delete"),
-    PODS: ("list", "watch", "delete"),
-    POD_LOGS: ("get",),
-    SERVICES: ("create",),
-    SECRETS: ("create",),
-}
+_RIGHTS = {PODS: ("list", "watch", "delete"), POD_LOGS: ("get",), SECRETS: ("create",)}
 _OURS_IN_POD = ("restartPolicy", "subdomain", "hostname")
 _OURS_IN_CONTAINER = ("command", "args", "startupProbe")
 
 
-def check(spec: JobSpec, namespace: str) -> list[str]:
-    options, problems = spec.options, _template_problems(spec.options.pod_template)
+def check(spec: JobSpec, namespace: str, kind: Kind = PLAIN) -> list[str]:
+    options = spec.options
+    templates = [options.pod_template, *(role.pod_template for role in spec.roles)]
+    problems = list(dict.fromkeys(problem for template in templates for problem in _template_problems(template)))
     if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", namespace):
         problems.append(f"namespace is {namespace!r}, but must be lower-case letters, digits and hyphens.")
     if not all(role.image for role in spec.roles):
         problems.append("image is missing. Give one that has the job's libraries.")
-    if (options.kubernetes_kind or "job").lower() != "job":
-        problems.append(f"kubernetes_kind is {options.kubernetes_kind!r}, and this release creates only plain Jobs.")
-    if options.queue and options.scheduler_name != VOLCANO and len(spec.roles) > 1:
-        problems.append("queue: Kueue would admit each role's Job alone. Use a kubernetes_kind that it admits whole.")
+    problems += _scheduling_problems(spec, kind)
+    if options.sync_mode == "rsync" and not options.sync_image and pod.is_restricted(spec):
+        problems.append("sync_image is missing. The default installs rsync as root, and this job does not run as root.")
+    if options.ttl_seconds_after_finished is not None and not kind.has_ttl:
+        problems.append(f"ttl_seconds_after_finished: a {kind.name} has no such setting. Use clean_pod_policy.")
     if options.ttl_seconds_after_finished is not None and options.ttl_seconds_after_finished < MIN_TTL_SECONDS:
         problems.append(
             f"ttl_seconds_after_finished is {options.ttl_seconds_after_finished}, which would delete the job before "
@@ -55,6 +53,8 @@ def check(spec: JobSpec, namespace: str) -> list[str]:
         problems.append(f"{path} is taken, by another mount or by the job's own files. Use another path.")
     refuse("The job, on Kubernetes", problems)
 
+    if options.manifest and isinstance(kind, Controlled):
+        return _notes_on_manifest(spec, kind)
     notes = ["No effect on Kubernetes: azureml."] if options.azureml else []
     if not pod.checkpoint_root(spec):
         why = f"checkpoint_root {spec.checkpoint_root} is on no volume of the job" if spec.checkpoint_root else ""
@@ -63,6 +63,46 @@ def check(spec: JobSpec, namespace: str) -> list[str]:
             "checkpoints, mount a shared volume with datas and set checkpoint_root to a path on it."
         )
     return notes
+
+
+def _scheduling_problems(spec: JobSpec, kind: Kind) -> list[str]:
+    options = spec.options
+    if options.scheduler_name == names.VOLCANO or kind.name == "VolcanoJob":
+        mend = "Use another kubernetes_kind, or another scheduler."
+        return [] if kind.takes_volcano else [f"scheduler_name: a {kind.name} cannot be a Volcano gang here. {mend}"]
+    problems = ["min_available is for Volcano. Set scheduler_name to volcano."] if options.min_available else []
+    if options.queue and not kind.takes_kueue:
+        problems.append(f"queue: Kueue does not admit a {kind.name}. Use another kubernetes_kind, or Volcano.")
+    if options.queue and kind is PLAIN and len(spec.roles) > 1:
+        problems.append("queue: Kueue would admit each role's Job alone. Use a kubernetes_kind that it admits whole.")
+    return problems
+
+
+def _notes_on_manifest(spec: JobSpec, kind: Controlled) -> list[str]:
+    manifest: Any = copy.deepcopy(spec.options.manifest)
+    slots_of(manifest, kind)
+    notes = ["A manifest gets no checkpoint_dir(), so checkpoint_root has no effect."] if spec.checkpoint_root else []
+    if kind.restarts_for_ever(manifest["spec"]):
+        notes.append(
+            f"The manifest has no backoffLimit, so the task ends it if a pod crashes over {CRASHES_ALLOWED} times."
+        )
+    return notes
+
+
+async def check_installed(api: Api, kind: Kind) -> None:
+    if not isinstance(kind, Controlled):
+        return
+    try:
+        served = (await api.request("get", f"/apis/{kind.resource.api_version}", "the API's resources"))["resources"]
+    except RefusedError as error:
+        if error.status != 404:
+            raise
+        served = []
+    if not any(resource["name"] == kind.resource.name for resource in served):
+        raise InvalidJobError(
+            f"This cluster has no CRD for {kind.name} ({kind.resource}, {kind.resource.version}). Install "
+            f"{kind.controller}; or describe the job with a builder and kubernetes_kind='Job', which needs none."
+        )
 
 
 def _template_problems(template: Any) -> list[str]:
@@ -86,7 +126,7 @@ def _template_problems(template: Any) -> list[str]:
     return problems + [f"pod_template sets {field}, on which the job depends. Remove it." for field in ours]
 
 
-async def check_rights(api: Api, namespace: str, *, volcano: bool = False) -> None:
+async def check_rights(api: Api, namespace: str, kind: Kind = PLAIN, *, volcano: bool = False) -> None:
     """Ask first: a job that could be started but not followed or stopped would be an orphan."""
 
     async def lacks(verb: str, resource: Resource) -> str | None:
@@ -101,7 +141,8 @@ async def check_rights(api: Api, namespace: str, *, volcano: bool = False) -> No
             return None
         return None if review["status"]["allowed"] else f"{verb} {resource}"
 
-    rights = {**RIGHTS, **({POD_GROUPS: ("create",)} if volcano else {})}
+    rights = {kind.resource: ("create", "list", "watch", "patch", "delete"), **_RIGHTS}
+    rights.update(dict.fromkeys([SERVICES, *[POD_GROUPS] * volcano] if kind is PLAIN else (), ("create",)))
     answers = await asyncio.gather(
         *(lacks(verb, resource) for resource, verbs in rights.items() for verb in verbs), return_exceptions=True
     )

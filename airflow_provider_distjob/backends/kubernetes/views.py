@@ -2,30 +2,47 @@
 
 from __future__ import annotations
 
+import functools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, ClassVar, NamedTuple
 
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.spec.base import Stored
+from airflow_provider_distjob.spec.base import Stored, Value
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState
 
 
+class RoleRecord(Value):
+    name: str
+    replicas: int
+    decides: bool = True
+    expendable: bool = False
+    first_rank: int = 0
+    ranks_each: int = 0
+
+
 class JobRecord(Stored):
-    """What a Job's annotation says, so that any process can make sense of it."""
+    """What an annotation says of the whole job, so that any process can make sense of it."""
 
     described_as: ClassVar[str] = "Kubernetes job"
 
     ref: JobRef
-    decides: bool = True
-    first_rank: int = 0
-    ranks_each: int = 0
+    roles: list[RoleRecord]
+    fewest_pods: int | None = None
+    """With how many it counts as running. None is all."""
+    controller_decides: bool = False
+    """Whether a failed pod may yet be replaced, so that the job has failed only when its controller says so."""
+    crashes_allowed: int | None = None
+    """How often a container may be restarted in place, if its controller has no limit."""
     deadline_name: str | None = None
     """The limit that `activeDeadlineSeconds` stands for."""
     clean_pod_policy: str = "Running"
-    keeps_ttl: bool = False
+    ttl: int | None = None
+    """The user's own."""
+    tensorboard: tuple[str, str] | None = None
+    """Its replica and its address."""
 
 
 class Stop(Stored):
@@ -44,20 +61,38 @@ class Condition(NamedTuple):
     time: float
 
 
-def _time(text: str | None) -> float | None:
+def time_of(text: str | None) -> float | None:
     return datetime.fromisoformat(text).timestamp() if text else None
 
 
-def _conditions(item: dict[str, Any], status: str) -> dict[str, Condition]:
+def conditions_of(item: dict[str, Any], status: str) -> dict[str, Condition]:
     return {
-        one["type"]: Condition(one.get("reason", ""), one.get("message", ""), _time(one.get("lastTransitionTime")) or 0)
-        for one in item.get("status", {}).get("conditions") or []
+        one["type"]: Condition(
+            one.get("reason", ""), one.get("message", ""), time_of(one.get("lastTransitionTime")) or 0
+        )
+        for one in (item.get("status") or {}).get("conditions") or []
         if one["status"] == status
     }
 
 
+@functools.lru_cache(maxsize=64)
+def _read_record(text: str) -> JobRecord:
+    return JobRecord.from_dict(json.loads(text))
+
+
+def _index(meta: dict[str, Any]) -> str:
+    """Each controller has its own mark for it, and a launcher or a driver has none."""
+    marks = {**meta.get("annotations", {}), **meta.get("labels", {})}
+    if (executor := marks.get(names.SPARK_EXECUTOR_LABEL, "")).isdecimal():
+        return str(int(executor) - 1)
+    keys = (names.INDEX_ANNOTATION, names.KUBEFLOW_INDEX_LABEL, names.VOLCANO_INDEX_LABEL, names.ET_INDEX_LABEL)
+    return next((marks[key] for key in keys if key in marks), "0")
+
+
 @dataclass(frozen=True, slots=True)
 class JobView:
+    """One role's Job, or a controller's resource with every role."""
+
     uid: str
     name: str
     submission: str
@@ -72,31 +107,46 @@ class JobView:
     resumed_at: float | None
     conditions: dict[str, Condition]
     completed: str
+    controller: str = ""
+    """Empty for a plain Job."""
+    claimed: bool = True
+    """Whether a controller has looked at it."""
+    note: str = ""
+    """What its controller says that it waits for."""
 
     @classmethod
-    def of(cls, item: dict[str, Any]) -> JobView:
+    def of(cls, item: dict[str, Any], **read_by_kind: Any) -> JobView:
         meta = item["metadata"]
         labels, annotations = meta.get("labels", {}), meta.get("annotations", {})
-        return cls(
+        view = cls(
             uid=meta["uid"],
             name=meta["name"],
             submission=labels.get(names.JOB_LABEL, ""),
             role=labels.get(names.ROLE_LABEL, ""),
             replicas=item["spec"].get("completions", 0),
-            record_text=annotations.get(names.RECORD_ANNOTATION, "{}"),
+            record_text=annotations.get(names.RECORD_ANNOTATION, ""),
             stop_text=annotations.get(names.STOP_ANNOTATION),
             queue=labels.get(names.KUEUE_LABEL),
             suspended=item["spec"].get("suspend", False),
             deleting="deletionTimestamp" in meta,
-            created_at=_time(meta["creationTimestamp"]) or 0,
-            resumed_at=resumed.time if (resumed := _conditions(item, "False").get("Suspended")) else None,
-            conditions=_conditions(item, "True"),
-            completed=item.get("status", {}).get("completedIndexes", ""),
+            created_at=time_of(meta["creationTimestamp"]) or 0,
+            resumed_at=resumed.time if (resumed := conditions_of(item, "False").get("Suspended")) else None,
+            conditions=conditions_of(item, "True"),
+            completed=(item.get("status") or {}).get("completedIndexes", ""),
         )
+        return replace(view, **read_by_kind)
 
     @property
     def record(self) -> JobRecord:
-        return JobRecord.from_dict(json.loads(self.record_text))
+        return _read_record(self.record_text)
+
+    @property
+    def roles(self) -> list[RoleRecord]:
+        if self.controller:
+            return self.record.roles
+        return [
+            one.model_copy(update={"replicas": self.replicas}) for one in self.record.roles if one.name == self.role
+        ]
 
     @property
     def stop(self) -> Stop | None:
@@ -117,12 +167,18 @@ class JobView:
         return {index for span in spans for index in range(int(span[0]), int(span[-1]) + 1)}
 
 
+def _end_of(terminated: dict[str, Any]) -> Condition:
+    reason, message = terminated.get("reason", ""), terminated.get("message", "")
+    return Condition(reason, message, time_of(terminated.get("finishedAt")) or 0)
+
+
 @dataclass(frozen=True, slots=True)
 class PodView:
     uid: str
     name: str
     submission: str
     replica: str
+    container: str
     image: str
     """That of the container which is waiting, if one is."""
     node: str | None
@@ -142,6 +198,11 @@ class PodView:
     exit_code: int | None
     exit: Condition | None
     """Why and when the job's container ended."""
+    restarts: int
+    last_crash: tuple[int, Condition] | None
+    """The exit code and the end of a container that is restarted in place."""
+    is_down: bool
+    """Whether that container is waiting for its restart."""
     disruption: Condition | None
     delete_asked_at: float | None
     delete_due_at: float | None
@@ -150,14 +211,21 @@ class PodView:
     @classmethod
     def of(cls, item: dict[str, Any]) -> PodView:
         meta, spec, status = item["metadata"], item["spec"], item.get("status", {})
-        labels, true = meta.get("labels", {}), _conditions(item, "True")
+        labels, true = meta.get("labels", {}), conditions_of(item, "True")
         containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
-        main: dict[str, Any] = next((one["state"] for one in containers if one["name"] == names.CONTAINER), {})
+        container = meta.get("annotations", {}).get(names.CONTAINER_ANNOTATION, names.CONTAINER)
+        own: dict[str, Any] = next((one for one in containers if one["name"] == container), {})
+        main = own.get("state", {})
         waits = [{**wait, "name": one["name"]} for one in containers if (wait := one["state"].get("waiting"))]
         waiting = next((wait for wait in waits if wait.get("message")), waits[0] if waits else None)
-        ended, unscheduled = main.get("terminated"), _conditions(item, "False").get("PodScheduled")
+        ended, unscheduled = main.get("terminated"), conditions_of(item, "False").get("PodScheduled")
         # The kubelet also reports a container that never started as terminated, with no times.
-        started_at = _time((main.get("running") or ended or {}).get("startedAt"))
+        earlier = own.get("lastState", {}).get("terminated")
+        started_at = time_of((main.get("running") or ended or earlier or {}).get("startedAt"))
+        crash = None
+        if spec.get("restartPolicy", "Never") != "Never" and status.get("phase") == "Running":
+            crash = next((one for one in (ended, earlier) if one and one["exitCode"]), None)
+            ended = None if crash is ended or spec["restartPolicy"] == "Always" else ended
         inits = {
             one["name"]: end
             for one in status.get("initContainerStatuses", [])
@@ -168,33 +236,46 @@ class PodView:
         broken_init = next((name for name in finished_inits if inits[name]["exitCode"]), None)
         ended = inits[broken_init] if broken_init else ended
         declared = [*spec.get("initContainers", []), *spec["containers"]]
-        waited_for = waiting["name"] if waiting else names.CONTAINER
-        delete_due_at = _time(meta.get("deletionTimestamp"))
+        waited_for = waiting["name"] if waiting else container
+        delete_due_at = time_of(meta.get("deletionTimestamp"))
         return cls(
             uid=meta["uid"],
             name=meta["name"],
             submission=labels.get(names.JOB_LABEL, ""),
-            replica=f"{labels.get(names.ROLE_LABEL)}-{meta.get('annotations', {}).get(names.INDEX_ANNOTATION)}",
+            replica=f"{labels.get(names.ROLE_LABEL)}-{_index(meta)}",
+            container=container,
             image=next((one.get("image", "") for one in declared if one["name"] == waited_for), ""),
             node=spec.get("nodeName"),
             phase=status.get("phase", "Pending"),
             reason=status.get("reason", ""),
             message=status.get("message", ""),
-            created_at=_time(meta["creationTimestamp"]) or 0,
+            created_at=time_of(meta["creationTimestamp"]) or 0,
             scheduled_at=true["PodScheduled"].time if "PodScheduled" in true else None,
             unschedulable=unscheduled.message or unscheduled.reason if unscheduled else "",
             waiting=Condition(waiting.get("reason", ""), waiting.get("message", ""), 0) if waiting else None,
             started_at=started_at or None,
-            gathered=bool(ended) or any(one["name"] == names.CONTAINER and one.get("started") for one in containers),
+            gathered=bool(ended or crash or own.get("started")),
             finished_inits=finished_inits,
             broken_init=broken_init,
             exit_code=ended and ended["exitCode"],
-            exit=ended
-            and Condition(ended.get("reason", ""), ended.get("message", ""), _time(ended.get("finishedAt")) or 0),
+            exit=ended and _end_of(ended),
+            restarts=own.get("restartCount", 0),
+            last_crash=crash and (crash["exitCode"], _end_of(crash)),
+            is_down="running" not in main,
             disruption=true.get("DisruptionTarget"),
             delete_asked_at=delete_due_at and delete_due_at - meta.get("deletionGracePeriodSeconds", 0),
             delete_due_at=delete_due_at,
         )
+
+    @property
+    def role(self) -> str:
+        return self.replica.rpartition("-")[0]
+
+    def as_crashed(self) -> PodView:
+        """As if its last crash had been final."""
+        if self.last_crash is None or self.exit:
+            return self
+        return replace(self, exit_code=self.last_crash[0], exit=self.last_crash[1])
 
     @property
     def has_output(self) -> bool:
@@ -222,5 +303,5 @@ class EventView:
             about=item["involvedObject"].get("uid", ""),
             reason=item.get("reason", ""),
             message=item.get("message", "")[:1000],
-            time=_time(item.get("lastTimestamp") or meta["creationTimestamp"]) or 0,
+            time=time_of(item.get("lastTimestamp") or meta["creationTimestamp"]) or 0,
         )

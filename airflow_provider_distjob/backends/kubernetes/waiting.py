@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from airflow_provider_distjob.backends.kubernetes.views import EventView, JobView, PodView
+from airflow_provider_distjob.backends.kubernetes import names
+from airflow_provider_distjob.backends.kubernetes.views import EventView, JobView, PodView, RoleRecord
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff")
 _NEVER_PULLS = re.compile(
@@ -24,6 +25,9 @@ _NEVER_CREATES = re.compile(
 
 _NEVER_CONFIGURES = re.compile(r'(secret|configmap) "[^"]*" not found|couldn.t find key|runAsNonRoot|runAsUser')
 _DNS_PATIENCE_SECONDS = 60
+UNCLAIMED_SECONDS = 15
+ABANDONED_SECONDS = 300
+"""Longer than a controller takes to restart."""
 
 
 class Warnings(Protocol):
@@ -43,7 +47,9 @@ def explain(jobs: Sequence[JobView], pods: Sequence[PodView], source: Warnings |
     for job in jobs:
         if job.suspended:
             return Wait(f"it is suspended in the queue {job.queue}" if job.queue else "it has been suspended")
-    waits = [_of_missing_pods(job, pods, source) for job in jobs]
+    if not pods and not jobs[0].claimed:
+        return _of_unclaimed(jobs[0], source, now)
+    waits = [_of_missing_pods(job, role, pods, source) for job in jobs for role in job.roles if not role.expendable]
     pulled = {pod.image for pod in pods if pod.started_at}
     waits += [
         _of_pod(pod, source, pod.image in pulled, now) for pod in pods if pod.started_at is None and not pod.has_ended
@@ -51,22 +57,36 @@ def explain(jobs: Sequence[JobView], pods: Sequence[PodView], source: Warnings |
     telling = [wait for wait in waits if wait]
     if telling:
         return max(telling, key=lambda wait: wait.hopeless)
+    if jobs[0].note:
+        return Wait(jobs[0].note)
     if len(pods) > 1 and all(pod.started_at for pod in pods):
         return Wait("its pods are waiting to reach each other")
     blind = source is not None and not source.may_read_events
     return Wait("the reason may be in events, which this connection may not list and watch" if blind else "")
 
 
-def _of_missing_pods(job: JobView, pods: Sequence[PodView], source: Warnings | None) -> Wait | None:
-    present = {pod.replica for pod in pods if pod.replica.rpartition("-")[0] == job.role}
-    count = len(present | {f"{job.role}-{index}" for index in job.completed_indexes})
-    if count >= job.replicas or source is None:
+def _of_unclaimed(job: JobView, source: Warnings | None, now: float) -> Wait:
+    # A controller that finds a job invalid says so only in an event.
+    said = [event.message for event in source.warnings(job.uid)] if source else []
+    waited = now - (job.resumed_at or job.created_at)
+    if not said and waited < UNCLAIMED_SECONDS:
+        return Wait("")
+    cause = said[0] if said else f"check that it is running and watches this namespace. It is {job.controller}"
+    return Wait(f"no controller has picked it up: {cause}", waited > ABANDONED_SECONDS)
+
+
+def _of_missing_pods(job: JobView, role: RoleRecord, pods: Sequence[PodView], source: Warnings | None) -> Wait | None:
+    present = {pod.replica for pod in pods if pod.role == role.name}
+    count = len(present | {f"{role.name}-{index}" for index in job.completed_indexes})
+    if count >= role.replicas or source is None:
         return None
     for event in source.warnings(job.uid):
-        if event.reason == "FailedCreate":
+        if event.reason == "FailedCreate" or job.controller:
             # Each attempt names another pod, which is not news.
             cause = re.sub(r'^.*?Error creating: (pods? "[^"]*" is forbidden: )?', "", event.message, flags=re.I)
-            return Wait(f"{count} of {job.replicas} {job.role} pods exist: {cause}", bool(_NEVER_CREATES.search(cause)))
+            return Wait(
+                f"{count} of {role.replicas} {role.name} pods exist: {cause}", bool(_NEVER_CREATES.search(cause))
+            )
     return None
 
 
@@ -74,7 +94,7 @@ def _of_pod(pod: PodView, source: Warnings | None, pulled_elsewhere: bool, now: 
     if pod.node is None:
         return Wait(f"{pod.replica} cannot be scheduled: {pod.unschedulable}") if pod.unschedulable else None
     # The job's own Secret is created a moment after its pods.
-    passing = re.compile(rf'secret "{pod.submission}" not found|failed to sync \w+ cache')
+    passing = re.compile(rf'secret "{names.secret(pod.submission)}" not found|failed to sync \w+ cache')
     events = [event for event in (source.warnings(pod.uid) if source else ()) if not passing.search(event.message)]
     reason, message, _ = pod.waiting or ("", "", 0)
     if reason in _PULL_FAILURES:

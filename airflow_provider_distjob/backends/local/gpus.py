@@ -24,19 +24,25 @@ def share_gpus(spec: JobSpec) -> Share:
     """``gpu_count`` reserves devices. Without it, the machine's are split evenly, if there are enough to go round."""
     asked = {role.name: role.gpu_count for role in spec.roles if role.gpu_count is not None}
     wanted = sum(role.replicas * asked.get(role.name, 0) for role in spec.roles)
-    if asked and not wanted:
+    open_roles = [role for role in spec.roles if role.name not in asked]
+    if not wanted and not open_roles:
         return Share([], asked, reserve=False)
     devices = visible_gpus(spec.options.envs.get(_VISIBLE, os.environ.get(_VISIBLE)))
-    nodes = sum(role.replicas for role in spec.roles)
     if wanted > len(devices):
+        nodes = sum(role.replicas for role in spec.roles if asked.get(role.name))
         raise InvalidJobError(
             f"gpu_count is {max(asked.values())}, so the job's {nodes} node(s) need {wanted} GPU(s), and this machine "
             f"shows {len(devices)}. Lower gpu_count or num_nodes, or set conn_id to a cluster."
         )
-    if asked:
-        return Share(devices, asked, reserve=True)
-    each = len(devices) // nodes
-    return Share(devices, {role.name: each for role in spec.roles} if each else {}, reserve=False)
+    each = 0 if wanted else len(devices) // sum(role.replicas for role in open_roles)
+    by_role = {**{role.name: each for role in open_roles if each or wanted}, **asked}
+    # On one machine a launcher starts the ranks itself, so it gets what its workers would.
+    for role in spec.roles:
+        if role.launched_by and role.name in by_role:
+            by_role.update({role.launched_by: role.replicas * by_role[role.name], role.name: 0})
+        elif role.launched_by:
+            del by_role[role.launched_by]
+    return Share(devices, by_role, reserve=bool(wanted))
 
 
 def visible_gpus(visible: str | None) -> list[str]:

@@ -15,6 +15,7 @@ from airflow_provider_distjob.backends.base import PassingError, Submission
 from airflow_provider_distjob.backends.bundle import code_files, library_files
 from airflow_provider_distjob.backends.local.gpus import share_gpus
 from airflow_provider_distjob.backends.local.home import Home
+from airflow_provider_distjob.backends.local.support import search_path
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.runtime import environment
 from airflow_provider_distjob.runtime.job_folder import JobFolder, try_lock, write_json
@@ -24,7 +25,7 @@ from airflow_provider_distjob.spec.job import JobSpec
 _PATIENCE_SECONDS = 30
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 # Airflow's own variables hold its database password and its connections; the rest describe another job.
-_NOT_INHERITED = ("AIRFLOW", "_AIRFLOW", "__AIRFLOW", "DISTJOB_", "PET_", "TORCHELASTIC_")
+_NOT_INHERITED = ("AIRFLOW", "_AIRFLOW", "__AIRFLOW", "DISTJOB_", "PET_", "TORCHELASTIC_", "TF_CONFIG", "DMLC_")
 
 
 def launch(home: Home, submission: Submission, python: str) -> str:
@@ -47,25 +48,39 @@ def launch(home: Home, submission: Submission, python: str) -> str:
             if not folder.status.exists():
                 Path(checkpoint_dir).mkdir(parents=True, exist_ok=True)
                 interpreter = os.path.abspath(shutil.which(python) or python)
-                _write_folder(home, folder, submission, interpreter)
-                env = _environment(folder, submission, interpreter, checkpoint_dir)
-                _start_supervisor(folder, lock, env, _working_folder(home, folder, spec))
+                work = _working_folder(home, folder, spec)
+                shared_env = _write_folder(home, folder, submission, interpreter, checkpoint_dir, work)
+                _start_supervisor(folder, lock, {**shared_env, **submission.secrets}, work)
         finally:
             os.close(lock)
     return checkpoint_dir
 
 
-def _write_folder(home: Home, folder: JobFolder, submission: Submission, python: str) -> None:
-    spec = submission.spec
+def _write_folder(
+    home: Home, folder: JobFolder, submission: Submission, python: str, checkpoint_dir: str, work: Path
+) -> dict[str, str]:
+    """Give the environment that all roles start from, which is not written down."""
+    spec, options = submission.spec, submission.spec.options
     write_json(folder.ref, {"ref": submission.ref.to_dict(), "origin": dict(submission.origin)})
     folder.ready.mkdir(exist_ok=True)
     for name, content in library_files(spec).items():
         (folder.library / name).parent.mkdir(parents=True, exist_ok=True)
         (folder.library / name).write_bytes(content)
-    folder.plan.write_text(submission.plan(python).to_json())
+    folder.plan.write_text(submission.plan(python, str(folder.library)).to_json())
+
+    shared = _shared_environment(folder, submission, python)
+    log_dir = Path(options.log_dir) if options.given("log_dir") else work / options.log_dir.lstrip("/")
+    if options.has_log_dir:
+        log_dir.mkdir(parents=True, exist_ok=True)
+        shared[environment.LOG_DIR] = str(log_dir)
+    envs = {role.name: submission.env(role, checkpoint_dir) for role in spec.roles}
+    for env in [shared, *envs.values()]:
+        if env is shared or "PYTHONPATH" in env:
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder.library), env.get("PYTHONPATH")]))
 
     gpus = share_gpus(spec)
-    limits = {**spec.limits.to_dict(), "active_deadline_seconds": spec.options.active_deadline_seconds}
+    limits = {**spec.limits.to_dict(), "active_deadline_seconds": options.active_deadline_seconds}
+    sync = ["/bin/sh", str(folder.library / "sync.sh"), str(options.sync_mode), str(options.sync_source), "code"]
     settings = Settings(
         lease_folder=str(home.leases),
         gpus=gpus.devices,
@@ -73,8 +88,13 @@ def _write_folder(home: Home, folder: JobFolder, submission: Submission, python:
         reserve_gpus=gpus.reserve,
         announces_start=spec.function is not None,
         limits={name: seconds for name, seconds in limits.items() if seconds},
+        env_by_role=envs,
+        folder_by_role={role.name: role.working_dir or str(work) for role in spec.roles},
+        sync=sync if options.sync_mode else [],
+        tensorboard=["tensorboard", "--logdir", str(log_dir)] if options.enable_tensorboard else [],
     )
     folder.settings.write_text(json.dumps(dataclasses.asdict(settings)))
+    return shared
 
 
 def _working_folder(home: Home, folder: JobFolder, spec: JobSpec) -> Path:
@@ -93,23 +113,17 @@ def _working_folder(home: Home, folder: JobFolder, spec: JobSpec) -> Path:
     return work
 
 
-def _environment(folder: JobFolder, submission: Submission, python: str, checkpoint_dir: str) -> dict[str, str]:
-    spec = submission.spec
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)}
-    env = {
-        "OMP_NUM_THREADS": str(
-            max(1, (os.cpu_count() or 1) // sum(role.replicas * role.processes for role in spec.roles))
-        ),
-        **inherited,
+def _shared_environment(folder: JobFolder, submission: Submission, python: str) -> dict[str, str]:
+    ranks = sum(role.replicas * role.processes for role in submission.spec.roles if role.decides or role.launched_by)
+    return {
+        "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // ranks)),
+        **{name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)},
         **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"], _LOOPBACK_INTERFACE),
-        # So that `python` and `torchrun` in a command are the job's own.
-        "PATH": os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", os.defpath)]),
-        **submission.env(checkpoint_dir),
-        **submission.secrets,
+        "PATH": search_path(python),
+        environment.JOB_ID: submission.ref.submission,
         environment.READY_DIR: str(folder.ready),
+        environment.SCRATCH: str(folder.path / "scratch"),
     }
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder.library), env.get("PYTHONPATH")]))
-    return env
 
 
 def _start_supervisor(folder: JobFolder, lock: int, env: dict[str, str], working_folder: Path) -> None:

@@ -1,0 +1,155 @@
+"""What a kind says: how a job is written as its objects, where its pods are, and how to read its status. Pure."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, NoReturn
+
+from airflow_provider_distjob.backends.kubernetes import names
+from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.views import Condition, JobView, conditions_of
+from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.spec.job import JobSpec, Role
+
+
+@dataclass(frozen=True)
+class Order:
+    """A job, ready to be written as any kind."""
+
+    name: str
+    spec: JobSpec
+    pods: Sequence[tuple[Role, Object]]
+    """Each role with its pod template."""
+    deadline: int | None
+    ttl: int
+    waits_for_kueue: bool
+
+    @property
+    def gang_size(self) -> int:
+        return self.spec.options.min_available or sum(role.replicas for role, _ in self.pods)
+
+
+class Workload(NamedTuple):
+    name: str
+    spec: Object
+    role: str | None = None
+    """None if it has the pods of every role."""
+
+
+class Slot(NamedTuple):
+    """Where a resource describes the pods of one role."""
+
+    role: str
+    replicas: int
+    metadata: Object
+    """The very dict whose labels and annotations those pods get."""
+    container: str
+    decides: bool = True
+    expendable: bool = False
+    """Whether the job goes on when such a pod fails."""
+
+
+class Reading(NamedTuple):
+    """A controller's word. With neither condition, the job is still going."""
+
+    succeeded: Condition | None = None
+    failed: Condition | None = None
+    suspended: bool = False
+    note: str = ""
+
+
+class Kind(abc.ABC):
+    name: ClassVar[str]
+    resource: ClassVar[Resource]
+    container: ClassVar[str] = names.CONTAINER
+    index_field: ClassVar[str] = f"metadata.annotations['{names.INDEX_ANNOTATION}']"
+    takes_kueue: ClassVar[bool] = True
+    takes_volcano: ClassVar[bool] = True
+    has_ttl: ClassVar[bool] = True
+    has_deadline: ClassVar[bool] = True
+    """If not, each pod has it."""
+    starts_our_script: ClassVar[bool] = True
+
+    @property
+    def api_kind(self) -> str:
+        return self.name
+
+    @abc.abstractmethod
+    def host(self, job: str, role: str, number: int | str) -> str | None:
+        """The name by which the other pods reach a pod, if it has one."""
+
+    @abc.abstractmethod
+    def workloads(self, order: Order) -> list[Workload]:
+        """The first is to own everything else."""
+
+    @abc.abstractmethod
+    def view(self, item: Object) -> JobView: ...
+
+    def container_of(self, role: str) -> str:
+        return self.container
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise InvalidJobError(f"The job, as a {self.name}: {problem}")
+
+
+class Controlled(Kind):
+    """A custom resource, whose controller makes the pods."""
+
+    controller: ClassVar[str]
+    wirings: ClassVar[frozenset[str] | None]
+    """None for any."""
+
+    @abc.abstractmethod
+    def spec(self, order: Order) -> Object: ...
+
+    @abc.abstractmethod
+    def slots(self, spec: Object) -> list[Slot]:
+        """Of our own spec or a user's. The master's role comes first."""
+
+    @abc.abstractmethod
+    def read(self, item: Object) -> Reading: ...
+
+    def fewest_pods(self, spec: Object) -> int | None:
+        """With how many the job can run, if not all."""
+        return None
+
+    def restarts_for_ever(self, spec: Object) -> bool:
+        """Whether the controller would never give up on a container that keeps crashing."""
+        return False
+
+    def workloads(self, order: Order) -> list[Workload]:
+        return [Workload(order.name, self.spec(order))]
+
+    def view(self, item: Object) -> JobView:
+        succeeded, failed, suspended, note = self.read(item)
+        endings = {"Failed": failed} if failed else {"Complete": succeeded} if succeeded else {}
+        waits = {name: one for name, one in conditions_of(item, "True").items() if name == "Suspended"}
+        return JobView.of(
+            item,
+            controller=self.controller,
+            claimed=bool(item.get("status")),
+            conditions={**waits, **endings},
+            suspended=suspended,
+            note=note,
+        )
+
+
+def template_slot(role: str, holder: Object, container: str | None = None, decides: bool = True) -> Slot:
+    """For the usual shape: ``replicas`` beside a pod ``template``."""
+    template = holder["template"]
+    containers = [one["name"] for one in template["spec"]["containers"]]
+    own = next((name for name in containers if name == container), containers[0])
+    return Slot(role, int(holder.get("replicas", 1)), part(template, "metadata"), own, decides)
+
+
+def part(holder: Object, key: str) -> Object:
+    """The dict under a key, which is made if it is missing or null."""
+    found: Object = holder.get(key) or {}
+    holder[key] = found
+    return found
+
+
+def filled(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}

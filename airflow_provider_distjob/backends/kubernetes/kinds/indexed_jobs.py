@@ -1,0 +1,46 @@
+"""An Indexed Job for each role, behind one headless Service. It needs no controller."""
+
+from __future__ import annotations
+
+from airflow_provider_distjob.backends.kubernetes.api import JOBS, Object
+from airflow_provider_distjob.backends.kubernetes.kinds.base import Kind, Order, Workload, filled
+from airflow_provider_distjob.backends.kubernetes.views import JobView
+
+_LONGEST_LEAD_SECONDS = 30 * 24 * 60 * 60
+
+
+class IndexedJobs(Kind):
+    name = "Job"
+    resource = JOBS
+
+    def host(self, job: str, role: str, number: int | str) -> str:
+        return f"{job}-{role}-{number}.{job}"
+
+    def workloads(self, order: Order) -> list[Workload]:
+        workloads = [
+            Workload(f"{order.name}-{role.name}", _job(order, role.replicas, template), role.name)
+            for role, template in order.pods
+        ]
+        # The first Job takes the others with it when it expires, so it must outlast any that are still working.
+        may_finish_first = sum(role.decides for role, _ in order.pods) > 1
+        workloads[0].spec["ttlSecondsAfterFinished"] = max(order.ttl, may_finish_first * _LONGEST_LEAD_SECONDS)
+        return workloads
+
+    def view(self, item: Object) -> JobView:
+        return JobView.of(item)
+
+
+def _job(order: Order, replicas: int, template: Object) -> Object:
+    return {
+        "completionMode": "Indexed",
+        "completions": replicas,
+        "parallelism": replicas,
+        # One pod cannot rejoin its peers, so nothing is restarted alone.
+        "backoffLimit": 0,
+        # The Job then records an eviction, which outlives the evicted pod.
+        "podFailurePolicy": {
+            "rules": [{"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}]
+        },
+        "template": template,
+        **filled({"activeDeadlineSeconds": order.deadline, "suspend": order.waits_for_kueue}),
+    }

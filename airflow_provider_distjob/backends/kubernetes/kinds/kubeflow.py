@@ -1,0 +1,79 @@
+"""What Kubeflow's PyTorchJob, TFJob, MXJob and MPIJob have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import ClassVar
+
+from airflow_provider_distjob.backends.kubernetes import names
+from airflow_provider_distjob.backends.kubernetes.api import Object
+from airflow_provider_distjob.backends.kubernetes.kinds.base import (
+    Controlled,
+    Order,
+    Reading,
+    Slot,
+    filled,
+    template_slot,
+)
+from airflow_provider_distjob.backends.kubernetes.views import conditions_of
+
+
+class KubeflowJob(Controlled):
+    controller = "Kubeflow's training-operator"
+    index_field = f"metadata.labels['{names.KUBEFLOW_INDEX_LABEL}']"
+    specs_key: ClassVar[str]
+    replica_types: ClassVar[Sequence[str]]
+    """As the resource spells them, the master's first."""
+    port_name: ClassVar[str | None] = None
+
+    def host(self, job: str, role: str, number: int | str) -> str | None:
+        return f"{job}-{role}-{number}"
+
+    def own_fields(self, order: Order) -> Object:
+        return {}
+
+    def deciding(self, roles: Collection[str]) -> Collection[str]:
+        return roles
+
+    def spec(self, order: Order) -> Object:
+        options, spelled = order.spec.options, {name.lower(): name for name in self.replica_types}
+        gang = {"minAvailable": order.gang_size, "queue": options.queue, "priorityClass": options.priority}
+        optional = {
+            "activeDeadlineSeconds": order.deadline,
+            "suspend": order.waits_for_kueue,
+            "schedulingPolicy": options.scheduler_name == names.VOLCANO and filled(gang),
+        }
+        for role, template in order.pods:
+            if role.port and self.port_name:
+                port = {"name": self.port_name, "containerPort": role.port}
+                template["spec"]["containers"][0].setdefault("ports", []).append(port)
+        return {
+            **self.own_fields(order),
+            # Finished pods stay, for their logs. By default it would keep servers running, and retry for ever.
+            "runPolicy": {
+                "cleanPodPolicy": "Running",
+                "backoffLimit": 0,
+                "ttlSecondsAfterFinished": order.ttl,
+                **filled(optional),
+            },
+            self.specs_key: {
+                spelled[role.name]: {"replicas": role.replicas, "restartPolicy": "Never", "template": template}
+                for role, template in order.pods
+            },
+        }
+
+    def slots(self, spec: Object) -> list[Slot]:
+        given = {name.lower(): holder for name, holder in spec[self.specs_key].items()}
+        order = [name.lower() for name in self.replica_types]
+        if strangers := sorted(given.keys() - {*order}):
+            self.refuse(f"{self.specs_key} has the role {strangers[0]!r}. Use {', '.join(self.replica_types)}.")
+        deciding = self.deciding(given.keys())
+        return [template_slot(name, given[name], self.container, name in deciding) for name in order if name in given]
+
+    def read(self, item: Object) -> Reading:
+        true = conditions_of(item, "True")
+        suspended = bool((item["spec"].get("runPolicy") or {}).get("suspend"))
+        return Reading(true.get("Succeeded"), true.get("Failed"), suspended)
+
+    def restarts_for_ever(self, spec: Object) -> bool:
+        return (spec.get("runPolicy") or {}).get("backoffLimit") is None

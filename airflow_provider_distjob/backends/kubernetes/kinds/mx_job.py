@@ -1,0 +1,28 @@
+"""Kubeflow's MXJob, which training-operator had up to version 1.8."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.kinds.base import (
+    Order,
+)
+from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import KubeflowJob
+
+
+class MXJob(KubeflowJob):
+    name = "MXJob"
+    controller = "Kubeflow's training-operator, version 1.8 or earlier"
+    resource = Resource("mxjobs", "kubeflow.org")
+    wirings = frozenset({"mxnet"})
+    container = "mxnet"
+    takes_kueue = False
+    specs_key = "mxReplicaSpecs"
+    replica_types = ("Worker", "Tuner", "Scheduler", "Server", "TunerTracker", "TunerServer")
+
+    def own_fields(self, order: Order) -> Object:
+        return {"jobMode": "MXTune" if order.pods[0][0].name == "tuner" else "MXTrain"}
+
+    def deciding(self, roles: Collection[str]) -> Collection[str]:
+        return ("worker", "tuner")

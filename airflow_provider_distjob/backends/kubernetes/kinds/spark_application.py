@@ -1,0 +1,80 @@
+"""The SparkApplication of spark-operator, whose pods Spark itself makes."""
+
+from __future__ import annotations
+
+from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.kinds.base import (
+    Controlled,
+    Order,
+    Reading,
+    Slot,
+    filled,
+    part,
+)
+from airflow_provider_distjob.backends.kubernetes.views import Condition, time_of
+from airflow_provider_distjob.spec.framework_options import SparkOptions
+
+# The operator reads it only to learn whether Spark is new enough for pod templates.
+_SPARK_VERSION = "3.5.0"
+
+
+class SparkApplication(Controlled):
+    name = "SparkApplication"
+    controller = "spark-operator, whose chart by default watches only the namespace default"
+    resource = Resource("sparkapplications", "sparkoperator.k8s.io", "v1beta2")
+    wirings = frozenset({"spark"})
+    takes_volcano = has_deadline = starts_our_script = False
+
+    def host(self, job: str, role: str, number: int | str) -> None:
+        return None
+
+    def container_of(self, role: str) -> str:
+        return f"spark-kubernetes-{role}"
+
+    def spec(self, order: Order) -> Object:
+        options = order.spec.options
+        if not isinstance(options, SparkOptions) or not options.jar or order.spec.code:
+            self.refuse("it runs a jar or a Python file of the image or at a URL: not a command, a function or code.")
+        if not options.jar.startswith("/") and "://" not in options.jar:
+            self.refuse(f"jar is {options.jar!r}, but must be a URL or an absolute path in the image.")
+        spec = {
+            "type": "Python" if options.jar.endswith(".py") else "Scala",
+            "mode": "cluster",
+            "sparkVersion": _SPARK_VERSION,
+            "image": order.pods[0][0].image,
+            "mainApplicationFile": f"local://{options.jar}" if options.jar.startswith("/") else options.jar,
+            "restartPolicy": {"type": "Never"},
+            "timeToLiveSeconds": order.ttl,
+            **filled(
+                {"mainClass": options.main_class, "arguments": options.arguments, "suspend": order.waits_for_kueue}
+            ),
+        }
+        for role, template in order.pods:
+            # Spark works out the pod's cores and memory from the heap.
+            resources = template["spec"]["containers"][0]["resources"]
+            for amounts in resources.values():
+                del amounts["cpu"], amounts["memory"]
+            own = {"image": role.image, "cores": int(role.settings["cores"]), "memory": role.settings["memory"]}
+            spec[role.name] = {**own, **template.pop("metadata"), "template": template}
+        part(spec, "driver")["serviceAccount"] = options.service_account or "spark"
+        part(spec, "executor")["instances"] = order.pods[1][0].replicas
+        return spec
+
+    def slots(self, spec: Object) -> list[Slot]:
+        driver, executor = part(spec, "driver"), part(spec, "executor")
+        return [
+            Slot("driver", 1, driver, self.container_of("driver")),
+            Slot("executor", int(executor.get("instances", 1)), executor, self.container_of("executor"), False, True),
+        ]
+
+    def read(self, item: Object) -> Reading:
+        status = item.get("status") or {}
+        state = status.get("applicationState") or {}
+        name, message = state.get("state", ""), state.get("errorMessage", "")
+        word = Condition(name, message, time_of(status.get("terminationTime")) or 0)
+        return Reading(
+            word if name == "COMPLETED" else None,
+            word if name == "FAILED" else None,
+            bool(item["spec"].get("suspend")),
+            note=message,
+        )

@@ -1,0 +1,28 @@
+"""Kubeflow's TFJob."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.kinds.base import (
+    Order,
+)
+from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import KubeflowJob
+
+
+class TFJob(KubeflowJob):
+    name = "TFJob"
+    resource = Resource("tfjobs", "kubeflow.org")
+    wirings = frozenset({"tensorflow"})
+    container = "tensorflow"
+    specs_key = "tfReplicaSpecs"
+    replica_types = ("Chief", "Master", "Worker", "PS", "Evaluator")
+    port_name = "tfjob-port"
+
+    def own_fields(self, order: Order) -> Object:
+        return {"successPolicy": "AllWorkers"}
+
+    def deciding(self, roles: Collection[str]) -> Collection[str]:
+        chiefs = {"chief", "master"} & {*roles}
+        return chiefs if chiefs and "ps" in roles else {*chiefs, "worker"}

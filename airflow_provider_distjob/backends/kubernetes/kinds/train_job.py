@@ -1,0 +1,72 @@
+"""The TrainJob of Kubeflow Trainer, which patches a training runtime of the cluster."""
+
+from __future__ import annotations
+
+from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.kinds.base import (
+    Controlled,
+    Order,
+    Reading,
+    Slot,
+    filled,
+)
+from airflow_provider_distjob.backends.kubernetes.views import conditions_of
+
+_DEFAULT_RUNTIME = "torch-distributed"
+_MANAGER = "distjob/airflow"
+_NODE = "node"
+_POD_FIELDS = (
+    *("affinity", "imagePullSecrets", "nodeSelector", "schedulingGates", "securityContext", "serviceAccountName"),
+    *("terminationGracePeriodSeconds", "tolerations", "volumes"),
+)
+_THE_RUNTIMES_OWN = ("restartPolicy", "enableServiceLinks")
+
+
+class TrainJob(Controlled):
+    name = "TrainJob"
+    controller = "Kubeflow Trainer, version 2.2 or later"
+    resource = Resource("trainjobs", "trainer.kubeflow.org", "v1alpha1")
+    wirings = frozenset({"pytorch"})
+    container = _NODE
+    takes_volcano = has_ttl = False
+
+    def host(self, job: str, role: str, number: int | str) -> str:
+        return f"{job}-{_NODE}-0-{number}.{job}"
+
+    def spec(self, order: Order) -> Object:
+        if [role.name for role, _ in order.pods] != ["worker"]:
+            self.refuse("it has like nodes only, so no master. Remove that role, or use PyTorchJob.")
+        ((role, template),) = order.pods
+        pod = {key: value for key, value in template["spec"].items() if key not in _THE_RUNTIMES_OWN}
+        container, *others = pod.pop("containers")
+        container["env"].append({"name": "DISTJOB_WORKING_DIR", "value": container.pop("workingDir", "")})
+        trainer = {key: container.pop(key, None) for key in ("image", "command", "args", "env")}
+        trainer.update(numNodes=role.replicas, numProcPerNode=role.processes)
+        trainer.update(resourcesPerNode=container.pop("resources", None))
+        extra = (pod.keys() - {*_POD_FIELDS}) | (container.keys() - {"name", "securityContext", "volumeMounts"})
+        if extra := sorted(extra) + ["containers"] * bool(others):
+            self.refuse(f"its pods cannot be given {', '.join(extra)}. Put that in the runtime, or use another kind.")
+        runtime = (order.spec.options.kubernetes_kind or "").partition("/")[2] or _DEFAULT_RUNTIME
+        return {
+            "runtimeRef": {"name": runtime},
+            "trainer": filled(trainer),
+            "runtimePatches": [_patch({"metadata": template["metadata"], "spec": {**pod, "containers": [container]}})],
+            **filled({"activeDeadlineSeconds": order.deadline, "suspend": order.waits_for_kueue}),
+        }
+
+    def slots(self, spec: Object) -> list[Slot]:
+        patches = spec["runtimePatches"] = spec.get("runtimePatches") or []
+        if not patches or patches[-1]["manager"] != _MANAGER:
+            patches.append(_patch({"metadata": {}}))
+        (job,) = patches[-1]["trainingRuntimeSpec"]["template"]["spec"]["replicatedJobs"]
+        nodes = int((spec.get("trainer") or {}).get("numNodes", 1))
+        return [Slot("worker", nodes, job["template"]["spec"]["template"]["metadata"], _NODE)]
+
+    def read(self, item: Object) -> Reading:
+        true = conditions_of(item, "True")
+        return Reading(true.get("Complete"), true.get("Failed"), bool(item["spec"].get("suspend")))
+
+
+def _patch(pod_template: Object) -> Object:
+    job = {"name": _NODE, "template": {"spec": {"template": pod_template}}}
+    return {"manager": _MANAGER, "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": [job]}}}}

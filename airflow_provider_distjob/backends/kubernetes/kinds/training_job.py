@@ -1,0 +1,58 @@
+"""The TrainingJob of et-operator."""
+
+from __future__ import annotations
+
+from airflow_provider_distjob.backends.kubernetes import names
+from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.kinds.base import (
+    Controlled,
+    Order,
+    Reading,
+    Slot,
+    template_slot,
+)
+from airflow_provider_distjob.backends.kubernetes.views import Condition, conditions_of, time_of
+
+
+class TrainingJob(Controlled):
+    name = "TrainingJob"
+    controller = "et-operator"
+    resource = Resource("trainingjobs", "kai.alibabacloud.com", "v1alpha1")
+    wirings = frozenset({"mpi"})
+    container = "et"
+    index_field = f"metadata.labels['{names.ET_INDEX_LABEL}']"
+    takes_kueue = takes_volcano = has_ttl = has_deadline = False
+
+    def host(self, job: str, role: str, number: int | str) -> str | None:
+        return f"{job}-worker-{number}" if role == "worker" else None
+
+    def spec(self, order: Order) -> Object:
+        options, worker = order.spec.options, order.spec.masters_role
+        specs = {
+            role.name: {"replicas": role.replicas, "restartPolicy": "Never", "template": template}
+            for role, template in order.pods
+        }
+        specs["worker"].update(
+            minReplicas=options.min_workers or 1, maxReplicas=int(worker.envs.get("maxWorkers", worker.replicas))
+        )
+        return {
+            "restartPolicy": "Never",
+            "cleanPodPolicy": "Running",
+            "slotsPerWorker": worker.processes,
+            "etReplicaSpecs": specs,
+        }
+
+    def slots(self, spec: Object) -> list[Slot]:
+        launcher, worker = (spec["etReplicaSpecs"][role] for role in ("launcher", "worker"))
+        return [template_slot("launcher", launcher), template_slot("worker", worker, decides=False)]
+
+    def read(self, item: Object) -> Reading:
+        spec, status = item["spec"], item.get("status") or {}
+        phase = status.get("phase", "")
+        word = conditions_of(item, "True").get(phase) or Condition(
+            phase, "", time_of(status.get("completionTime")) or 0
+        )
+        will_retry = spec.get("restartPolicy") == "OnFailure" and status.get("restartCount", 0) < spec["backoffLimit"]
+        # It has no way back from Suspended.
+        has_failed = phase == "Suspended" or (phase == "Failed" and not will_retry)
+        return Reading(word if phase == "Succeeded" else None, word if has_failed else None)

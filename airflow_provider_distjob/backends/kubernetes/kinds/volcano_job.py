@@ -1,0 +1,75 @@
+"""Volcano's Job, which holds the roles of any framework as its tasks."""
+
+from __future__ import annotations
+
+from airflow_provider_distjob.backends.kubernetes import names
+from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.kinds.base import (
+    Controlled,
+    Order,
+    Reading,
+    Slot,
+    filled,
+    template_slot,
+)
+from airflow_provider_distjob.backends.kubernetes.views import Condition, time_of
+
+
+class VolcanoJob(Controlled):
+    name = "VolcanoJob"
+    api_kind = "Job"
+    controller = "Volcano"
+    resource = Resource("jobs", "batch.volcano.sh", "v1alpha1")
+    wirings = None
+    index_field = f"metadata.labels['{names.VOLCANO_INDEX_LABEL}']"
+    takes_kueue = has_deadline = False
+
+    def host(self, job: str, role: str, number: int | str) -> str:
+        return f"{job}-{role}-{number}.{job}"
+
+    def spec(self, order: Order) -> Object:
+        options = order.spec.options
+        tasks = [{"name": role.name, "replicas": role.replicas, "template": template} for role, template in order.pods]
+        for task, (role, template) in zip(tasks, order.pods, strict=True):
+            if role.port:
+                port = {"name": "job-port", "containerPort": role.port}
+                template["spec"]["containers"][0].setdefault("ports", []).append(port)
+            if options.min_available:
+                task["minAvailable"] = 0  # Else each task's own minimum is all of its pods.
+            if role.decides and sum(one.decides for one, _ in order.pods) == 1:
+                task["policies"] = [{"event": "TaskCompleted", "action": "CompleteJob"}]
+        return {
+            "schedulerName": options.scheduler_name or names.VOLCANO,
+            "queue": options.queue or "default",
+            "minAvailable": order.gang_size,
+            "ttlSecondsAfterFinished": order.ttl,
+            "plugins": {"env": [], "svc": ["--publish-not-ready-addresses=true"]},
+            # Without this it waits for every pod to end, and a few good ones hide the failures.
+            "policies": [{"events": ["PodFailed", "PodEvicted"], "action": "TerminateJob"}],
+            "tasks": tasks,
+            **filled({"priorityClassName": options.priority}),
+        }
+
+    def slots(self, spec: Object) -> list[Slot]:
+        ends_job = [
+            any("CompleteJob" in policy.values() for policy in task.get("policies") or ()) for task in spec["tasks"]
+        ]
+        return [
+            template_slot(task.get("name", f"default{number}"), task, decides=ends_job[number] or not any(ends_job))
+            for number, task in enumerate(spec["tasks"])
+        ]
+
+    def fewest_pods(self, spec: Object) -> int | None:
+        fewest: int | None = spec.get("minAvailable")
+        return fewest
+
+    def read(self, item: Object) -> Reading:
+        state = (item.get("status") or {}).get("state") or {}
+        phase, message = state.get("phase", ""), state.get("message", "")
+        word = Condition(phase, message or f"it is {phase}", time_of(state.get("lastTransitionTime")) or 0)
+        queue = item["spec"].get("queue", "default")
+        return Reading(
+            word if phase == "Completed" else None,
+            word if phase in ("Failed", "Terminated", "Aborted") else None,
+            note=(message or f"its gang is pending in the Volcano queue {queue}") if phase == "Pending" else "",
+        )

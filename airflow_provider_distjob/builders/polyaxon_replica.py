@@ -1,0 +1,127 @@
+"""A Polyaxon replica as a role."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from airflow_provider_distjob.spec.fields import nearest, squeezed
+
+_GPU = "nvidia.com/gpu"
+_CONTAINER = (
+    *("name", "image", "command", "args", "workingDir", "env", "resources", "envFrom", "volumeMounts", "ports"),
+    *("imagePullPolicy", "securityContext", "lifecycle", "livenessProbe", "readinessProbe", "volumeDevices"),
+    *("terminationMessagePath", "terminationMessagePolicy", "stdin", "tty"),
+)
+_ENVIRONMENT = (
+    *("labels", "annotations", "nodeSelector", "affinity", "tolerations", "nodeName", "serviceAccountName"),
+    *("hostAliases", "securityContext", "imagePullSecrets", "hostNetwork", "hostPID", "dnsPolicy", "dnsConfig"),
+    *("schedulerName", "priorityClassName", "priority", "restartPolicy"),
+)
+_NO_CONNECTIONS = "They name Polyaxon's own settings. Use secret_envs, or volumes."
+_POLYAXONS_INITS = {
+    "git": "Use sync_mode and sync_source, or ship the folder with code.",
+    "connection": _NO_CONNECTIONS,
+    **dict.fromkeys(["artifacts", "paths", "path", "file", "dockerfile"], "Use a container that fetches it, or code."),
+    "tensorboard": "Use enable_tensorboard.",
+}
+
+
+class Reader:
+    """Takes a document apart, and collects all that is wrong with it."""
+
+    def __init__(self) -> None:
+        self.problems: list[str] = []
+
+    def keys(
+        self, given: Any, where: str, known: Collection[str] | None, refused: Mapping[str, str] | None = None
+    ) -> dict[str, Any]:
+        """A mapping with its keys in their standard spelling. ``refused`` gives the mend for those we cannot honour."""
+        if not isinstance(given, Mapping):
+            self.problems += [] if given is None else [f"{where} is {given!r}, but must be a mapping."]
+            return {}
+        if known is None:
+            return dict(given)
+        names, found = {squeezed(name): name for name in [*known, *(refused or ())]}, {}
+        for key, value in given.items():
+            name, path = names.get(squeezed(key)), f"{where}.{key}".lstrip(".")
+            if name is None:
+                self.problems.append(f"{path}: unknown key; {nearest(str(key), known)}")
+            elif name in found:
+                self.problems.append(f"{path} is given twice. Keep one.")
+            elif refused and name in refused:
+                self.problems += [f"{path} cannot be honoured. {refused[name]}"] if value else []
+            elif value is not None:
+                found[name] = value
+        return found
+
+    def items(self, given: Any, where: str) -> list[Any]:
+        if given is not None and not isinstance(given, (list, tuple)):
+            self.problems.append(f"{where} is {given!r}, but must be a list.")
+            return []
+        return list(given or ())
+
+
+def role_of(given: Any, where: str, reader: Reader) -> dict[str, Any]:
+    known = ("replicas", "container", "environment", "volumes", "init", "sidecars")
+    replica = reader.keys(given, where, known, {"connections": _NO_CONNECTIONS})
+    container = reader.keys(replica.get("container"), f"{where}.container", _CONTAINER)
+    container.pop("name", None)  # Each controller has a name of its own for it.
+    command, args = (_words(container.pop(key, None)) for key in ("command", "args"))
+    variables = [reader.keys(one, f"{where}.env", None) for one in reader.items(container.pop("env", None), "env")]
+    role = {
+        "replicas": replica.get("replicas", 1),
+        "image": container.pop("image", None),
+        "command": command and [*command, *args],
+        "args": not command and args,
+        "working_dir": container.pop("workingDir", None),
+        "envs": {one.get("name"): one.get("value", "") for one in variables if one.keys() <= {"name", "value"}},
+    }
+    container["env"] = [one for one in variables if one.keys() - {"name", "value"}]
+    resources = reader.keys(container.pop("resources", None), f"{where}.resources", ("requests", "limits"))
+    requests, limits = (reader.keys(resources.get(key), f"{where}.{key}", None) for key in ("requests", "limits"))
+    for name in ("cpu", "memory"):
+        role[f"{name}_limit"] = limits.pop(name, None)
+        role[name] = requests.pop(name, role[f"{name}_limit"])
+    role["gpu_count"] = limits.pop(_GPU, requests.pop(_GPU, None))
+    container["resources"] = _filled({"requests": requests, "limits": limits})
+    role["pod_template"] = _pod_template(replica, _filled(container), where, reader)
+    return {"replicas": role["replicas"], **_filled(role)}
+
+
+def _pod_template(replica: Mapping[str, Any], container: dict[str, Any], where: str, reader: Reader) -> dict[str, Any]:
+    pod = reader.keys(replica.get("environment"), f"{where}.environment", _ENVIRONMENT)
+    if (policy := pod.pop("restartPolicy", "Never")) != "Never":
+        reader.problems.append(
+            f"{where}.environment.restartPolicy is {policy!r}, but one pod cannot rejoin its peers. "
+            "Remove it, and use the task's retries."
+        )
+    metadata = _filled({key: pod.pop(key, None) for key in ("labels", "annotations")})
+    secrets = reader.items(pod.pop("imagePullSecrets", None), f"{where}.imagePullSecrets")
+    inits = [
+        reader.keys(one, f"{where}.init", ("container",), _POLYAXONS_INITS).get("container")
+        for one in reader.items(replica.get("init"), f"{where}.init")
+    ]
+    beside = [
+        *({"name": f"init-{number}", **reader.keys(one, f"{where}.init", None)} for number, one in enumerate(inits)),
+        # As sidecars proper, they end with the job's container.
+        *(
+            {"name": f"sidecar-{number}", **reader.keys(one, f"{where}.sidecars", None), "restartPolicy": "Always"}
+            for number, one in enumerate(reader.items(replica.get("sidecars"), f"{where}.sidecars"))
+        ),
+    ]
+    more = {
+        "imagePullSecrets": [{"name": name} if isinstance(name, str) else name for name in secrets],
+        "volumes": replica.get("volumes"),
+        "initContainers": beside,
+        "containers": container and [container],
+    }
+    return _filled({"metadata": metadata, "spec": {**pod, **_filled(more)}})
+
+
+def _words(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, (list, tuple)) else [] if given is None else [given]
+
+
+def _filled(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}

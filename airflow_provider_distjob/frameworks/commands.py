@@ -1,0 +1,36 @@
+"""Finds the programs that a command runs."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+
+_SHELL_PREFIXES = {"exec", "env", "time", "then", "else", "do", "{"}
+_BREAKS = ";&|\n"
+
+
+def simple_commands(argv: Sequence[str]) -> Iterator[list[str]]:
+    """The words of each, from its program on. Shell text such as ``cd src && torchrun train.py`` has several."""
+    is_script = len(argv) == 3 and re.fullmatch(r"-[a-z]*c", argv[1]) and argv[0].endswith("sh")
+    for words in _split(argv[2]) if is_script else [list(argv)]:
+        while words and (words[0] in _SHELL_PREFIXES or re.match(r"\w+=", words[0])):
+            del words[0]
+        if words:
+            yield words
+
+
+def _split(script: str) -> list[list[str]]:
+    lexer = shlex.shlex(
+        re.sub(r"(?m)(^|\s)#.*$", "", script.replace("\\\n", "")), posix=True, punctuation_chars=_BREAKS
+    )
+    lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
+    commands: list[list[str]] = [[]]
+    with contextlib.suppress(ValueError):
+        for word in lexer:
+            if word and not word.strip(_BREAKS):
+                commands.append([])
+            else:
+                commands[-1].append(word)
+    return commands

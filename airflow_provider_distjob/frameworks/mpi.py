@@ -1,0 +1,53 @@
+"""MPI, Horovod and DeepSpeed: a launcher starts the ranks on the workers. ``mpi.sh`` does both sides."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from airflow_provider_distjob.frameworks.base import LOOPBACK, Layout, Process, Replica, RoleShape
+from airflow_provider_distjob.frameworks.commands import simple_commands
+
+STARTER = "starter"
+"""The launcher's setting that says how ranks start: ``own`` if the command does it, else ``mpi`` or ``elastic``."""
+
+_LAUNCHERS = {"mpirun", "mpiexec", "orterun", "prterun", "horovodrun", "deepspeed", "ds"}
+
+
+def runs_a_launcher(argv: Sequence[str]) -> bool:
+    # A suffix picks an implementation, as in mpirun.openmpi.
+    return any(
+        os.path.basename(words[0]).partition(".")[0] in _LAUNCHERS and not words[0].endswith((".sh", ".py"))
+        for words in simple_commands(argv)
+    )
+
+
+def check(roles: Sequence[RoleShape]) -> list[str]:
+    return []
+
+
+def ranks(replica: Replica, roles: Sequence[RoleShape]) -> Sequence[int]:
+    return ()
+
+
+def wire(replica: Replica, layout: Layout) -> list[Process]:
+    launcher, worker, workers = layout.role("launcher"), layout.role("worker"), layout.addresses["worker"]
+    on_one_machine = workers[0].host == LOOPBACK
+    if on_one_machine and replica.role is worker:
+        return []
+    world_size = worker.replicas * worker.processes
+    env = {
+        "DISTJOB_HOSTS": "localhost" if on_one_machine else " ".join(address.host for address in workers),
+        "DISTJOB_SLOTS": str(world_size if on_one_machine else worker.processes),
+        "DISTJOB_SSH_PORT": "" if on_one_machine else str(workers[0].port),
+        "WORLD_SIZE": str(world_size),
+        "NNODES": str(worker.replicas),
+        "NPROC_PER_NODE": str(worker.processes),
+        # For ranks that also use torch.distributed. The worker's own port is taken by sshd.
+        "MASTER_ADDR": workers[0].host,
+        "MASTER_PORT": str(layout.addresses["launcher"][0].port),
+    }
+    script = ["/bin/sh", f"{layout.library}/mpi.sh"]
+    if replica.role is worker:
+        return [Process([*script, "serve"], env, rank=None)]
+    return [Process([*script, "launch", launcher.settings[STARTER], *launcher.argv], env, rank=None)]

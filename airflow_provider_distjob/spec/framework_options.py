@@ -1,0 +1,136 @@
+"""The options that only some kinds of job take. Each is described at the builder method that sets it."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+from airflow_provider_distjob.spec import fields
+from airflow_provider_distjob.spec.base import Value
+from airflow_provider_distjob.spec.fields import (
+    Count,
+    Cpu,
+    FilledText,
+    Flag,
+    JvmMemory,
+    Memory,
+    OptionalReplicaCount,
+    Port,
+    PositiveCount,
+    ReplicaCount,
+    Seconds,
+)
+from airflow_provider_distjob.spec.options import Arguments, Envs, Image, Labels, TrainingOptions
+
+TF_ROLES = ("chief", "worker", "ps", "evaluator")
+_MAX_TASKS = 100
+
+
+def _tf_role(value: Any) -> str:
+    by_initial = {role[0]: role for role in TF_ROLES}
+    return by_initial.get(str(value).strip().lower()) or fields.one_of(*TF_ROLES)(value)
+
+
+def _split(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) and "{" not in value else fields.as_list(value)
+
+
+def _each_once(roles: list[str]) -> list[str]:
+    if len(set(roles)) < len(roles):
+        raise ValueError("must name each role once")
+    return roles
+
+
+def _tasks(images: list[str]) -> list[str]:
+    if not 0 < len(images) <= _MAX_TASKS:
+        raise ValueError(f"must have from 1 to {_MAX_TASKS} images")
+    return images
+
+
+class TFOptions(TrainingOptions):
+    enable_chief: Flag = False
+    enable_evaluator: Flag = False
+    ps_count: OptionalReplicaCount = 0
+    role_sequence: Annotated[
+        list[Annotated[str, BeforeValidator(_tf_role)]], BeforeValidator(_split), AfterValidator(_each_once)
+    ] = []
+
+    worker_image: Image | None = None
+    worker_cpu: Cpu | None = None
+    worker_cpu_limit: Cpu | None = None
+    worker_memory: Memory | None = None
+    worker_memory_limit: Memory | None = None
+    worker_selectors: Labels = {}
+    worker_port: Port | None = None
+
+    ps_image: Image | None = None
+    ps_gpu: Count = 0
+    ps_cpu: Cpu | None = None
+    ps_cpu_limit: Cpu | None = None
+    ps_memory: Memory | None = None
+    ps_memory_limit: Memory | None = None
+    ps_selectors: Labels = {}
+    ps_port: Port | None = None
+
+    chief_cpu: Cpu | None = None
+    chief_cpu_limit: Cpu | None = None
+    chief_memory: Memory | None = None
+    chief_memory_limit: Memory | None = None
+    chief_selectors: Labels = {}
+    chief_port: Port | None = None
+
+    evaluator_cpu: Cpu | None = None
+    evaluator_cpu_limit: Cpu | None = None
+    evaluator_memory: Memory | None = None
+    evaluator_memory_limit: Memory | None = None
+    evaluator_selectors: Labels = {}
+
+
+class LaunchedOptions(TrainingOptions):
+    command_runs_on: Annotated[str, BeforeValidator(fields.one_of("launcher", "ranks"))] | None = None
+    ssh_port: Port | None = None
+
+
+class MPIOptions(LaunchedOptions):
+    enable_gpu_topology: Flag = False
+    enable_mount_pvc_on_launcher: Flag = False
+
+
+class MXOptions(TrainingOptions):
+    mode: Annotated[str, BeforeValidator(fields.one_of("MXTrain", "MXTune"))] = "MXTrain"
+
+
+class SparkOptions(TrainingOptions):
+    jar: FilledText | None = None
+    main_class: FilledText | None = None
+    arguments: Arguments = []
+    executor_replicas: ReplicaCount | None = None
+    driver_cpu_request: PositiveCount | None = None
+    driver_memory_request: JvmMemory | None = None
+    executor_cpu_request: PositiveCount | None = None
+    executor_memory_request: JvmMemory | None = None
+
+
+class VolcanoOptions(TrainingOptions):
+    task_images: Annotated[list[Image], BeforeValidator(fields.as_list), AfterValidator(_tasks)] = []
+    # With the job's name and two numbers, this leaves a host name under 64.
+    task_name: Annotated[
+        str,
+        BeforeValidator(
+            fields.matching("[a-z]([a-z0-9-]{0,8}[a-z0-9])?", "must be at most 10 lower-case letters, digits and -")
+        ),
+    ] = "task"
+    task_replicas: ReplicaCount | None = None
+    task_cpu: Cpu | None = None
+    task_memory: Memory | None = None
+    task_port: Port = 2222
+
+
+class ScaleOptions(Value):
+    name: FilledText | None = None
+    count: ReplicaCount = 1
+    timeout: Seconds = 60
+    retry: Count = 0
+    script: FilledText | None = None
+    envs: Envs = {}

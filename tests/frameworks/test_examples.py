@@ -1,0 +1,43 @@
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.dag_runs import run_through_airflow
+from tests.support.sites import assert_nothing_left, cannot_run
+
+EXAMPLES = Path(__file__).parents[2] / "dags_examples/frameworks.py"
+LINE = pytest.approx([3, 1], abs=0.01)
+CASES = {
+    "tensorflow_job": ("tensorflow", LINE),
+    "mpi_job": ("openmpi", 500_500),
+    "horovod_job": ("horovod", LINE),
+    "deepspeed_job": ("deepspeed", LINE),
+    "mxnet_job": ("mxnet", LINE),
+    "spark_job": ("spark", {"total": 500_500, "executors": ["0", "1"]}),
+    "volcano_job": (None, 500_500),
+}
+
+
+@pytest.fixture
+def run_example(site, database):
+    def run(dag_id, python, envs=None):
+        dag = runpy.run_path(str(EXAMPLES))[dag_id]
+        dag.relative_fileloc, (task,) = EXAMPLES.name, dag.tasks
+        task.envs = envs
+        outcome = run_through_airflow(dag, conn_id=site.conn_id, image=site.job.get("image"), python=python)
+        assert_nothing_left(site)
+        return outcome.value(task.task_id)
+
+    return run
+
+
+@pytest.mark.parametrize("dag_id", CASES)
+def test_an_example_gets_the_answer_that_takes_all_ranks(run_example, python_of, dag_id):
+    environment, answer = CASES[dag_id]
+    if dag_id == "deepspeed_job" and not shutil.which("pdsh"):
+        cannot_run("DeepSpeed's launcher needs pdsh")
+    envs = {"DS_ACCELERATOR": "cpu", "TORCH_EXTENSIONS_DIR": "/tmp/torch-extensions"} if "deep" in dag_id else None
+    assert run_example(dag_id, python_of(environment) if environment else sys.executable, envs) == answer
