@@ -18,6 +18,7 @@ pytest_plugins = [
     "tests.support.sites",
     "tests.support.live_airflow",
     "tests.support.cluster",
+    "tests.support.controllers",
 ]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)

@@ -70,6 +70,8 @@ class Process:
     env: Mapping[str, str]
     rank: int | None
     """None for a launcher, which starts the ranks itself, and for a process that serves them."""
+    collects_ranks: bool = False
+    """Whether its node is to take in the output of the ranks that it starts."""
 
 
 class Wiring(Protocol):

@@ -40,6 +40,7 @@ def wire(replica: Replica, layout: Layout) -> list[Process]:
         "DISTJOB_HOSTS": "localhost" if on_one_machine else " ".join(address.host for address in workers),
         "DISTJOB_SLOTS": str(world_size if on_one_machine else worker.processes),
         "DISTJOB_SSH_PORT": "" if on_one_machine else str(workers[0].port),
+        "DISTJOB_PYTHON": layout.python,
         "WORLD_SIZE": str(world_size),
         "NNODES": str(worker.replicas),
         "NPROC_PER_NODE": str(worker.processes),
@@ -50,4 +51,4 @@ def wire(replica: Replica, layout: Layout) -> list[Process]:
     script = ["/bin/sh", f"{layout.library}/mpi.sh"]
     if replica.role is worker:
         return [Process([*script, "serve"], env, rank=None)]
-    return [Process([*script, "launch", launcher.settings[STARTER], *launcher.argv], env, rank=None)]
+    return [Process([*script, "launch", launcher.settings[STARTER], *launcher.argv], env, None, collects_ranks=True)]

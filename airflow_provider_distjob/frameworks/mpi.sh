@@ -4,6 +4,7 @@
 #   as PROGRAM ARGUMENT...      run a launcher's program with this job's hosts as its default
 library=${0%/*}
 own=$DISTJOB_SCRATCH/mpi
+session=/dev/shm/.distjob-session
 
 fail() { echo "[distjob] $*" >&2; exit 1; }
 quoted() { printf "'%s' " "$(printf '%s.' "$1" | sed "s/'/'\\\\''/g")" | sed "\$s/\\.' \$/' /"; }
@@ -45,8 +46,7 @@ serve() {
   prepare
   export DISTJOB_WORKER="$DISTJOB_ROLE-$DISTJOB_INDEX"
   # What starts over ssh would not have the container's variables. They hold secrets, so they stay in memory.
-  session=/dev/shm/.distjob-session
-  (umask 077 && { export -p; echo "cd $(quoted "$PWD")"; echo 'eval "$SSH_ORIGINAL_COMMAND"'; } >$session) || exit
+  (umask 077 && { export -p; echo "cd $(quoted "$PWD")"; } >$session) || exit
   mkdir -p /run/sshd /var/empty 2>/dev/null
   cat >"$own/sshd_config" <<END
 Port $DISTJOB_SSH_PORT
@@ -57,7 +57,7 @@ StrictModes no
 PidFile none
 MaxStartups 1000
 LogLevel ERROR
-ForceCommand exec /bin/sh $session
+ForceCommand exec /bin/sh -c '. $session; eval "\$SSH_ORIGINAL_COMMAND"'
 END
   exec "$sshd" -D -e -f "$own/sshd_config"
 }
@@ -84,7 +84,7 @@ wait_for_workers() {
   patience=${DISTJOB_WORKER_TIMEOUT:-1800}
   for host in $DISTJOB_HOSTS; do
     told=
-    until said=$(ssh -n -o ConnectionAttempts=1 "$host" true 2>&1); do
+    until said=$(ssh -n -o ConnectionAttempts=1 "$host" "echo 'export DISTJOB_COLLECTOR=\"$DISTJOB_COLLECTOR\"' >>$session" 2>&1); do
       waited=$(($(date +%s) - began))
       [ $waited -lt "$patience" ] || fail "The worker $host did not answer in $patience s (DISTJOB_WORKER_TIMEOUT): $said"
       [ -n "$told" ] || [ $waited -lt 10 ] || { told=1; echo "[distjob] Waiting for the worker $host: $said"; }
@@ -143,7 +143,9 @@ launch() {
 rank() {
   export RANK="${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-$HOROVOD_RANK}}"
   export LOCAL_RANK="${OMPI_COMM_WORLD_LOCAL_RANK:-${MPI_LOCALRANKID:-$HOROVOD_LOCAL_RANK}}"
-  eval "exec $DISTJOB_RANK_COMMAND"
+  eval "set -- $DISTJOB_RANK_COMMAND"
+  [ -n "$DISTJOB_COLLECTOR" ] && command -v "$DISTJOB_PYTHON" >/dev/null || exec "$@"
+  exec "$DISTJOB_PYTHON" -c 'from airflow_provider_distjob.runtime.collecting import main; main()' "$@"
 }
 
 is_hydra() { "$(the_images "$1")" --version 2>&1 | grep -qE 'HYDRA|Intel'; }

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_distjob.runtime import environment, launched, messages
+from airflow_provider_distjob.runtime import collecting, environment, launched, messages
 from airflow_provider_distjob.runtime.jsonable import to_jsonable
 from airflow_provider_distjob.runtime.redaction import own_redactor
 
@@ -82,7 +82,7 @@ def send(kind: str, **body: Any) -> None:
         body = {name: own_redactor()(value) for name, value in body.items()}
         sender = {"rank": rank() if rank() >= 0 else None, "worker": os.environ.get(environment.WORKER)}
         for frame in messages.encode(nonce, kind, {**sender, "time": time.time(), **body}):
-            os.write(1, frame)
+            os.write(collecting.descriptor(), frame)
 
 
 @functools.cache

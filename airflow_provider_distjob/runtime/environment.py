@@ -14,6 +14,12 @@ SCRATCH = "DISTJOB_SCRATCH"
 WORKER = "DISTJOB_WORKER"
 """The replica that a rank is on, where its output goes to the launcher's log."""
 
+IP = "DISTJOB_IP"
+"""The node's address, on a cluster."""
+
+COLLECTOR = "DISTJOB_COLLECTOR"
+"""The address and the port at which a launcher's node takes the output of its ranks."""
+
 STARTED_FILE = "DISTJOB_STARTED_FILE"
 """A node makes this file once it has stopped waiting for the others."""
 

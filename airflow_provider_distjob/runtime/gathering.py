@@ -6,13 +6,13 @@ A framework would give up first. The nodes then go stage by stage.
 from __future__ import annotations
 
 import contextlib
-import resource
 import socket
 import threading
 import time
 from collections.abc import Iterator
 
 from airflow_provider_distjob.frameworks.base import LOOPBACK
+from airflow_provider_distjob.runtime import sockets
 from airflow_provider_distjob.runtime.plan import Plan
 
 _QUIET_SECONDS = 15
@@ -30,22 +30,13 @@ def turn(plan: Plan, name: str) -> Iterator[None]:
     leader = None
     if name == plan.replicas[0].name:
         stages = {f"{plan.nonce} {replica.name}\n".encode(): replica.role.stage for replica in plan.replicas}
-        leader = threading.Thread(target=_lead, args=(_listen(host, port), stages), daemon=True)
+        server = sockets.listen(LOOPBACK if host == LOOPBACK else "", port)
+        leader = threading.Thread(target=_lead, args=(server, stages), daemon=True)
         leader.start()
     with _join(LOOPBACK if leader else host, port, f"{plan.nonce} {name}\n".encode()):
         yield
     if leader:
         leader.join()
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    if host == LOOPBACK:
-        return socket.create_server((host, port), backlog=4096)
-    both = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
-    return socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=4096)
 
 
 def _lead(server: socket.socket, stages: dict[bytes, int]) -> None:
@@ -83,12 +74,7 @@ def _join(host: str, port: int, greeting: bytes) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         while True:
             try:
-                connection = stack.enter_context(socket.create_connection((host, port), timeout=5))
-                connection.settimeout(None)
-                # Idle for days, perhaps, through a network that forgets idle connections.
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-                if hasattr(socket, "TCP_KEEPIDLE"):
-                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+                connection = stack.enter_context(sockets.connect(host, port, timeout=5))
                 connection.sendall(greeting)
                 if connection.recv(len(_GO), socket.MSG_WAITALL) == _GO:
                     break

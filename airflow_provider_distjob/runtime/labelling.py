@@ -8,7 +8,7 @@ import signal
 import time
 from collections.abc import Callable
 
-from airflow_provider_distjob.runtime import environment, launched, messages
+from airflow_provider_distjob.runtime import environment, messages
 from airflow_provider_distjob.runtime.lines import LineSplitter
 from airflow_provider_distjob.runtime.redaction import own_redactor
 
@@ -54,12 +54,13 @@ def identity(descriptor: int) -> str:
 
 
 def label_output_shared_by_launcher() -> None:
-    """A launcher's ranks all write to one log, where their lines would be mixed and nameless."""
+    """torchrun's ranks all write to one pipe, where their lines would be mixed and nameless."""
     try:
-        rank, shared = int(os.environ["RANK"]), _streams_to_launcher()
+        shared = [one for one in (1, 2) if identity(one) == os.environ[environment.LAUNCHER_OUTPUT]]
+        rank = int(os.environ["RANK"])
     except (KeyError, OSError, ValueError):
         return
-    if not shared:
+    if not shared or "TORCHELASTIC_RUN_ID" not in os.environ:
         return
     read_end, write_end = os.pipe()
     # Forked twice, so that the user's code finds no child that it did not start.
@@ -78,19 +79,10 @@ def label_output_shared_by_launcher() -> None:
     os.close(write_end)
 
 
-def _streams_to_launcher() -> list[int]:
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        return [one for one in (1, 2) if identity(one) == os.environ[environment.LAUNCHER_OUTPUT]]
-    return [1, 2] if environment.INSIDE_RANK not in os.environ and launched.writes_to_launcher() else []
-
-
 def _relay(source: int, target: int, rank: int) -> None:
     def write(lines: list[bytes]) -> None:
         for line in lines:
             os.write(target, line)
-            if len(line) > messages.MAX_FRAME_BYTES / 2 and launched.is_mpi_rank():
-                # Open MPI 4 passes output on in pieces of 4 KB, and puts other ranks' between them.
-                time.sleep(0.005)
 
     # It ends when the rank does, having passed on the rank's last words.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):

@@ -12,6 +12,7 @@ import fcntl
 import os
 import selectors
 import signal
+import socket
 import stat
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_distjob.frameworks.base import Process
-from airflow_provider_distjob.runtime import environment, gathering, messages
+from airflow_provider_distjob.runtime import collecting, environment, gathering, messages
 from airflow_provider_distjob.runtime.labelling import UNFINISHED_LINE_SECONDS, Labeller, identity
 from airflow_provider_distjob.runtime.plan import Plan
 from airflow_provider_distjob.runtime.process_tree import ProcessTree
@@ -86,7 +87,7 @@ class _Child:
         self.stopped = False
         self._nonce = nonce
         self._output = output
-        self.labeller = Labeller(nonce, process.rank, self._write)
+        self.labeller = Labeller(nonce, process.rank, self.write)
         self._result_marker = messages.marker(nonce) + b"result:"
         self._result: list[bytes] = []
         self._last_lines: collections.deque[bytes] = collections.deque(maxlen=10 * LAST_LINES)
@@ -107,7 +108,7 @@ class _Child:
         # The result once more, at the very end, where no rotation of the log can have taken it.
         self._output.write(b"".join([*self._result, *messages.encode(self._nonce, "exit", body)]))
 
-    def _write(self, lines: list[bytes]) -> None:
+    def write(self, lines: list[bytes]) -> None:
         self._output.write(b"".join(lines))
         for line in lines:
             if self._result_marker in line and (frame := messages.Decoder(self._nonce).parse(line).frame):
@@ -127,6 +128,7 @@ class Node:
         self._output = _Output(plan.nonce)
         self._children = [_Child(process, plan.nonce, self._output) for process in plan.processes(replica)]
         self._selector = selectors.DefaultSelector()
+        self._senders: set[collecting.Sender] = set()
         self._told_to_stop = False
         self._gathering = True
         self._stopped_code = _STOPPED
@@ -181,6 +183,10 @@ class Node:
         read_end, write_end = os.pipe()
         if child.process.rank is None:
             env[environment.LAUNCHER_OUTPUT] = identity(write_end)
+        if child.process.collects_ranks:
+            server = collecting.listen()
+            env[environment.COLLECTOR] = "{} {}".format(*server.getsockname())
+            self._selector.register(server, selectors.EVENT_READ, child)
         self._selector.register(read_end, selectors.EVENT_READ, child)
         try:
             child.popen = subprocess.Popen(
@@ -196,21 +202,42 @@ class Node:
         """Pass on what the processes have printed and note which have ended. Says whether there was output."""
         events = self._selector.select(timeout)
         for key, _ in events:
-            try:
-                data = os.read(key.fd, 65536)
-            except ConnectionError:
-                data = b""
-            if data and key.data:
-                key.data.labeller.take(data)
-            elif not data:
-                self._selector.unregister(key.fd)
-                if key.data is None:
-                    self._output.write(b"[distjob] The job's supervisor is gone, so this node stops.\n")
-                    self._told_to_stop = True
-        for child in self._children:
-            child.labeller.flush(after=UNFINISHED_LINE_SECONDS)
+            if isinstance(key.fileobj, socket.socket):
+                self._accept(key.fileobj, key.data)
+            else:
+                self._read(key.fd, key.data)
+        self._flush(after=UNFINISHED_LINE_SECONDS)
         self._reap()
         return bool(events)
+
+    def _accept(self, server: socket.socket, child: _Child) -> None:
+        with contextlib.suppress(OSError):
+            sender = collecting.Sender(server.accept()[0], self._plan.nonce, child.write)
+            self._selector.register(sender.connection.fileno(), selectors.EVENT_READ, sender)
+            self._senders.add(sender)
+
+    def _read(self, descriptor: int, source: _Child | collecting.Sender | None) -> None:
+        try:
+            data = os.read(descriptor, 65536)
+        except (ConnectionError, TimeoutError):
+            data = b""
+        if isinstance(source, collecting.Sender):
+            if not data or not source.take(data):
+                self._selector.unregister(descriptor)
+                self._senders.remove(source)
+                source.close()
+        elif data and source:
+            source.labeller.take(data)
+        elif not data:
+            self._selector.unregister(descriptor)
+            if source is None:
+                self._output.write(b"[distjob] The job's supervisor is gone, so this node stops.\n")
+                self._told_to_stop = True
+
+    def _flush(self, after: float = 0) -> None:
+        for labeller in [*(one.labeller for one in self._children), *(one.labeller for one in self._senders)]:
+            if labeller:
+                labeller.flush(after)
 
     def _reap(self) -> None:
         # Any child, not just the ranks: as a container's first process this one inherits the orphans.
@@ -233,10 +260,13 @@ class Node:
         tree.kill()
         give_up = time.monotonic() + 5
         while time.monotonic() < give_up:
-            if not self._pump(0) and all(child.exit_code is not None for child in self._children):
+            if (
+                not self._pump(TICK if self._senders else 0)
+                and not self._senders
+                and all(child.exit_code is not None for child in self._children)
+            ):
                 break
-        for child in self._children:
-            child.labeller.flush()
+        self._flush()
         for child in self._children:
             child.stopped |= child.exit_code is None
             child.announce_exit()

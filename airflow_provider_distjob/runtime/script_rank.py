@@ -16,7 +16,8 @@ from airflow_provider_distjob.runtime.labelling import identity
 def watch_if_this_is_a_rank() -> None:
     """A Python that a rank starts, or whose output a shell captures, is not the rank."""
     try:
-        if "RANK" not in os.environ or environment.INSIDE_RANK in os.environ or identity(1) != identity(2):
+        is_heard = identity(1) == identity(2) or "DISTJOB_HOSTS" in os.environ
+        if "RANK" not in os.environ or environment.INSIDE_RANK in os.environ or not is_heard:
             return
     except OSError:
         return

@@ -91,3 +91,40 @@ def test_horovod_as_a_function_on_mpich(site, run, python_of):
     site.task(framework="horovod", python_callable=average_with_horovod, num_nodes=2, python=python_of("horovod"))
     assert run().value() == [11.0, 2]
     assert_nothing_left(site)
+
+
+@pytest.mark.parametrize(("kind", "framework"), [("MPIJob", "mpi"), ("TrainingJob", "et")])
+def test_on_kubernetes_ranks_meet_under_a_controller(kubernetes_site, run, python_of, controller, kind, framework):
+    controller(kind)
+    source = """
+        from mpi4py import MPI
+        from airflow_provider_distjob import runtime
+        runtime.set_result(MPI.COMM_WORLD.allreduce(runtime.rank() + 1))
+    """
+    job = {"kind": framework, "kubernetes_kind": "native"}
+    kubernetes_site.task(job=job, command=["mpirun", *script(source)], num_nodes=2, python=python_of("openmpi"))
+    outcome = run()
+    assert (outcome.value(), outcome.xcom("job_ref")["location"]["kind"]) == (3, kind)
+    assert_nothing_left(kubernetes_site)
+
+
+# Horovod's elastic mode needs Gloo, which the build that installs here lacks.
+FOLLOWS_THE_SCRIPT = """#!/bin/sh
+echo "$@" | cut -d' ' -f3-8
+while [ "$1" != --host-discovery-script ]; do shift; done
+hosts=$("$2" | paste -sd,)
+while [ "$1" != /bin/sh ]; do shift; done
+exec mpirun -hosts "$hosts" -np "$WORLD_SIZE" "$@"
+"""
+
+
+def test_an_elastic_job_finds_its_workers_through_the_discovery_script(site, run, python_of, tmp_path):
+    (tmp_path / "app/bin").mkdir(parents=True)
+    (tmp_path / "app/bin/horovodrun").write_text(FOLLOWS_THE_SCRIPT)
+    (tmp_path / "app/bin/horovodrun").chmod(0o755)
+    path = f"bin:{FRAMEWORKS}/horovod/bin:{FRAMEWORKS}/tools/bin:/usr/bin:/bin"
+    job = {"kind": "et", "worker_count": 2, "min_workers": 1, "max_workers": 3, "envs": {"PATH": path}}
+    site.task(job=job, python_callable=average_with_horovod, code="app", python="python")
+    outcome = run()
+    assert outcome.value() == [11.0, 2]
+    assert "-np 2 --min-np 1 --max-np 3" in outcome.printed("launcher-0")

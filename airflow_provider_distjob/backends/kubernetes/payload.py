@@ -15,6 +15,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from airflow_provider_distjob.backends.base import Submission
 from airflow_provider_distjob.backends.bundle import code_files, library_files
+from airflow_provider_distjob.backends.kubernetes import pod
 from airflow_provider_distjob.backends.kubernetes.kinds import kind_of
 from airflow_provider_distjob.backends.kubernetes.placing import Counted, placed_plan, starts_whole, wired_env
 from airflow_provider_distjob.exceptions import InvalidJobError
@@ -34,6 +35,7 @@ def files(submission: Submission) -> dict[str, bytes]:
     found = {
         "start.sh": Path(__file__).with_name("start.sh").read_bytes(),
         "job.sh": _job_script(submission, plan).encode(),
+        "passwd": pod.PASSWD.encode(),
         "plan.json": plan.to_json().encode(),
         "library.zip": _zip({name: content for name, content in library.items() if "/" in name}),
         **{name: content for name, content in library.items() if "/" not in name},

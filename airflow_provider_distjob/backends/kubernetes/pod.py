@@ -25,6 +25,7 @@ SCRATCH = "/distjob/scratch"
 WORK = "/distjob/work"
 HOME = "/distjob/home"
 USER_ID = 65532
+PASSWD = f"root:x:0:0::/root:/bin/sh\ndistjob:x:{USER_ID}:{USER_ID}::{HOME}:/bin/sh\n"
 _NODE_EXIT_SECONDS = 4
 # It tells a pod that waits for its peers from one that trains. It never gives up: the task has the limits.
 _HAS_GATHERED = {
@@ -139,6 +140,9 @@ def _finish(pod: dict[str, Any], spec: JobSpec, role: Role, code_folder: str) ->
     own_user = container.get("securityContext", {}).get("runAsUser")
     if 0 in (own_user, pod.get("securityContext", {}).get("runAsUser")):
         pod.get("securityContext", {}).pop("runAsNonRoot", None)
+    if (own_user or pod.get("securityContext", {}).get("runAsUser")) == USER_ID and is_restricted(spec):
+        # The image has no entry for this user, without which Java and ssh do not start.
+        container["volumeMounts"].append({"name": "distjob-files", "mountPath": "/etc/passwd", "subPath": "passwd"})
     if pod.get("hostNetwork"):
         pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
     ours = [companions.sync(spec.options, container, code_folder)] if spec.options.sync_mode else []
@@ -164,7 +168,6 @@ def _env(submission: Submission, plan: Plan, role: Role, *, is_wired_here: bool)
     """``is_wired_here`` is for an entry point, before which no script of ours runs."""
     spec, kind = submission.spec, kind_of(submission.ref)
     plain = {
-        # The image has no entry for this user, and torch asks for its name and its home.
         **({"HOME": HOME, "USER": "distjob"} if is_restricted(spec) else {}),
         **({environment.LOG_DIR: spec.options.log_dir} if spec.options.has_log_dir else {}),
         **submission.env(role, checkpoint_dir(submission)),
@@ -172,7 +175,7 @@ def _env(submission: Submission, plan: Plan, role: Role, *, is_wired_here: bool)
         environment.SCRATCH: SCRATCH,
     }
     env: dict[str, dict[str, Any]] = {name: {"value": names.escaped(value)} for name, value in plain.items()}
-    for name, field in {environment.INDEX: kind.index_field, "DISTJOB_IP": "status.podIP"}.items():
+    for name, field in {environment.INDEX: kind.index_field, environment.IP: "status.podIP"}.items():
         env[name] = {"valueFrom": {"fieldRef": {"fieldPath": field}}}
     for name, value in wired_env(plan, plan.role(role.name)).items() if is_wired_here else ():
         if isinstance(value, str):

@@ -1,0 +1,26 @@
+"""Connections between the nodes of a job."""
+
+from __future__ import annotations
+
+import contextlib
+import resource
+import socket
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """With no host, on every interface. Every node or rank of the job may connect at once."""
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    both = not host and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, dualstack_ipv6=both, backlog=4096)
+
+
+def connect(host: str, port: int, timeout: float) -> socket.socket:
+    connection = socket.create_connection((host, port), timeout=timeout)
+    connection.settimeout(None)
+    # Idle for days, perhaps, through a network that forgets idle connections.
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if hasattr(socket, "TCP_KEEPIDLE"):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+    return connection
