@@ -41,7 +41,10 @@ def test_a_server_that_fails_ends_the_job(site, run):
 
 def test_servers_stop_with_nobody_watching(site):
     # On a cluster the server has no Python that starts, and so is under the shell alone.
-    roles = {"worker": {"command": "sleep 1"}, "server": {"envs": {"PYTHONHOME": "/nowhere"}}}
+    roles = {
+        "worker": {"command": "sleep 15" if "image" in site.job else "true"},
+        "server": {"envs": {"PYTHONHOME": "/nowhere"}},
+    }
     roles["server"].update({"image": site.job["image"].replace("host", "other")} if "image" in site.job else {})
     ref = site.hook.submit(site.described(kind="mxnet", command="exec sleep 600", roles=roles))
     eventually(site.live_jobs, "it starts")

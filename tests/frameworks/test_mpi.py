@@ -1,3 +1,5 @@
+import pytest
+
 from airflow_provider_distjob import runtime
 from airflow_provider_distjob.exceptions import JobFailedError
 from tests.support.sites import FRAMEWORKS, assert_nothing_left, script

@@ -203,7 +203,7 @@ class Controller(threading.Thread):
             self.seen[name] = job
             self.site.apply(*_objects(job, groups))
         if self._phases.get(name) in ("Succeeded", "Failed"):
-            return None
+            return
         pods = self.site.get("pods", "-l", f"owner={name}")
         roles = {pod["metadata"]["labels"]["role"] for pod in pods}
         lead = next((role for role in self.behaviour.lead if role in roles), None)
@@ -215,7 +215,8 @@ class Controller(threading.Thread):
         elif is_strict and any(phase == "Failed" and role != "executor" for role, phase in phases):
             self.write(name, "Failed", "a replica failed")
         else:
-            return self.write(name, "Running")
+            self.write(name, "Running")
+            return
         if '"cleanPodPolicy": "Running"' in json.dumps(job["spec"]) or self.kind == "VolcanoJob":
             live = "status.phase!=Succeeded,status.phase!=Failed"
             self.site.kubectl("delete", "pods", "-l", f"owner={name}", "--field-selector", live, "--wait=false")

@@ -14,8 +14,8 @@ from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec import JobRef
 from airflow_provider_distjob.spec.job import Limits
 from airflow_provider_distjob.spec.ref import job_name
+from tests.support.rendering import DNS_LABEL
 
-DNS_LABEL = r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?"
 TWO_ROLES = {"kind": "tensorflow", "worker_count": 2, "ps_count": 1}
 
 

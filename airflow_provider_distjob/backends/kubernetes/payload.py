@@ -122,6 +122,8 @@ def _job_script(submission: Submission, plan: Plan) -> str:
     settings = {
         "python": plan.python,
         "needs_python": needs_python,
+        # The pods of a gang are placed together, so a peer with no address soon after has already finished.
+        "patience": "30" if kind.is_volcano_gang(spec) else "300",
         "gathers": "yes" if plan.meeting_point else "",
         "peers": " ".join(every_peer if len(every_peer) <= _MOST_PEERS_AWAITED else ends) if awaits_peers else "",
     }

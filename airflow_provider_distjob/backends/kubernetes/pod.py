@@ -142,7 +142,7 @@ def _finish(pod: dict[str, Any], spec: JobSpec, role: Role, code_folder: str) ->
         pod.get("securityContext", {}).pop("runAsNonRoot", None)
     if (own_user or pod.get("securityContext", {}).get("runAsUser")) == USER_ID and is_restricted(spec):
         # The image has no entry for this user, without which Java and ssh do not start.
-        container["volumeMounts"].append({"name": "distjob-files", "mountPath": "/etc/passwd", "subPath": "passwd"})
+        _mount_file(pod["volumes"], container["volumeMounts"], "passwd", "/etc/passwd")
     if pod.get("hostNetwork"):
         pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
     ours = [companions.sync(spec.options, container, code_folder)] if spec.options.sync_mode else []
@@ -217,6 +217,14 @@ def _storage(
         # Without a type, a misspelt folder would be created empty.
         by_path[path] = (f"host-{number}", {"hostPath": {"path": host_path, "type": "Directory"}})
     mounts = [{"name": name, "mountPath": path} for path, (name, _) in by_path.items()]
+    volumes = [{"name": name, **source} for name, source in by_path.values()]
     for number, path in enumerate(options.config_files.values()):
-        mounts.append({"name": "distjob-files", "mountPath": path, "subPath": f"config-{number}"})
-    return [{"name": name, **source} for name, source in by_path.values()], mounts
+        _mount_file(volumes, mounts, f"config-{number}", path)
+    return volumes, mounts
+
+
+def _mount_file(volumes: list[dict[str, Any]], mounts: list[dict[str, Any]], key: str, path: str) -> None:
+    """Through a volume of its own, since a TrainJob mounts each only once."""
+    secret = {"secretName": volumes[0]["secret"]["secretName"], "items": [{"key": key, "path": key}]}
+    volumes.append({"name": f"distjob-{key}", "secret": secret})
+    mounts.append({"name": f"distjob-{key}", "mountPath": path, "subPath": key})

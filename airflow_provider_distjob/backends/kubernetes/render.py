@@ -84,7 +84,7 @@ def _order(submission: Submission, plan: Plan, files: Mapping[str, bytes]) -> tu
             template["spec"]["activeDeadlineSeconds"] = math.ceil(seconds)
         pods.append((role, template))
     ttl = DEFAULT_TTL_SECONDS if options.ttl_seconds_after_finished is None else options.ttl_seconds_after_finished
-    for_kueue = bool(options.queue) and kind.takes_kueue and options.scheduler_name != names.VOLCANO
+    for_kueue = bool(options.queue) and not kind.is_volcano_gang(spec)
     return Order(submission.ref.submission, spec, pods, math.ceil(seconds) or None, ttl, for_kueue), limit
 
 

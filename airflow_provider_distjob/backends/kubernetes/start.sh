@@ -58,7 +58,7 @@ if [ -z "$python" ] || [ -z "$gathers" ]; then
   # A pod has no address until it is placed, and none once it has finished, so this wait has an end.
   tries=0
   for peer in $peers; do
-    until [ $tries -ge 300 ] || resolves "$peer"; do
+    until [ $tries -ge $patience ] || resolves "$peer"; do
       tries=$((tries + 1))
       [ $tries = 15 ] && echo "[distjob] Waiting for the pod $peer to get an address."
       sleep 1

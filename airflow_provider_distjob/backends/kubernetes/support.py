@@ -67,7 +67,7 @@ def check(spec: JobSpec, namespace: str, kind: Kind = PLAIN) -> list[str]:
 
 def _scheduling_problems(spec: JobSpec, kind: Kind) -> list[str]:
     options = spec.options
-    if options.scheduler_name == names.VOLCANO or kind.name == "VolcanoJob":
+    if kind.is_volcano_gang(spec):
         mend = "Use another kubernetes_kind, or another scheduler."
         return [] if kind.takes_volcano else [f"scheduler_name: a {kind.name} cannot be a Volcano gang here. {mend}"]
     problems = ["min_available is for Volcano. Set scheduler_name to volcano."] if options.min_available else []

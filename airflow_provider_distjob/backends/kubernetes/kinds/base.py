@@ -90,6 +90,9 @@ class Kind(abc.ABC):
     def container_of(self, role: str) -> str:
         return self.container
 
+    def is_volcano_gang(self, spec: JobSpec) -> bool:
+        return spec.options.scheduler_name == names.VOLCANO
+
     def refuse(self, problem: str) -> NoReturn:
         raise InvalidJobError(f"The job, as a {self.name}: {problem}")
 

@@ -13,6 +13,7 @@ from airflow_provider_distjob.backends.kubernetes.kinds.base import (
     template_slot,
 )
 from airflow_provider_distjob.backends.kubernetes.views import Condition, time_of
+from airflow_provider_distjob.spec.job import JobSpec
 
 
 class VolcanoJob(Controlled):
@@ -26,6 +27,9 @@ class VolcanoJob(Controlled):
 
     def host(self, job: str, role: str, number: int | str) -> str:
         return f"{job}-{role}-{number}.{job}"
+
+    def is_volcano_gang(self, spec: JobSpec) -> bool:
+        return True
 
     def spec(self, order: Order) -> Object:
         options = order.spec.options

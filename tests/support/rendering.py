@@ -1,0 +1,28 @@
+from airflow_provider_distjob.backends.base import Submission
+from airflow_provider_distjob.backends.kubernetes import kinds, payload, render, support
+from airflow_provider_distjob.builders.resolving import resolve
+from airflow_provider_distjob.spec import JobRef
+from airflow_provider_distjob.spec.ref import job_name
+
+DNS_LABEL = r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?"
+
+
+def render_job(job, generation=0):
+    """What would be sent to Kubernetes, after every check that needs no cluster."""
+    spec = resolve(job)
+    kind, namespace = kinds.chosen_for(spec, ""), spec.options.namespace or "default"
+    support.check(spec, namespace, kind)
+    ref = JobRef(
+        name=job_name(spec.options.name or "job", "seed"),
+        backend="kubernetes",
+        nonce="00",
+        location={"namespace": namespace, "kind": kind.name},
+        generation=generation,
+    )
+    submission = Submission(ref, spec, "key")
+    return render.render(submission, payload.files(submission))
+
+
+def pods_of(objects):
+    jobs = [one for one in objects if one["apiVersion"] == "batch/v1"]
+    return {job["metadata"]["labels"]["distjob/role"]: job["spec"]["template"]["spec"] for job in jobs}

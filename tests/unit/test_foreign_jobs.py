@@ -1,0 +1,189 @@
+"""Polyaxon's documents, and Kubernetes manifests."""
+
+import json
+import re
+
+import jinja2
+import pytest
+from kubernetes import client
+
+from airflow_provider_distjob.builders import MXJob, Replica, SchedulingPolicy, load_job
+from airflow_provider_distjob.builders.resolving import resolve
+from airflow_provider_distjob.exceptions import InvalidJobError
+from tests.support.rendering import pods_of, render_job
+
+COMPONENT = """\
+version: 1.1
+kind: component
+name: resnet
+tags: [examples]
+termination: {timeout: "3600"}
+inputs:
+  - {name: lr, type: float, value: 0.10, isOptional: true}
+  - {name: fp16, type: bool, isFlag: true, value: true}
+  - {name: epochs, type: int, toEnv: EPOCHS}
+run:
+  kind: mxjob
+  cleanPodPolicy: all
+  schedulingPolicy: {minAvailable: 4, queue: research, priorityClass: high}
+  scheduler: {container: {image: mxnet}}
+  server: {replicas: 1, container: {image: mxnet}}
+  worker:
+    replicas: "2"
+    environment: {nodeSelector: {gpu: yes}, imagePullSecrets: [registry], hostNetwork: true}
+    volumes: [{name: data, emptyDir: {}}]
+    init: [{container: {image: busybox, command: [true]}}]
+    sidecars: [{image: exporter}]
+    container:
+      image: mxnet
+      command: [python, train.py]
+      args: [007, "{{ lr }}", "{{ params.lr.as_arg }}", "{{ params.fp16.as_arg }}", "{{ ds }}"]
+      env: [{name: A, value: 1.10}, {name: B, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}]
+      volumeMounts: [{name: data, mountPath: /data}]
+      resources: {requests: {cpu: 1}, limits: {cpu: 2, nvidia.com/gpu: 1, example.com/nic: 1}}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def save_and_load(content, encoding="utf-8"):
+        (tmp_path / "job.yaml").write_text(content, encoding=encoding)
+        return load_job(tmp_path / "job.yaml")
+
+    return save_and_load
+
+
+def rendered(value, **context):
+    if isinstance(value, dict):
+        return {key: rendered(item, **context) for key, item in value.items()}
+    if isinstance(value, list):
+        return [rendered(item, **context) for item in value]
+    return jinja2.Template(value).render(**context) if isinstance(value, str) else value
+
+
+def test_a_component_loads_as_it_is(load):
+    job = load(COMPONENT)
+    assert job == load(
+        f"---\n{COMPONENT}".replace("\n", "\r\n").replace("cleanPodPolicy", "clean_pod_policy"), "utf-16"
+    )
+    assert load_job(json.loads(json.dumps(job))) == job
+    objects = render_job(rendered(job, params={"epochs": 5}, ds="today"))
+    pod = pods_of(objects)["worker"]
+    (container,) = pod["containers"]
+    assert container["args"] == ["python", "train.py", "007", "0.10", "--lr=0.10", "--fp16", "today"]
+    env = {one["name"]: one.get("value", "from the pod") for one in container["env"]}
+    assert (env["A"], env["B"], env["EPOCHS"]) == ("1.10", "from the pod", "5")
+    assert container["resources"]["limits"] == {"cpu": "2", "nvidia.com/gpu": "1", "example.com/nic": 1}
+    assert {"name": "data", "mountPath": "/data"} in container["volumeMounts"]
+    assert [one.get("restartPolicy") for one in pod["initContainers"]] == [None, "Always"]
+    assert (pod["nodeSelector"], pod["hostNetwork"], pod["priorityClassName"]) == ({"gpu": "yes"}, True, "high")
+    assert (objects[0]["spec"]["completions"], objects[0]["spec"]["activeDeadlineSeconds"]) == (2, 3600)
+    assert objects[2]["spec"] == {"minMember": 4, "queue": "research", "priorityClassName": "high"}
+
+
+def test_a_dags_parameter_stands_over_an_inputs_value(load):
+    command = rendered(load(COMPONENT), params={"lr": 3, "fp16": False})["roles"]["worker"]["command"]
+    assert command[3:6] == ["3", "--lr=3", ""]
+
+
+def test_mxjob_in_python_takes_the_clients_models():
+    container = client.V1Container(name="a", image="mxnet", command=["train"], working_dir="/src")
+    job = MXJob(worker=Replica(replicas=2, container=container), scheduling_policy=SchedulingPolicy(queue="q")).build()
+    assert job == {
+        "kind": "mxnet",
+        "queue": "q",
+        "scheduler_name": "volcano",
+        "roles": {"worker": {"replicas": 2, "image": "mxnet", "command": ["train"], "working_dir": "/src"}},
+    }
+
+
+def replica(command, **more):
+    return {"container": {"image": "a", "command": command}, **more}
+
+
+@pytest.mark.parametrize(
+    ("run", "roles"),
+    [
+        ({"kind": "pytorchjob", "master": replica("a"), "worker": replica("a", replicas=3)}, ["master 1", "worker 3"]),
+        ({"kind": "pytorchjob", "master": replica("a")}, ["master 1"]),
+        ({"kind": "tfjob", "worker": replica("a"), "ps": replica("b", replicas=2)}, ["worker 1", "ps 2"]),
+        (
+            {"kind": "mpijob", "launcher": replica("a"), "worker": replica("sshd", replicas=2)},
+            ["launcher 1", "worker 2"],
+        ),
+    ],
+)
+def test_polyaxons_other_kinds(run, roles):
+    for document in (run, {"run": run}, {"kind": "operation", "component": {"run": run}}):
+        assert [f"{role.name} {role.replicas}" for role in resolve(load_job(document)).roles] == roles
+        assert list(pods_of(render_job(document))) == [role.split()[0] for role in roles]
+
+
+@pytest.mark.parametrize(
+    ("run", "complaint"),
+    [
+        (
+            {"scheduler": {"replicas": 2}},
+            "scheduler has 2 replicas, but must have 1: every node is pointed at the first",
+        ),
+        ({"mode": "MXTune"}, "mode is MXTune, whose roles are tuner, tunertracker, tunerserver, not worker"),
+        ({"wroker": {}}, "run.wroker: unknown key; did you mean 'worker'?"),
+        ({"server": {"connections": ["s3"]}}, "server.connections cannot be honoured"),
+        ({"server": {"init": [{"git": {"url": "a"}}]}}, "Use sync_mode"),
+        ({"server": replica("{{ globals.run_outputs_path }}")}, "is Polyaxon's own"),
+        ({"schedulingPolicy": {"scheduleTimeoutSeconds": 5}}, "Use queue_timeout"),
+        ({"kind": "daskjob"}, "not a Polyaxon run that loads"),
+    ],
+)
+def test_what_polyaxon_alone_can_do_is_refused(run, complaint):
+    with pytest.raises(InvalidJobError, match=re.escape(complaint)):
+        resolve({"run": {"kind": "mxjob", "worker": replica("a"), **run}})
+
+
+MANIFEST = """\
+apiVersion: kubeflow.org/v1
+kind: PyTorchJob
+metadata: {name: mine, namespace: team, labels: {version: 1.10}, resourceVersion: "7"}
+spec:
+  nprocPerNode: 2
+  runPolicy: {suspend: false}
+  pytorchReplicaSpecs:
+    Master: &replica
+      replicas: "1"
+      template: {spec: {containers: [{name: proxy, image: b}, {name: pytorch, image: a, args: [007, no]}]}}
+    Worker: *replica
+"""
+
+
+def test_a_manifest_gets_only_our_name_and_marks(load):
+    (job,) = render_job(load(MANIFEST))
+    assert re.fullmatch("mine-[0-9a-f]{10}", job["metadata"]["name"])
+    assert (job["metadata"]["namespace"], job["metadata"]["labels"]["version"]) == ("team", "1.10")
+    assert "resourceVersion" not in job["metadata"]
+    marks = [own["template"].pop("metadata") for own in job["spec"]["pytorchReplicaSpecs"].values()]
+    assert [one["labels"]["distjob/role"] for one in marks] == ["master", "worker"]
+    assert marks[0]["annotations"] == {"distjob/container": "pytorch"}
+    containers = [{"name": "proxy", "image": "b"}, {"name": "pytorch", "image": "a", "args": ["007", "no"]}]
+    own = {"replicas": 1, "template": {"spec": {"containers": containers}}}
+    specs = {"Master": own, "Worker": own}
+    assert job["spec"] == {"nprocPerNode": "2", "runPolicy": {"suspend": False}, "pytorchReplicaSpecs": specs}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        ("kind: PyTorchJob", "kind: XGBoostJob", "is not a supported kind"),
+        ("Worker:", "Wroker:", "has the role 'wroker'. Use Master, Worker"),
+        ("pytorchReplicaSpecs", "replicaSpecs", "its spec lacks pytorchReplicaSpecs"),
+        ('"1"', "-1", "no count below 0"),
+        ('"1"', "one", "a whole number of replicas"),
+    ],
+)
+def test_a_bad_manifest_is_refused(load, old, new, complaint):
+    with pytest.raises(InvalidJobError, match=complaint):
+        render_job(load(MANIFEST.replace(old, new)))
+
+
+def test_a_shortcut_cannot_change_a_manifest(load):
+    with pytest.raises(InvalidJobError, match="submitted as written, so image cannot be set"):
+        resolve(load(MANIFEST), {"image": "b"})
