@@ -31,7 +31,21 @@ def get_provider_info() -> dict[str, Any]:
                     "root": _text_field("Job folder", "Where jobs are kept. Default: [distjob] local_root."),
                     "python": _text_field("Python", "The interpreter of its jobs. Default: Airflow's own."),
                 },
-            }
+            },
+            {
+                "connection-type": "distjob_ray",
+                "hook-class-name": f"{_PACKAGE}.hooks.job.RayJobHook",
+                "hook-name": "Distributed jobs: Ray",
+                "ui-field-behaviour": {
+                    "hidden-fields": ["port", "schema", "login"],
+                    "relabeling": {"host": "Dashboard address", "password": "Token"},
+                    "placeholders": {"host": "http://ray-head:8265"},
+                },
+                "conn-fields": {
+                    "headers": _text_field("Headers", "A JSON object of headers, for a proxy in front of Ray."),
+                    "verify": _text_field("Verify TLS", "true (default), false, or the path of a CA file."),
+                },
+            },
         ],
         "config": {
             "distjob": {

@@ -67,18 +67,36 @@ def launching(folder):
     return medians(ours, peer)
 
 
+def pooling(*arguments):
+    """On a private Ray, as a job."""
+    from airflow_provider_distjob.hooks import DistJobHook
+
+    here, hook = Path(__file__).parent, DistJobHook()
+    job = {"kind": "ray", "cpu": 2, "command": ["python", here / "pools.py", *arguments], "envs": {"PYTHONPATH": here}}
+    return hook.wait(hook.submit(job))
+
+
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-BENCHMARKS = {"import": importing, "launch": launching}
+BENCHMARKS = {
+    "import": lambda folder: {"import": {**importing(folder), "unit": "s"}},
+    "launch": lambda folder: {"launch": {**launching(folder), "unit": "s"}},
+    "pool": lambda _: pooling(),
+    # Its peer is itself, on a tenth of the items.
+    "pool_memory": lambda _: {"pool_memory": {"ours": pooling(1_000_000), "peer": pooling(100_000), "unit": "MB"}},
+}
 
 
 def main():
+    results = {}
     with tempfile.TemporaryDirectory() as folder:
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         os.environ.update(AIRFLOW_HOME=folder, AIRFLOW__LOGGING__LOGGING_LEVEL="WARNING")
-        results = {name: {**measure(Path(folder)), "unit": "s"} for name, measure in BENCHMARKS.items()}
-    print(f"{'':8}{'ours':>9}{'peer':>9}{'peer/ours':>11}")
+        for name in sys.argv[1:] or BENCHMARKS:
+            results.update(BENCHMARKS[name](Path(folder)))
+    print(f"{'':12}{'ours':>12}{'peer':>12}{'':8}{'times better':>13}")
     for name, row in results.items():
-        print(f"{name:8}{row['ours']:7.3f} s{row['peer']:7.3f} s{row['peer'] / row['ours']:11.1f}")
+        ratio = row["ours"] / row["peer"] if row["unit"] == "items/s" else row["peer"] / row["ours"]
+        print(f"{name:12}{row['ours']:12.3f}{row['peer']:12.3f} {row['unit']:7}{ratio:13.2f}")
     Path("build").mkdir(exist_ok=True)
     Path("build/bench.json").write_text(json.dumps(results, indent=2) + "\n")
 

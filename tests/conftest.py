@@ -19,6 +19,7 @@ pytest_plugins = [
     "tests.support.live_airflow",
     "tests.support.cluster",
     "tests.support.controllers",
+    "tests.support.ray_cluster",
 ]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)

@@ -20,6 +20,10 @@ CHUNK_LINES = 100
 """Few enough that logging them does not hold up an event loop."""
 
 
+SUPERVISED_LIMITS = frozenset({"queue_timeout", "startup_timeout", "run_timeout", "execution_timeout"})
+"""What `runtime.gang` enforces."""
+
+
 class PassingError(BackendError):
     """The same request may well work later."""
 
@@ -42,6 +46,12 @@ class Submission:
     def plan(self, python: str, library: str) -> Plan:
         spec = self.spec
         return Plan(spec.shapes(python), python, library, {}, spec.wiring, self.ref.nonce, spec.grace_period)
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """Seconds, by name, of those that are set."""
+        limits = {**self.spec.limits.to_dict(), "active_deadline_seconds": self.spec.options.active_deadline_seconds}
+        return {name: seconds for name, seconds in limits.items() if seconds}
 
     def env(self, role: Role, checkpoint_dir: str) -> dict[str, str]:
         """What every process of a role gets on any backend, secrets apart."""
@@ -126,6 +136,14 @@ class Backend(abc.ABC):
 
     async def aclose(self) -> None:  # noqa: B027
         """Let go of connections. Jobs are not touched."""
+
+
+def whole_lines(data: bytes, *, more_follows: bool, over: bool) -> list[bytes]:
+    """The lines at the start of a piece of a log that are sure to be complete."""
+    lines = data.splitlines(keepends=True)
+    # A lone carriage return ends a line, unless this piece cut a CRLF in two.
+    is_whole = data.endswith(b"\n") or (not more_follows and (over or data.endswith(b"\r")))
+    return lines if is_whole or (len(lines) == 1 and len(data) >= TAIL_BYTES) else lines[:-1]
 
 
 def batches(lines: Sequence[bytes]) -> Iterator[Sequence[bytes]]:

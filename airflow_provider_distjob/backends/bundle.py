@@ -16,7 +16,7 @@ from airflow_provider_distjob.spec.job import JobSpec
 MAX_CODE_BYTES = 100 * 1024 * 1024
 IGNORE_FILE = ".distjobignore"
 _ALWAYS_IGNORED = [".git", ".env", ".env.*", "__pycache__", ".mypy_cache", ".ruff_cache", ".pytest_cache", ".DS_Store"]
-_SHIPPED = ["__init__.py", "exceptions.py", "frameworks/*.py", "runtime/*.py"]
+_SHIPPED = ["__init__.py", "exceptions.py", "frameworks/*.py", "runtime/**/*.py", "sizing/*.py"]
 _SCRIPTS = ["frameworks/*.sh", "runtime/*.sh"]
 
 

@@ -17,11 +17,15 @@ class _Entry(NamedTuple):
     extra: str | None = None
 
 
-_BY_CONNECTION_TYPE = {LOCAL_TYPE: _Entry("local"), "kubernetes": _Entry("kubernetes", extra="kubernetes")}
+_BY_CONNECTION_TYPE = {
+    LOCAL_TYPE: _Entry("local"),
+    "kubernetes": _Entry("kubernetes", extra="kubernetes"),
+    "distjob_ray": _Entry("ray"),
+}
 
 
 def create_backend(conn_id: str | None, conn_type: str, extras: Mapping[str, Any]) -> Backend:
-    """May import an SDK, so call it off the event loop."""
+    """``extras`` also has the connection's own fields. This may import an SDK, so call it off the event loop."""
     entry = _BY_CONNECTION_TYPE.get(conn_type)
     if entry is None:
         raise InvalidJobError(

@@ -218,6 +218,10 @@ class TrainingJobBuilder(JobBuilder):
         """What to create: ``"Job"``, ``"native"`` for the framework's own controller, or a kind by name."""
         return self._set(kubernetes_kind=kind)
 
+    def runtime_env(self, runtime_env: Table) -> Self:
+        """Ray's runtime environment, such as ``{"pip": ["torch"]}``."""
+        return self._add("runtime_env", runtime_env)
+
     def azureml(self, **settings: Any) -> Self:
         """Settings that only Azure ML reads."""
         return self._add("azureml", settings)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_provider_distjob.builders import roles
-from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec import framework_options as own
 from airflow_provider_distjob.spec.base import Value
 from airflow_provider_distjob.spec.config import framework_named
@@ -96,6 +95,7 @@ _KINDS = [
             "image": ("task_images",),
         },
     ),
+    Kind("ray", TrainingOptions, roles.ray, ("driver",)),
     Kind("scalein", own.ScaleOptions),
     Kind("scaleout", own.ScaleOptions),
 ]
@@ -106,8 +106,4 @@ _OTHER_NAMES = {"tf": "tensorflow", "mx": "mxnet", "scaleinet": "scalein", "scal
 def kind_named(name: Any, field: str = "kind") -> Kind:
     """Takes ``pytorch``, ``PyTorchJob``, ``tfjob`` and the like."""
     word = squeezed(name).removesuffix("job")
-    if kind := _BY_NAME.get(_OTHER_NAMES.get(word, word)):
-        return kind
-    framework_named(word, field)
-    available = ", ".join(known.name for known in _KINDS if known.arrange)
-    raise InvalidJobError(f"{field} is {str(name)!r}, which this release cannot run. It runs: {available}.")
+    return _BY_NAME.get(_OTHER_NAMES.get(word, word)) or _BY_NAME[framework_named(word, field)]

@@ -30,7 +30,18 @@ _BYTE_ORDER_MARKS = [
     (codecs.BOM_UTF16_BE, "utf-16"),
 ]
 # Options convert their own text. Under these keys no option says what a value is, so YAML does.
-_FREE_FORM = {"podtemplate", "tolerations", "azureml", "roles", "spec", "manifest", "run", "component", *ROLE_KEYS}
+_FREE_FORM = {
+    "podtemplate",
+    "tolerations",
+    "azureml",
+    "runtimeenv",
+    "roles",
+    "spec",
+    "manifest",
+    "run",
+    "component",
+    *ROLE_KEYS,
+}
 _TEXT_IN_FREE_FORM = {
     *("value", "values", "command", "args", "name", "labels", "annotations", "nodeselector", "envs", "envvars"),
     *("image", "key", "queue", "arguments", "sparkconf", "hadoopconf", "sparkversion", "pythonversion", "plugins"),

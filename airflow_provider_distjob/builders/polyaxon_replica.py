@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from airflow_provider_distjob.spec.fields import nearest, squeezed
+from airflow_provider_distjob.spec.fields import filled, nearest, squeezed
 
 _GPU = "nvidia.com/gpu"
 _CONTAINER = (
@@ -84,9 +84,9 @@ def role_of(given: Any, where: str, reader: Reader) -> dict[str, Any]:
         role[f"{name}_limit"] = limits.pop(name, None)
         role[name] = requests.pop(name, role[f"{name}_limit"])
     role["gpu_count"] = limits.pop(_GPU, requests.pop(_GPU, None))
-    container["resources"] = _filled({"requests": requests, "limits": limits})
-    role["pod_template"] = _pod_template(replica, _filled(container), where, reader)
-    return {"replicas": role["replicas"], **_filled(role)}
+    container["resources"] = filled({"requests": requests, "limits": limits})
+    role["pod_template"] = _pod_template(replica, filled(container), where, reader)
+    return {"replicas": role["replicas"], **filled(role)}
 
 
 def _pod_template(replica: Mapping[str, Any], container: dict[str, Any], where: str, reader: Reader) -> dict[str, Any]:
@@ -96,7 +96,7 @@ def _pod_template(replica: Mapping[str, Any], container: dict[str, Any], where: 
             f"{where}.environment.restartPolicy is {policy!r}, but one pod cannot rejoin its peers. "
             "Remove it, and use the task's retries."
         )
-    metadata = _filled({key: pod.pop(key, None) for key in ("labels", "annotations")})
+    metadata = filled({key: pod.pop(key, None) for key in ("labels", "annotations")})
     secrets = reader.items(pod.pop("imagePullSecrets", None), f"{where}.imagePullSecrets")
     inits = [
         reader.keys(one, f"{where}.init", ("container",), _POLYAXONS_INITS).get("container")
@@ -116,12 +116,8 @@ def _pod_template(replica: Mapping[str, Any], container: dict[str, Any], where: 
         "initContainers": beside,
         "containers": container and [container],
     }
-    return _filled({"metadata": metadata, "spec": {**pod, **_filled(more)}})
+    return filled({"metadata": metadata, "spec": {**pod, **filled(more)}})
 
 
 def _words(given: Any) -> list[Any]:
     return list(given) if isinstance(given, (list, tuple)) else [] if given is None else [given]
-
-
-def _filled(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value}

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+import posixpath
 from typing import Any, NamedTuple, NoReturn
 
 from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.frameworks.commands import simple_commands
 from airflow_provider_distjob.frameworks.mpi import STARTER, runs_a_launcher
 from airflow_provider_distjob.frameworks.mxnet import SERVER_KEY
 from airflow_provider_distjob.frameworks.pytorch import torchrun_flags
+from airflow_provider_distjob.runtime.environment import RAY_CPUS
 from airflow_provider_distjob.spec import fields
 from airflow_provider_distjob.spec.framework_options import (
     TF_ROLES,
@@ -160,6 +163,16 @@ def volcano(options: VolcanoOptions, has_function: bool) -> Arrangement:
     return Arrangement("volcano", [_with_ranks(options, role, per_gpu=False) for role in roles if role.replicas])
 
 
+def ray(options: TrainingOptions, has_function: bool) -> Arrangement:
+    if options.worker_count != 1:
+        _refuse(
+            f"num_nodes is {options.worker_count}, but a Ray driver runs once, and starts its own workers. Remove it."
+        )
+    driver = _with_ranks(options, _role(options, has_function, "driver"), per_gpu=False)
+    settings = {RAY_CPUS: str(math.ceil(fields.amount(driver.cpu)))} if driver.cpu else {}
+    return Arrangement("ray", _runnable(options, [driver.model_copy(update={"settings": settings})], entry_point=False))
+
+
 def _launched(options: LaunchedOptions, has_function: bool, starter: str, **envs: int) -> list[Role]:
     port = options.ssh_port or SSH_PORT
     arenas = {name: str(value) for name, value in {**envs, "targetport": port}.items()}
@@ -174,8 +187,9 @@ def _launched(options: LaunchedOptions, has_function: bool, starter: str, **envs
 def _serving(options: TrainingOptions, role: Role) -> Role:
     """A role whose process is its framework's to choose. Another tool's way of keeping it up means the same."""
     own = options.roles.get(role.name, {})
-    words = str([own.get("command", ""), own.get("args", "")])
-    if (own.get("command") or own.get("args")) and not any(word in words for word in ("sshd", "sleep", "tail")):
+    command = own.get("command", [])
+    argv = ["sh", "-c", command] if isinstance(command, str) else [*command, *own.get("args", [])]
+    if any(posixpath.basename(words[0]) not in ("sshd", "sleep", "tail") for words in simple_commands(argv)):
         _refuse(f"the role {role.name} has a command, but only runs what the other role starts on it. Remove that.")
     return role.model_copy(update={"command": None, "args": []})
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from airflow_provider_distjob.frameworks import mpi, mxnet, pytorch, spark, tensorflow, volcano
+from airflow_provider_distjob.frameworks import mpi, mxnet, pytorch, ray, spark, tensorflow, volcano
 from airflow_provider_distjob.frameworks.base import Wiring
 
 WIRINGS: dict[str, Wiring] = {
     "mpi": mpi,
     "mxnet": mxnet,
     "pytorch": pytorch,
+    "ray": ray,
     "spark": spark,
     "tensorflow": tensorflow,
     "volcano": volcano,

@@ -124,3 +124,11 @@ class DistJobHook(BaseHook):
             return True, f"Reached {asyncio.run(describe())}."
         except DistJobError as error:
             return False, str(error)
+
+
+class RayJobHook(DistJobHook):
+    """Airflow wants a class of its own for each connection type."""
+
+    default_conn_name = "distjob_ray_default"
+    conn_type = "distjob_ray"
+    hook_name = "Distributed jobs: Ray"

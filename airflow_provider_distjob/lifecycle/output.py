@@ -11,7 +11,7 @@ from airflow_provider_distjob.lifecycle.blame import Incident, with_incident
 from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.lifecycle.storable import storable
-from airflow_provider_distjob.runtime.messages import Decoder, is_redraw
+from airflow_provider_distjob.runtime.messages import SMALL_PARTS, Decoder, is_redraw
 from airflow_provider_distjob.runtime.redaction import Redactor
 from airflow_provider_distjob.spec.status import ReplicaStatus
 
@@ -62,7 +62,7 @@ class Output:
                 if frame.kind == "result" or not self._progress.result_at:
                     if frame.part == 0:
                         self._progress.result_at = {replica.name: self._progress.cursors.get(replica.name)}
-                    self._progress.unsaved_result = decoder.assemble(frame)
+                    self._progress.unsaved_result = decoder.assemble(frame) if frame.parts <= SMALL_PARTS else None
             elif frame and (body := decoder.assemble(frame)):
                 body = storable(body, huge_number=float)
                 if frame.kind == "report":

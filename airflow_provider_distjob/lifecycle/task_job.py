@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -28,6 +29,7 @@ from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState
 
 STATE_KEY = "distjob"
+_MOST_KEPT_BYTES = 32 * 1024
 
 
 class Record(Stored):
@@ -45,6 +47,8 @@ class Record(Stored):
     """Known once the submit has been answered."""
     deadline: Moment | None = None
     outcome: JobState | None = None
+    success: dict[str, Any] | None = None
+    """A small result and its summary, for a retry that comes after the backend has let go of the job."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,8 @@ class TaskJob:
         request = self._request
         saved = await airflow_side.call(request.store.get, STATE_KEY)
         self.record = Record.from_dict(saved) if saved else None
+        if self.record and self.record.success and not verdict and self._is_retry_of(self.record):
+            return Done(await self._repeat_success(self.record, self.record.success))
         record = self.record if verdict and self.record else await self._attach_or_submit(self.record)
         if not request.wait:
             return Done(record.ref.to_dict())
@@ -99,6 +105,16 @@ class TaskJob:
             if verdict.state is not JobState.PREEMPTED or record.ref.generation >= record.ref.max_generation:
                 return Done(await self._conclude(record, verdict))
             record, verdict = await self._resubmit(record, verdict), None
+
+    def _is_retry_of(self, previous: Record) -> bool:
+        return previous.try_id != self._request.try_id and previous.max_tries == self._request.max_tries
+
+    async def _repeat_success(self, record: Record, success: dict[str, Any]) -> Any:
+        self._log.info("%s, which an earlier try submitted, has succeeded.", record.ref.submission)
+        await self._save(record.model_copy(update={"try_id": self._request.try_id}))
+        await airflow_side.push(self._request.task, airflow_side.JOB_REF, record.ref.to_dict())
+        await self._wrap_up(record, success["summary"])
+        return success["result"]
 
     def _assignment(self, record: Record) -> Assignment:
         request = self._request
@@ -241,21 +257,26 @@ class TaskJob:
             )
         except JobFailedError as error:
             result, verdict = None, verdict.model_copy(update={"state": JobState.FAILED, "message": str(error)})
-        await self._save(record.model_copy(update={"outcome": verdict.state}))
         summary = {
             **verdict.summary,
             "state": str(verdict.state),
             "message": verdict.message,
             "checkpoint_dir": record.checkpoint_dir,
         }
-        await airflow_side.push(self._request.task, airflow_side.JOB_SUMMARY, summary)
-        with contextlib.suppress(OutOfReachError):
-            async with open_backend_of(record.ref) as backend:
-                await self._release(backend, record.ref)
+        success = {"result": result, "summary": summary}
+        is_kept = verdict.state is JobState.SUCCEEDED and len(json.dumps(success)) <= _MOST_KEPT_BYTES
+        await self._save(record.model_copy(update={"outcome": verdict.state, "success": success if is_kept else None}))
+        await self._wrap_up(record, summary)
         if verdict.state is not JobState.SUCCEEDED:
             raise verdict.error()
         self._log.info("%s", verdict.message)
         return result
+
+    async def _wrap_up(self, record: Record, summary: dict[str, Any]) -> None:
+        await airflow_side.push(self._request.task, airflow_side.JOB_SUMMARY, summary)
+        with contextlib.suppress(OutOfReachError):
+            async with open_backend_of(record.ref) as backend:
+                await self._release(backend, record.ref)
 
     async def _release(self, backend: Backend, ref: JobRef) -> None:
         try:

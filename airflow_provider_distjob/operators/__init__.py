@@ -1,5 +1,6 @@
 """The tasks that run jobs."""
 
+from airflow_provider_distjob.operators.pool import RayActorPoolOperator
 from airflow_provider_distjob.operators.training import DistributedTrainingOperator
 
-__all__ = ["DistributedTrainingOperator"]
+__all__ = ["DistributedTrainingOperator", "RayActorPoolOperator"]

@@ -25,6 +25,7 @@ from airflow_provider_distjob.spec.secrets import literal_secrets
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_provider_distjob.operators.base import JobOperator
     from airflow_provider_distjob.operators.training import DistributedTrainingOperator
 
 SHORTCUTS = (
@@ -41,10 +42,10 @@ def plain_job(job: Any) -> Any:
     return dict(in_our_terms(job, "The job")) if isinstance(job, Mapping) else job
 
 
-def refuse_literal_secrets(task_id: str, job: Any, secret_envs: Any) -> None:
+def refuse_literal_secrets(task_id: str, job: Any) -> None:
     """At parse time, since Airflow stores a task's arguments before the task can look at them."""
     in_job = standard_names(job, ["secret_envs"], "The job").get("secret_envs") if isinstance(job, dict) else None
-    refuse(f"The task {task_id}", literal_secrets(in_job) + literal_secrets(secret_envs))
+    refuse(f"The task {task_id}", literal_secrets(in_job))
 
 
 def marked_shortcuts(function: Any) -> dict[str, Any]:
@@ -53,36 +54,39 @@ def marked_shortcuts(function: Any) -> dict[str, Any]:
 
 
 def describe_job(task: DistributedTrainingOperator, settings: Settings, context: Context) -> JobSpec:
-    dag_folder = Path(task.dag.fileloc).absolute().parent
-    job = _job_options(task, dag_folder, context)
+    job = _job_options(task, _dag_folder(task), context)
     shortcuts = {name: getattr(task, name) for name in SHORTCUTS}
     if "name" not in standard_names(split_kind(job)[1], ["name"], "The job"):
         shortcuts["name"] = task.task_id
 
     function = None
     if task.python_callable is not None:
-        function = ship_function(
-            task.python_callable,
-            task.op_args or (),
-            task.op_kwargs,
-            context=context,
-            project_folders=[dag_folder, *_bundle_folder(task)],
-            code=dag_folder / Path(settings.code).expanduser() if settings.code else None,
-        )
+        places = module_places(task, settings)
+        function = ship_function(task.python_callable, task.op_args or (), task.op_kwargs, context=context, **places)
     elif task.op_args or task.op_kwargs:
         raise InvalidJobError("op_args and op_kwargs go to a python_callable, and there is none. Put them in command.")
-    return resolve(
-        job,
-        shortcuts,
-        params=context["params"],
-        function=function,
-        code=settings.code,
-        base_folder=dag_folder,
-        python=settings.python,
-        checkpoint_root=settings.checkpoint_root or conf.get("distjob", "checkpoint_root", fallback="") or None,
-        limits=settings.limits,
-        grace_period=settings.grace_period,
-    )
+    return resolve(job, shortcuts, params=context["params"], function=function, **common_settings(task, settings))
+
+
+def common_settings(task: JobOperator, settings: Settings) -> dict[str, Any]:
+    return {
+        "code": settings.code,
+        "base_folder": _dag_folder(task),
+        "python": settings.python,
+        "checkpoint_root": settings.checkpoint_root or conf.get("distjob", "checkpoint_root", fallback="") or None,
+        "limits": settings.limits,
+        "grace_period": settings.grace_period,
+    }
+
+
+def module_places(task: JobOperator, settings: Settings) -> dict[str, Any]:
+    """Where the DAG's own modules are, and which of them the job gets."""
+    code = _dag_folder(task) / Path(settings.code).expanduser() if settings.code else None
+    return {"project_folders": [_dag_folder(task), *_bundle_folder(task)], "code": code}
+
+
+def _dag_folder(task: JobOperator) -> Path:
+    return Path(task.dag.fileloc).absolute().parent
 
 
 def _job_options(task: DistributedTrainingOperator, dag_folder: Path, context: Context) -> Mapping[str, Any]:
@@ -98,7 +102,7 @@ def _job_options(task: DistributedTrainingOperator, dag_folder: Path, context: C
     )
 
 
-def _bundle_folder(task: DistributedTrainingOperator) -> list[Path]:
+def _bundle_folder(task: JobOperator) -> list[Path]:
     """The top of the DAG's bundle, which Airflow puts on the import path."""
     relative = Path(task.dag.relative_fileloc or "")
     if not relative.parts or relative.is_absolute():

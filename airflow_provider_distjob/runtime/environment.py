@@ -20,6 +20,15 @@ IP = "DISTJOB_IP"
 COLLECTOR = "DISTJOB_COLLECTOR"
 """The address and the port at which a launcher's node takes the output of its ranks."""
 
+ON_RAY = "DISTJOB_ON_RAY"
+"""Set where the job is on a Ray cluster."""
+
+RAY_CPUS = "DISTJOB_RAY_CPUS"
+"""How many CPUs a private Ray is to have."""
+
+REAL_HOME = "DISTJOB_REAL_HOME"
+"""A private Ray runs with a home of its own. Its workers get this one back."""
+
 STARTED_FILE = "DISTJOB_STARTED_FILE"
 """A node makes this file once it has stopped waiting for the others."""
 

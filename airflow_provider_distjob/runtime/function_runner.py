@@ -23,6 +23,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from airflow_provider_distjob.exceptions import DistJobError
 from airflow_provider_distjob.runtime import api, environment, launched
 from airflow_provider_distjob.runtime.errors import describe_exception, describe_stack
 from airflow_provider_distjob.runtime.script_rank import close_process_group
@@ -113,12 +114,14 @@ class Runner:
 
     def as_written(self, text: str) -> str:
         """The shipped copy keeps the line numbers of the user's file, so name that file."""
-        return text.replace(self._source_path, self._call["file"])
+        return text.replace(self._source_path, self._call["file"]).replace(f"{DistJobError.__module__}.", "")
 
     def _call_function(self) -> None:
+        if self._call["pool"]:
+            self._drive_pool()
+            return
         function = getattr(importlib.import_module(MODULE), self._call["name"])
-        if environment.READY_DIR in os.environ and api.rank() >= 0:
-            Path(os.environ[environment.READY_DIR], str(api.rank())).touch()
+        _announce_start()
         try:
             value = function(*self._call["arguments"], **self._call["keywords"])
             if inspect.iscoroutine(value):
@@ -134,6 +137,15 @@ class Runner:
         elif api.is_master():
             api.send("returned")
 
+    def _drive_pool(self) -> None:
+        """The user's module is imported only by the actors."""
+        from airflow_provider_distjob.runtime.pool.driver import Pool
+        from airflow_provider_distjob.runtime.pool.settings import PoolSettings
+
+        _announce_start()
+        pool = Pool(PoolSettings(**self._call["pool"]), MODULE, self._call["name"], self._call["keywords"])
+        api.send("result", value=pool.run())
+
     def _exit(self) -> None:
         """Skip the interpreter's teardown, in which native threads can abort a rank that has finished its work."""
         # mpirun fails a rank that has not called MPI_Finalize, which is part of that teardown.
@@ -144,6 +156,11 @@ class Runner:
                 with contextlib.suppress(OSError, ValueError):
                     item.flush()
         os._exit(self._exit_code)
+
+
+def _announce_start() -> None:
+    if environment.READY_DIR in os.environ and api.rank() >= 0:
+        Path(os.environ[environment.READY_DIR], str(api.rank())).touch()
 
 
 def _show_own_log_lines() -> None:

@@ -20,7 +20,9 @@ MAX_FRAME_BYTES = 4096
 REDRAW_ENDING = b"\x1b[A\n"
 """Ends a progress bar's redraw. A container's log holds back a line that ends with a carriage return."""
 _PIECE_BYTES = 3900
-_MAX_PARTS = 2048
+SMALL_PARTS = 2048
+"""A longer message, a pool's results, is put together only by the task that returns it."""
+_MAX_PARTS = 100_000
 _MAX_UNFINISHED = 64
 _FRAME = re.compile(rb"(\w+):(\w+):(\d{1,6}):(\d{1,6}):(.*):([0-9a-f]{8})", re.DOTALL)
 

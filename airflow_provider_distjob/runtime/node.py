@@ -112,7 +112,8 @@ class _Child:
         self._output.write(b"".join(lines))
         for line in lines:
             if self._result_marker in line and (frame := messages.Decoder(self._nonce).parse(line).frame):
-                self._result = [*(self._result if frame.part else ()), line[line.index(self._result_marker) :]]
+                self._result = self._result if frame.part else []
+                self._result += [line[line.index(self._result_marker) :]] * (frame.parts <= messages.SMALL_PARTS)
         for line in lines[-10 * LAST_LINES :]:
             if self._last_lines and messages.is_redraw(self._last_lines[-1]):
                 self._last_lines.pop()
@@ -133,12 +134,13 @@ class Node:
         self._gathering = True
         self._stopped_code = _STOPPED
         self._stopping = False
-        self._owes_warning = supervised
+        self._owes_warning = self._supervised = supervised
         if supervised:
-            # The supervisor never writes to this socket: it only closes, when the supervisor dies.
+            # A byte on this socket asks the node to stop. It closes when the supervisor dies.
             self._selector.register(0, selectors.EVENT_READ)
 
     def run(self) -> int:
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])  # A Ray actor passes on blocked signals.
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, RELEASE):
             signal.signal(number, self._on_signal)
         with gathering.turn(self._plan, self._replica.name):
@@ -153,7 +155,8 @@ class Node:
                 break
             self._pump(TICK)
         self._stop()
-        self._output.linger()
+        if not self._supervised:
+            self._output.linger()
         for child in self._failures():
             code = child.exit_code or 1
             return code if code > 0 else 128 - code
@@ -228,7 +231,9 @@ class Node:
                 source.close()
         elif data and source:
             source.labeller.take(data)
-        elif not data:
+        elif data:
+            self._told_to_stop = True
+        else:
             self._selector.unregister(descriptor)
             if source is None:
                 self._output.write(b"[distjob] The job's supervisor is gone, so this node stops.\n")
@@ -270,6 +275,14 @@ class Node:
         for child in self._children:
             child.stopped |= child.exit_code is None
             child.announce_exit()
+
+
+def own_command(library: Path, module: str) -> list[str]:
+    """Runs a module of the job's own copy of this package, untouched by the job's variables and files."""
+    start = (
+        "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), None, '__main__')"
+    )
+    return [sys.executable, "-I", "-S", "-c", start, str(library), f"{__package__}.{module}"]
 
 
 def owner_mark(nonce: str, replica_name: str = "") -> str:

@@ -16,6 +16,19 @@ def _prepare() -> None:
     script_rank.watch_if_this_is_a_rank()
 
 
+def _prepare_rays_worker() -> None:
+    """Give the user's code in it what its driver has."""
+    if "DISTJOB_REAL_HOME" in os.environ:
+        os.environ["HOME"] = os.environ["DISTJOB_REAL_HOME"]
+    shipped = os.path.join(os.path.dirname(__file__), "distjob_env.json")
+    if os.path.isfile(shipped):
+        import json
+
+        with open(shipped) as file:
+            given = json.load(file)
+        os.environ.update({**given["workers"], **given["secrets"]} if given["workers"] else {})
+
+
 def _run_the_one_that_this_hides() -> None:
     others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
@@ -24,6 +37,8 @@ def _run_the_one_that_this_hides() -> None:
 
 
 if __name__ == "sitecustomize":
+    if os.path.basename(getattr(sys, "argv", [""])[0]) == "default_worker.py":
+        _prepare_rays_worker()
     # A job may well start a Python that is too old for this package.
     if sys.hexversion >= 0x03090000 and "DISTJOB_NONCE" in os.environ:
         _prepare()

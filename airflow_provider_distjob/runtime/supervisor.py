@@ -1,4 +1,4 @@
-"""Looks after a job on this machine, from waiting for GPUs to its verdict, whether or not a task is watching.
+"""Looks after a job on this machine.
 
 Usage: ``python -m airflow_provider_distjob.runtime.supervisor JOB_FOLDER LOCK_DESCRIPTOR``
 """
@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import glob
 import json
 import os
 import signal
@@ -17,18 +16,16 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from airflow_provider_distjob.frameworks.base import LOOPBACK, Address, Replica
 from airflow_provider_distjob.runtime import environment
 from airflow_provider_distjob.runtime.companions import Companions
+from airflow_provider_distjob.runtime.gang import NODE_EXIT_SECONDS, Ending, Gang
 from airflow_provider_distjob.runtime.job_folder import JobFolder, read_json, write_json
 from airflow_provider_distjob.runtime.leases import Leases
-from airflow_provider_distjob.runtime.node import SETTLE_SECONDS, TICK, owner_mark
+from airflow_provider_distjob.runtime.node import TICK, own_command, owner_mark
 from airflow_provider_distjob.runtime.plan import Plan
 from airflow_provider_distjob.runtime.process_tree import ProcessTree
-
-_NODE_EXIT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,6 @@ class Settings:
     gpus_by_role: dict[str, int]
     reserve_gpus: bool
     announces_start: bool
-    """Whether the job counts as running only once each rank has said so."""
     limits: dict[str, float]
     """Seconds, by the limit's name."""
     env_by_role: dict[str, dict[str, str]]
@@ -51,82 +47,20 @@ class Settings:
     tensorboard: list[str]
 
 
-class Ending(NamedTuple):
-    state: str
-    reason: str = ""
-    limit: str | None = None
-
-
-class Supervisor:
+class Supervisor(Gang):
     def __init__(self, folder: JobFolder, lock: int) -> None:
+        self._settings = settings = Settings(**json.loads(folder.settings.read_text()))
+        plan = Plan.from_json(folder.plan.read_text())
+        super().__init__(plan, folder.status, settings.limits, announces_start=settings.announces_start)
         self._folder = folder
         self._lock = lock
-        self._plan = Plan.from_json(folder.plan.read_text())
-        self._settings = Settings(**json.loads(folder.settings.read_text()))
-        self._leases = Leases(Path(self._settings.lease_folder))
-        self._companions = Companions(folder, self._plan, self._settings.env_by_role[self._plan.roles[0].name])
+        self._leases = Leases(Path(settings.lease_folder))
+        self._companions = Companions(folder, plan, settings.env_by_role[plan.roles[0].name])
         self._unstarted: list[tuple[Replica, list[str] | None]] = []
         self._nodes: dict[str, subprocess.Popen[bytes]] = {}
         self._lifelines: dict[str, socket.socket] = {}
-        self._failed_at: dict[str, float] = {}
-        self._signalled: int | None = None
-        self._saved = ""
-        self._replicas: dict[str, dict[str, Any]] = {
-            replica.name: {
-                "name": replica.name,
-                "ranks": list(self._plan.ranks(replica)),
-                "decides": replica.role.decides,
-            }
-            for replica in self._plan.replicas
-        }
-        self._status: dict[str, Any] = {"state": "queued", "submitted_at": time.time(), "pid": os.getpid()}
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, self._on_signal)
+        self._status["pid"] = os.getpid()
         write_json(folder.status, self._status)
-
-    def run(self) -> None:
-        ending = self._wait_for_ending()
-        # A job that has done its work is not doomed, so a retry may still adopt it while the rest stops.
-        if ending.state != "succeeded":
-            self._update(state="stopping", reason=ending.reason)
-        self._stop_nodes()
-        # The verdict is worth waiting for: on a full disk, hold on until it can be written.
-        finished_at = time.time()
-        while not self._update(**ending._asdict(), finished_at=finished_at) and self._folder.exists():
-            time.sleep(1)
-
-    def _on_signal(self, number: int, _: object) -> None:
-        self._signalled = number
-
-    def _wait_for_ending(self) -> Ending:
-        while True:
-            self._note_exits(stopped=False)
-            ending = self._own_ending() or self._requested_ending() or self._limit_ending()
-            if ending:
-                return ending
-            try:
-                if self._status["state"] == "queued":
-                    self._place()
-                if self._unstarted and self._companions.has_code():
-                    self._start_nodes()
-            except OSError as error:
-                return Ending("failed", f"its nodes could not be started: {error}")
-            if self._status["state"] == "starting" and not self._unstarted and self._all_started():
-                self._status.update(state="running", started_at=time.time())
-            self._update()
-            time.sleep(TICK)
-
-    def _own_ending(self) -> Ending | None:
-        deciding = [replica for replica in self._replicas.values() if replica["decides"]]
-        # A node that serves the ranks may well break as they leave.
-        if all(replica.get("exit_code") == 0 for replica in deciding):
-            return Ending("succeeded")
-        if self._failed_at:
-            all_ended = all("exit_code" in replica for replica in self._replicas.values())
-            return (
-                Ending("failed") if all_ended or time.time() - min(self._failed_at.values()) > SETTLE_SECONDS else None
-            )
-        return None
 
     def _requested_ending(self) -> Ending | None:
         if self._signalled:
@@ -140,17 +74,11 @@ class Supervisor:
                 return Ending("cancelled", "its folder was deleted")
         return None
 
-    def _limit_ending(self) -> Ending | None:
-        phase_limit, since = {
-            "queued": ("queue_timeout", "submitted_at"),
-            "starting": ("startup_timeout", "placed_at"),
-            "running": ("run_timeout", "started_at"),
-        }[self._status["state"]]
-        clocks = {phase_limit: since, "execution_timeout": "submitted_at", "active_deadline_seconds": "submitted_at"}
-        for limit, start in clocks.items():
-            if time.time() - self._status[start] > self._settings.limits.get(limit, float("inf")):
-                return Ending("timed_out", self._status.get("reason", ""), limit)
-        return None
+    def _advance_start(self) -> None:
+        if self._status["state"] == "queued":
+            self._place()
+        if self._unstarted and self._companions.has_code():
+            self._start_nodes()
 
     def _place(self) -> None:
         settings, replicas = self._settings, self._plan.replicas
@@ -193,7 +121,7 @@ class Supervisor:
         self._lifelines[replica.name], nodes_end = socket.socketpair()
         with nodes_end, self._folder.log(replica.name).open("ab") as log:
             node = subprocess.Popen(
-                [*own_command(self._folder, "node"), str(self._folder.plan), replica.name, "--supervised"],
+                [*own_command(self._folder.library, "node"), str(self._folder.plan), replica.name, "--supervised"],
                 env=env,
                 cwd=self._settings.folder_by_role[replica.role.name],
                 stdin=nodes_end.fileno(),
@@ -206,11 +134,8 @@ class Supervisor:
         self._nodes[replica.name] = node
         self._replicas[replica.name].update(pid=node.pid, has_output=True)
 
-    def _all_started(self) -> bool:
-        ranks = sum(len(replica["ranks"]) for replica in self._replicas.values())
-        return (
-            not self._settings.announces_start or len(glob.glob(f"{glob.escape(str(self._folder.ready))}/*")) >= ranks
-        )
+    def _ready_ranks(self) -> int:
+        return len(list(self._folder.ready.glob("*")))
 
     def _note_exits(self, *, stopped: bool) -> None:
         for name, node in self._nodes.items():
@@ -219,13 +144,9 @@ class Supervisor:
             code, warned = node.poll(), False
             with contextlib.suppress(OSError):
                 warned = bool(self._lifelines[name].recv(1, socket.MSG_DONTWAIT))
-            if warned or (code and not stopped):
-                self._failed_at.setdefault(name, time.time())
-            if code is not None:
-                was_stopped = stopped and name not in self._failed_at
-                self._replicas[name].update(exit_code=code, finished_at=time.time(), stopped=was_stopped)
+            self._note(name, code, warned=warned, stopped=stopped)
 
-    def _stop_nodes(self) -> None:
+    def _stop_nodes(self, ending: Ending) -> Ending:
         # A node stops its own ranks. Those of a node that was killed outright are stopped from here.
         abandoned = [
             ProcessTree(owner_mark(self._plan.nonce, name), groups=[node.pid])
@@ -234,7 +155,7 @@ class Supervisor:
         ]
         for node in self._nodes.values():
             node.terminate()
-        deadline = time.monotonic() + self._plan.grace_period + _NODE_EXIT_SECONDS
+        deadline = time.monotonic() + self._plan.grace_period + NODE_EXIT_SECONDS
         while time.monotonic() < deadline:
             left = [tree for tree in abandoned if tree.stop_step(force=False)]
             self._note_exits(stopped=True)
@@ -244,26 +165,7 @@ class Supervisor:
         for tree in [*abandoned, ProcessTree(owner_mark(self._plan.nonce))]:
             tree.kill()
         self._note_exits(stopped=True)
-
-    def _update(self, **changes: Any) -> bool:
-        """Save the status if it has changed, and say whether the file is now up to date."""
-        self._status.update(changes, replicas=list(self._replicas.values()))
-        current = json.dumps(self._status)
-        if current != self._saved:
-            try:
-                write_json(self._folder.status, self._status)
-            except OSError:
-                return False
-            self._saved = current
-        return True
-
-
-def own_command(folder: JobFolder, module: str) -> list[str]:
-    """Runs a module of the job's own copy of this package, untouched by the job's variables and files."""
-    start = (
-        "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), None, '__main__')"
-    )
-    return [sys.executable, "-I", "-S", "-c", start, str(folder.library), f"{__package__}.{module}"]
+        return ending
 
 
 def main() -> None:

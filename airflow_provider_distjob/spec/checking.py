@@ -17,6 +17,7 @@ PARAMS_PREFIX = "params:"
 COUNT_OPTIONS = frozenset(
     {"num_nodes", "worker_count", "processes_per_node", "min_workers", "max_workers", "gpu_count", "max_preemptions"}
     | {"ps_count", "ps_gpu", "executor_replicas", "task_replicas", "min_available", "count"}
+    | {"num_workers", "batch_size", "max_item_retries"}
 )
 """The options that also take ``"params:a.b"``."""
 

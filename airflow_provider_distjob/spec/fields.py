@@ -7,7 +7,7 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -126,6 +126,10 @@ def jvm_memory(value: Any) -> str:
     if (mebibytes := int(amount(found) / 2**20)) < 450:
         raise ValueError('must be an amount of memory of at least Spark\'s 450m, such as "500m" or "4g"')
     return f"{mebibytes // 1024}g" if mebibytes % 1024 == 0 else f"{mebibytes}m"
+
+
+def filled(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}
 
 
 def squeezed(key: Any) -> str:

@@ -54,6 +54,8 @@ class ShippedFunction(Value):
     file: str
     arguments: list[Any] = []
     keywords: dict[str, Any] = {}
+    pool: dict[str, Any] | None = None
+    """If set, it is the actor of a pool with these settings."""
 
 
 class Limits(Value):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, JsonValue, PlainValidator
@@ -185,6 +185,7 @@ class TrainingOptions(Value):
     pod_template: dict[str, JsonValue] = {}
     kubernetes_kind: FilledText | None = None
     azureml: dict[str, JsonValue] = {}
+    runtime_env: dict[str, JsonValue] = {}
     manifest: dict[str, JsonValue] = {}
 
     active_deadline_seconds: PositiveCount | None = None
@@ -202,20 +203,23 @@ class TrainingOptions(Value):
 
 def conflicts(options: Mapping[str, Any], given: Collection[str]) -> list[str]:
     """Problems between ``options``, which are each valid. ``given`` also names those that are not known yet."""
-    problems = []
-    sizes = [
-        (name, options[name])
-        for name in ("min_workers", "worker_count", "max_workers")
-        if isinstance(options.get(name), int)
-    ]
-    for (low_name, low), (high_name, high) in itertools.pairwise(sizes):
-        if low > high:
-            problems.append(f"{low_name} is {low}, but must not be above {high_name}, which is {high}.")
+    workers = options.get("roles", {}).get("worker", {}).get("replicas")
+    sizes = {**options, "worker_count": workers} if workers else options
+    problems = ordered_sizes(sizes, ("min_workers", "worker_count", "max_workers"))
     for name in sorted(options.get("envs", {}).keys() & options.get("secret_envs", {}).keys()):
         problems.append(f"{name} is in both envs and secret_envs. Keep one.")
     if "manifest" in given and (others := sorted({*given} - {"manifest", "name", "namespace"})):
         problems.append(f"a manifest is submitted as written, so {', '.join(others)} cannot be set. Put it there.")
     return problems + needs(given, _NEEDS)
+
+
+def ordered_sizes(options: Mapping[str, Any], names: Sequence[str]) -> list[str]:
+    sizes = [(name, options[name]) for name in names if isinstance(options.get(name), int)]
+    return [
+        f"{low_name} is {low}, but must not be above {high_name}, which is {high}."
+        for (low_name, low), (high_name, high) in itertools.pairwise(sizes)
+        if low > high
+    ]
 
 
 def needs(given: Collection[str], needed: Mapping[str, str]) -> list[str]:

@@ -142,5 +142,6 @@ def test_a_job_stopped_from_outside_is_red_even_if_its_ranks_exit_0(site, run, d
 def test_a_job_deleted_from_outside_is_red(site, run):
     site.task(command="sleep 600", deferrable=True)
     when_running(site, site.delete_from_outside)
-    assert "deleted outside Airflow" in run().failure(JobCancelledError)
+    # Ray deletes only a job that has been stopped, which the task may see first.
+    assert re.search("(deleted|cancelled) outside Airflow", run().failure(JobCancelledError))
     assert_nothing_left(site)

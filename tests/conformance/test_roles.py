@@ -42,11 +42,17 @@ def test_a_server_that_fails_ends_the_job(site, run):
 def test_servers_stop_with_nobody_watching(site):
     # On a cluster the server has no Python that starts, and so is under the shell alone.
     roles = {
-        "worker": {"command": "sleep 15" if "image" in site.job else "true"},
+        "worker": {"command": "sleep 8" if "image" in site.job else "true"},
         "server": {"envs": {"PYTHONHOME": "/nowhere"}},
     }
-    roles["server"].update({"image": site.job["image"].replace("host", "other")} if "image" in site.job else {})
-    ref = site.hook.submit(site.described(kind="mxnet", command="exec sleep 600", roles=roles))
+    roles["server"].update(
+        {"image": site.job["image"].replace("host", "other"), "envs": {"PYTHONHOME": "/nowhere"}}
+        if "image" in site.job
+        else {}
+    )
+    ref = site.hook.submit(
+        site.described(kind="mxnet", command="exec sleep 600", roles=roles, envs={"DISTJOB_SERVER_LINGER": 10})
+    )
     eventually(site.live_jobs, "it starts")
     eventually(lambda: not site.live_jobs(), "the scheduler and the server stop", timeout=150)
     assert site.hook.status(ref).state == "succeeded"
@@ -92,6 +98,7 @@ def repository(site, tmp_path):
     return {"sync_source": folder}
 
 
+@pytest.mark.parametrize("site", ["local", "kubernetes"], indirect=True)
 def test_git_sync_fetches_the_ref_that_was_asked_for(site, run, repository):
     job = {**repository, "sync_mode": "git", "envs": {"GIT_SYNC_BRANCH": "old"}}
     site.task(job=job, command="cat code/my/note", num_nodes=2)

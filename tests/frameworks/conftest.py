@@ -5,6 +5,11 @@ import pytest
 from tests.support.sites import FRAMEWORKS, cannot_run
 
 
+@pytest.fixture(params=["local", "kubernetes"])
+def site(request):
+    return request.getfixturevalue(f"{request.param}_site")
+
+
 @pytest.fixture
 def python_of(monkeypatch):
     """The interpreter of a framework's own environment."""

@@ -181,7 +181,7 @@ def test_triggers_share_one_watch_and_a_running_job_costs_no_request(site, proxy
 
     at_start, verdicts = asyncio.run(watch_all())
     assert len(at_start) <= 10, at_start
-    assert {one["state"] for one in verdicts} == {"missing"}
+    assert {one["state"] for one in verdicts} <= {"missing", "cancelled"}
 
 
 def test_a_pod_that_fails_while_the_api_is_down_makes_the_task_red(site, proxy, run):

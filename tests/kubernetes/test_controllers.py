@@ -63,7 +63,9 @@ def test_a_function_runs_under_a_controller(site, run, controller, monkeypatch, 
 
 SERVES_OR_LOOKS_UP = """
 case $DISTJOB_ROLE in worker | tuner) ;; *) exec sleep 600 ;; esac
-getent hosts $(echo "$TF_CONFIG$MX_CONFIG" | grep -oE "$DISTJOB_JOB_ID-(ps|server|tunertracker)-0") | wc -l
+server=$(echo "$TF_CONFIG$MX_CONFIG" | grep -oE "$DISTJOB_JOB_ID-(ps|tunertracker)-0") || exit
+until getent hosts $server >/dev/null; do sleep 1; done
+echo found
 """
 
 
@@ -80,7 +82,7 @@ def test_servers_are_stopped_when_the_deciding_role_finishes(site, run, controll
     site.task(job={**job, **placed, "kubernetes_kind": "native"}, command=SERVES_OR_LOOKS_UP, deferrable=True)
     outcome = run()
     outcome.value()
-    assert outcome.printed("rank 0") == ["1"]
+    assert outcome.printed("rank 0") == ["found"]
     assert_nothing_left(site)
 
 

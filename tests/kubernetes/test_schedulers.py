@@ -1,9 +1,15 @@
 """Against Volcano's own schema. Volcano itself is not running."""
 
+import pytest
+
+from airflow_provider_distjob.exceptions import InvalidJobError
 from tests.support.waiting import eventually
 
 
 def test_a_volcano_job_is_one_gang_in_its_queue(site, install_crd):
+    with pytest.raises(InvalidJobError, match="Volcano is not installed"):
+        site.hook.submit(site.described(command="true", scheduler_name="volcano"))
+    eventually(lambda: not site.everything(), "what it had created is removed")
     install_crd("podgroups.scheduling.volcano.sh")
     ref = site.hook.submit(site.described(command="true", worker_count=3, scheduler_name="volcano", queue="research"))
     (group,) = site.get("podgroups")

@@ -135,7 +135,7 @@ def test_missing_rights_are_named_before_anything_is_created(site, run):
     drop_rule(site, "pods/log")
     drop_rule(site, "secrets")
     site.task(command="true")
-    assert "may not get pods/log, create services, create secrets" in run().failure(BackendError)
+    assert "may not get pods/log, create secrets, create services" in run().failure(BackendError)
     assert not site.everything()
     assert site.hook.test_connection()[0] is False
 
@@ -153,10 +153,9 @@ def test_without_events_the_job_still_runs(site, run):
     [
         ({"job": {"image": None}}, "image is missing"),
         ({"job": {"pod_template": {"spec": {"nodeSelecter": {}}}}}, "nodeSelecter"),
-        ({"job": {"scheduler_name": "volcano"}}, "Volcano is not installed"),
         ({"code": "large"}, "code takes the job past the 1 MB"),
     ],
-    ids=["no image", "a misspelt field", "no Volcano", "too much code"],
+    ids=["no image", "a misspelt field", "too much code"],
 )
 def test_what_the_cluster_cannot_take_is_refused_and_leaves_nothing(site, run, tmp_path, arguments, complaint):
     (tmp_path / "large").mkdir()

@@ -18,7 +18,7 @@ import pytest
 
 from tests.support.waiting import eventually
 
-SITES = ["local", "kubernetes"]
+SITES = ["local", "kubernetes", "ray"]
 FRAMEWORKS = Path(__file__).parents[2] / ".frameworks"
 
 

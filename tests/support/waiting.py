@@ -3,8 +3,8 @@ import time
 
 def eventually(look, what, timeout=90):
     """Give the first true value of `look`. The timeout only keeps a broken test from hanging."""
-    give_up = time.monotonic() + timeout
+    give_up, pause = time.monotonic() + timeout, 0.05
     while not (found := look()):
         assert time.monotonic() < give_up, f"never happened: {what}"
-        time.sleep(0.1)
+        time.sleep(pause := min(1.3 * pause, 0.5))
     return found

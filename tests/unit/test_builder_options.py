@@ -50,6 +50,7 @@ VALUES = {
     "clean_pod_policy": "All",
     "command_runs_on": "ranks",
     "kubernetes_kind": "Volcano",
+    "runtime_env": {"pip": ["other"]},
     "pod_template": {"spec": {"hostPID": True}},
     ".*": "other",
 }
@@ -88,7 +89,7 @@ def test_every_option_changes_what_is_submitted_or_is_refused_by_name(builder):
             refused.add(option)
         else:
             assert after != before, option
-    assert refused <= {"processes_per_node", "queue"}
+    assert refused <= {"processes_per_node", "queue", "runtime_env"}
 
 
 @pytest.mark.parametrize("builder", ["ScaleInETJobBuilder", "ScaleOutETJobBuilder"])
@@ -160,6 +161,12 @@ def test_roles_and_the_shortcuts_that_override_them(job, shortcuts, sizes):
         ({"kind": "spark", "jar": "a.jar"}, "both a jar and a command"),
         ({"kind": "spark", "executor_memory_request": "100m"}, "at least Spark's 450m"),
         ({"kind": "mpi", "roles": {"worker": {"command": "train"}}}, "only runs what the other role starts"),
+        ({"kind": "mpi", "roles": {"worker": {"command": "pip install a && sshd"}}}, "only runs what the other"),
+        ({"kind": "pytorch", "max_workers": 2, "roles": {"worker": {"replicas": 8}}}, "must not be above max_workers"),
+        (
+            {"command": None, "roles": {"master": {"image": "a"}, "worker": {"image": "a", "replicas": 2}}},
+            "runs an entry point, which cannot be told its rank",
+        ),
         ({"kind": "mpi", "kubernetes_kind": "TFJob"}, "cannot hold this mpi job. Use Job, MPIJob, VolcanoJob, Trai"),
         ({"kind": "pytorch", "kubernetes_kind": "PytorchJbo"}, "did you mean 'PyTorchJob'"),
         ({"kind": "pytorch", "kubernetes_kind": "TrainJob", "priority": "high"}, "cannot be given priorityClassName"),

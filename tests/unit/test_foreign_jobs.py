@@ -78,7 +78,7 @@ def test_a_component_loads_as_it_is(load):
     assert [one.get("restartPolicy") for one in pod["initContainers"]] == [None, "Always"]
     assert (pod["nodeSelector"], pod["hostNetwork"], pod["priorityClassName"]) == ({"gpu": "yes"}, True, "high")
     assert (objects[0]["spec"]["completions"], objects[0]["spec"]["activeDeadlineSeconds"]) == (2, 3600)
-    assert objects[2]["spec"] == {"minMember": 4, "queue": "research", "priorityClassName": "high"}
+    assert objects[3]["spec"] == {"minMember": 4, "queue": "research", "priorityClassName": "high"}
 
 
 def test_a_dags_parameter_stands_over_an_inputs_value(load):
@@ -175,6 +175,7 @@ def test_a_manifest_gets_only_our_name_and_marks(load):
         ("kind: PyTorchJob", "kind: XGBoostJob", "is not a supported kind"),
         ("Worker:", "Wroker:", "has the role 'wroker'. Use Master, Worker"),
         ("pytorchReplicaSpecs", "replicaSpecs", "its spec lacks pytorchReplicaSpecs"),
+        ("suspend: false", "ttlSecondsAfterFinished: 0", "before its task has read the verdict"),
         ('"1"', "-1", "no count below 0"),
         ('"1"', "one", "a whole number of replicas"),
     ],

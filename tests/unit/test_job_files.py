@@ -72,7 +72,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}, *a{n - 
         ("kind: pytorch\ncpu: 1\ncpu: 2", "line 3: 'cpu' is given twice"),
         ("kind: pytorch\ngpuCount: 1\ngpu_count: 2", "'gpuCount' and 'gpu_count' are the same option"),
         ("name: x", "kind is missing"),
-        ("kind: ray", "which this release cannot run"),
+        ("kind: dask", "which is no known framework"),
         ("", "a job file holds"),
         ("kind: pytorch\n---\nkind: pytorch", "2 documents"),
         ("kind: pytorch\nname: {{ ds }}", "line 2: a value that starts with {{ needs quotes"),

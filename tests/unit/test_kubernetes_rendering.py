@@ -82,6 +82,7 @@ def test_each_role_is_a_job_and_a_secrets_value_is_only_in_the_secret():
     assert [(one["kind"], one["metadata"]["name"]) for one in objects] == [
         ("Job", "job-worker"),
         ("Service", "job"),
+        ("Service", "job-working"),
         ("Job", "job-ps"),
         ("Secret", "job-files"),
     ]

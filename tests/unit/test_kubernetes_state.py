@@ -54,7 +54,75 @@ def disrupted(at, reason="EvictionByEvictionAPI"):
     return {"disruption": Condition(reason, "", at)}
 
 
+def resource(roles=(("worker", 2),), record=None, **changes):
+    roles = [{"name": name, "replicas": count} for name, count in roles]
+    text = json.dumps({**RECORD.to_dict(), "roles": roles, "crashes_allowed": 0, **(record or {})})
+    return job(controller="a controller", record_text=text, **changes)
+
+
+AS_WRITTEN = {"controller_decides": True, "crashes_allowed": None}
+COMPLETE = {"Complete": Condition("", "", 101)}
+CHIEF_AND_WORKER = (("chief", 1), ("worker", 1))
+CHIEF_IS_DONE = pod(9, replica="chief-0", **ended(0))
+CRASHED = {"last_crash": (1, Condition("Error", "", 50)), "restarts": 1}
+
 CASES = {
+    "a queue readmits a resource before its controller notices": (
+        resource(conditions={"Suspended": Condition("", "", 50)}),
+        [pod(index, **deleted(50), **ended(143, 51), gone=True) for index in (0, 1)],
+        500,
+        "queued",
+        None,
+    ),
+    "a manifest's pod was restarted once, and then succeeded": (
+        resource(record=AS_WRITTEN),
+        [pod(0), pod(1, **CRASHED, **ended(0, phase="Running"))],
+        200,
+        "running",
+        None,
+    ),
+    "a manifest's failed pod may be replaced": (
+        resource(record=AS_WRITTEN),
+        [pod(0), pod(1, **ended(137))],
+        200,
+        "running",
+        None,
+    ),
+    "a manifest's pod crashes for ever": (
+        resource(record={**AS_WRITTEN, "crashes_allowed": 1}),
+        [pod(0), pod(1, **CRASHED, is_down=True)],
+        200,
+        "stopping",
+        "failed",
+    ),
+    "a manifest's worker is still crashing when its master succeeds": (
+        resource(CHIEF_AND_WORKER, AS_WRITTEN, conditions=COMPLETE),
+        [CHIEF_IS_DONE, pod(0, **CRASHED, is_down=True)],
+        110,
+        "stopping",
+        "failed",
+    ),
+    "a worker saves long after its chief": (
+        resource(CHIEF_AND_WORKER, conditions=COMPLETE),
+        [CHIEF_IS_DONE, pod(0)],
+        9000,
+        "running",
+        None,
+    ),
+    "a worker is killed after its chief": (
+        resource(CHIEF_AND_WORKER, conditions=COMPLETE),
+        [CHIEF_IS_DONE, pod(0, **deleted(102), **ended(143, 103))],
+        110,
+        "cancelled",
+        None,
+    ),
+    "a runtime made more nodes than were recorded": (
+        resource((("worker", 1),), AS_WRITTEN),
+        [pod(0, **ended(0)), pod(1)],
+        200,
+        "running",
+        None,
+    ),
     "no pods yet": (job(), [], 10, "queued", None),
     "a finished pod was collected": (job(completed="0"), [pod(1)], 10, "running", None),
     "a disruption that was never carried out": (job(), [pod(0), pod(1, **disrupted(50))], 100, "running", None),

@@ -33,7 +33,7 @@ def test_what_ships_imports_only_the_standard_library_and_parses_as_python_3_9()
             for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))):
                 if isinstance(node, ast.Import | ast.ImportFrom):
                     module = node.module if isinstance(node, ast.ImportFrom) else node.names[0].name
-                    assert module.partition(".")[0] in {*sys.stdlib_module_names, "airflow_provider_distjob"}
+                    assert module.partition(".")[0] in {*sys.stdlib_module_names, "airflow_provider_distjob", "ray"}
 
 
 def test_common_values_become_json():

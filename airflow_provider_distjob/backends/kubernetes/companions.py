@@ -5,16 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.kinds.base import filled
+from airflow_provider_distjob.spec.fields import filled
 from airflow_provider_distjob.spec.options import TrainingOptions
 
 SYNC_IMAGES = {"git": "registry.k8s.io/git-sync/git-sync:v4.7.1", "rsync": "alpine:3.23"}
 TENSORBOARD_IMAGE = "tensorflow/tensorflow:2.20.0"  # Later releases of TensorFlow no longer bring TensorBoard.
 TENSORBOARD_PORT = 6006
-# Every pod of a role has the same containers, so all but the first idle.
+# Every pod of a role has the same containers, so all but the first idle. If it ended, its pod would not be ready.
 _SERVE = f"""trap 'exit 0' TERM
-if [ "${{DISTJOB_INDEX:-0}}" = 0 ]; then tensorboard --logdir "$DISTJOB_LOG_DIR" --bind_all --port {TENSORBOARD_PORT} &
-else while sleep 3600; do :; done & fi
+[ "${{DISTJOB_INDEX:-0}}" != 0 ] || tensorboard --logdir "$DISTJOB_LOG_DIR" --bind_all --port {TENSORBOARD_PORT} &
+while sleep 3600; do :; done &
 wait"""
 
 

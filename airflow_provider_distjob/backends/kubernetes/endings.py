@@ -12,7 +12,7 @@ CONTROLLER_SECONDS = 10
 """How long a controller gets to act on what its pods show, before the task does."""
 
 STRAGGLER_SECONDS = 300
-"""How long a rank may run on after its controller has called the job a success."""
+"""How long a manifest's worker may run on after its controller has called the job a success."""
 
 SILENT_NODE_SECONDS = 60
 """A pod that is still there this long after its grace period is on a node that no longer answers."""
@@ -65,14 +65,19 @@ def of_resource(job: JobView, pods: Sequence[PodView], current: Mapping[str, Pod
     if complete := job.conditions.get("Complete"):
         if any(map(has_failed, deciding)):
             return Stop(ending=JobState.FAILED)
-        is_working = any(not (pod.has_ended or pod.exit or pod.delete_due_at) for pod in deciding)
-        return None if is_working and now < complete.time + STRAGGLER_SECONDS else Stop(ending=JobState.SUCCEEDED)
+        working = [pod for pod in deciding if not (pod.has_ended or pod.exit)]
+        if record.controller_decides:
+            is_early = any(not pod.delete_due_at for pod in working) and now < complete.time + STRAGGLER_SECONDS
+            return None if is_early else Stop(ending=JobState.SUCCEEDED)
+        if cut_off := next((pod for pod in deciding if was_stopped(pod) and pod.exit_code != 0), None):
+            return Stop(ending=JobState.CANCELLED, reason=f"its pod {cut_off.name} was deleted")
+        return None if working else Stop(ending=JobState.SUCCEEDED)
     if finished_at := _work_done_at([job], current):
         return Stop(ending=JobState.SUCCEEDED) if job.failure or now > finished_at + CONTROLLER_SECONDS else None
 
     expendable = {role.name for role in record.roles if role.expendable}
     needed = [pod for pod in (current.values() if record.controller_decides else pods) if pod.role not in expendable]
-    if looping := next((pod for pod in needed if pod.last_crash and pod.exit and pod.restarts), None):
+    if looping := next((pod for pod in needed if pod.last_crash and pod.exit_code and pod.restarts), None):
         reason = f"{looping.replica} keeps crashing, and was restarted {looping.restarts} times"
         return Stop(ending=JobState.FAILED, reason=reason if record.crashes_allowed else "")
     if record.controller_decides and not job.failure and not job.deleting:
@@ -90,7 +95,8 @@ def with_final_crashes(job: JobView, pods: Sequence[PodView]) -> list[PodView]:
     allowed = job.record.crashes_allowed
 
     def is_final(pod: PodView) -> bool:
-        return bool(job.failure) or allowed == 0 or (allowed is not None and pod.is_down and pod.restarts >= allowed)
+        is_spent = bool(job.finished_at) or (allowed is not None and pod.restarts >= allowed)
+        return bool(job.failure) or allowed == 0 or (pod.is_down and is_spent)
 
     return [pod.as_crashed() if is_final(pod) else pod for pod in pods]
 
@@ -100,6 +106,8 @@ def _work_done_at(jobs: Sequence[JobView], current: Mapping[str, PodView]) -> fl
     own = {role.name: role for job in jobs for role in job.roles}
     roles = [own.get(role.name, role) for role in jobs[0].record.roles if role.decides]
     pods = [current.get(f"{role.name}-{number}") for role in roles for number in range(role.replicas)]
+    # A runtime or a controller may have made more than were asked for.
+    pods += [pod for pod in current.values() if any(pod.role == role.name for role in roles)]
     ends = [pod.exit.time for pod in pods if pod and pod.exit and pod.exit_code == 0]
     return max(ends) if len(ends) == len(pods) else None
 

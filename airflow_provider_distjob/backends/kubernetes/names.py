@@ -13,6 +13,7 @@ VOLCANO = "volcano"
 MANAGED_BY = ("app.kubernetes.io/managed-by", "airflow-provider-distjob")
 JOB_LABEL = "distjob/job"
 ROLE_LABEL = "distjob/role"
+DECIDES_LABEL = "distjob/decides"
 INDEX_ANNOTATION = "batch.kubernetes.io/job-completion-index"
 KUBEFLOW_INDEX_LABEL = "training.kubeflow.org/replica-index"
 VOLCANO_INDEX_LABEL = "volcano.sh/task-index"
@@ -34,6 +35,10 @@ def selector(submission: str) -> str:
 def secret(submission: str) -> str:
     """Some controllers make a Secret of the job's own name."""
     return f"{submission}-files"
+
+
+def ready_deciders(submission: str) -> str:
+    return f"{submission}-working"
 
 
 def escaped(text: str) -> str:

@@ -15,8 +15,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from airflow_provider_distjob.backends.base import Submission
 from airflow_provider_distjob.backends.bundle import code_files, library_files
-from airflow_provider_distjob.backends.kubernetes import pod
-from airflow_provider_distjob.backends.kubernetes.kinds import kind_of
+from airflow_provider_distjob.backends.kubernetes import names, pod
+from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, kind_of
 from airflow_provider_distjob.backends.kubernetes.placing import Counted, placed_plan, starts_whole, wired_env
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.runtime.plan import Plan
@@ -131,7 +131,9 @@ def _job_script(submission: Submission, plan: Plan) -> str:
 
     deciders = [(kind.host(submission.ref.submission, r.name, "#"), r.replicas) for r in spec.roles if r.decides]
     looks = [f"any_resolves {host.replace('#', f' {count} ')}" for host, count in deciders if host]
-    can_tell = len(looks) == len(deciders) and starts_whole(submission)
+    can_tell = len(looks) == len(deciders) and starts_whole(submission) and not kind.stops_servers(spec)
+    if kind is PLAIN:
+        looks = [f"resolves {names.ready_deciders(submission.ref.submission)}"]
     lines += [f"a_decider_lives() {{ {' || '.join(looks) or 'true'}; }}", "case $DISTJOB_ROLE in"]
     for role, shape in zip(spec.roles, plan.roles, strict=True):
         env = {} if needs_python else wired_env(plan, shape)

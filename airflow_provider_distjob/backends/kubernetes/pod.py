@@ -11,13 +11,13 @@ from typing import Any
 from airflow_provider_distjob.backends.base import Submission
 from airflow_provider_distjob.backends.kubernetes import companions, names
 from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, kind_of
-from airflow_provider_distjob.backends.kubernetes.kinds.base import filled
 from airflow_provider_distjob.backends.kubernetes.merging import merge
 from airflow_provider_distjob.backends.kubernetes.placing import wired_env
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.frameworks.base import Replica
 from airflow_provider_distjob.runtime import environment
 from airflow_provider_distjob.runtime.plan import Plan
+from airflow_provider_distjob.spec.fields import filled
 from airflow_provider_distjob.spec.job import JobSpec, Role
 from airflow_provider_distjob.spec.secrets import SecretReference
 
@@ -116,6 +116,8 @@ def template(
         topology = {"gpu-topology": submission.ref.submission, "gpu-topology-replica": str(role.replicas)}
         metadata["labels"].update(topology)
         pod["hostNetwork"] = True
+        # So that no two workers are placed on one machine, where their sshd would collide.
+        container["ports"] = [{"containerPort": role.port, "hostPort": role.port}]
     merged: dict[str, Any] = {
         "metadata": metadata,
         "spec": {**filled(pod), "enableServiceLinks": False, "containers": [container]},
@@ -180,7 +182,14 @@ def _env(submission: Submission, plan: Plan, role: Role, *, is_wired_here: bool)
     for name, value in wired_env(plan, plan.role(role.name)).items() if is_wired_here else ():
         if isinstance(value, str):
             env[name] = {"value": names.escaped(value)}
-        elif not value.first:  # Kubernetes can put a variable in, but cannot add to it.
+        elif value.first:
+            # Kubernetes can put the pod's index in a variable, but cannot add to it. The other frameworks have
+            # variables of their own that count within a role, and PyTorchJob's controller sets this one.
+            if name == "NODE_RANK" and plan.wiring == "pytorch" and kind.name != "PyTorchJob":
+                raise InvalidJobError(
+                    f"The role {role.name} runs an entry point, which cannot be told its rank. Give a command."
+                )
+        else:
             env[name] = {"value": f"{names.escaped(value.before)}$({environment.INDEX}){names.escaped(value.after)}"}
     for name, text in spec.options.secret_envs.items():
         source, secret, key = SecretReference.parse(text)

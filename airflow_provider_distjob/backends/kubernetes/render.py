@@ -13,11 +13,12 @@ from airflow_provider_distjob.backends.base import Submission
 from airflow_provider_distjob.backends.kubernetes import companions, names, pod
 from airflow_provider_distjob.backends.kubernetes.api import Object
 from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, kind_of
-from airflow_provider_distjob.backends.kubernetes.kinds.base import Controlled, Order, Slot, Workload, filled, part
+from airflow_provider_distjob.backends.kubernetes.kinds.base import Controlled, Order, Slot, Workload, part
 from airflow_provider_distjob.backends.kubernetes.placing import placed_plan
 from airflow_provider_distjob.backends.kubernetes.views import JobRecord, RoleRecord
 from airflow_provider_distjob.frameworks.base import Replica
 from airflow_provider_distjob.runtime.plan import Plan
+from airflow_provider_distjob.spec.fields import filled
 
 DEFAULT_TTL_SECONDS = 7 * 24 * 60 * 60
 """A finished job goes away even if Airflow never comes back, but not before an outage would be over."""
@@ -49,6 +50,9 @@ def render(submission: Submission, files: Mapping[str, bytes]) -> list[Object]:
         # A peer's name must resolve before anything listens on it.
         service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {names.JOB_LABEL: name}}
         around.append(_object(submission, name, "v1", "Service", spec=service))
+    if kind is PLAIN and not all(role.decides for role in spec.roles):
+        working = {"clusterIP": "None", "selector": {names.JOB_LABEL: name, names.DECIDES_LABEL: "true"}}
+        around.append(_object(submission, names.ready_deciders(name), "v1", "Service", spec=working))
     if kind is PLAIN and spec.options.scheduler_name == names.VOLCANO:
         group = {"minMember": order.gang_size, "queue": spec.options.queue or "default"}
         group.update(filled({"priorityClassName": spec.options.priority}))
@@ -75,7 +79,7 @@ def _order(submission: Submission, plan: Plan, files: Mapping[str, bytes]) -> tu
     pods = []
     for role in spec.roles:
         metadata = _metadata(submission)
-        metadata["labels"][names.ROLE_LABEL] = role.name
+        metadata["labels"].update({names.ROLE_LABEL: role.name, names.DECIDES_LABEL: str(role.decides).lower()})
         metadata["annotations"] = {**_NOT_TO_BE_MOVED, **metadata["annotations"]}
         if kind is PLAIN and options.scheduler_name == names.VOLCANO:
             metadata["annotations"]["scheduling.k8s.io/group-name"] = submission.ref.submission

@@ -38,24 +38,28 @@ any_resolves() { # BEFORE COUNT AFTER
   false
 }
 
-# A pod leaves the cluster's DNS when it has finished. That is how a server learns, with nobody watching the job, that
-# its ranks are gone. It goes by answers only, never by silence, and waits out a cached "no such name".
+# The deciding pods have a name in the cluster's DNS while they are ready. That is how a server learns, with nobody
+# watching the job, that they are gone. It goes by answers only, never by silence. A pod is also unready while its
+# node is out of touch, so it waits for longer than Kubernetes does before it evicts such a pod.
 release_when_alone() {
-  until [ -e "$DISTJOB_STARTED_FILE" ] || a_decider_lives; do sleep 5; done
-  misses=0
-  while [ $misses -lt 8 ] && sleep 5; do
+  # Until it has met them, they may only be waiting for their machines.
+  until a_decider_lives || { [ -n "$python" ] && [ -n "$gathers" ] && [ -e "$DISTJOB_STARTED_FILE" ]; }; do sleep 1; done
+  alone=0
+  while [ $alone -lt "${DISTJOB_SERVER_LINGER:-360}" ]; do
+    sleep 5 || return
     if resolves kubernetes.default && ! a_decider_lives && resolves kubernetes.default; then
-      misses=$((misses + 1))
+      alone=$((alone + 5))
     else
-      misses=0
+      alone=0
     fi
   done
-  [ $misses = 8 ] && echo "[distjob] The job's work has ended, so this node stops." && kill -USR1 $$
+  echo "[distjob] The job's work has ended, so this node stops."
+  kill -USR1 $$
 }
 [ -z "$serves" ] || release_when_alone &
 
 if [ -z "$python" ] || [ -z "$gathers" ]; then
-  # A pod has no address until it is placed, and none once it has finished, so this wait has an end.
+  # A pod has no address until it is placed, and may have none once it has finished, so this wait has an end.
   tries=0
   for peer in $peers; do
     until [ $tries -ge $patience ] || resolves "$peer"; do

@@ -23,7 +23,7 @@ def status_of(
         return JobStatus(state=JobState.STOPPING, reason=reason, bound_to=JobState.CANCELLED if orphaned else None)
 
     resumed_at = max((job.resumed_at or 0) for job in jobs)
-    suspended = any(job.suspended for job in jobs)
+    suspended = any(job.suspended or "Suspended" in job.conditions for job in jobs)
     # Suspending a Job deletes its pods, and resuming it makes new ones.
     pods = [pod for pod in every_pod if not (pod.delete_asked_at and (suspended or pod.created_at < resumed_at))]
     pods = endings.with_final_crashes(jobs[0], pods)

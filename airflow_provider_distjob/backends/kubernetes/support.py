@@ -38,6 +38,8 @@ def check(spec: JobSpec, namespace: str, kind: Kind = PLAIN) -> list[str]:
         problems.append(f"namespace is {namespace!r}, but must be lower-case letters, digits and hyphens.")
     if not all(role.image for role in spec.roles):
         problems.append("image is missing. Give one that has the job's libraries.")
+    if spec.wiring == "ray" or options.runtime_env:
+        problems.append("a Ray driver or a runtime_env needs Ray. Use a distjob_ray connection, or this machine.")
     problems += _scheduling_problems(spec, kind)
     if options.sync_mode == "rsync" and not options.sync_image and pod.is_restricted(spec):
         problems.append("sync_image is missing. The default installs rsync as root, and this job does not run as root.")
@@ -81,11 +83,14 @@ def _scheduling_problems(spec: JobSpec, kind: Kind) -> list[str]:
 def _notes_on_manifest(spec: JobSpec, kind: Controlled) -> list[str]:
     manifest: Any = copy.deepcopy(spec.options.manifest)
     slots_of(manifest, kind)
+    if isinstance(ttl := kind.ttl_of(manifest["spec"]), int) and ttl < MIN_TTL_SECONDS:
+        kind.refuse(
+            f"its time to live of {ttl} s would delete it before its task has read the verdict. "
+            f"Use {MIN_TTL_SECONDS} or more."
+        )
     notes = ["A manifest gets no checkpoint_dir(), so checkpoint_root has no effect."] if spec.checkpoint_root else []
     if kind.restarts_for_ever(manifest["spec"]):
-        notes.append(
-            f"The manifest has no backoffLimit, so the task ends it if a pod crashes over {CRASHES_ALLOWED} times."
-        )
+        notes.append(f"The manifest sets no limit on restarts, so the task ends it after {CRASHES_ALLOWED} of a pod.")
     return notes
 
 

@@ -13,7 +13,16 @@ from typing import Any, TypeVar
 
 from airflow.sdk import conf
 
-from airflow_provider_distjob.backends.base import TAIL_BYTES, Backend, LogChunk, OutOfReachError, Submission, batches
+from airflow_provider_distjob.backends.base import (
+    SUPERVISED_LIMITS,
+    TAIL_BYTES,
+    Backend,
+    LogChunk,
+    OutOfReachError,
+    Submission,
+    batches,
+    whole_lines,
+)
 from airflow_provider_distjob.backends.local import support
 from airflow_provider_distjob.backends.local.gpus import visible_gpus
 from airflow_provider_distjob.backends.local.home import Home
@@ -29,7 +38,6 @@ from airflow_provider_distjob.spec.ref import JobRef, answers_to
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
 _T = TypeVar("_T")
-_READ_BYTES = 256 * 1024
 _DAY = 24 * 60 * 60
 
 
@@ -42,7 +50,7 @@ def create(conn_id: str | None, extras: Mapping[str, Any]) -> LocalBackend:
 
 class LocalBackend(Backend):
     name = "local"
-    enforces = frozenset({"queue_timeout", "startup_timeout", "run_timeout", "execution_timeout"})
+    enforces = SUPERVISED_LIMITS
 
     def __init__(self, root: Path, python: str, retention: float) -> None:
         self._root = root
@@ -158,16 +166,10 @@ def _read_lines(folder: JobFolder, replica: str, offset: int) -> tuple[list[byte
     try:
         with folder.log(replica).open("rb") as file:
             file.seek(offset)
-            data = file.read(_READ_BYTES)
+            data = file.read(TAIL_BYTES)
     except FileNotFoundError:
         return [], over
-    lines = data.splitlines(keepends=True)
-    is_full = len(data) == _READ_BYTES
-    # A lone carriage return ends a line, unless this read cut a CRLF in two.
-    is_whole = data.endswith(b"\n") or (data.endswith(b"\r") and not is_full)
-    if lines and not is_whole and not (len(lines) == 1 and (over or is_full)):
-        lines.pop()
-    return lines, over
+    return whole_lines(data, more_follows=len(data) == TAIL_BYTES, over=over), over
 
 
 def _read_tail(path: Path) -> list[bytes]:

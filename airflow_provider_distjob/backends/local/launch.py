@@ -19,7 +19,8 @@ from airflow_provider_distjob.backends.local.support import search_path
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.runtime import environment
 from airflow_provider_distjob.runtime.job_folder import JobFolder, try_lock, write_json
-from airflow_provider_distjob.runtime.supervisor import Settings, own_command
+from airflow_provider_distjob.runtime.node import own_command
+from airflow_provider_distjob.runtime.supervisor import Settings
 from airflow_provider_distjob.spec.job import JobSpec
 
 _PATIENCE_SECONDS = 30
@@ -73,13 +74,14 @@ def _write_folder(
     if options.has_log_dir:
         log_dir.mkdir(parents=True, exist_ok=True)
         shared[environment.LOG_DIR] = str(log_dir)
+    if options.runtime_env:
+        shared["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps({"runtime_env": options.runtime_env, "metadata": {}})
     envs = {role.name: submission.env(role, checkpoint_dir) for role in spec.roles}
     for env in [shared, *envs.values()]:
         if env is shared or "PYTHONPATH" in env:
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder.library), env.get("PYTHONPATH")]))
 
     gpus = share_gpus(spec)
-    limits = {**spec.limits.to_dict(), "active_deadline_seconds": options.active_deadline_seconds}
     sync = ["/bin/sh", str(folder.library / "sync.sh"), str(options.sync_mode), str(options.sync_source), "code"]
     settings = Settings(
         lease_folder=str(home.leases),
@@ -87,7 +89,7 @@ def _write_folder(
         gpus_by_role=gpus.by_role,
         reserve_gpus=gpus.reserve,
         announces_start=spec.function is not None,
-        limits={name: seconds for name, seconds in limits.items() if seconds},
+        limits=submission.limits,
         env_by_role=envs,
         folder_by_role={role.name: role.working_dir or str(work) for role in spec.roles},
         sync=sync if options.sync_mode else [],
@@ -130,7 +132,7 @@ def _start_supervisor(folder: JobFolder, lock: int, env: dict[str, str], working
     # A session of its own and no inherited stream: the job outlives the task, and does not hold its worker.
     with folder.supervisor_log.open("ab") as log:
         started = subprocess.run(
-            [*own_command(folder, "supervisor"), str(folder.path), str(lock)],
+            [*own_command(folder.library, "supervisor"), str(folder.path), str(lock)],
             env=env,
             cwd=working_folder,
             stdin=subprocess.DEVNULL,

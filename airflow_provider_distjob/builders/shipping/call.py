@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_distjob.builders.shipping.cutter import cut
+from airflow_provider_distjob.builders.shipping.cutter import cut, cut_class
 from airflow_provider_distjob.builders.shipping.modules import ModuleRules
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.runtime.jsonable import NotJsonError, to_jsonable
@@ -64,6 +64,29 @@ def ship_function(
         )
     except NotJsonError as error:
         raise InvalidJobError(f"{name} cannot be sent its argument: {error}") from None
+
+
+def ship_actor(
+    actor: Callable[..., Any],
+    kwargs: Mapping[str, Any] | None,
+    pool: dict[str, Any],
+    *,
+    project_folders: Sequence[Path] = (),
+    code: Path | None = None,
+) -> ShippedFunction:
+    """A class gets ``kwargs`` when it is built, and a function after each item."""
+    rules, kwargs = ModuleRules(project_folders, code), {} if kwargs is None else kwargs
+    if not isinstance(kwargs, Mapping):
+        raise InvalidJobError(f"actor_kwargs is of type {type(kwargs).__name__}, but must be a dict.")
+    if inspect.isclass(actor) and not any("__call__" in vars(base) for base in actor.__mro__):
+        raise InvalidJobError(f"actor is the class {actor.__name__}, which needs a method __call__(self, item).")
+    name, source, file = cut_class(actor, rules) if inspect.isclass(actor) else cut(actor, rules, "actor")
+    try:
+        inspect.signature(actor).bind(*([] if inspect.isclass(actor) else ["item"]), **kwargs)
+        keywords = to_jsonable(kwargs, "actor_kwargs")
+    except TypeError as error:
+        raise InvalidJobError(f"actor_kwargs does not fit {name}{inspect.signature(actor)}: {error}") from None
+    return ShippedFunction(name=name, source=source, file=file, keywords=keywords, pool=pool)
 
 
 def _from_context(signature: inspect.Signature, given: set[str], context: Mapping[str, Any]) -> dict[str, Any]:

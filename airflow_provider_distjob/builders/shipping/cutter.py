@@ -22,22 +22,35 @@ from airflow_provider_distjob.exceptions import InvalidJobError
 _UNKNOWN = object()
 
 
-def cut(function: Callable[..., Any], rules: ModuleRules) -> tuple[str, str, str]:
+def cut(function: Callable[..., Any], rules: ModuleRules, field: str = "python_callable") -> tuple[str, str, str]:
     """Give the function's name, the source of its module, and the file that it came from."""
     inner = inspect.unwrap(function)
     if not inspect.isfunction(inner) or inner.__name__ == "<lambda>" or inspect.isgeneratorfunction(inner):
         raise InvalidJobError(
-            f"python_callable is {function!r}, but must be a plain function written with def: "
-            "not a lambda, a partial, a method, a class or a generator."
+            f"{field} is {function!r}, but must be a plain function written with def: "
+            "not a lambda, a partial, a method, an object or a generator."
         )
-    cutter = _Cutter(inner, rules, keep_decorators=inner is not function)
+    cutter = _Cutter(inner, inner, rules, keep_decorators=inner is not function)
     return inner.__code__.co_name, cutter.module_source(), inner.__code__.co_filename
 
 
+def cut_class(cls: type, rules: ModuleRules) -> tuple[str, str, str]:
+    """As `cut`. A class does not say where it was written, but its methods do."""
+    members = (inspect.unwrap(member) for member in vars(cls).values() if callable(member))
+    methods = [
+        one for one in members if inspect.isfunction(one) and one.__code__.co_qualname.startswith(cls.__qualname__)
+    ]
+    if not methods:
+        raise InvalidJobError(f"actor is the class {cls.__name__}, which has no method of its own. Write one in it.")
+    cutter = _Cutter(cls, methods[0], rules, keep_decorators=True)
+    return cls.__name__, cutter.module_source(), methods[0].__code__.co_filename
+
+
 class _Cutter:
-    def __init__(self, function: Any, rules: ModuleRules, *, keep_decorators: bool) -> None:
+    def __init__(self, target: Any, function: Any, rules: ModuleRules, *, keep_decorators: bool) -> None:
+        """``function`` is the target itself, or one of its methods."""
         self._function = function
-        self._name: str = function.__code__.co_name
+        self._name: str = function.__code__.co_name if target is function else target.__name__
         self._rules = rules
         self._keep_decorators = keep_decorators
         try:
@@ -48,11 +61,13 @@ class _Cutter:
         nesting = syntax.find_definition(tree, self._name, function.__code__.co_firstlineno)
         if not nesting:
             raise self._refusal("its file has changed since it was loaded. Run the task again")
-        self._enclosing, self._definition = nesting[:-1], nesting[-1]
+        self._enclosing = [scope for scope in nesting[:-1] if isinstance(scope, syntax.Definition)]
+        self._definition = nesting[-1]
         bodies = [tree.body, *(scope.body for scope in self._enclosing)]
         self._scopes = [list(syntax.statements(body, self._definition)) for body in bodies]
-        self._closure = dict(_closure_of(function))
-        self._pin_defaults(syntax.loop_variables(tree, self._definition))
+        self._closure = dict(_closure_of(target))
+        if isinstance(self._definition, syntax.Definition):
+            self._pin_defaults(self._definition, syntax.loop_variables(tree, self._definition))
         self._scope_of: dict[str, int] = {}
         self._constants: dict[str, str] = {}
         self._pieces: dict[tuple[int, int, str], list[str]] = {}
@@ -142,9 +157,9 @@ class _Cutter:
             return False
         return True
 
-    def _pin_defaults(self, loop_variables: set[str]) -> None:
+    def _pin_defaults(self, definition: syntax.Definition, loop_variables: set[str]) -> None:
         """In ``for rate in rates: def train(rate=rate)``, each function keeps the value of its own turn."""
-        arguments, function = self._definition.args, self._function
+        arguments, function = definition.args, self._function
         keyword_defaults = [default for default in arguments.kw_defaults if default]
         values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for node, value in reversed(list(zip([*arguments.defaults, *keyword_defaults], values, strict=False))):
@@ -206,7 +221,7 @@ class _Cutter:
                     lines[number - start] = ""
 
     def _refusal(self, reason: str) -> InvalidJobError:
-        return InvalidJobError(f"The function {self._name} cannot be sent to the job: {reason}.")
+        return InvalidJobError(f"{self._name} cannot be sent to the job: {reason}.")
 
 
 def _closure_of(value: Any) -> Iterator[tuple[str, Any]]:

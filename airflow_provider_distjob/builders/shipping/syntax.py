@@ -17,10 +17,12 @@ def first_line(statement: ast.stmt) -> int:
     return min(node.lineno for node in [statement, *getattr(statement, "decorator_list", [])])
 
 
-def find_definition(node: ast.AST, name: str, line: int) -> list[Definition]:
-    """The function that starts at ``line``, preceded by the functions that it is inside."""
+def find_definition(node: ast.AST, name: str, line: int) -> list[Definition | ast.ClassDef]:
+    """The function that starts at ``line``, or the class that spans it, preceded by the functions that it is inside."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, Definition) and child.name == name and line in (first_line(child), child.lineno):
+            return [child]
+        if isinstance(child, ast.ClassDef) and child.name == name and child.lineno <= line <= (child.end_lineno or 0):
             return [child]
         if found := find_definition(child, name, line):
             return [child, *found] if isinstance(child, Definition) else found

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import ClassVar, NamedTuple, NoReturn
 
 from airflow_provider_distjob.backends.kubernetes import names
 from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
@@ -93,6 +93,10 @@ class Kind(abc.ABC):
     def is_volcano_gang(self, spec: JobSpec) -> bool:
         return spec.options.scheduler_name == names.VOLCANO
 
+    def stops_servers(self, spec: JobSpec) -> bool:
+        """Whether a controller stops the other roles when, and only when, the deciding ones have finished."""
+        return False
+
     def refuse(self, problem: str) -> NoReturn:
         raise InvalidJobError(f"The job, as a {self.name}: {problem}")
 
@@ -117,6 +121,10 @@ class Controlled(Kind):
     def fewest_pods(self, spec: Object) -> int | None:
         """With how many the job can run, if not all."""
         return None
+
+    def ttl_of(self, spec: Object) -> int | None:
+        ttl: int | None = spec.get("ttlSecondsAfterFinished")
+        return ttl
 
     def restarts_for_ever(self, spec: Object) -> bool:
         """Whether the controller would never give up on a container that keeps crashing."""
@@ -152,7 +160,3 @@ def part(holder: Object, key: str) -> Object:
     found: Object = holder.get(key) or {}
     holder[key] = found
     return found
-
-
-def filled(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value}

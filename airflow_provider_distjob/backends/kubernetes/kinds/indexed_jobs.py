@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from airflow_provider_distjob.backends.kubernetes.api import JOBS, Object
-from airflow_provider_distjob.backends.kubernetes.kinds.base import Kind, Order, Workload, filled
+from airflow_provider_distjob.backends.kubernetes.kinds.base import Kind, Order, Workload
 from airflow_provider_distjob.backends.kubernetes.views import JobView
+from airflow_provider_distjob.spec.fields import filled
 
 _LONGEST_LEAD_SECONDS = 30 * 24 * 60 * 60
 

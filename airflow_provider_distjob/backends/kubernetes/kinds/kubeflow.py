@@ -12,10 +12,11 @@ from airflow_provider_distjob.backends.kubernetes.kinds.base import (
     Order,
     Reading,
     Slot,
-    filled,
     template_slot,
 )
 from airflow_provider_distjob.backends.kubernetes.views import conditions_of
+from airflow_provider_distjob.spec.fields import filled
+from airflow_provider_distjob.spec.job import JobSpec
 
 
 class KubeflowJob(Controlled):
@@ -28,6 +29,12 @@ class KubeflowJob(Controlled):
 
     def host(self, job: str, role: str, number: int | str) -> str | None:
         return f"{job}-{role}-{number}"
+
+    def stops_servers(self, spec: JobSpec) -> bool:
+        return _has_one_deciding_role(spec)
+
+    def ttl_of(self, spec: Object) -> int | None:
+        return super().ttl_of(spec.get("runPolicy") or {})
 
     def own_fields(self, order: Order) -> Object:
         return {}
@@ -51,7 +58,8 @@ class KubeflowJob(Controlled):
             **self.own_fields(order),
             # Finished pods stay, for their logs. By default it would keep servers running, and retry for ever.
             "runPolicy": {
-                "cleanPodPolicy": "Running",
+                # It calls the job a success when its master ends, and would then kill the ranks that are still saving.
+                "cleanPodPolicy": "Running" if _has_one_deciding_role(order.spec) else "None",
                 "backoffLimit": 0,
                 "ttlSecondsAfterFinished": order.ttl,
                 **filled(optional),
@@ -77,3 +85,7 @@ class KubeflowJob(Controlled):
 
     def restarts_for_ever(self, spec: Object) -> bool:
         return (spec.get("runPolicy") or {}).get("backoffLimit") is None
+
+
+def _has_one_deciding_role(spec: JobSpec) -> bool:
+    return sum(role.decides for role in spec.roles) == 1

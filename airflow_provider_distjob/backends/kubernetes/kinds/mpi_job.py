@@ -16,6 +16,7 @@ class MPIJob(KubeflowJob):
     controller = "Kubeflow's mpi-operator"
     resource = Resource("mpijobs", "kubeflow.org", "v2beta1")
     wirings = frozenset({"mpi"})
+    has_ttl = False  # Its own removes only the launcher.
     specs_key = "mpiReplicaSpecs"
     replica_types = ("Launcher", "Worker")
 
@@ -27,6 +28,10 @@ class MPIJob(KubeflowJob):
 
     def deciding(self, roles: Collection[str]) -> Collection[str]:
         return ("launcher",)
+
+    def fewest_pods(self, spec: Object) -> int | None:
+        # With runLauncherAsWorker the workers are numbered from 1, so count them in place of calling them by name.
+        return sum(slot.replicas for slot in self.slots(spec))
 
     def restarts_for_ever(self, spec: Object) -> bool:
         return False  # Its launcher is a Job, which has a limit of its own.

@@ -9,6 +9,7 @@ from airflow_provider_distjob.backends.kubernetes.kinds.base import (
     Order,
 )
 from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import KubeflowJob
+from airflow_provider_distjob.spec.job import JobSpec
 
 
 class MXJob(KubeflowJob):
@@ -23,6 +24,9 @@ class MXJob(KubeflowJob):
 
     def own_fields(self, order: Order) -> Object:
         return {"jobMode": "MXTune" if order.pods[0][0].name == "tuner" else "MXTrain"}
+
+    def stops_servers(self, spec: JobSpec) -> bool:
+        return False  # It waits for the scheduler, which is one of them.
 
     def deciding(self, roles: Collection[str]) -> Collection[str]:
         return ("worker", "tuner")

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+from airflow_provider_distjob.backends.kubernetes import names
 from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
 from airflow_provider_distjob.backends.kubernetes.kinds.base import (
     Controlled,
     Order,
     Reading,
     Slot,
-    filled,
     part,
 )
 from airflow_provider_distjob.backends.kubernetes.views import Condition, time_of
+from airflow_provider_distjob.spec.fields import filled
 from airflow_provider_distjob.spec.framework_options import SparkOptions
 
 # The operator reads it only to learn whether Spark is new enough for pod templates.
@@ -46,10 +47,16 @@ class SparkApplication(Controlled):
             "restartPolicy": {"type": "Never"},
             "timeToLiveSeconds": order.ttl,
             **filled(
-                {"mainClass": options.main_class, "arguments": options.arguments, "suspend": order.waits_for_kueue}
+                {
+                    "mainClass": options.main_class,
+                    "arguments": [*map(names.escaped, options.arguments)],
+                    "suspend": order.waits_for_kueue,
+                }
             ),
         }
         for role, template in order.pods:
+            if role.cpu_limit or role.memory_limit:
+                self.refuse(f"Spark sizes its pods itself, so remove the limits of the role {role.name}.")
             # Spark works out the pod's cores and memory from the heap.
             resources = template["spec"]["containers"][0]["resources"]
             for amounts in resources.values():
@@ -66,6 +73,10 @@ class SparkApplication(Controlled):
             Slot("driver", 1, driver, self.container_of("driver")),
             Slot("executor", int(executor.get("instances", 1)), executor, self.container_of("executor"), False, True),
         ]
+
+    def ttl_of(self, spec: Object) -> int | None:
+        ttl: int | None = spec.get("timeToLiveSeconds")
+        return ttl
 
     def read(self, item: Object) -> Reading:
         status = item.get("status") or {}

@@ -8,9 +8,9 @@ from airflow_provider_distjob.backends.kubernetes.kinds.base import (
     Order,
     Reading,
     Slot,
-    filled,
 )
 from airflow_provider_distjob.backends.kubernetes.views import conditions_of
+from airflow_provider_distjob.spec.fields import filled
 
 _DEFAULT_RUNTIME = "torch-distributed"
 _MANAGER = "distjob/airflow"
@@ -39,6 +39,8 @@ class TrainJob(Controlled):
         ((role, template),) = order.pods
         pod = {key: value for key, value in template["spec"].items() if key not in _THE_RUNTIMES_OWN}
         container, *others = pod.pop("containers")
+        if "command" not in container:
+            self.refuse("it cannot run an image's entry point. Give a command.")
         container["env"].append({"name": "DISTJOB_WORKING_DIR", "value": container.pop("workingDir", "")})
         trainer = {key: container.pop(key, None) for key in ("image", "command", "args", "env")}
         trainer.update(numNodes=role.replicas, numProcPerNode=role.processes)

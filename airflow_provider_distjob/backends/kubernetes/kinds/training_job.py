@@ -28,6 +28,8 @@ class TrainingJob(Controlled):
 
     def spec(self, order: Order) -> Object:
         options, worker = order.spec.options, order.spec.masters_role
+        if options.enable_tensorboard:
+            self.refuse("enable_tensorboard needs a sidecar, which its schema lacks. Use MPIJob or Job.")
         specs = {
             role.name: {"replicas": role.replicas, "restartPolicy": "Never", "template": template}
             for role, template in order.pods
@@ -37,6 +39,7 @@ class TrainingJob(Controlled):
         )
         return {
             "restartPolicy": "Never",
+            "launcherAttachMode": "ssh",
             "cleanPodPolicy": "Running",
             "slotsPerWorker": worker.processes,
             "etReplicaSpecs": specs,

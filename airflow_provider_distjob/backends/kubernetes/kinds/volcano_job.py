@@ -9,10 +9,10 @@ from airflow_provider_distjob.backends.kubernetes.kinds.base import (
     Order,
     Reading,
     Slot,
-    filled,
     template_slot,
 )
 from airflow_provider_distjob.backends.kubernetes.views import Condition, time_of
+from airflow_provider_distjob.spec.fields import filled
 from airflow_provider_distjob.spec.job import JobSpec
 
 
@@ -47,7 +47,7 @@ class VolcanoJob(Controlled):
             "queue": options.queue or "default",
             "minAvailable": order.gang_size,
             "ttlSecondsAfterFinished": order.ttl,
-            "plugins": {"env": [], "svc": ["--publish-not-ready-addresses=true"]},
+            "plugins": {"env": [], "svc": []},
             # Without this it waits for every pod to end, and a few good ones hide the failures.
             "policies": [{"events": ["PodFailed", "PodEvicted"], "action": "TerminateJob"}],
             "tasks": tasks,
@@ -66,6 +66,9 @@ class VolcanoJob(Controlled):
     def fewest_pods(self, spec: Object) -> int | None:
         fewest: int | None = spec.get("minAvailable")
         return fewest
+
+    def restarts_for_ever(self, spec: Object) -> bool:
+        return any(task["template"]["spec"].get("restartPolicy") != "Never" for task in spec["tasks"])
 
     def read(self, item: Object) -> Reading:
         state = (item.get("status") or {}).get("state") or {}

@@ -1,0 +1,64 @@
+"""What a job cannot have where its nodes are plain processes: on this machine, and on Ray."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.frameworks import WIRINGS
+from airflow_provider_distjob.frameworks.base import LOOPBACK, Address, Layout, Replica
+from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.secrets import SecretReference
+
+_NO_EFFECT = (
+    *("image", "image_pull_secrets", "memory", "shm_size", "labels", "annotations", "node_selectors", "tolerations"),
+    *("priority", "enable_rdma", "namespace", "service_account", "queue", "scheduler_name", "pod_template"),
+    *("kubernetes_kind", "azureml", "ttl_seconds_after_finished", "clean_pod_policy", "min_available"),
+    *("sync_image", "tensorboard_image", "task_images", "task_memory", "task_port", "ssh_port", "worker_image"),
+    *("ps_image", "enable_gpu_topology", "enable_mount_pvc_on_launcher"),
+)
+_NO_EFFECT_OF_A_ROLE = ("image", "memory", "memory_limit", "selectors", "port", "pod_template")
+_MEND = "set conn_id to a Kubernetes cluster"
+
+
+def problems(spec: JobSpec) -> list[str]:
+    options = spec.options
+    if options.manifest:
+        raise InvalidJobError(f"The job is a {options.manifest['kind']} manifest, so {_MEND}.")
+    found = [
+        f"{name} places files at a path inside a container, and there is none here. "
+        f"Read them where they are, ship them with code, or {_MEND}."
+        for name in options.given("datas", "config_files")
+    ]
+    for host_path, path in options.data_dirs.items():
+        if os.path.normpath(host_path) != os.path.normpath(path):
+            found.append(f"data_dirs cannot show {host_path} as {path} here. Use the same path on both sides.")
+    for name, reference in options.secret_envs.items():
+        if SecretReference.parse(reference).source == "kubernetes":
+            found.append(f"secret_envs[{name!r}] is a Kubernetes Secret. Here, use variable: or conn:.")
+    shapes = spec.shapes("python")
+    layout = Layout(shapes, "python", "", {role.name: [Address(LOOPBACK, 0)] * role.replicas for role in shapes})
+    for shape, role in zip(shapes, spec.roles, strict=True):
+        if any(not process.argv for process in WIRINGS[spec.wiring].wire(Replica(shape, 0), layout)):
+            found.append(f"the role {role.name} runs its image's entry point, and there is none here. Give a command.")
+        if parts := sorted({*_keys(role.pod_template)} & {"initContainers", "volumes", "envFrom", "valueFrom"}):
+            found.append(f"the role {role.name} has {parts[0]}, which needs a pod, so {_MEND}.")
+    return found
+
+
+def unused(spec: JobSpec, but: Collection[str] = ()) -> list[str]:
+    """The placement options that were given, and have no effect. ``but`` names those that have one here."""
+    options, of_a_role = spec.options, [name for name in _NO_EFFECT_OF_A_ROLE if name not in but]
+    candidates = [*_NO_EFFECT, *(f"{role.name}_{name}" for role in spec.roles for name in of_a_role)]
+    # Spark's memory is its heap.
+    but = [*but, "memory"] if spec.wiring == "spark" else but
+    names = options.given(*(name for name in dict.fromkeys(candidates) if hasattr(options, name) and name not in but))
+    return names + [f"{name} of {role}" for role, own in options.roles.items() for name in own if name in of_a_role]
+
+
+def _keys(value: Any) -> Iterator[str]:
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _keys(item)
+    yield from value if isinstance(value, dict) else ()

@@ -1,0 +1,201 @@
+"""The Ray backend. A job is a Ray job whose driver supervises the nodes, and keeps their status and logs in files."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncGenerator, Mapping
+from typing import Any, NamedTuple
+
+from airflow_provider_distjob.backends.base import (
+    SUPERVISED_LIMITS,
+    TAIL_BYTES,
+    Backend,
+    LogChunk,
+    PassingError,
+    Submission,
+    batches,
+    whole_lines,
+)
+from airflow_provider_distjob.backends.ray import render, support
+from airflow_provider_distjob.backends.ray.api import Api, Endpoint
+from airflow_provider_distjob.backends.ray.state import ENDED, status_of
+from airflow_provider_distjob.runtime import ray_files
+from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.ref import JobRef, answers_to
+from airflow_provider_distjob.spec.status import JobState, JobStatus
+
+_LOST = b"[distjob] The rest of this log is no longer on Ray's head node.\n"
+
+
+def create(conn_id: str | None, connection: Mapping[str, Any]) -> RayBackend:
+    return RayBackend(Endpoint(conn_id, connection))
+
+
+class _Reading(NamedTuple):
+    status: JobStatus
+    node_id: str = ""
+    log_bytes: Mapping[str, int] = {}
+    taken_at: float = 0
+
+
+class RayBackend(Backend):
+    name = "ray"
+    enforces = SUPERVISED_LIMITS
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._address = endpoint.address
+        self._api = Api(endpoint)
+        self._began = time.monotonic()
+        self._readings: dict[str, _Reading] = {}
+        self._reading = asyncio.Lock()
+
+    async def aclose(self) -> None:
+        await self._api.close()
+
+    async def check(self, spec: JobSpec) -> list[str]:
+        notes = await asyncio.to_thread(support.check, spec)
+        await self._version()
+        return notes
+
+    async def locate(self, spec: JobSpec) -> dict[str, str]:
+        return {"session": str((await self._version()).get("session_name", ""))}
+
+    async def submit(self, submission: Submission) -> str:
+        if await self._api.job(submission.ref.submission) is None:
+            packages, request = await asyncio.to_thread(render.render, submission)
+            for name, content in packages.items():
+                await self._api.request("PUT", f"/api/packages/gcs/{name}", content)
+            await self._create(request)
+        return render.checkpoint_dir(submission)
+
+    async def status(self, ref: JobRef) -> JobStatus:
+        return (await self._read(ref)).status
+
+    async def watch(self, ref: JobRef) -> AsyncGenerator[JobStatus]:
+        while True:
+            yield (await self._recent(ref)).status
+            await asyncio.sleep(self._pause())
+
+    async def logs(self, ref: JobRef, replica: str, cursor: str | None) -> AsyncGenerator[LogChunk]:
+        offset, unfinished = int(cursor or 0), b""
+        while True:
+            reading = await self._recent(ref)
+            size, over = reading.log_bytes.get(replica, 0), reading.status.state.is_finished
+            yield LogChunk([], None)
+            while (start := offset + len(unfinished)) < size or (over and unfinished):
+                data = await self._segment(ref, reading, replica, start) if start < size else b""
+                if start < size and not data:
+                    yield LogChunk([_LOST], str(size))
+                    return
+                lines = whole_lines(unfinished + data, more_follows=start + len(data) < size, over=over)
+                unfinished = (unfinished + data)[sum(map(len, lines)) :]
+                for batch in batches(lines):
+                    offset += sum(map(len, batch))
+                    yield LogChunk(batch, str(offset))
+            if over:
+                return
+            await asyncio.sleep(self._pause())
+
+    async def tail(self, ref: JobRef, replica: str) -> list[bytes]:
+        reading = await self._recent(ref)
+        size = reading.log_bytes.get(replica, 0)
+        start, data = max(0, size - TAIL_BYTES), b""
+        while start + len(data) < size and (more := await self._segment(ref, reading, replica, start + len(data))):
+            data += more
+        return data.splitlines(keepends=True)[1 if start else 0 :]
+
+    async def cancel(
+        self, ref: JobRef, reason: str, ending: JobState = JobState.CANCELLED, limit: str | None = None
+    ) -> None:
+        if (await self.status(ref)).state.is_finished:
+            return
+        asked = {"ending": ending.value, "reason": reason, "limit": limit or ""}
+        await self._create(
+            {"submission_id": ray_files.stop_request(ref.submission), "entrypoint": "true", "metadata": asked}
+        )
+        await self._api.json("POST", f"/api/jobs/{ref.submission}/stop", missing=True)
+
+    async def release(self, ref: JobRef) -> None:
+        """The driver has written down what the request to stop said. The job itself stays, for the dashboard."""
+        request = ray_files.stop_request(ref.submission)
+        if (await self._read(ref)).log_bytes and (record := await self._api.job(request)) and record["status"] in ENDED:
+            await self._api.json("DELETE", f"/api/jobs/{request}", missing=True)
+
+    async def find(self, name: str) -> list[JobRef]:
+        records = sorted(await self._api.json("GET", "/api/jobs/"), key=lambda one: -(one["start_time"] or 0))
+        newest: dict[str, JobRef] = {}
+        for record in records:
+            text = record["submission_id"] and (record.get("metadata") or {}).get(render.REF_KEY)
+            if text and answers_to(ref := JobRef.from_dict(json.loads(text)), name):
+                newest.setdefault(ref.name, ref)
+        return list(newest.values())
+
+    async def describe(self) -> str:
+        return f"Ray {(await self._version())['ray_version']} at {self._address}"
+
+    async def _version(self) -> dict[str, Any]:
+        version: dict[str, Any] = await self._api.json("GET", "/api/version")
+        return version
+
+    async def _create(self, request: dict[str, Any]) -> None:
+        """Ray answers 500 to a job that exists already, just as to a fault of its own."""
+        try:
+            await self._api.json("POST", "/api/jobs/", request)
+        except PassingError:
+            if await self._api.job(request["submission_id"]) is None:
+                raise
+
+    async def _recent(self, ref: JobRef) -> _Reading:
+        """One reading serves the watch and the logs of every replica."""
+        async with self._reading:
+            last = self._readings.get(ref.submission)
+            is_good = last and (last.status.state.is_finished or time.monotonic() - last.taken_at < self._pause())
+            return last if last and is_good else await self._read(ref)
+
+    async def _read(self, ref: JobRef) -> _Reading:
+        record = await self._api.job(ref.submission)
+        if record is None:
+            is_new = (await self._version()).get("session_name") != ref.location.get("session")
+            reason = "Ray's head was replaced, and the job was lost with it" if is_new else ""
+            reading = _Reading(JobStatus(state=JobState.MISSING, reason=reason))
+        else:
+            saved = await self._saved_status(ref, record)
+            is_plain = saved and (JobState(saved["state"]).is_finished or record["status"] not in ENDED)
+            asked = None if is_plain else await self._api.job(ray_files.stop_request(ref.submission))
+            status = status_of(record, saved, asked and asked["metadata"])
+            status = status.model_copy(update={"links": {"Ray dashboard": f"{self._address}/#/jobs/{ref.submission}"}})
+            reading = _Reading(status, record.get("driver_node_id") or "", saved.get("log_bytes", {}), time.monotonic())
+        self._readings[ref.submission] = reading
+        return reading
+
+    async def _saved_status(self, ref: JobRef, record: Mapping[str, Any]) -> dict[str, Any]:
+        if not record.get("driver_node_id") or record["status"] == "PENDING":
+            return {}
+        try:
+            content = await self._api.file(record["driver_node_id"], ray_files.status_file(ref.submission))
+        except PassingError:
+            # With external storage, Ray's record outlives the head that had the files.
+            if record["status"] in ENDED and not await self._is_alive(record["driver_node_id"]):
+                return {}
+            raise
+        try:
+            saved: dict[str, Any] = json.loads(content or b"{}")
+        except ValueError:
+            raise PassingError(f"The status of {ref.submission} was cut short on its way.") from None
+        return saved
+
+    async def _is_alive(self, node_id: str) -> bool:
+        query = f"filter_keys=node_id&filter_predicates=%3D&filter_values={node_id}"
+        nodes = (await self._api.json("GET", f"/api/v0/nodes?{query}"))["data"]["result"]["result"]
+        return any(node["state"] == "ALIVE" for node in nodes)
+
+    async def _segment(self, ref: JobRef, reading: _Reading, replica: str, offset: int) -> bytes:
+        """From ``offset`` to the end of its segment, or of what the status has announced."""
+        content = await self._api.file(reading.node_id, ray_files.segment_file(ref.submission, replica, offset))
+        return content[offset % ray_files.SEGMENT_BYTES :][: reading.log_bytes[replica] - offset]
+
+    def _pause(self) -> float:
+        """A short job is looked at often, a long one every few seconds."""
+        return min(5, max(0.5, (time.monotonic() - self._began) / 60))

@@ -1,0 +1,110 @@
+"""What is sent to Ray for a job: two packages and a request."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import posixpath
+import zipfile
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from airflow_provider_distjob.backends.base import Submission
+from airflow_provider_distjob.backends.bundle import code_files, library_files
+from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.runtime import environment, ray_files
+from airflow_provider_distjob.sizing.ray_capacity import HEAD_MARK
+from airflow_provider_distjob.spec.fields import amount
+from airflow_provider_distjob.spec.job import JobSpec, Role
+
+REF_KEY = "distjob/ref"
+_MAX_PACKAGE_BYTES = 100 * 1024 * 1024
+_MAX_REQUEST_BYTES = 60_000  # Ray passes it on in one variable, and a job with a larger one hangs.
+_STOPPING_SECONDS = 20
+
+
+class Rendered(NamedTuple):
+    packages: dict[str, bytes]
+    request: dict[str, Any]
+
+
+def checkpoint_dir(submission: Submission) -> str:
+    return posixpath.join(submission.spec.checkpoint_root or "/tmp/distjob-checkpoints", submission.checkpoint_key)
+
+
+def render(submission: Submission) -> Rendered:
+    """Reads the DAG's folder, so call it off the event loop."""
+    spec, name = submission.spec, submission.ref.submission
+    code = {path: (file.read_bytes(), file.stat().st_mode) for path, file in code_files(spec).items()}
+    library = {path: (content, 0o600) for path, content in {**library_files(spec), **_own_files(submission)}.items()}
+    packages = {f"{name}-code.zip": _zip(code), f"{name}-library.zip": _zip(library)}
+    if max(map(len, packages.values())) > _MAX_PACKAGE_BYTES:
+        raise InvalidJobError("The job's code or arguments are past the 100 MB that Ray takes. Pass data by its path.")
+
+    own: Any = spec.options.runtime_env
+    variables = {
+        "RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(spec.grace_period) + _STOPPING_SECONDS),
+        # Ray would fold lines of different workers that differ only in their numbers.
+        "RAY_DEDUP_LOGS": "0",
+    }
+    runtime_env = {
+        "working_dir": f"gcs://{name}-code.zip",
+        **own,
+        "py_modules": [f"gcs://{name}-library.zip", *own.get("py_modules", [])],
+        "env_vars": {**variables, **own.get("env_vars", {})},
+    }
+    request = {
+        "submission_id": name,
+        "entrypoint": "exec python -m airflow_provider_distjob.runtime.ray_gang",
+        "runtime_env": runtime_env,
+        "metadata": {REF_KEY: json.dumps(submission.ref.to_dict()), **submission.origin},
+    }
+    if len(json.dumps(request)) > _MAX_REQUEST_BYTES:
+        raise InvalidJobError(f"runtime_env is past the {_MAX_REQUEST_BYTES:,} bytes that Ray takes. Use envs or code.")
+    return Rendered(packages, request)
+
+
+def _own_files(submission: Submission) -> dict[str, bytes]:
+    """Variables travel in here, since Ray shows those of a request to everyone, and expands each ``$`` in them."""
+    spec = submission.spec
+    roles = {
+        role.name: {
+            "bundle": _bundle(spec, role),
+            "selectors": role.node_selectors,
+            "working_dir": role.working_dir,
+            "env": {**submission.env(role, checkpoint_dir(submission)), environment.ON_RAY: "1"},
+        }
+        for role in spec.roles
+    }
+    settings = {
+        "submission": submission.ref.submission,
+        "limits": submission.limits,
+        "announces_start": spec.function is not None,
+        "roles": roles,
+    }
+    for_workers = submission.env(spec.roles[0], checkpoint_dir(submission)) if spec.wiring == "ray" else {}
+    return {
+        ray_files.PLAN_FILE: submission.plan(spec.python or "python", "").to_json().encode(),
+        ray_files.SETTINGS_FILE: json.dumps(settings).encode(),
+        ray_files.ENV_FILE: json.dumps({"secrets": dict(submission.secrets), "workers": for_workers}).encode(),
+    }
+
+
+def _bundle(spec: JobSpec, role: Role) -> dict[str, float]:
+    asked = {"CPU": float(amount(role.cpu or "0")), "GPU": role.gpu_count, "memory": int(amount(role.memory or "0"))}
+    bundle = {name: float(quantity) for name, quantity in asked.items() if quantity}
+    if spec.wiring != "ray":
+        return {"CPU": 1, **bundle}
+    # A driver that asks for nothing runs on the head, and leaves every core to its own work.
+    return bundle or ({"memory": 1} if role.node_selectors else {HEAD_MARK: 0.0001})
+
+
+def _zip(contents: Mapping[str, tuple[bytes, int]]) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, (content, mode) in contents.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = mode << 16
+            archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()

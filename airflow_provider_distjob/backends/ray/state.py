@@ -1,0 +1,33 @@
+"""Works out a job's status from Ray's record of it, its driver's own status, and any request to stop. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from airflow_provider_distjob.runtime import job_folder
+from airflow_provider_distjob.spec.base import check_version
+from airflow_provider_distjob.spec.status import JobState, JobStatus
+
+ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
+
+
+def status_of(record: Mapping[str, Any], saved: Mapping[str, Any], asked: Mapping[str, str] | None) -> JobStatus:
+    """``record`` was read first, so if it has ended, ``saved`` is the driver's last word."""
+    check_version("Ray job", saved.get("version"), job_folder.VERSION)
+    waiting = {"state": JobState.QUEUED, "reason": "Ray is starting its driver"}
+    status = JobStatus.model_validate({**(saved or waiting), "submitted_at": record["start_time"] / 1000})
+    has_ended = record["status"] in ENDED
+    if status.state.is_finished:
+        return status
+    # A driver looks for the request before it starts anything, so one that has not begun never will.
+    if asked and (has_ended or record["status"] == "PENDING"):
+        ending = {"state": JobState(asked["ending"]), "reason": asked["reason"], "limit": asked["limit"] or None}
+        return status.model_copy(update=ending)
+    if record["status"] == "STOPPED":
+        return status.model_copy(update={"state": JobState.CANCELLED, "reason": "it was stopped on Ray"})
+    if has_ended:
+        said = str(record.get("message", ""))[-1500:].strip()
+        what = "its driver died, so its ranks were ended" if saved else "Ray could not start it"
+        return status.model_copy(update={"state": JobState.FAILED, "reason": f"{what}.\n{said}"})
+    return status

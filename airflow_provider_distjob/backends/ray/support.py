@@ -1,0 +1,44 @@
+"""What a job may ask for on Ray."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from airflow_provider_distjob.backends import containerless
+from airflow_provider_distjob.backends.bundle import code_files
+from airflow_provider_distjob.spec.checking import refuse
+from airflow_provider_distjob.spec.job import JobSpec
+
+_HAS_EFFECT = ("memory", "selectors", "node_selectors", "task_memory")
+_REFUSED = {
+    "sync_mode": "Ship the folder with code, or give runtime_env a working_dir.",
+    "enable_tensorboard": "Write the logs to shared storage, and point your own TensorBoard there.",
+    "log_dir": "Only TensorBoard reads it: remove it.",
+}
+
+
+def check(spec: JobSpec) -> list[str]:
+    options, problems = spec.options, containerless.problems(spec)
+    if spec.uses_ssh or spec.wiring == "spark":
+        problems.append(f"a {spec.framework} job with a launcher cannot run here. Use Kubernetes, or this machine.")
+    problems += [f"{name} is not supported here. {_REFUSED[name]}" for name in options.given(*_REFUSED)]
+    runtime_env: Any = options.runtime_env
+    if spec.code and "working_dir" in runtime_env:
+        problems.append("code and runtime_env's working_dir are both set. Keep one.")
+    if not isinstance(runtime_env.get("env_vars", {}), dict) or not isinstance(runtime_env.get("py_modules", []), list):
+        problems.append("runtime_env's env_vars must be a dict, and its py_modules a list of URIs.")
+    if spec.checkpoint_root and not spec.checkpoint_root.startswith("/"):
+        problems.append(f"checkpoint_root is {spec.checkpoint_root!r}, but must be an absolute path on Ray's nodes.")
+    refuse("The job, on Ray", problems)
+    code_files(spec)
+
+    unused = containerless.unused(spec, but=_HAS_EFFECT)
+    notes = [f"No effect on Ray: {', '.join(unused)}."] if unused else []
+    if options.secret_envs:
+        notes.append("Ray has no store for secrets: whoever can run a job on this cluster can read secret_envs.")
+    if not spec.checkpoint_root and spec.wiring != "ray":
+        notes.append(
+            "checkpoint_dir() is scratch space on each Ray node. To keep checkpoints, set checkpoint_root to a path "
+            "that all nodes share."
+        )
+    return notes

@@ -1,0 +1,71 @@
+"""Cuts a pool's items into chunks that are large enough to hide Ray's cost per call, and small enough to share out."""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+TARGET_SECONDS = 0.04
+_MOST_ITEMS = 8192
+_GROWTH = 16
+_PIECES = 8
+
+
+@dataclass(order=True)
+class Chunk:
+    start: int
+    items: list[Any] = field(compare=False)
+    tries_used: int = field(default=0, compare=False)
+    """Only of an item on its own."""
+    nodes_lost: int = field(default=0, compare=False)
+
+
+class Chunks:
+    def __init__(self, items: Iterator[Any], start: int, total: int, batch_size: int) -> None:
+        self._items = items
+        self._next = start
+        self._total = total
+        self._batch_size = batch_size
+        self._size = 1
+        self._again: list[Chunk] = []
+        self.seconds_each = TARGET_SECONDS
+
+    @property
+    def waiting(self) -> int:
+        return self._total - self._next + sum(len(chunk.items) for chunk in self._again)
+
+    def take(self, actors: int, in_order: int) -> Chunk | None:
+        """``in_order`` is how far the results are complete. It bounds those that wait behind a slow item."""
+        # Smaller towards the end, so that all actors finish together.
+        size = min(self._size, max(1, self.waiting // (2 * actors)))
+        size = max(1, size // self._batch_size) * self._batch_size
+        if self._again:
+            chunk = heapq.heappop(self._again)
+            if len(chunk.items) > size:
+                self.put_back(Chunk(chunk.start + size, chunk.items[size:]))
+            return Chunk(chunk.start, chunk.items[:size], chunk.tries_used, chunk.nodes_lost)
+        if self._next >= self._total or self._next - in_order > 4 * actors * max(_MOST_ITEMS, self._batch_size):
+            return None
+        chunk = Chunk(self._next, list(itertools.islice(self._items, min(size, self._total - self._next))))
+        if not chunk.items:
+            raise ValueError("items: the file has become shorter since the pool started.")
+        self._next += len(chunk.items)
+        return chunk
+
+    def put_back(self, chunk: Chunk) -> None:
+        if chunk.items:
+            heapq.heappush(self._again, chunk)
+
+    def narrow_down(self, chunk: Chunk) -> None:
+        """One of its items may be what killed an actor."""
+        size = -(-len(chunk.items) // _PIECES)
+        for offset in range(0, len(chunk.items), size):
+            self.put_back(Chunk(chunk.start + offset, chunk.items[offset : offset + size]))
+
+    def learn(self, count: int, seconds: float) -> None:
+        self.seconds_each = seconds / count
+        fitting = int(TARGET_SECONDS / max(self.seconds_each, 1e-9))
+        self._size = max(1, min(fitting, _GROWTH * max(self._size, count), _MOST_ITEMS))

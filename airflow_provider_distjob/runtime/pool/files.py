@@ -1,0 +1,97 @@
+"""Where a pool's items come from, and where its results go."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_distjob.runtime import environment
+
+MAX_RESULTS_BYTES = 48 * 1024 * 1024
+
+
+class Items:
+    """A list, or a JSON Lines file that is read as it is needed."""
+
+    def __init__(self, given: list[Any] | str) -> None:
+        self._given = given
+        # A bad line is found before any work is done.
+        self.count = len(given) if isinstance(given, list) else sum(1 for _ in self._read(given))
+
+    def after(self, done: int) -> Iterator[Any]:
+        return itertools.islice(self._given if isinstance(self._given, list) else self._read(self._given), done, None)
+
+    def fingerprint(self) -> str:
+        if isinstance(self._given, list):
+            return json.dumps(self._given)
+        details = os.stat(self._given)
+        return f"{self._given} {details.st_size} {details.st_mtime_ns}"
+
+    @staticmethod
+    def _read(path: str) -> Iterator[Any]:
+        with open(path, "rb") as start:
+            encoding = "utf-16" if start.read(2) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        with open(path, encoding=encoding) as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    yield from [json.loads(line)] if line.strip() else ()
+                except ValueError as error:
+                    raise ValueError(f"items: line {number} of {path} is not JSON: {error}") from None
+
+
+class Results:
+    """Takes results in any order, and keeps them in that of their items."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        """Of those that have all before them."""
+        self._early: dict[int, list[Any]] = {}
+        self._kept: list[Any] = []
+        self._size = 0
+
+    def add(self, start: int, values: list[Any]) -> None:
+        self._early[start] = values
+        while (ready := self._early.pop(self.count, None)) is not None:
+            self._keep(ready)
+            self.count += len(ready)
+
+    def finish(self) -> Any:
+        return self._kept
+
+    def _keep(self, values: list[Any]) -> None:
+        self._kept += values
+        self._size += len(json.dumps(values, ensure_ascii=False, separators=(",", ":")).encode(errors="replace"))
+        if self._size > MAX_RESULTS_BYTES:
+            raise ValueError("The results are past the limit of 48 MB for an XCom. Set output_path.")
+
+
+class ResultsFile(Results):
+    """It has another name until it is whole. That name is the same only for the same task and the same work."""
+
+    def __init__(self, path: str, work: str) -> None:
+        super().__init__()
+        key = hashlib.sha256(f"{os.environ.get(environment.CHECKPOINT_DIR)} {work}".encode()).hexdigest()[:12]
+        self._path, self._draft = Path(path), Path(f"{path}.{key}.partial")
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = self._draft.open("a+b")
+        self._file.seek(0)
+        whole = 0
+        for line in self._file:
+            if line.endswith(b"\n"):
+                self.count, whole = self.count + 1, whole + len(line)
+        self._file.truncate(whole)
+
+    def finish(self) -> Any:
+        with self._file:
+            os.fsync(self._file.fileno())
+        self._draft.replace(self._path)
+        return {"output_path": str(self._path.absolute()), "count": self.count}
+
+    def _keep(self, values: list[Any]) -> None:
+        self._file.write("".join(f"{json.dumps(value)}\n" for value in values).encode())
+        self._file.flush()

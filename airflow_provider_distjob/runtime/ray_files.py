@@ -1,0 +1,25 @@
+"""The files through which a Ray job's driver tells its watchers. They lie in its node's log folder, which Ray serves.
+
+Ray sends a whole file for each request, so a log is a row of short segments.
+"""
+
+from __future__ import annotations
+
+SEGMENT_BYTES = 128 * 1024
+FOLDER = "distjob"
+SETTINGS_FILE = "distjob_settings.json"
+PLAN_FILE = "distjob_plan.json"
+ENV_FILE = "distjob_env.json"
+
+
+def status_file(submission: str) -> str:
+    return f"{FOLDER}/{submission}/status.json"
+
+
+def segment_file(submission: str, replica: str, offset: int) -> str:
+    return f"{FOLDER}/{submission}/{replica}.{offset // SEGMENT_BYTES}.log"
+
+
+def stop_request(submission: str) -> str:
+    """The id of a job that exists only to hold a cancel. Ray's own stop is lost on a job that is still pending."""
+    return f"{submission}-stop"

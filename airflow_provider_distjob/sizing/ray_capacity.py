@@ -1,0 +1,32 @@
+"""What is free on each node of the Ray cluster that this process is connected to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from airflow_provider_distjob.sizing.core import Amounts, Node
+
+HEAD_MARK = "node:__internal_head__"
+
+
+def live_nodes(*, ignore_head_node: bool = False) -> list[Node]:
+    import ray
+
+    alive = [node for node in ray.nodes() if node["Alive"]]
+    try:
+        from ray._private.state import available_resources_per_node
+
+        free = available_resources_per_node()
+    except (ImportError, AttributeError):
+        # Ray has no public reading by node. With totals, some actors wait for their place.
+        free = {node["NodeID"]: node["Resources"] for node in alive}
+    nodes = [
+        Node(id_, _amounts(free.get(id_, {})), _amounts(node["Resources"]), HEAD_MARK in node["Resources"])
+        for node in alive
+        for id_ in [node["NodeID"]]
+    ]
+    return [node for node in nodes if not (ignore_head_node and node.is_head)]
+
+
+def _amounts(resources: Mapping[str, float]) -> Amounts:
+    return Amounts(*(resources.get(name, 0) for name in ("CPU", "GPU", "memory")))

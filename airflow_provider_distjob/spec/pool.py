@@ -1,0 +1,70 @@
+"""The arguments of an actor pool, checked after rendering. Each is described at ``RayActorPoolOperator``."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, PlainValidator
+
+from airflow_provider_distjob.runtime.jsonable import NotJsonError, to_jsonable
+from airflow_provider_distjob.spec import fields
+from airflow_provider_distjob.spec.base import Value
+from airflow_provider_distjob.spec.fields import Count, FilledText, Flag, PositiveCount, ReplicaCount, Seconds
+
+
+def _share(value: Any) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError):
+        number = math.nan
+    if number != 0 and not 0.0001 <= number < 2**31:
+        raise ValueError("must be 0, or a number of at least 0.0001, such as 0.5 or 2")
+    return number
+
+
+def _above_zero(value: Any) -> float:
+    if not (number := _share(value)):
+        raise ValueError("must be above 0")
+    return number
+
+
+def _gpus(value: Any) -> float:
+    if (number := _share(value)) > 1 and number % 1:
+        raise ValueError("must be a share of one GPU, or a whole number")
+    return number
+
+
+def _items(value: Any) -> list[Any] | str:
+    if isinstance(value, (str, os.PathLike)):
+        if (path := fields.filled_text(value)).lstrip().startswith("["):
+            raise ValueError("must be a list or a path. Pass the upstream task's output itself, not a template")
+        return path
+    try:
+        plain = to_jsonable(value, "items")
+    except NotJsonError as error:
+        raise ValueError(str(error).rstrip(".")) from None
+    if not isinstance(plain, list):
+        raise ValueError("must be a list, or the path of a JSON Lines file")
+    return plain
+
+
+class PoolOptions(Value):
+    items: Annotated[list[Any] | str, PlainValidator(_items)]
+    batch_size: PositiveCount | None = None
+    cpus: Annotated[float, BeforeValidator(_share)] | None = None
+    gpus: Annotated[float, BeforeValidator(_gpus)] | None = None
+    memory: Annotated[int, BeforeValidator(lambda value: int(fields.amount(fields.memory(value))))] | None = None
+    num_workers: ReplicaCount | None = None
+    num_workers_per_node: Annotated[float, BeforeValidator(_above_zero)] | None = None
+    min_workers: ReplicaCount | None = None
+    max_workers: ReplicaCount | None = None
+    reserved_cpus: Annotated[float, BeforeValidator(_share)] | None = None
+    reserved_gpus: Annotated[float, BeforeValidator(_share)] | None = None
+    ignore_head_node: Flag | None = None
+    resource_timeout: Seconds | None = None
+    max_item_retries: Count | None = None
+    item_timeout: Seconds | None = None
+    on_error: Annotated[str, BeforeValidator(fields.one_of("fail", "collect"))] | None = None
+    output_path: FilledText | None = None

@@ -1,0 +1,155 @@
+import asyncio
+import contextlib
+import json
+import os
+import time
+
+import psutil
+import pytest
+
+from airflow_provider_distjob import runtime
+from airflow_provider_distjob.backends.ray.api import Api
+from airflow_provider_distjob.exceptions import (
+    BackendError,
+    InvalidJobError,
+    JobCancelledError,
+    JobFailedError,
+    JobTimeoutError,
+)
+from airflow_provider_distjob.lifecycle.connections import open_backend
+from tests.support.ray_cluster import RayCluster, RaySite
+from tests.support.sites import assert_nothing_left, script, use, when_running
+from tests.support.waiting import eventually
+
+
+def test_nodes_get_the_gpus_that_ray_assigned_and_a_failed_job_is_red_on_ray_too(site, run, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_VAR_TOKEN", "planted-secret")
+    command = 'echo "gpus=$CUDA_VISIBLE_DEVICES"; sleep 3; [ $DISTJOB_ROLE = ps ]'
+    job = {"kind": "tensorflow", "ps_count": 1}
+    site.task(job=job, command=command, num_nodes=2, gpu_count=2, secret_envs={"TOKEN": "variable:token"})
+    outcome = run()
+    outcome.failure(JobFailedError)
+    assert [outcome.printed(label) for label in ("rank 0", "rank 1", "ps-0")] == [["gpus=0,1"], ["gpus=0,1"], ["gpus="]]
+    name = outcome.xcom("job_ref")["name"]
+    assert outcome.logged(f"Ray dashboard: .*/#/jobs/{name}")
+    assert outcome.logged("whoever can run a job on this cluster can read secret_envs")
+    eventually(lambda: site.record(name)["status"] == "FAILED", "Ray shows it as failed")
+    assert "planted-secret" not in json.dumps(site.record(name))
+
+
+def test_a_gang_that_does_not_fit_says_why_and_starts_no_part(site, run):
+    site.task(command="echo started", num_nodes=3, gpu_count=2, queue_timeout=20)
+    outcome = run()
+    assert "3 x worker of 1 CPUs, 2 GPUs (room for 2)" in outcome.failure(JobTimeoutError)
+    assert not outcome.printed("rank 0")
+
+
+def double(number):
+    return 2 * number, os.environ["COST"], runtime.checkpoint_dir().name
+
+
+def test_a_ray_driver_runs_once_and_its_workers_have_its_code_and_variables(site, run):
+    def drive():
+        import ray
+
+        ray.init()
+        return ray.get(ray.remote(double).remote(21)), len(ray.nodes()) >= 3, runtime.checkpoint_dir().name
+
+    site.task(framework="ray", python_callable=drive, envs={"COST": "$HOME ${X}"})
+    remote, is_the_cluster, folder = run().value()
+    assert (remote, is_the_cluster) == ([42, "$HOME ${X}", folder], True)
+    assert_nothing_left(site)
+
+
+def test_a_job_cancelled_while_pending_never_runs_its_work(site, tmp_path, monkeypatch):
+    # As if Ray had lost the stop, which it does while a job has no supervisor yet.
+    original = Api.json
+
+    async def without_stops(self, method, path, *args, **kwargs):
+        return None if path.endswith("/stop") else await original(self, method, path, *args, **kwargs)
+
+    monkeypatch.setattr(Api, "json", without_stops)
+    ref = site.hook.submit(site.described(command=["touch", str(tmp_path / "ran")]))
+    assert site.hook.cancel(ref, "not wanted").reason == "not wanted"
+    eventually(lambda: site.record(ref.name)["status"] == "FAILED", "its driver gives up")
+    assert (site.hook.status(ref).state, (tmp_path / "ran").exists()) == ("cancelled", False)
+
+
+def test_no_process_outlives_a_driver_that_is_killed(site, run):
+    def kill_driver(name):
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                is_driver = process.cmdline()[-1:] == ["airflow_provider_distjob.runtime.ray_gang"]
+                if is_driver and name in process.environ()["RAY_JOB_CONFIG_JSON_ENV_VAR"]:
+                    process.kill()
+
+    when_running(site, kill_driver)
+    site.task(command="(setsid sleep 600 &); sleep 600", num_nodes=2)
+    assert "its driver died" in run().failure(JobFailedError)
+    assert_nothing_left(site)
+
+
+def test_a_lost_node_is_a_preemption(site, run):
+    first = site.cluster.add_node(num_cpus=1, labels={"pool": "spot"})
+
+    def replace_node(_):
+        site.cluster.lose_node(first)
+        return site.cluster.add_node(num_cpus=1, labels={"pool": "spot"})
+
+    replaced = when_running(site, replace_node)
+    command = 'cd "$DISTJOB_CHECKPOINT_DIR"; [ -e tried ] || { touch tried; sleep 600; }'
+    site.task(job={"node_selectors": {"pool": "spot"}}, command=command, deferrable=True)
+    outcome = run()
+    site.cluster.lose_node(replaced.result())
+    outcome.value()
+    assert (outcome.tries["job", -1], outcome.xcom("job_summary")["preemptions"]) == (1, 1)
+    assert_nothing_left(site)
+
+
+def test_following_a_log_does_not_download_it_again(site, monkeypatch):
+    fetched, original = [], Api.file
+
+    async def counting(self, node_id, name):
+        content = await original(self, node_id, name)
+        fetched.append(len(content))
+        return content
+
+    monkeypatch.setattr(Api, "file", counting)
+    source = "import time\nprint(('x' * 99 + '\\n') * 50_000, end='')\nfor n in range(10): time.sleep(0.6); print(n)"
+    ref = site.hook.submit(site.described(command=script(source)))
+
+    async def read():
+        async with open_backend(site.conn_id) as backend:
+            return [line async for chunk in backend.logs(ref, "worker-0", None) for line in chunk.lines]
+
+    lines = asyncio.run(read())
+    assert sum(b"xxx" in line for line in lines) == 50_000
+    assert sum(fetched) < 1.5 * sum(map(len, lines))
+
+
+def test_what_ray_cannot_run_is_refused_and_a_wrong_token_is_named(site, run, monkeypatch):
+    with pytest.raises(InvalidJobError, match="cannot run here"):
+        site.hook.submit({"kind": "mpi", "command": "true"})
+    monkeypatch.setenv(f"AIRFLOW_CONN_{site.conn_id.upper()}", json.dumps({**site.connection, "password": "wrong"}))
+    with pytest.raises(BackendError, match="does not accept the token"):
+        site.hook.submit(site.described(command="true"))
+
+
+def test_a_job_lost_with_the_head_ends(run, tmp_path, monkeypatch):
+    clusters = [RayCluster()]
+    using = use(RaySite(clusters[0], tmp_path), monkeypatch)
+    site = next(using)
+
+    def replace_head(_):
+        clusters[0].close()
+        time.sleep(1)
+        clusters[0] = RayCluster(clusters[0].port, clusters[0].token)
+
+    replaced = when_running(site, replace_head)
+    site.task(command="sleep 600")
+    try:
+        assert "Ray's head was replaced" in run().failure(JobCancelledError)
+    finally:
+        replaced.result()
+        next(using, None)
+        clusters[0].close()

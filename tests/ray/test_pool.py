@@ -1,0 +1,170 @@
+import json
+import os
+import runpy
+import time
+from pathlib import Path
+
+from airflow.sdk import task
+
+from airflow_provider_distjob import runtime
+from airflow_provider_distjob.exceptions import InvalidJobError, JobFailedError
+from airflow_provider_distjob.operators import RayActorPoolOperator
+from tests.support.dag_runs import run_through_airflow
+from tests.support.sites import assert_nothing_left, in_background
+from tests.support.waiting import eventually
+
+
+def pool(site, task_id="job", **arguments):
+    here = {"conn_id": site.conn_id, "checkpoint_root": site.checkpoint_root, "num_workers": 2}
+    return RayActorPoolOperator(task_id=task_id, **{**here, **arguments})
+
+
+class Scaler:
+    def __init__(self, factor):
+        import ray
+
+        self.factor = factor
+        self.built = f"{os.getpid()} {time.time()} {ray.get_runtime_context().current_actor!r}"
+
+    def __call__(self, item):
+        time.sleep(0.002)
+        return item * self.factor, self.built
+
+
+def test_an_actor_is_built_once_and_results_come_in_order(site, run):
+    @task
+    def settings():
+        return {"factor": 2}
+
+    items = ["{{ not jinja }}", *range(3000)]
+    pool(site, actor=Scaler, actor_kwargs=settings(), items=items, min_workers=2, deferrable=True)
+    outcome = run()
+    assert [result for result, _ in outcome.value()] == [2 * item for item in items]
+    builds = {built for _, built in outcome.value()}
+    assert len(builds) == 2
+    assert all("Actor(Scaler," in built for built in builds)
+    assert outcome.logged(r"Scaler: 2 actor\(s\) of 1 CPUs, 0 GPUs each, limited by num_workers. Free on 3 node")
+    assert outcome.logged("done=3001 total=3001 failed=0 actors=2 per_second=.* seconds_left=0")
+    assert_nothing_left(site)
+
+
+def test_no_items_and_bad_arguments_start_nothing(site, run, local_site, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_CLUSTER", "generic://")
+    pool(site, actor=Scaler, items=[], conn_id="not even looked up")
+    pool(site, "bad", actor=Scaler, items=[1], gpus=1.5, on_error="skip")
+    outcome = run()
+    assert outcome.value() == []
+    assert "has 2 problems" in outcome.failure(InvalidJobError, "bad")
+
+
+def troublesome(items):
+    for item in items:
+        with (runtime.checkpoint_dir() / str(item)).open("a") as tries:
+            tries.write("x")
+        if item == "flaky" and (runtime.checkpoint_dir() / item).read_text() == "x":
+            raise OSError("only at first")
+        if item == "raises":
+            raise ValueError("bad item")
+        if item == "kills":
+            os._exit(1)
+        if item == "hangs":
+            time.sleep(600)
+    return items
+
+
+def test_items_that_raise_hang_or_kill_their_actor_are_collected(site, run):
+    items = [*range(20), "raises", 21, "kills", 23, 24, "flaky", "hangs", *range(27, 40)]
+    pool(site, actor=troublesome, items=items, batch_size=2, on_error="collect", max_item_retries=1, item_timeout=2)
+    outcome = run()
+    errors = {20: "ValueError: bad item", 22: "its actor died", 26: "it passed the item_timeout of 2 s"}
+    assert outcome.value() == [
+        {"error": errors[index], "index": index} if index in errors else item for index, item in enumerate(items)
+    ]
+    assert outcome.xcom("job_summary")["metrics"]["failed"] == 3
+
+
+class Unbuildable:
+    def __init__(self):
+        raise FileNotFoundError("model.pt")
+
+    def __call__(self, item):
+        return item
+
+
+def test_a_constructor_that_fails_is_reported_once(site, run):
+    pool(site, actor=Unbuildable, items=[1, 2])
+    outcome = run()
+    message = outcome.failure(JobFailedError)
+    assert message.splitlines()[1].endswith("The actor Unbuildable cannot be built: FileNotFoundError: model.pt")
+    assert f'File "{__file__}"' in message
+
+
+def test_an_actor_that_can_never_be_placed_ends_the_wait(site, run):
+    pool(site, actor=Scaler, actor_kwargs={"factor": 1}, items=[1], gpus=3, resource_timeout=3)
+    message = run().failure(JobFailedError)
+    assert "NoResourcesAvailableError: 0 of the 1 actor(s)" in message
+    assert "limited by what fits on each node" in message
+
+
+def fails_in_the_first_job(item):
+    first = runtime.checkpoint_dir() / "first job"
+    if not first.exists():
+        first.write_text(os.environ["DISTJOB_JOB_ID"])
+    is_first = first.read_text() in ("", os.environ["DISTJOB_JOB_ID"])
+    if is_first and item["n"] == 30_000:
+        raise KeyError("not yet")
+    return item["n"], is_first
+
+
+def test_a_retry_skips_what_is_written(site, run, tmp_path):
+    lines = "".join(json.dumps({"n": number}) + "\r\n" for number in range(40_000))
+    (tmp_path / "in.jsonl").write_text(f"{lines}\n", encoding="utf-8-sig")
+    (tmp_path / "out.jsonl").write_text("from another run\n")
+    pool(site, actor=fails_in_the_first_job, items=tmp_path / "in.jsonl", output_path=tmp_path / "out.jsonl", retries=1)
+    outcome = run()
+    assert "Item 30000 ({'n': 30000}) failed 3 time(s): KeyError: 'not yet'" in str(outcome.errors[0])
+    assert outcome.value() == {"output_path": str(tmp_path / "out.jsonl"), "count": 40_000}
+    results = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert [number for number, _ in results] == list(range(40_000))
+    assert 10_000 < sum(is_first for _, is_first in results) <= 30_000
+
+
+def where(item, signs):
+    import ray
+
+    node = ray.get_runtime_context().get_node_id()
+    Path(signs, node).touch()
+    while not Path(signs, "go").exists():
+        time.sleep(0.1)
+    return node
+
+
+def test_it_waits_for_a_node_grows_into_another_and_survives_losing_one(site, run, tmp_path):
+    def change_the_cluster():
+        def has_demand():
+            actors = site.cluster.call("GET", "/api/v0/actors?limit=10000")["data"]["result"]["result"]
+            return any(actor["class_name"] == "where" and actor["state"] == "PENDING_CREATION" for actor in actors)
+
+        eventually(has_demand, "an actor waits for a place")
+        nodes = []
+        for _ in range(2):
+            nodes.append(site.cluster.add_node(num_cpus=5))
+            eventually((tmp_path / nodes[-1]).exists, "an actor works there")
+        site.cluster.lose_node(nodes[0])
+        (tmp_path / "go").touch()
+        return nodes[1]
+
+    changed = in_background(change_the_cluster)
+    arguments = {"actor_kwargs": {"signs": tmp_path}, "items": list(range(6)), "max_item_retries": 0}
+    pool(site, actor=where, cpus=5, num_workers=None, ignore_head_node=True, run_timeout=200, **arguments)
+    outcome = run()
+    site.cluster.lose_node(changed.result())
+    assert outcome.value() == [changed.result()] * 6
+    assert outcome.logged("its node was lost")
+
+
+def test_the_example_trains_and_then_scores_on_a_private_ray(database):
+    example = Path(__file__).parents[2] / "dags_examples/train_and_score.py"
+    dag = runpy.run_path(str(example))["train_and_score"]()
+    dag.relative_fileloc = example.name
+    assert run_through_airflow(dag).value("accuracy") > 0.9

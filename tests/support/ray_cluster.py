@@ -1,0 +1,146 @@
+"""A real Ray of several nodes with logical GPUs, on loopback. Run as a program, this holds one and takes orders."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.live_airflow import free_port
+from tests.support.sites import LocalSite, use
+from tests.support.waiting import eventually
+
+WORKER = {"num_cpus": 4, "num_gpus": 2}
+
+
+class RayCluster:
+    def __init__(self, port=None, token=None):
+        from airflow_provider_distjob.runtime.private_ray import sealed_environment
+
+        self.folder = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
+        self.port = port or free_port()
+        env = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")}
+        env.update(sealed_environment(self.folder), **({"RAY_AUTH_TOKEN": token} if token else {}))
+        env.update(AUTOSCALER_METRIC_PORT=str(free_port()), DASHBOARD_METRIC_PORT=str(free_port()))
+        env.update(
+            PATH=f"{Path(sys.executable).parent}:{env['PATH']}",
+            # Idle workers cost more than they save here, and a lost node should be noticed soon.
+            RAY_enable_worker_prestart="0",
+            RAY_health_check_initial_delay_ms="0",
+            RAY_health_check_period_ms="1000",
+            RAY_health_check_failure_threshold="4",
+            RAY_memory_monitor_refresh_ms="0",
+        )
+        self.token, self.address = env["RAY_AUTH_TOKEN"], f"http://127.0.0.1:{self.port}"
+        command = [sys.executable, "-m", __name__, str(self.port), str(free_port())]
+        self._holder = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self._answer()
+
+    def add_node(self, **resources):
+        return self._order("add", resources)
+
+    def lose_node(self, node_id):
+        self._order("lose", node_id)
+
+    def call(self, method, path, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(
+            self.address + path, data, {"Authorization": f"Bearer {self.token}"}, method=method
+        )
+        return json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60))
+
+    def close(self):
+        family = psutil.Process(self._holder.pid).children(recursive=True)
+        for process in [self._holder, *family]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._holder.communicate()
+        psutil.wait_procs(family, timeout=10)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _order(self, *words):
+        print(json.dumps(words), file=self._holder.stdin, flush=True)
+        return self._answer()
+
+    def _answer(self):
+        return next(line.split()[1] for line in self._holder.stdout if line.startswith("answer "))
+
+
+class RaySite(LocalSite):
+    def __init__(self, cluster, root):
+        super().__init__(root)
+        self.cluster = cluster
+        self.conn_id = f"ray_{os.urandom(4).hex()}"
+        self.connection = {"conn_type": "distjob_ray", "host": cluster.address, "password": cluster.token}
+        self.checkpoint_root = str(root)
+        self._earlier = {job["submission_id"] for job in cluster.call("GET", "/api/jobs/")}
+
+    def processes(self):
+        found = {}
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                env = process.environ()
+                is_here = env.get("RAY_TMPDIR") == str(self.cluster.folder) and "DISTJOB_OWNER" in env
+                if is_here and env["DISTJOB_JOB_ID"] not in self._earlier:
+                    found[process] = env["DISTJOB_JOB_ID"]
+        return found
+
+    def record(self, name):
+        return self.cluster.call("GET", f"/api/jobs/{name}")
+
+    def stop_from_outside(self, name):
+        self.cluster.call("POST", f"/api/jobs/{name}/stop")
+
+    def delete_from_outside(self, name):
+        self.stop_from_outside(name)
+        eventually(lambda: self.record(name)["status"] == "STOPPED", "it stops")
+        self.cluster.call("DELETE", f"/api/jobs/{name}")
+
+    def clear_away(self):
+        with contextlib.suppress(urllib.error.URLError):
+            for job in self.cluster.call("GET", "/api/jobs/"):
+                if job["submission_id"] and job["status"] in ("PENDING", "RUNNING"):
+                    self.stop_from_outside(job["submission_id"])
+        super().clear_away()
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    with contextlib.closing(RayCluster()) as cluster:
+        for _ in range(2):
+            cluster.add_node(**WORKER)
+        yield cluster
+
+
+@pytest.fixture
+def ray_site(ray_cluster, tmp_path_factory, monkeypatch):
+    yield from use(RaySite(ray_cluster, tmp_path_factory.mktemp("checkpoints")), monkeypatch)
+
+
+def hold(dashboard_port, agent_port):
+    from ray.cluster_utils import Cluster
+
+    small = {"object_store_memory": 200 * 2**20}
+    head = {"num_cpus": 1, "include_dashboard": True, "dashboard_port": dashboard_port, "dashboard_host": "127.0.0.1"}
+    cluster = Cluster(initialize_head=True, head_node_args={**head, **small, "dashboard_agent_listen_port": agent_port})
+    nodes = {}
+    print("answer ready", flush=True)
+    for verb, what in map(json.loads, sys.stdin):
+        if verb == "add":
+            node = cluster.add_node(**what, **small, dashboard_agent_listen_port=0)
+            what, nodes[node.node_id] = node.node_id, node
+        else:
+            cluster.remove_node(nodes.pop(what), allow_graceful=False)
+        print("answer", what, flush=True)
+
+
+if __name__ == "__main__":
+    hold(*map(int, sys.argv[1:]))
