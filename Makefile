@@ -3,9 +3,11 @@ VENV := .venv
 TORCH := torch==2.13.0
 UV := uv==0.13.15
 READY := $(VENV)/.ready
+# Every Airflow command that a test starts would otherwise compile this package again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test test-quick test-frameworks lint bench lock
+.PHONY: setup demo test test-all test-quick test-frameworks lint bench lock
 
 setup: $(READY)
 
@@ -22,11 +24,15 @@ demo: setup
 	dags_examples/demo.sh
 
 test: setup
-	$(VENV)/bin/pytest --numprocesses 4 --dist loadgroup --ignore tests/frameworks
+	$(VENV)/bin/pytest --numprocesses 5 --dist loadgroup --ignore tests/frameworks
 
 test-frameworks: setup
 	tests/support/framework-envs $(CURDIR)/.frameworks $(CURDIR)/$(VENV)/bin/python
 	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup tests/frameworks
+
+# Every test on every backend, waiting and deferred. It takes about an hour on 2 cores.
+test-all:
+	PYTEST_ADDOPTS=--all-combinations $(MAKE) test test-frameworks
 
 test-quick: setup
 	$(VENV)/bin/pytest tests/unit

@@ -26,13 +26,36 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all-combinations", action="store_true", help="run every test on every backend, in both modes")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Most tests wait more than they compute, so four lanes run side by side, each with its own Airflow."""
+def pytest_collection_modifyitems(config, items):
+    left_out = [] if config.getoption("--all-combinations") else [item for item in items if _is_a_repeat(item)]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
     for item in items:
-        folder, on_cluster = item.path.parent.name, "kubernetes" in item.name
-        lane = folder if folder in ("kubernetes", "live") else "cluster" if on_cluster else "local"
-        item.add_marker(pytest.mark.xdist_group(lane))
+        item.add_marker(pytest.mark.xdist_group(_lane(item)))
+
+
+def _is_a_repeat(item):
+    """Whether another combination of the same test stands for this one, where time is short."""
+    folder, given = item.path.parent.name, getattr(getattr(item, "callspec", None), "params", {})
+    is_shared, on_a_cluster = folder in ("conformance", "live"), given.get("site", "local") != "local"
+    if given.get("deferrable") is False and (on_a_cluster or not is_shared):
+        return True
+    if once_on := item.get_closest_marker("once_on"):
+        return given["site"] not in once_on.args
+    return is_shared and on_a_cluster and not item.get_closest_marker("everywhere")
+
+
+def _lane(item):
+    """Most tests wait more than they compute, so lanes run side by side, each with its own Airflow and clusters."""
+    folder = item.path.parent.name
+    if folder in ("live", "ray") or (folder == "kubernetes" and "controllers" not in item.path.name):
+        return folder
+    return "cluster" if "kubernetes" in item.nodeid else "ray" if "[ray" in item.name else "local"
 
 
 def pytest_unconfigure():

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 import traceback
 from collections.abc import Iterable
 
 _MAX_SUMMARY = 1000
 _MAX_DETAIL = 6000
-_OUR_FOLDER = os.path.dirname(__file__)
+_NOT_THE_USERS = re.compile(f"^{re.escape(os.path.dirname(__file__))}|runpy|/ray/util/tracing/")
 
 
 def describe_exception(error: BaseException) -> dict[str, str]:
@@ -23,7 +24,7 @@ def describe_stack(frames: Iterable[traceback.FrameSummary]) -> str:
 
 
 def users_frames(frames: Iterable[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
-    return [frame for frame in frames if not frame.filename.startswith(_OUR_FOLDER) and "runpy" not in frame.filename]
+    return [frame for frame in frames if not _NOT_THE_USERS.search(frame.filename)]
 
 
 def _shorten(text: str, limit: int) -> str:

@@ -70,7 +70,6 @@ class DistJobNode:
             **({"GLOO_SOCKET_IFNAME": "lo"} if ray.util.get_node_ip_address() == LOOPBACK else {}),
             **env,
             "PYTHONPATH": os.pathsep.join(filter(None, [str(LIBRARY), env.get("PYTHONPATH"), os.getenv("PYTHONPATH")])),
-            environment.OWNER: self._mark,
             environment.READY_DIR: str(self._folder / "ready"),
             environment.SCRATCH: str(self._folder),
         }

@@ -104,12 +104,14 @@ def test_under_torchrun_the_rank_that_raised_is_named(site, run, tmp_path):
     assert_nothing_left(site)
 
 
+@pytest.mark.everywhere
 def test_a_failed_worker_ends_a_sleeping_master(site, run, deferrable):
     site.task(command='[ "$RANK" = 0 ] && sleep 3600; sleep 1; exit 1', num_nodes=2, deferrable=deferrable)
     assert "1 other rank stopped after it" in run().failure(JobFailedError)
     assert_nothing_left(site)
 
 
+@pytest.mark.everywhere
 def test_a_job_fails_if_a_worker_fails_after_the_master_has_succeeded(site, run):
     site.task(command='[ "$RANK" = 0 ] && exit 0; sleep 6; exit 5', num_nodes=2)
     assert re.search(r"rank 1 .* exit code 5, [\d.]+ s in\.$", run().failure(JobFailedError))
@@ -131,6 +133,7 @@ def test_a_result_that_is_not_json_is_named(site, run):
     assert "result['parts'][1] is of type lock, which is not JSON" in run().failure(JobFailedError)
 
 
+@pytest.mark.everywhere
 def test_a_job_stopped_from_outside_is_red_even_if_its_ranks_exit_0(site, run, deferrable):
     source = "import signal, sys, time; signal.signal(signal.SIGTERM, lambda *_: sys.exit(0)); time.sleep(600)"
     site.task(command=script(source), num_nodes=2, deferrable=deferrable)
@@ -139,6 +142,7 @@ def test_a_job_stopped_from_outside_is_red_even_if_its_ranks_exit_0(site, run, d
     assert_nothing_left(site)
 
 
+@pytest.mark.everywhere
 def test_a_job_deleted_from_outside_is_red(site, run):
     site.task(command="sleep 600", deferrable=True)
     when_running(site, site.delete_from_outside)

@@ -3,6 +3,7 @@ import threading
 import time
 from datetime import timedelta
 
+import pytest
 from airflow.sdk import task
 
 from airflow_provider_distjob import runtime
@@ -21,6 +22,7 @@ CHECKPOINTS_ON_SIGTERM = """
 """
 
 
+@pytest.mark.everywhere
 def test_run_timeout_sends_sigterm_then_waits_then_kills(site, run, deferrable):
     site.task(
         command=script(CHECKPOINTS_ON_SIGTERM), num_nodes=2, run_timeout=10, grace_period=4, deferrable=deferrable
@@ -81,6 +83,7 @@ def test_one_rank_that_reports_is_enough_progress(site, run):
     assert run().value() is None
 
 
+@pytest.mark.everywhere
 def test_the_backend_enforces_a_deadline_with_nobody_waiting(site, run):
     job = site.task(command="sleep 600", job={"active_deadline_seconds": 4}, wait_for_completion=False)
     job >> DistributedJobSensor(task_id="sense", job=job.output)

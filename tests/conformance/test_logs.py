@@ -1,7 +1,10 @@
+import pytest
+
 from airflow_provider_distjob.exceptions import JobFailedError
 from tests.support.sites import script
 
 
+@pytest.mark.everywhere
 def test_a_burst_from_every_rank_arrives_once_and_in_order(site, run, deferrable):
     source = "import os\nfor number in range(1000): print(os.environ['RANK'], number)"
     site.task(command=script(source), num_nodes=2, processes_per_node=2, deferrable=deferrable)
@@ -10,6 +13,7 @@ def test_a_burst_from_every_rank_arrives_once_and_in_order(site, run, deferrable
         assert outcome.printed(f"rank {rank}") == [f"{rank} {number}" for number in range(1000)]
 
 
+@pytest.mark.everywhere
 def test_what_is_printed_just_before_the_end_is_not_lost(site, run):
     site.task(command="seq 1 20000; echo FATAL; exit 1")
     outcome = run()
@@ -17,6 +21,7 @@ def test_what_is_printed_just_before_the_end_is_not_lost(site, run):
     assert len(outcome.printed("rank 0")) == 20001
 
 
+@pytest.mark.everywhere
 def test_any_bytes_are_shown(site, run):
     source = r"""
         import os

@@ -29,7 +29,7 @@ COUNTS_ITS_RUNS = """
     [
         pytest.param("_save", 1, False, id="before the name is saved"),
         pytest.param("_save", 1, True, id="after the name is saved"),
-        pytest.param("_save", 2, False, id="after the create"),
+        pytest.param("_save", 2, False, id="after the create", marks=pytest.mark.everywhere),
         pytest.param("_submit", 1, True, id="before waiting"),
         pytest.param("_conclude", 1, True, id="after the clean-up"),
     ],
@@ -42,6 +42,7 @@ def test_the_job_runs_once_wherever_the_first_try_crashes(site, run, monkeypatch
     assert outcome.value() == "x"
 
 
+@pytest.mark.everywhere
 def test_a_crash_in_the_last_try_stops_the_job(site, run, monkeypatch):
     crash_once(monkeypatch, task_job.TaskJob, "_submit", after=True)
     site.task(command="sleep 600")
@@ -52,6 +53,7 @@ def test_a_crash_in_the_last_try_stops_the_job(site, run, monkeypatch):
     assert_nothing_left(site)
 
 
+@pytest.mark.everywhere
 def test_a_log_resumes_from_any_cursor(site):
     ref = site.hook.submit(site.described(command=script("for n in range(1000): print('number', n)")))
     site.hook.wait(ref)
@@ -67,6 +69,7 @@ def test_a_log_resumes_from_any_cursor(site):
         assert [line for c in rest for line in c.lines] == [line for c in chunks[index + 1 :] for line in c.lines]
 
 
+@pytest.mark.everywhere
 def test_the_hook_finds_by_name_and_cancels_twice(site):
     ref = site.hook.submit(site.described(name="My Model", command="sleep 600"))
     eventually(lambda: site.hook.status(ref.to_dict()).state is JobState.RUNNING, "it runs")

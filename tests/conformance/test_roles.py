@@ -13,6 +13,7 @@ from tests.support.sites import assert_nothing_left
 from tests.support.waiting import eventually
 
 
+@pytest.mark.everywhere
 def test_roles_start_in_their_sequence_and_know_the_cluster(site, run):
     job = TFJobBuilder(site.job).enable_chief().enable_evaluator().ps_count(1).role_sequence(["e", "PS", "worker"])
     command = 'date +%s.%N; echo "$RANK $WORLD_SIZE"; echo "$TF_CONFIG"; [ $RANK = 0 ] || sleep 600'
@@ -30,6 +31,7 @@ def test_roles_start_in_their_sequence_and_know_the_cluster(site, run):
     assert_nothing_left(site)
 
 
+@pytest.mark.once_on("kubernetes")
 def test_a_server_that_fails_ends_the_job(site, run):
     command = '[ $DISTJOB_ROLE = ps ] && { echo "OSError: no disk"; exit 1; }; sleep 600'
     site.task(job={"kind": "tensorflow", "ps_count": 1}, command=command, deferrable=True)
@@ -39,17 +41,13 @@ def test_a_server_that_fails_ends_the_job(site, run):
     assert_nothing_left(site)
 
 
+@pytest.mark.everywhere
 def test_servers_stop_with_nobody_watching(site):
     # On a cluster the server has no Python that starts, and so is under the shell alone.
-    roles = {
-        "worker": {"command": "sleep 8" if "image" in site.job else "true"},
-        "server": {"envs": {"PYTHONHOME": "/nowhere"}},
-    }
-    roles["server"].update(
-        {"image": site.job["image"].replace("host", "other"), "envs": {"PYTHONHOME": "/nowhere"}}
-        if "image" in site.job
-        else {}
-    )
+    roles = {"worker": {"command": "true"}}
+    if image := site.job.get("image"):
+        server = {"image": image.replace("host", "other"), "envs": {"PYTHONHOME": "/nowhere"}}
+        roles = {"worker": {"command": "sleep 8"}, "server": server}
     ref = site.hook.submit(
         site.described(kind="mxnet", command="exec sleep 600", roles=roles, envs={"DISTJOB_SERVER_LINGER": 10})
     )
@@ -99,6 +97,7 @@ def repository(site, tmp_path):
 
 
 @pytest.mark.parametrize("site", ["local", "kubernetes"], indirect=True)
+@pytest.mark.everywhere
 def test_git_sync_fetches_the_ref_that_was_asked_for(site, run, repository):
     job = {**repository, "sync_mode": "git", "envs": {"GIT_SYNC_BRANCH": "old"}}
     site.task(job=job, command="cat code/my/note", num_nodes=2)

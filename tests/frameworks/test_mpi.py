@@ -54,6 +54,7 @@ def test_a_rank_that_raises_under_the_users_own_mpirun_is_named(site, run, pytho
     assert_nothing_left(site)
 
 
+@pytest.mark.once_on("kubernetes")
 def test_one_worker_is_a_valid_size_and_arguments_stay_text(site, run, python_of):
     words = [":", "it's", "$HOME $(x)", "", "two\nlines\n", "-np"]
     source = "import sys; from airflow_provider_distjob import runtime; runtime.set_result(sys.argv[1:])"
@@ -89,6 +90,7 @@ def average_with_horovod():
     return [hvd.allreduce(torch.tensor(10.0 ** hvd.rank()), op=hvd.Sum).item(), runtime.world_size()]
 
 
+@pytest.mark.once_on("kubernetes")
 def test_horovod_as_a_function_on_mpich(site, run, python_of):
     site.task(framework="horovod", python_callable=average_with_horovod, num_nodes=2, python=python_of("horovod"))
     assert run().value() == [11.0, 2]
@@ -120,6 +122,7 @@ exec mpirun -hosts "$hosts" -np "$WORLD_SIZE" "$@"
 """
 
 
+@pytest.mark.once_on("kubernetes")
 def test_an_elastic_job_finds_its_workers_through_the_discovery_script(site, run, python_of, tmp_path):
     (tmp_path / "app/bin").mkdir(parents=True)
     (tmp_path / "app/bin/horovodrun").write_text(FOLLOWS_THE_SCRIPT)

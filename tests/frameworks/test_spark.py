@@ -1,5 +1,7 @@
 import subprocess
 
+import pytest
+
 from airflow_provider_distjob.builders import SparkJobBuilder
 from tests.support.sites import FRAMEWORKS, assert_nothing_left
 
@@ -21,6 +23,7 @@ public class Count {
 """
 
 
+@pytest.mark.once_on("local")
 def test_a_jar_runs_on_real_executors(site, run, python_of, tmp_path):
     (tmp_path / "Count.java").write_text(SOURCE)
     (tmp_path / "app").mkdir()

@@ -57,13 +57,13 @@ class PoolActor:
             batch = items[len(results) : len(results) + size]
             try:
                 results += self._apply(batch)
+                failure = None
             except Exception as error:
-                # A bad batch is gone through item by item, to find the one at fault.
-                known = error if len(batch) == 1 else None
-                for item in batch:
-                    self._try_alone(item, known, tries_used, results, errors)
-                    if errors and self._stops_at_error:
-                        break
+                failure = error
+            # A bad batch is gone through item by item, to find the one at fault.
+            for item in batch if failure is not None else ():
+                if not (errors and self._stops_at_error):
+                    self._try_alone(item, failure if len(batch) == 1 else None, tries_used, results, errors)
             if time.perf_counter() - began > budget:
                 break
         return Done(results, errors, time.perf_counter() - began)

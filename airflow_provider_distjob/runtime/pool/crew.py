@@ -46,7 +46,7 @@ class Crew:
         self._least = settings.min_workers
         self._short_since: float | None = time.monotonic()
         self._deaths_while_building = 0
-        self._explained: int | None = None
+        self._has_explained = False
 
     @property
     def ready(self) -> list[Worker]:
@@ -69,8 +69,8 @@ class Crew:
             count = max(count, min(sizing.wanted, settings.most_workers or self._least))
         elif not slots(nodes, need)[0] and not placed:
             count = max(count, self._least)
-        if count > len(self.workers) or self._explained is None:
-            self._explained, waiting = count, max(0, count - placed - sizing.actors)
+        if count > len(self.workers) or not self._has_explained:
+            self._has_explained, waiting = True, max(0, count - placed - sizing.actors)
             growth = f"The pool has {placed}, and looks for more. " if placed else ""
             print(f"{growth}{sizing.explanation}" + (f" {waiting} more wait for capacity." if waiting else ""))
         excluded = next((node.name for node in everyone if node not in nodes), None)
