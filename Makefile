@@ -28,7 +28,7 @@ test: setup
 
 test-frameworks: setup
 	tests/support/framework-envs $(CURDIR)/.frameworks $(CURDIR)/$(VENV)/bin/python
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup tests/frameworks
+	$(VENV)/bin/pytest --numprocesses 3 --dist loadgroup tests/frameworks
 
 # Every test on every backend, waiting and deferred. It takes about an hour on 2 cores.
 test-all:

@@ -28,7 +28,7 @@ WHERE = {
 
 def example(dag_id):
     params = {
-        "conn_id": Param(None, type=["null", "string"], description="A Kubernetes connection; else this machine"),
+        "conn_id": Param(None, type=["null", "string"], description="A cluster's connection; else this machine"),
         "image": Param(None, type=["null", "string"], description="An image that has the framework"),
         "python": Param("python3", type="string", description="An interpreter that has the framework"),
     }

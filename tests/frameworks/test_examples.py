@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.dag_runs import run_through_airflow
-from tests.support.sites import assert_nothing_left, cannot_run
+from tests.support.sites import SITES, assert_nothing_left, cannot_run
 
 EXAMPLES = Path(__file__).parents[2] / "dags_examples/frameworks.py"
 LINE = pytest.approx([3, 1], abs=0.01)
@@ -19,6 +19,7 @@ CASES = {
     "spark_job": ("spark", {"total": 500_500, "executors": ["0", "1"]}),
     "volcano_job": (None, 500_500),
 }
+ON_RAY = ("tensorflow_job", "mxnet_job", "volcano_job")
 
 
 @pytest.fixture
@@ -34,7 +35,11 @@ def run_example(site, database):
     return run
 
 
-@pytest.mark.parametrize("dag_id", CASES)
+@pytest.mark.parametrize(
+    ("site", "dag_id"),
+    [(site, dag_id) for site in SITES for dag_id in CASES if site != "ray" or dag_id in ON_RAY],
+    indirect=["site"],
+)
 def test_an_example_gets_the_answer_that_takes_all_ranks(run_example, python_of, dag_id):
     environment, answer = CASES[dag_id]
     if dag_id == "deepspeed_job" and not shutil.which("pdsh"):

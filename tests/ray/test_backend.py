@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from airflow_provider_distjob import runtime
+from airflow_provider_distjob import runtime, sizing
 from airflow_provider_distjob.backends.ray.api import Api
 from airflow_provider_distjob.exceptions import (
     BackendError,
@@ -53,11 +53,15 @@ def test_a_ray_driver_runs_once_and_its_workers_have_its_code_and_variables(site
         import ray
 
         ray.init()
-        return ray.get(ray.remote(double).remote(21)), len(ray.nodes()) >= 3, runtime.checkpoint_dir().name
+        fits = sizing.calculate_optimal_actors_for_stage(sizing.Stage("a", cpus=1, gpus=0.6), 100, 0, 0, True)
+        try:
+            sizing.calculate_optimal_actors_for_stage_with_wait(sizing.Stage("b", gpus=3), 1, (0, 0), timeout=1)
+        except TimeoutError:
+            return ray.get(ray.remote(double).remote(21)), fits, runtime.checkpoint_dir().name
 
     site.task(framework="ray", python_callable=drive, envs={"COST": "$HOME ${X}"})
-    remote, is_the_cluster, folder = run().value()
-    assert (remote, is_the_cluster) == ([42, "$HOME ${X}", folder], True)
+    remote, fits, folder = run().value()
+    assert (remote, fits) == ([42, "$HOME ${X}", folder], 4)
     assert_nothing_left(site)
 
 

@@ -4,6 +4,7 @@ import runpy
 import time
 from pathlib import Path
 
+import psutil
 from airflow.sdk import task
 
 from airflow_provider_distjob import runtime
@@ -36,7 +37,7 @@ def test_an_actor_is_built_once_and_results_come_in_order(site, run):
     def settings():
         return {"factor": 2}
 
-    items = ["{{ not jinja }}", *range(3000)]
+    items = ["{{ not jinja }}", "x" * 5_000_000, *range(3000)]
     pool(site, actor=Scaler, actor_kwargs=settings(), items=items, min_workers=2, deferrable=True)
     outcome = run()
     assert [result for result, _ in outcome.value()] == [2 * item for item in items]
@@ -44,7 +45,7 @@ def test_an_actor_is_built_once_and_results_come_in_order(site, run):
     assert len(builds) == 2
     assert all("Actor(Scaler," in built for built in builds)
     assert outcome.logged(r"Scaler: 2 actor\(s\) of 1 CPUs, 0 GPUs each, limited by num_workers. Free on 3 node")
-    assert outcome.logged("done=3001 total=3001 failed=0 actors=2 per_second=.* seconds_left=0")
+    assert outcome.logged("done=3002 total=3002 failed=0 actors=2 per_second=.* seconds_left=0")
     assert_nothing_left(site)
 
 
@@ -133,7 +134,7 @@ def where(item, signs):
     import ray
 
     node = ray.get_runtime_context().get_node_id()
-    Path(signs, node).touch()
+    Path(signs, node).write_text(str(os.getpid()))
     while not Path(signs, "go").exists():
         time.sleep(0.1)
     return node
@@ -150,7 +151,9 @@ def test_it_waits_for_a_node_grows_into_another_and_survives_losing_one(site, ru
         for _ in range(2):
             nodes.append(site.cluster.add_node(num_cpus=5))
             eventually((tmp_path / nodes[-1]).exists, "an actor works there")
+        actor = psutil.Process(int((tmp_path / nodes[0]).read_text()))
         site.cluster.lose_node(nodes[0])
+        eventually(lambda: not psutil.wait_procs([actor], timeout=0)[1], "its actor ends")
         (tmp_path / "go").touch()
         return nodes[1]
 
