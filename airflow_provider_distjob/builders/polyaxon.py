@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from airflow_provider_distjob.builders.polyaxon_replica import Reader, role_of
+from airflow_provider_distjob.builders.roles import NO_ARGUMENT
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.fields import nearest, squeezed
 
@@ -56,6 +56,9 @@ def as_job(data: Mapping[str, Any], subject: str) -> dict[str, Any]:
 
     for name, param in params.items():
         value = reader.keys(param, f"params.{name}", ("value",)).get("value") if isinstance(param, Mapping) else param
+        if name not in inputs and not re.search(rf"\{{\{{[^}}]*\b{re.escape(str(name))}\b", repr(data)):
+            hint = nearest(str(name), inputs) if inputs else "remove it."
+            reader.problems.append(f"params.{name} is no input, and nothing refers to it; {hint}")
         inputs.setdefault(name, {})["value"] = value
     envs = {given["toenv"]: _lookup(name, given) for name, given in inputs.items() if given.get("toenv")}
     job.update(_run(_with_inputs(data, inputs, reader), reader), **_set({"envs": envs or None}))
@@ -66,7 +69,7 @@ def as_job(data: Mapping[str, Any], subject: str) -> dict[str, Any]:
 def _run(data: Mapping[str, Any], reader: Reader) -> dict[str, Any]:
     kind = next((squeezed(value) for key, value in data.items() if squeezed(key) == "kind"), "")
     if kind not in _KINDS:
-        reader.problems.append(f"run.kind is {kind!r}, which is not a Polyaxon run that loads; {nearest(kind, _KINDS)}")
+        reader.problems.append(f"run.kind is {kind!r}, which is not a Polyaxon run that loads: {', '.join(_KINDS)}.")
         return {}
     framework, role_keys, particular = _KINDS[kind]
     run = reader.keys(data, "run", ("kind", "name", "cleanPodPolicy", "schedulingPolicy", *role_keys, *particular))
@@ -112,9 +115,11 @@ def _with_inputs(value: Any, inputs: Mapping[str, Mapping[str, Any]], reader: Re
         given, lookup = inputs[name], _lookup(name, inputs[name])
         if form != "as_arg":
             return lookup
-        if str(given.get("isflag")).lower() == "true":
-            return f"{{{{ {json.dumps(f'--{name}')} if ({lookup[3:-3]})|string|lower == 'true' else '' }}}}"
-        return _REFERENCE.sub(lambda _: lookup, str(given.get("argformat") or f"--{name}={{{{ value }}}}"))
+        is_flag, shown = _is_true(given.get("isflag")), f"({lookup[3:-3]})|string|lower"
+        form = f"--{name}" if is_flag else str(given.get("argformat") or f"--{name}={{{{ value }}}}")
+        is_set = f"{shown} == 'true'" if is_flag else f"{shown} not in ('', 'none')"
+        nothing = NO_ARGUMENT if found[0] == found.string else ""
+        return f"{{% if {is_set} %}}{_REFERENCE.sub(lambda _: lookup, form)}{{% else %}}{nothing}{{% endif %}}"
 
     if isinstance(value, Mapping):
         return {key: _with_inputs(item, inputs, reader) for key, item in value.items()}
@@ -124,9 +129,13 @@ def _with_inputs(value: Any, inputs: Mapping[str, Mapping[str, Any]], reader: Re
 
 
 def _lookup(name: str, given: Mapping[str, Any]) -> str:
-    if given.get("value") is None:
+    if given.get("value") is None and not _is_true(given.get("isoptional")):
         return f"{{{{ params[{name!r}] }}}}"
-    return f"{{{{ params.get({name!r}, {given['value']!r}) }}}}"
+    return f"{{{{ params.get({name!r}, {given.get('value', '')!r}) }}}}"
+
+
+def _is_true(value: Any) -> bool:
+    return str(value).lower() == "true"
 
 
 def _set(options: Mapping[str, Any]) -> dict[str, Any]:

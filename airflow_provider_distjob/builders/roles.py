@@ -26,6 +26,8 @@ from airflow_provider_distjob.spec.job import Role
 from airflow_provider_distjob.spec.options import AUTO, TrainingOptions
 
 MX_ROLES = {"MXTrain": ("worker", "scheduler", "server"), "MXTune": ("tuner", "tunertracker", "tunerserver")}
+NO_ARGUMENT = "<no argument>"
+"""What a template in a role's command gives to leave its argument out."""
 SSH_PORT = 2222
 _ARENAS_MAX_WORKERS = 1000
 _SPARK_DAEMON_MEBIBYTES = 384
@@ -204,6 +206,9 @@ def _role(options: TrainingOptions, has_function: bool, name: str, /, **particul
         **{key: value for key, value in particular.items() if value is not None},
     }
     own: dict[str, Any] = dict(options.roles.get(name, {}))
+    for key in ("command", "args"):
+        if isinstance(own.get(key), list):
+            own[key] = [word for word in own[key] if word != NO_ARGUMENT]
     if name in options.roles:
         values["replicas"] = values["replicas"] or 1
     # Commands written for Arena count their ranks from these two.

@@ -44,6 +44,7 @@ def main(argv: list[str]) -> int:
         real_home, as_rank = os.path.expanduser("~"), os.environ.pop("RANK")
         os.environ.pop("RAY_ADDRESS", None)
         os.environ.update(sealed_environment(Path(folder)), **{environment.REAL_HOME: real_home})
+        os.environ.setdefault("RAY_DEDUP_LOGS", "0")
         import ray
 
         cpus = int(os.environ[environment.RAY_CPUS]) if environment.RAY_CPUS in os.environ else None

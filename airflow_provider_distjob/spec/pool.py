@@ -50,10 +50,14 @@ def _items(value: Any) -> list[Any] | str:
     return plain
 
 
+def _cores(value: Any) -> float:
+    return _share(fields.amount(value) if str(value).endswith("m") else value)
+
+
 class PoolOptions(Value):
     items: Annotated[list[Any] | str, PlainValidator(_items)]
     batch_size: PositiveCount | None = None
-    cpus: Annotated[float, BeforeValidator(_share)] | None = None
+    cpus: Annotated[float, BeforeValidator(_cores)] | None = None
     gpus: Annotated[float, BeforeValidator(_gpus)] | None = None
     memory: Annotated[int, BeforeValidator(lambda value: int(fields.amount(fields.memory(value))))] | None = None
     num_workers: ReplicaCount | None = None

@@ -53,7 +53,7 @@ def test_servers_stop_with_nobody_watching(site):
     )
     eventually(site.live_jobs, "it starts")
     eventually(lambda: not site.live_jobs(), "the scheduler and the server stop", timeout=150)
-    assert site.hook.status(ref).state == "succeeded"
+    eventually(lambda: site.hook.status(ref).state == "succeeded", "it has succeeded", timeout=20)
 
 
 def test_the_tuner_decides_a_tuning_job(site, run):

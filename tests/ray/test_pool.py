@@ -65,6 +65,7 @@ def troublesome(items):
         if item == "flaky" and (runtime.checkpoint_dir() / item).read_text() == "x":
             raise OSError("only at first")
         if item == "raises":
+            items.reverse()
             raise ValueError("bad item")
         if item == "kills":
             os._exit(1)

@@ -82,8 +82,16 @@ def test_a_component_loads_as_it_is(load):
 
 
 def test_a_dags_parameter_stands_over_an_inputs_value(load):
-    command = rendered(load(COMPONENT), params={"lr": 3, "fp16": False})["roles"]["worker"]["command"]
-    assert command[3:6] == ["3", "--lr=3", ""]
+    job = rendered(load(COMPONENT), params={"lr": 3, "fp16": False}, ds="today")
+    assert resolve(job).roles[0].command[3:] == ["3", "--lr=3", "today"]
+
+
+def test_an_optional_input_with_no_value_is_no_argument_and_a_misspelt_param_is_refused():
+    run = {"kind": "tfjob", "worker": replica(["train", "{{ params.note.as_arg }}"])}
+    component = {"inputs": [{"name": "note", "isOptional": True}], "run": run}
+    assert resolve(rendered(load_job(component), params={})).roles[0].command == ["train"]
+    with pytest.raises(InvalidJobError, match="did you mean 'note'"):
+        load_job({"params": {"ntoe": {"value": 1}}, "component": component})
 
 
 def test_mxjob_in_python_takes_the_clients_models():

@@ -22,16 +22,14 @@ class Done(NamedTuple):
     """The first part of a chunk, or all of it."""
 
     results: list[Any]
-    errors: dict[int, dict[str, str]]
-    """By position. Those items have used up their retries."""
     seconds: float
+    error: dict[str, str] | None = None
+    """Of the call that came after those results."""
 
 
 class PoolActor:
-    def __init__(self, batch_size: int | None, retries: int, stops_at_error: bool) -> None:
+    def __init__(self, batch_size: int | None) -> None:
         self._batch_size = batch_size
-        self._retries = retries
-        self._stops_at_error = stops_at_error
 
     def node(self) -> str:
         return ray.get_runtime_context().get_node_id()
@@ -48,43 +46,25 @@ class PoolActor:
         self._call: Callable[[Any], Any] = (lambda item: loop.run_until_complete(call(item))) if loop else call
         return None
 
-    def work(self, items: list[Any], tries_used: int, budget: float) -> Done:
-        """Stops after the call that passes ``budget`` seconds, so that slow items are shared out again."""
-        results: list[Any] = []
-        errors: dict[int, dict[str, str]] = {}
-        size, began = self._batch_size or 1, time.perf_counter()
-        while len(results) < len(items) and not (errors and self._stops_at_error):
-            batch = items[len(results) : len(results) + size]
-            try:
-                results += self._apply(batch)
-                failure = None
-            except Exception as error:
-                failure = error
-            # A bad batch is gone through item by item, to find the one at fault.
-            for item in batch if failure is not None else ():
-                if not (errors and self._stops_at_error):
-                    self._try_alone(item, failure if len(batch) == 1 else None, tries_used, results, errors)
-            if time.perf_counter() - began > budget:
-                break
-        return Done(results, errors, time.perf_counter() - began)
+    def work(self, items: list[Any], budget: float) -> Done:
+        """Stops after the call that passes ``budget`` seconds, so that slow items are shared out again.
 
-    def _try_alone(
-        self, item: Any, error: Exception | None, tries_used: int, results: list[Any], errors: dict[int, dict[str, str]]
-    ) -> None:
-        for _ in range(tries_used + (error is not None), self._retries + 1):
+        It also stops at an error. A retry comes from the driver, whose copy of the item no call has changed.
+        """
+        results: list[Any] = []
+        size, began = self._batch_size or 1, time.perf_counter()
+        while len(results) < len(items) and not (results and time.perf_counter() - began > budget):
             try:
-                results += self._apply([item])
-                return
-            except Exception as again:
-                error = again
-        errors[len(results)] = describe_exception(error or RuntimeError("it has no tries left"))
-        results.append(None)
+                results += self._apply(items[len(results) : len(results) + size])
+            except Exception as error:
+                return Done(results, time.perf_counter() - began, describe_exception(error))
+        return Done(results, time.perf_counter() - began)
 
     def _apply(self, batch: list[Any]) -> list[Any]:
         if self._batch_size is None:
             value = self._call(batch[0])
             return [value if type(value) in _PLAIN else to_jsonable(value, "its result")]
-        values = to_jsonable(self._call(batch), "its result")
+        values = to_jsonable(self._call(list(batch)), "its result")
         if not isinstance(values, list) or len(values) != len(batch):
             got = f"{len(values)} result(s)" if isinstance(values, list) else f"a {type(values).__name__}"
             raise ValueError(f"A batch of {len(batch)} item(s) gave {got}. Return a list with one result for each.")

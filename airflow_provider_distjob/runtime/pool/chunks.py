@@ -10,6 +10,7 @@ from typing import Any
 
 TARGET_SECONDS = 0.04
 _MOST_ITEMS = 8192
+_MOST_BYTES = 2 * 1024 * 1024
 _GROWTH = 16
 _PIECES = 8
 
@@ -24,11 +25,12 @@ class Chunk:
 
 
 class Chunks:
-    def __init__(self, items: Iterator[Any], start: int, total: int, batch_size: int) -> None:
+    def __init__(self, items: Iterator[Any], start: int, total: int, batch_size: int, bytes_each: int) -> None:
         self._items = items
         self._next = start
         self._total = total
         self._batch_size = batch_size
+        self._most = max(1, min(_MOST_ITEMS, _MOST_BYTES // max(1, bytes_each)))
         self._size = 1
         self._again: list[Chunk] = []
         self.seconds_each = TARGET_SECONDS
@@ -47,7 +49,7 @@ class Chunks:
             if len(chunk.items) > size:
                 self.put_back(Chunk(chunk.start + size, chunk.items[size:]))
             return Chunk(chunk.start, chunk.items[:size], chunk.tries_used, chunk.nodes_lost)
-        if self._next >= self._total or self._next - in_order > 4 * actors * max(_MOST_ITEMS, self._batch_size):
+        if self._next >= self._total or self._next - in_order > 4 * actors * max(self._most, self._batch_size, 64):
             return None
         chunk = Chunk(self._next, list(itertools.islice(self._items, min(size, self._total - self._next))))
         if not chunk.items:
@@ -60,12 +62,14 @@ class Chunks:
             heapq.heappush(self._again, chunk)
 
     def narrow_down(self, chunk: Chunk) -> None:
-        """One of its items may be what killed an actor."""
+        """One of its items is at fault."""
         size = -(-len(chunk.items) // _PIECES)
         for offset in range(0, len(chunk.items), size):
             self.put_back(Chunk(chunk.start + offset, chunk.items[offset : offset + size]))
 
-    def learn(self, count: int, seconds: float) -> None:
-        self.seconds_each = seconds / count
+    def learn(self, count: int, seconds: float, *, was_cut_short: bool) -> None:
+        self.seconds_each = seconds / (count + was_cut_short)
         fitting = int(TARGET_SECONDS / max(self.seconds_each, 1e-9))
-        self._size = max(1, min(fitting, _GROWTH * max(self._size, count), _MOST_ITEMS))
+        # Where errors are frequent, most of a large chunk would only travel back and forth.
+        most = _GROWTH * (count if was_cut_short else max(self._size, count))
+        self._size = max(1, min(fitting, most, self._most))

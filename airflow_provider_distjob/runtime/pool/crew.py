@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import os
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import ray
 
 from airflow_provider_distjob.exceptions import JobFailedError, NoResourcesAvailableError
+from airflow_provider_distjob.runtime import environment
 from airflow_provider_distjob.runtime.pool.actor import PoolActor
 from airflow_provider_distjob.runtime.pool.settings import PoolSettings
 from airflow_provider_distjob.sizing import Stage, create_named_ray_actor_pool_stage_adapter, ray_capacity
@@ -60,6 +62,9 @@ class Crew:
         need = Amounts(settings.cpus, settings.gpus, settings.memory)
         reserved = Amounts(settings.reserved_cpus, settings.reserved_gpus)
         sizing = size_pool(nodes, self._stage, items_left, reserved, memory=settings.memory)
+        whole = [node._replace(free=node.total) for node in nodes]
+        if environment.ON_RAY not in os.environ and not slots(whole, need, reserved)[0]:
+            raise NoResourcesAvailableError(f"No actor fits this machine. {sizing.explanation}")
         placed = sum(bool(worker.node_id) for worker in self.workers)
         self._least = min(self._least, max(1, sizing.wanted))
         # What the placed actors hold is no longer free. Actors that ask for nothing hold nothing.
@@ -72,7 +77,8 @@ class Crew:
         if count > len(self.workers) or not self._has_explained:
             self._has_explained, waiting = True, max(0, count - placed - sizing.actors)
             growth = f"The pool has {placed}, and looks for more. " if placed else ""
-            print(f"{growth}{sizing.explanation}" + (f" {waiting} more wait for capacity." if waiting else ""))
+            explanation = sizing.explanation.replace("by num_workers.", "by max_workers.", not settings.num_workers)
+            print(f"{growth}{explanation}" + (f" {waiting} more wait for capacity." if waiting else ""))
         excluded = next((node.name for node in everyone if node not in nodes), None)
         self.workers += [self._start(excluded) for _ in range(count - len(self.workers))]
         self._check_patience(placed, sizing.explanation)
@@ -82,7 +88,7 @@ class Crew:
             answer = ray.get(worker.starting)
         except ray.exceptions.RayError as error:
             self.dismiss(worker)
-            self._deaths_while_building += 1
+            self._deaths_while_building += not is_node_loss(error)
             if self._deaths_while_building >= _DEATHS_WHILE_BUILDING:
                 raise JobFailedError(f"The actor {self._stage.name} died each time it was built: {error}") from None
             return
@@ -107,7 +113,7 @@ class Crew:
             memory=settings.memory or None,
             scheduling_strategy="SPREAD" if settings.num_workers_per_node else "DEFAULT",
             **({"label_selector": {"ray.io/node-id": f"!{excluded_node}"}} if excluded_node else {}),
-        ).remote(settings.batch_size, settings.max_item_retries, settings.on_error == "fail")
+        ).remote(settings.batch_size)
         return Worker(actor, actor.node.remote())
 
     def _check_patience(self, placed: int, explanation: str) -> None:
@@ -121,3 +127,8 @@ class Crew:
                 f"{placed} of the {self._least} actor(s) that the pool needs found a place within the "
                 f"resource_timeout of {self._settings.resource_timeout:g} s. {explanation}"
             )
+
+
+def is_node_loss(error: Exception) -> bool:
+    is_unreachable = isinstance(error, ray.exceptions.ActorUnavailableError) or getattr(error, "preempted", False)
+    return is_unreachable or "node has died" in str(error) or "node was terminated" in str(error)

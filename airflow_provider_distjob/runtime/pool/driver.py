@@ -15,7 +15,7 @@ from airflow_provider_distjob.exceptions import JobFailedError
 from airflow_provider_distjob.runtime import api
 from airflow_provider_distjob.runtime.pool.actor import Done
 from airflow_provider_distjob.runtime.pool.chunks import TARGET_SECONDS, Chunk, Chunks
-from airflow_provider_distjob.runtime.pool.crew import Crew, Worker
+from airflow_provider_distjob.runtime.pool.crew import Crew, Worker, is_node_loss
 from airflow_provider_distjob.runtime.pool.files import Items, Results, ResultsFile
 from airflow_provider_distjob.runtime.pool.settings import PoolSettings
 
@@ -33,9 +33,11 @@ class Pool:
         self._total = items.count
         self._results = Results()
         if settings.output_path:
-            self._results = ResultsFile(settings.output_path, f"{items.fingerprint()} {json.dumps(keywords)}")
+            self._results = ResultsFile(settings.output_path, f"{items.fingerprint} {json.dumps(keywords)}")
         self._skipped = self._done = self._results.count
-        self._chunks = Chunks(items.after(self._skipped), self._skipped, self._total, settings.batch_size or 1)
+        self._chunks = Chunks(
+            items.after(self._skipped), self._skipped, self._total, settings.batch_size or 1, items.bytes_each
+        )
         self._crew = Crew(settings, module, name, keywords)
         self._failed = 0
         self._began: float | None = None
@@ -74,9 +76,7 @@ class Pool:
         for depth in (0, 1) if is_quick and chunks.waiting > 4 * len(ready) else (0,):
             for worker in ready:
                 if len(worker.calls) == depth and (chunk := chunks.take(len(ready), self._results.count)):
-                    worker.calls.append(
-                        (worker.actor.work.remote(chunk.items, chunk.tries_used, _BUDGET_SECONDS), chunk)
-                    )
+                    worker.calls.append((worker.actor.work.remote(chunk.items, _BUDGET_SECONDS), chunk))
                     worker.busy_since = worker.busy_since if depth else time.monotonic()
                     self._began = self._began or time.monotonic()
         # While the last slow items finish, actors that have nothing to do give their GPUs back.
@@ -102,19 +102,32 @@ class Pool:
             try:
                 done = ray.get(call)
             except ray.exceptions.RayError as error:
-                self._replace(worker, "its actor died", is_nodes_fault=_is_node_loss(error))
+                self._replace(worker, "its actor died", is_nodes_fault=is_node_loss(error))
             else:
                 worker.busy_since = time.monotonic()
                 self._accept(worker.calls.popleft()[1], done)
 
     def _accept(self, chunk: Chunk, done: Done) -> None:
         count = len(done.results)
-        for position, error in done.errors.items():
-            done.results[position] = self._give_up(chunk.start + position, chunk.items[position], **error)
-        self._chunks.put_back(Chunk(chunk.start + count, chunk.items[count:]))
-        self._chunks.learn(count, done.seconds)
-        self._results.add(chunk.start, done.results)
-        self._done += count
+        rest = count + (self._settings.batch_size or 1) * bool(done.error)
+        self._chunks.put_back(Chunk(chunk.start + rest, chunk.items[rest:]))
+        self._chunks.learn(count, done.seconds, was_cut_short=bool(done.error))
+        if count:
+            self._results.add(chunk.start, done.results)
+            self._done += count
+        if done.error:
+            self._try_again(Chunk(chunk.start + count, chunk.items[count:rest], chunk.tries_used), **done.error)
+
+    def _try_again(self, suspect: Chunk, summary: str, detail: str = "") -> None:
+        """Only an item that was on its own can be blamed."""
+        if len(suspect.items) > 1:
+            self._chunks.narrow_down(suspect)
+        elif suspect.tries_used < self._settings.max_item_retries:
+            suspect.tries_used += 1
+            self._chunks.put_back(suspect)
+        else:
+            self._results.add(suspect.start, [self._give_up(suspect.start, suspect.items[0], summary, detail)])
+            self._done += 1
 
     def _end_overdue_calls(self) -> None:
         limit = self._settings.item_timeout or math.inf
@@ -125,7 +138,6 @@ class Pool:
                 self._replace(worker, f"it passed the item_timeout of {limit:g} s", is_nodes_fault=False)
 
     def _replace(self, worker: Worker, cause: str, *, is_nodes_fault: bool) -> None:
-        """Only an item that was on its own can be blamed."""
         self._crew.dismiss(worker)
         suspect, *queued = (chunk for _, chunk in worker.calls)
         for chunk in queued:
@@ -134,18 +146,12 @@ class Pool:
             suspect.nodes_lost += 1
             self._chunks.put_back(suspect)
             cause = "its node was lost"
-        elif len(suspect.items) > 1:
-            self._chunks.narrow_down(suspect)
-        elif suspect.tries_used < self._settings.max_item_retries:
-            suspect.tries_used += 1
-            self._chunks.put_back(suspect)
         else:
-            self._results.add(suspect.start, [self._give_up(suspect.start, suspect.items[0], cause)])
-            self._done += 1
+            self._try_again(suspect, cause)
         last = suspect.start + len(suspect.items) - 1
         print(f"An actor is replaced, at item {suspect.start}{f' to {last}' * (last > suspect.start)}: {cause}.")
 
-    def _give_up(self, index: int, item: Any, summary: str, detail: str = "") -> dict[str, Any]:
+    def _give_up(self, index: int, item: Any, summary: str, detail: str) -> dict[str, Any]:
         tries = self._settings.max_item_retries + 1
         words = f"Item {index} ({reprlib.repr(item)}) failed {tries} time(s): {summary}"
         if self._settings.on_error == "fail":
@@ -160,8 +166,3 @@ class Pool:
         figures = {"total": self._total, "failed": self._failed, "actors": len(self._crew.ready)}
         pace = {"per_second": round(rate, 1), "seconds_left": round((self._total - self._done) / rate)} if rate else {}
         api.report(None, done=self._done, **figures, **pace)
-
-
-def _is_node_loss(error: Exception) -> bool:
-    is_unreachable = isinstance(error, ray.exceptions.ActorUnavailableError) or getattr(error, "preempted", False)
-    return is_unreachable or "node has died" in str(error) or "node was terminated" in str(error)

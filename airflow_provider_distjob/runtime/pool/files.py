@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_distjob.runtime import environment
+from airflow_provider_distjob.runtime.redaction import own_redactor
 
 MAX_RESULTS_BYTES = 48 * 1024 * 1024
 
@@ -20,17 +21,17 @@ class Items:
 
     def __init__(self, given: list[Any] | str) -> None:
         self._given = given
-        # A bad line is found before any work is done.
-        self.count = len(given) if isinstance(given, list) else sum(1 for _ in self._read(given))
+        self.count, size, digest = 0, 0, hashlib.sha256()
+        # This also finds a bad line before any work is done.
+        for part in _parts(self.after(0)):
+            text = json.dumps(part).encode()
+            digest.update(text)
+            self.count, size = self.count + len(part), size + len(text)
+        self.fingerprint = digest.hexdigest()
+        self.bytes_each = size // max(1, self.count)
 
     def after(self, done: int) -> Iterator[Any]:
         return itertools.islice(self._given if isinstance(self._given, list) else self._read(self._given), done, None)
-
-    def fingerprint(self) -> str:
-        if isinstance(self._given, list):
-            return json.dumps(self._given)
-        details = os.stat(self._given)
-        return f"{self._given} {details.st_size} {details.st_mtime_ns}"
 
     @staticmethod
     def _read(path: str) -> Iterator[Any]:
@@ -42,6 +43,11 @@ class Items:
                     yield from [json.loads(line)] if line.strip() else ()
                 except ValueError as error:
                     raise ValueError(f"items: line {number} of {path} is not JSON: {error}") from None
+
+
+def _parts(items: Iterator[Any]) -> Iterator[list[Any]]:
+    while part := list(itertools.islice(items, 64)):
+        yield part
 
 
 class Results:
@@ -93,5 +99,5 @@ class ResultsFile(Results):
         return {"output_path": str(self._path.absolute()), "count": self.count}
 
     def _keep(self, values: list[Any]) -> None:
-        self._file.write("".join(f"{json.dumps(value)}\n" for value in values).encode())
+        self._file.write("".join(f"{json.dumps(value)}\n" for value in own_redactor()(values)).encode())
         self._file.flush()
