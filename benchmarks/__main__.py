@@ -78,11 +78,13 @@ def pooling(*arguments):
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 BENCHMARKS = {
-    "import": lambda folder: {"import": {**importing(folder), "unit": "s"}},
-    "launch": lambda folder: {"launch": {**launching(folder), "unit": "s"}},
-    "pool": lambda _: pooling(),
+    "import": lambda folder: {**importing(folder), "unit": "s"},
+    "launch": lambda folder: {**launching(folder), "unit": "s"},
+    "pool_noop": lambda _: pooling("pool_noop"),
+    "pool_1ms": lambda _: pooling("pool_1ms"),
+    "pool_skewed": lambda _: pooling("pool_skewed"),
     # Its peer is itself, on a tenth of the items.
-    "pool_memory": lambda _: {"pool_memory": {"ours": pooling(1_000_000), "peer": pooling(100_000), "unit": "MB"}},
+    "pool_memory": lambda _: {"ours": pooling(1_000_000), "peer": pooling(100_000), "unit": "MB"},
 }
 
 
@@ -92,7 +94,7 @@ def main():
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         os.environ.update(AIRFLOW_HOME=folder, AIRFLOW__LOGGING__LOGGING_LEVEL="WARNING")
         for name in sys.argv[1:] or BENCHMARKS:
-            results.update(BENCHMARKS[name](Path(folder)))
+            results[name] = BENCHMARKS[name](Path(folder))
     print(f"{'':12}{'ours':>12}{'peer':>12}{'':8}{'times better':>13}")
     for name, row in results.items():
         ratio = row["ours"] / row["peer"] if row["unit"] == "items/s" else row["peer"] / row["ours"]

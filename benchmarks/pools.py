@@ -9,7 +9,7 @@ from pathlib import Path
 
 from airflow_provider_distjob import runtime
 
-ROUNDS = 5
+ROUNDS = 3
 WORK = {
     "pool_noop": [0] * 20_000,
     "pool_1ms": [0.001] * 2_000,
@@ -69,16 +69,13 @@ def ray_data(items):
     return [(row["began"], row["ended"]) for row in rows.take_all()]
 
 
-def speeds():
+def speed(name):
     import ray
 
     ray.init()
-    results = {}
-    for name, items in WORK.items():
-        rounds = [[rate(side(items)) for side in (ours, actor_pool, ray_data)] for _ in range(ROUNDS)]
-        own, pool, data = (statistics.median(side) for side in zip(*rounds, strict=True))
-        results[name] = {"ours": own, "peer": max(pool, data), "unit": "items/s", "ActorPool": pool, "Ray Data": data}
-    return results
+    rounds = [[rate(side(WORK[name])) for side in (ours, actor_pool, ray_data)] for _ in range(ROUNDS)]
+    own, pool, data = (statistics.median(side) for side in zip(*rounds, strict=True))
+    return {"ours": own, "peer": max(pool, data), "unit": "items/s", "ActorPool": pool, "Ray Data": data}
 
 
 def memory(count):
@@ -91,4 +88,4 @@ def memory(count):
 
 
 if __name__ == "__main__":
-    runtime.set_result(memory(int(sys.argv[1])) if sys.argv[1:] else speeds())
+    runtime.set_result(speed(sys.argv[1]) if sys.argv[1] in WORK else memory(int(sys.argv[1])))

@@ -6,6 +6,7 @@ import asyncio
 import functools
 import importlib
 import inspect
+import math
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -63,9 +64,21 @@ class PoolActor:
     def _apply(self, batch: list[Any]) -> list[Any]:
         if self._batch_size is None:
             value = self._call(batch[0])
-            return [value if type(value) in _PLAIN else to_jsonable(value, "its result")]
-        values = to_jsonable(self._call(list(batch)), "its result")
+            return [_as_json(value)]
+        values = _as_json(self._call(list(batch)))
         if not isinstance(values, list) or len(values) != len(batch):
             got = f"{len(values)} result(s)" if isinstance(values, list) else f"a {type(values).__name__}"
             raise ValueError(f"A batch of {len(batch)} item(s) gave {got}. Return a list with one result for each.")
         return values
+
+
+def _as_json(value: Any, depth: int = 0) -> Any:
+    """Most results are small and plain already, and for those this is several times as fast as `to_jsonable`."""
+    kind = type(value)
+    if kind in _PLAIN or (kind is float and math.isfinite(value)):
+        return value
+    if kind in (list, tuple) and depth < 4:
+        return [_as_json(part, depth + 1) for part in value]
+    if kind is dict and depth < 4 and all(type(key) is str for key in value):
+        return {key: _as_json(part, depth + 1) for key, part in value.items()}
+    return to_jsonable(value, "its result")
