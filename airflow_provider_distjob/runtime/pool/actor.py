@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import gc
 import importlib
 import inspect
 import math
@@ -45,6 +46,7 @@ class PoolActor:
         is_async = inspect.iscoroutinefunction(type(call).__call__ if inspect.isclass(target) else target)
         loop = asyncio.new_event_loop() if is_async else None
         self._call: Callable[[Any], Any] = (lambda item: loop.run_until_complete(call(item))) if loop else call
+        gc.freeze()  # Or every few thousand results, the collector would walk through all that has been imported.
         return None
 
     def work(self, items: list[Any], budget: float) -> Done:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import json
 import logging
 import math
@@ -47,6 +48,7 @@ class Pool:
             print(f"{self._skipped:,} results are there from an earlier try, so those items are skipped.")
         if self._done < self._total:
             ray.init(ignore_reinit_error=True, logging_level=logging.ERROR)
+            gc.freeze()  # As in the actors.
             try:
                 self._work()
             finally:

@@ -45,6 +45,15 @@ class Items:
                     raise ValueError(f"items: line {number} of {path} is not JSON: {error}") from None
 
 
+def _json_bytes(values: list[Any]) -> int:
+    return len(json.dumps(values, ensure_ascii=False, separators=(",", ":")).encode(errors="replace"))
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_RESULTS_BYTES:
+        raise ValueError("The results are past the limit of 48 MB for an XCom. Set output_path.")
+
+
 def _parts(items: Iterator[Any]) -> Iterator[list[Any]]:
     while part := list(itertools.islice(items, 64)):
         yield part
@@ -67,13 +76,17 @@ class Results:
             self.count += len(ready)
 
     def finish(self) -> Any:
+        _check_size(_json_bytes(self._kept))
         return self._kept
 
     def _keep(self, values: list[Any]) -> None:
         self._kept += values
-        self._size += len(json.dumps(values, ensure_ascii=False, separators=(",", ":")).encode(errors="replace"))
-        if self._size > MAX_RESULTS_BYTES:
-            raise ValueError("The results are past the limit of 48 MB for an XCom. Set output_path.")
+        # Measuring every result would cost more than quick items do, so a sample says when to look closely.
+        sample = values[:: max(1, len(values) // 64)]
+        self._size += _json_bytes(sample) * len(values) // len(sample)
+        if self._size > 1.1 * MAX_RESULTS_BYTES:
+            self._size = _json_bytes(self._kept)
+            _check_size(self._size)
 
 
 class ResultsFile(Results):
