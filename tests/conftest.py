@@ -6,11 +6,15 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.selection import is_left_out
+
 # Before anything imports Airflow, which reads its settings once.
 HOME = Path(tempfile.mkdtemp(prefix="distjob-tests-")).resolve()
 (HOME / "dags").mkdir()
 for name in [name for name in os.environ if name.startswith("AIRFLOW")]:
     del os.environ[name]
+# Ray runs its workers at a low priority, at which the other lanes would starve them.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 os.environ.update(AIRFLOW_HOME=str(HOME), AIRFLOW__CORE__LOAD_EXAMPLES="False")
 
 pytest_plugins = [
@@ -32,22 +36,11 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    left_out = [] if config.getoption("--all-combinations") else [item for item in items if _is_a_repeat(item)]
+    left_out = [] if config.getoption("--all-combinations") else [item for item in items if is_left_out(item)]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_lane(item)))
-
-
-def _is_a_repeat(item):
-    """Whether another combination of the same test stands for this one, where time is short."""
-    folder, given = item.path.parent.name, getattr(getattr(item, "callspec", None), "params", {})
-    is_shared, on_a_cluster = folder in ("conformance", "live"), given.get("site", "local") != "local"
-    if given.get("deferrable") is False and (on_a_cluster or not is_shared):
-        return True
-    if once_on := item.get_closest_marker("once_on"):
-        return given["site"] not in once_on.args
-    return is_shared and on_a_cluster and not item.get_closest_marker("everywhere")
 
 
 def _lane(item):
