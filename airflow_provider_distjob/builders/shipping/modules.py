@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 _PACKAGE = __name__.partition(".")[0]
-_SHIPPED = (f"{_PACKAGE}.runtime", f"{_PACKAGE}.exceptions")
+_SHIPPED = (f"{_PACKAGE}.runtime", f"{_PACKAGE}.sizing", f"{_PACKAGE}.exceptions")
 
 
 def is_airflows(module: str) -> bool:
