@@ -114,7 +114,7 @@ def test_on_kubernetes_ranks_meet_under_a_controller(kubernetes_site, run, pytho
 
 # Horovod's elastic mode needs Gloo, which the build that installs here lacks.
 FOLLOWS_THE_SCRIPT = """#!/bin/sh
-echo "$@" | cut -d' ' -f3-8
+echo "$@" | cut -d' ' -f1-6
 while [ "$1" != --host-discovery-script ]; do shift; done
 hosts=$("$2" | paste -sd,)
 while [ "$1" != /bin/sh ]; do shift; done
