@@ -48,4 +48,4 @@ bench: setup
 
 lock:
 	$(VENV)/bin/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-		--extra kubernetes --extra ray --group dev pyproject.toml --output-file requirements.lock
+		--extra all --group dev pyproject.toml --output-file requirements.lock
