@@ -46,6 +46,26 @@ def get_provider_info() -> dict[str, Any]:
                     "verify": _text_field("Verify TLS", "true (default), false, or the path of a CA file."),
                 },
             },
+            {
+                "connection-type": "distjob_azureml",
+                "hook-class-name": f"{_PACKAGE}.hooks.job.AzureMLJobHook",
+                "hook-name": "Distributed jobs: Azure ML",
+                "ui-field-behaviour": {
+                    "hidden-fields": ["host", "port", "schema"],
+                    "relabeling": {"login": "Client id", "password": "Client secret"},
+                },
+                "conn-fields": {
+                    "subscription_id": _text_field("Subscription id", "The subscription that has the workspace."),
+                    "resource_group": _text_field("Resource group", "The resource group that has the workspace."),
+                    "workspace_name": _text_field("Workspace", "The name of the Azure ML workspace."),
+                    "compute": _text_field("Compute", "The cluster of jobs that name none. Empty is serverless."),
+                    "tenant_id": _text_field("Tenant id", "Needed for a service principal."),
+                    "auth": _text_field(
+                        "Login method", "service_principal (default), workload_identity, managed_identity or default."
+                    ),
+                    "cloud": _text_field("Cloud", "AzureCloud (default), AzureUSGovernment or AzureChinaCloud."),
+                },
+            },
         ],
         "config": {
             "distjob": {

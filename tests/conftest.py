@@ -24,6 +24,7 @@ pytest_plugins = [
     "tests.support.cluster",
     "tests.support.controllers",
     "tests.support.ray_cluster",
+    "tests.support.azure.site",
 ]
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=100)
@@ -48,6 +49,8 @@ def _lane(item):
     folder = item.path.parent.name
     if folder in ("live", "ray") or (folder == "kubernetes" and "controllers" not in item.path.name):
         return folder
+    if folder == "azureml" or "[azure" in item.name:
+        return "live"
     return "cluster" if "kubernetes" in item.nodeid else "ray" if "[ray" in item.name else "local"
 
 

@@ -28,6 +28,10 @@ class PassingError(BackendError):
     """The same request may well work later."""
 
 
+class LogStoreError(PassingError):
+    """The job can be seen, but the place that holds its logs cannot."""
+
+
 class OutOfReachError(BackendError):
     """The job cannot be seen from this process, and waiting will not change that."""
 
@@ -88,6 +92,8 @@ class Backend(abc.ABC):
     name: ClassVar[str]
     enforces: ClassVar[frozenset[str]]
     """The time limits that hold even when no task is watching."""
+    reports_exits: ClassVar[bool] = True
+    """Whether a status says how each replica ended. If not, only the logs do."""
 
     @abc.abstractmethod
     async def check(self, spec: JobSpec) -> list[str]:

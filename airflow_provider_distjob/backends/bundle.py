@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
 import secrets
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import airflow_provider_distjob
@@ -37,13 +39,22 @@ def library_files(spec: JobSpec) -> dict[str, bytes]:
     return files
 
 
-def code_files(spec: JobSpec) -> dict[str, Path]:
+def with_package_zipped(library: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The same with no folder, and few files."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name in filter(lambda name: "/" in name, library):
+            archive.writestr(zipfile.ZipInfo(name), library[name], zipfile.ZIP_DEFLATED)
+    return {"library.zip": buffer.getvalue(), **{name: content for name, content in library.items() if "/" not in name}}
+
+
+def code_files(spec: JobSpec, *other_ignore_files: str) -> dict[str, Path]:
     """The files of the ``code`` folder, by relative path. Links are followed."""
     if spec.code is None:
         return {}
     files, total = {}, 0
     try:
-        for name, path in _walk(spec.code):
+        for name, path in _walk(spec.code, [IGNORE_FILE, *other_ignore_files]):
             if not os.access(path, os.R_OK):
                 raise InvalidJobError(f"code: {path} cannot be read. Allow it, or list it in {IGNORE_FILE}.")
             files[name] = path
@@ -58,11 +69,11 @@ def code_files(spec: JobSpec) -> dict[str, Path]:
     return files
 
 
-def _walk(root: Path) -> Iterator[tuple[str, Path]]:
+def _walk(root: Path, ignore_files: list[str]) -> Iterator[tuple[str, Path]]:
     from pathspec import GitIgnoreSpec
 
-    rules = root / IGNORE_FILE
-    own_rules = rules.read_text(encoding="utf-8-sig", errors="replace").splitlines() if rules.is_file() else []
+    paths = filter(Path.is_file, (root / name for name in ignore_files))
+    own_rules = [line for path in paths for line in path.read_text("utf-8-sig", errors="replace").splitlines()]
     ignored = GitIgnoreSpec.from_lines([*_ALWAYS_IGNORED, *own_rules])
 
     def visit(folder: Path, above: frozenset[Path]) -> Iterator[tuple[str, Path]]:

@@ -1,4 +1,4 @@
-"""What a job cannot have where its nodes are plain processes: on this machine, and on Ray."""
+"""What a job cannot have where its nodes are not pods."""
 
 from __future__ import annotations
 
@@ -24,10 +24,9 @@ _MEND = "set conn_id to a Kubernetes cluster"
 
 
 def problems(spec: JobSpec) -> list[str]:
-    options = spec.options
-    if options.manifest:
-        raise InvalidJobError(f"The job is a {options.manifest['kind']} manifest, so {_MEND}.")
-    found = [
+    """Where its nodes are plain processes."""
+    options, found = spec.options, needs_of_a_pod(spec)
+    found += [
         f"{name} places files at a path inside a container, and there is none here. "
         f"Read them where they are, ship them with code, or {_MEND}."
         for name in options.given("datas", "config_files")
@@ -35,6 +34,13 @@ def problems(spec: JobSpec) -> list[str]:
     for host_path, path in options.data_dirs.items():
         if os.path.normpath(host_path) != os.path.normpath(path):
             found.append(f"data_dirs cannot show {host_path} as {path} here. Use the same path on both sides.")
+    return found
+
+
+def needs_of_a_pod(spec: JobSpec) -> list[str]:
+    options, found = spec.options, []
+    if options.manifest:
+        raise InvalidJobError(f"The job is a {options.manifest['kind']} manifest, so {_MEND}.")
     for name, reference in options.secret_envs.items():
         if SecretReference.parse(reference).source == "kubernetes":
             found.append(f"secret_envs[{name!r}] is a Kubernetes Secret. Here, use variable: or conn:.")
@@ -42,7 +48,7 @@ def problems(spec: JobSpec) -> list[str]:
     layout = Layout(shapes, "python", "", {role.name: [Address(LOOPBACK, 0)] * role.replicas for role in shapes})
     for shape, role in zip(shapes, spec.roles, strict=True):
         if any(not process.argv for process in WIRINGS[spec.wiring].wire(Replica(shape, 0), layout)):
-            found.append(f"the role {role.name} runs its image's entry point, and there is none here. Give a command.")
+            found.append(f"the role {role.name} runs its image's entry point, which is not used here. Give a command.")
         if parts := sorted({*_keys(role.pod_template)} & {"initContainers", "volumes", "envFrom", "valueFrom"}):
             found.append(f"the role {role.name} has {parts[0]}, which needs a pod, so {_MEND}.")
     return found

@@ -21,6 +21,8 @@ _BY_CONNECTION_TYPE = {
     LOCAL_TYPE: _Entry("local"),
     "kubernetes": _Entry("kubernetes", extra="kubernetes"),
     "distjob_ray": _Entry("ray"),
+    "distjob_azureml": _Entry("azureml", extra="azure"),
+    "azure": _Entry("azureml", extra="azure"),
 }
 
 
@@ -34,7 +36,7 @@ def create_backend(conn_id: str | None, conn_type: str, extras: Mapping[str, Any
         )
     try:
         module = importlib.import_module(f"{__package__}.{entry.module}")
-    except ImportError as error:
+    except Exception as error:
         if entry.extra is None:
             raise
         raise InvalidJobError(

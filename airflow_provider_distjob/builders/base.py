@@ -223,7 +223,11 @@ class TrainingJobBuilder(JobBuilder):
         return self._add("runtime_env", runtime_env)
 
     def azureml(self, **settings: Any) -> Self:
-        """Settings that only Azure ML reads."""
+        """Settings that only Azure ML reads.
+
+        They are ``compute``, ``instance_type``, ``environment``, ``experiment``, ``inputs``, ``outputs``, ``identity``,
+        ``tier``, ``priority`` and ``distribution``.
+        """
         return self._add("azureml", settings)
 
     def active_deadline_seconds(self, seconds: Number) -> Self:

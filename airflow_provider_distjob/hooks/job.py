@@ -126,6 +126,14 @@ class DistJobHook(BaseHook):
             return False, str(error)
 
 
+class AzureMLJobHook(DistJobHook):
+    """Airflow wants a class of its own for each connection type."""
+
+    default_conn_name = "distjob_azureml_default"
+    conn_type = "distjob_azureml"
+    hook_name = "Distributed jobs: Azure ML"
+
+
 class RayJobHook(DistJobHook):
     """Airflow wants a class of its own for each connection type."""
 

@@ -76,7 +76,7 @@ def with_incident(incidents: Iterable[Incident], new: Incident) -> list[Incident
 
 def failure_message(name: str, status: JobStatus, first: Incident | None, finished_ranks: set[int]) -> str:
     if first is None:
-        return f"{name} failed: {status.reason or 'the backend gave no reason'}."
+        return f"{name} failed: {status.reason.rstrip('.') or 'the backend gave no reason'}."
     node = first.worker or first.replica
     replica = next((one for one in status.replicas if one.name == node), ReplicaStatus(name=node))
     place = f"{replica.name} on {replica.host}" if replica.host else replica.name

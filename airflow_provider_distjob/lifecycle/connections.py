@@ -62,6 +62,6 @@ def _read_connection(conn_id: str) -> tuple[str, dict[str, Any]]:
             f"conn_id is {conn_id!r}, but Airflow has no such connection. "
             "Add it, or leave conn_id out to run on this machine."
         ) from None
-    own = {name: getattr(connection, name) for name in ("host", "port", "schema", "password")}
+    own = {name: getattr(connection, name) for name in ("host", "port", "schema", "login", "password")}
     # A connection URI cannot hold an underscore in its scheme.
     return (connection.conn_type or "").replace("-", "_"), {**own, **connection.extra_dejson}

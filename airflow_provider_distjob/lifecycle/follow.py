@@ -7,7 +7,7 @@ import contextlib
 import time
 from typing import Any
 
-from airflow_provider_distjob.backends.base import Backend, OutOfReachError
+from airflow_provider_distjob.backends.base import Backend, LogStoreError, OutOfReachError
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, JobFailedError
 from airflow_provider_distjob.lifecycle import airflow_side
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
@@ -63,12 +63,19 @@ async def fetch_result(verdict: Verdict, log: Logger, task: TaskKey | None = Non
     ref = verdict.job
     if ref is None:
         return None
+    is_expected, found, trouble = ref.is_function or any(verdict.result_at.values()), None, None
     async with open_backend_of(ref) as backend:
-        found = await patiently(lambda: _search(backend, ref, verdict.result_at), log, "read the job's result")
-    if found is None and (ref.is_function or any(verdict.result_at.values())):
+        try:
+            found = await patiently(lambda: _search(backend, ref, verdict.result_at), log, "read the job's result")
+        except LogStoreError as error:
+            log.warning("%s succeeded, but its log, in which any result is, cannot be read. %s", ref.submission, error)
+            trouble = error
+    if found is None and is_expected:
         spare = task and await airflow_side.pull(task, airflow_side.JOB_RESULT)
         if spare and spare["at"] == verdict.result_at:
             return spare["value"]
+        if trouble:
+            raise BackendError(f"{ref.submission} succeeded, and a retry will only fetch its result. {trouble}")
         raise JobFailedError(
             f"{ref.submission} finished, but its result is not in its log. "
             "Part of the log was lost, or rank 0 redirected its standard output."

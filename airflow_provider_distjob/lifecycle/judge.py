@@ -22,6 +22,7 @@ BY_AIRFLOW = "its task "
 """How the reason starts when a task stops its own job."""
 
 _MAX_EXAMINED = 32
+_MAX_SEARCHED = 1024
 _CLOCK_SKEW_SECONDS = 60
 
 
@@ -44,8 +45,10 @@ async def judge(
         first = next((incident for incident in progress.incidents if incident.time >= since), None)
         # With no failed replica, the backend's reason is the cause and any exception came of it.
         if status.reason and not any(_failed(replica) for replica in status.replicas):
-            first = None
+            first = None if backend.reports_exits or not first or first.lost_a_peer else first
         message = failure_message(ref.submission, status, first, output.finished_ranks)
+        if first and status.reason and not backend.reports_exits and not any(map(_failed, status.replicas)):
+            message += f"\n  The backend says: {status.reason}"
     else:
         message = _message(ref, status, limits)
 
@@ -80,7 +83,8 @@ async def examine(backend: Backend, ref: JobRef, status: JobStatus, output: Outp
     now = pendulum.now()
     suspects = [replica for replica in status.replicas if replica.has_output and replica.exit_code != 0]
     suspects.sort(key=lambda replica: (not _failed(replica), replica.finished_at or now))
-    await asyncio.gather(*map(look_at, suspects[:_MAX_EXAMINED]))
+    for start in range(0, min(len(suspects), 1 if backend.reports_exits else _MAX_SEARCHED), _MAX_EXAMINED):
+        await asyncio.gather(*map(look_at, suspects[start : start + _MAX_EXAMINED]))
 
 
 def _message(ref: JobRef, status: JobStatus, limits: Limits) -> str:
@@ -108,7 +112,7 @@ def _summary(ref: JobRef, status: JobStatus, progress: Progress, first: Incident
         "name": ref.name,
         "backend": ref.backend,
         "state": status.state.value,
-        "nodes": len(status.replicas),
+        "nodes": len({replica.name.partition(".")[0] for replica in status.replicas}),
         "preemptions": ref.generation + (status.state is JobState.PREEMPTED),
         "queue_seconds": between(status.submitted_at, status.placed_at or status.finished_at),
         "run_seconds": between(status.started_at, status.finished_at),

@@ -149,7 +149,7 @@ class Watch:
 
     async def _help_to_end(self, status: JobStatus, ending: JobState, backoff: Backoff) -> None:
         try:
-            await self._backend.cancel(self._ref, status.reason, ending)
+            await self._backend.cancel(self._ref, status.reason, ending, status.limit)
             self._stop_requested = True
         except BackendError as error:
             await backoff.after(error)

@@ -26,6 +26,7 @@ from typing import Any
 from airflow_provider_distjob.exceptions import DistJobError
 from airflow_provider_distjob.runtime import api, environment, launched
 from airflow_provider_distjob.runtime.errors import describe_exception, describe_stack
+from airflow_provider_distjob.runtime.placeholders import filled
 from airflow_provider_distjob.runtime.script_rank import close_process_group
 
 MODULE = "distjob_function"
@@ -123,7 +124,7 @@ class Runner:
         function = getattr(importlib.import_module(MODULE), self._call["name"])
         _announce_start()
         try:
-            value = function(*self._call["arguments"], **self._call["keywords"])
+            value = function(*filled(self._call["arguments"]), **filled(self._call["keywords"]))
             if inspect.iscoroutine(value):
                 import asyncio
 

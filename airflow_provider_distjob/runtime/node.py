@@ -21,7 +21,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_distjob.frameworks.base import Process
+from airflow_provider_distjob.frameworks.base import Process, Replica
 from airflow_provider_distjob.runtime import collecting, environment, gathering, messages
 from airflow_provider_distjob.runtime.labelling import UNFINISHED_LINE_SECONDS, Labeller, identity
 from airflow_provider_distjob.runtime.plan import Plan
@@ -34,6 +34,9 @@ SETTLE_SECONDS = 1.0
 RELEASE = signal.SIGUSR1
 """Tells a node that serves the ranks that they are gone, so that its work is done."""
 
+RUN_MODULE = (
+    "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), None, '__main__')"
+)
 LAST_LINES = 30
 _MARK_BYTES = 64 * 1024
 _BURST_BYTES = 8 * 1024
@@ -121,13 +124,12 @@ class _Child:
 
 
 class Node:
-    def __init__(self, plan: Plan, replica_name: str, *, supervised: bool) -> None:
-        replica = next(replica for replica in plan.replicas if replica.name == replica_name)
+    def __init__(self, plan: Plan, replica: Replica, processes: list[Process], owner: str, *, supervised: bool) -> None:
         self._plan = plan
         self._replica = replica
-        self._owner = owner_mark(plan.nonce, replica_name)
+        self._owner = owner
         self._output = _Output(plan.nonce)
-        self._children = [_Child(process, plan.nonce, self._output) for process in plan.processes(replica)]
+        self._children = [_Child(process, plan.nonce, self._output) for process in processes]
         self._selector = selectors.DefaultSelector()
         self._senders: set[collecting.Sender] = set()
         self._told_to_stop = False
@@ -193,7 +195,13 @@ class Node:
         self._selector.register(read_end, selectors.EVENT_READ, child)
         try:
             child.popen = subprocess.Popen(
-                child.process.argv, env=env, stdin=subprocess.DEVNULL, stdout=write_end, stderr=write_end
+                child.process.argv,
+                env=env,
+                stdin=subprocess.DEVNULL,
+                stdout=write_end,
+                stderr=write_end,
+                # MPICH's ranks reach their launcher through a descriptor.
+                close_fds="PMI_FD" not in env,
             )
         except OSError as error:
             child.labeller.take(f"Cannot start {child.process.argv[0]!r}: {error.strerror}.\n".encode(errors="replace"))
@@ -251,7 +259,7 @@ class Node:
                 for child in self._children:
                     if child.popen and child.popen.pid == ended[0] and child.exit_code is None:
                         child.exit_code = child.popen.returncode = os.waitstatus_to_exitcode(ended[1])
-                        child.ended_at, child.stopped = time.time(), self._stopping
+                        child.ended_at, child.stopped = time.time(), self._stopping or self._told_to_stop
 
     def _stop(self) -> None:
         """End whatever still runs, leftovers of finished ranks included, then say how each rank ended."""
@@ -279,10 +287,7 @@ class Node:
 
 def own_command(library: Path, module: str) -> list[str]:
     """Runs a module of the job's own copy of this package, untouched by the job's variables and files."""
-    start = (
-        "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), None, '__main__')"
-    )
-    return [sys.executable, "-I", "-S", "-c", start, str(library), f"{__package__}.{module}"]
+    return [sys.executable, "-I", "-S", "-c", RUN_MODULE, str(library), f"{__package__}.{module}"]
 
 
 def owner_mark(nonce: str, replica_name: str = "") -> str:
@@ -290,5 +295,11 @@ def owner_mark(nonce: str, replica_name: str = "") -> str:
     return f"{nonce}/{replica_name}/" if replica_name else f"{nonce}/"
 
 
+def main(plan_file: str, name: str, *flags: str) -> int:
+    plan = Plan.from_json(Path(plan_file).read_text())
+    replica = next(replica for replica in plan.replicas if replica.name == name)
+    return Node(plan, replica, plan.processes(replica), owner_mark(plan.nonce, name), supervised=bool(flags)).run()
+
+
 if __name__ == "__main__":
-    sys.exit(Node(Plan.from_json(Path(sys.argv[1]).read_text()), sys.argv[2], supervised=len(sys.argv) > 3).run())
+    sys.exit(main(*sys.argv[1:]))

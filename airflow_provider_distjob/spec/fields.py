@@ -7,7 +7,7 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -135,6 +135,17 @@ def filled(fields: Mapping[str, Any]) -> dict[str, Any]:
 def squeezed(key: Any) -> str:
     """What is left of a key whichever way it was spelled."""
     return re.sub(r"[\s_-]", "", str(key)).lower()
+
+
+def known_keys(value: Any, names: Collection[str], aliases: Mapping[str, str] | None = None) -> Any:
+    """A dict with each key in its standard spelling, and without what is None."""
+    if not isinstance(value, Mapping):
+        return value
+    known = {squeezed(alias): name for alias, name in {**{name: name for name in names}, **(aliases or {})}.items()}
+    for key in value:
+        if squeezed(key) not in known:
+            raise ValueError(f"has the unknown key {key!r}; {nearest(str(key), names)}".rstrip("."))
+    return {known[squeezed(key)]: item for key, item in value.items() if item is not None}
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, JsonValue, PlainValidator
 from typing_extensions import TypedDict
 
 from airflow_provider_distjob.spec import fields
+from airflow_provider_distjob.spec.azureml import AzureMLOptions
 from airflow_provider_distjob.spec.base import Value
 from airflow_provider_distjob.spec.checking import HOLDS_PASSWORD
 from airflow_provider_distjob.spec.fields import (
@@ -90,13 +91,7 @@ def _sync_source(value: Any) -> str:
 
 
 def _role_keys(value: Any) -> Any:
-    if not isinstance(value, Mapping):
-        return value
-    known = {fields.squeezed(name): name for name in RoleOptions.__annotations__}
-    for key in value:
-        if fields.squeezed(key) not in known:
-            raise ValueError(f"has the unknown key {key!r}; {fields.nearest(str(key), known.values())}".rstrip("."))
-    return {known[fields.squeezed(key)]: item for key, item in value.items() if item is not None}
+    return fields.known_keys(value, RoleOptions.__annotations__)
 
 
 WorkerCount = Annotated[int | str, _count_or_auto(fields.MAX_REPLICAS)]
@@ -184,7 +179,7 @@ class TrainingOptions(Value):
     min_available: ReplicaCount | None = None
     pod_template: dict[str, JsonValue] = {}
     kubernetes_kind: FilledText | None = None
-    azureml: dict[str, JsonValue] = {}
+    azureml: AzureMLOptions = {}
     runtime_env: dict[str, JsonValue] = {}
     manifest: dict[str, JsonValue] = {}
 

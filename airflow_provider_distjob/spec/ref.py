@@ -67,6 +67,12 @@ def job_name(wanted: str, seed: str) -> str:
     return f"{name_stem(wanted)}-{digest(seed)}"
 
 
+def stem_of(name: str) -> str:
+    """What is left of a job's full name without its hash and its generation. Empty for any other text."""
+    found = re.fullmatch(rf"([a-z][a-z0-9-]*)-[0-9a-f]{{{_HASH_LENGTH}}}(-r\d+)?", name)
+    return found[1] if found else ""
+
+
 def answers_to(ref: JobRef, name: str) -> bool:
     """Whether a user means this job by ``name``: its full name, or the one that it was asked to have."""
-    return name in (ref.name, ref.submission) or name_stem(name) == ref.name[: -_HASH_LENGTH - 1]
+    return name in (ref.name, ref.submission) or name_stem(name) == stem_of(ref.name)

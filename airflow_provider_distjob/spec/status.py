@@ -33,7 +33,7 @@ class JobState(enum.StrEnum):
 
 
 class ReplicaStatus(Value):
-    """One node of a job."""
+    """One node of a job; or one process, named as in ``worker-0.1``, where each has a log of its own."""
 
     name: str
     ranks: tuple[int, ...] = ()

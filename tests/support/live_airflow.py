@@ -15,6 +15,7 @@ import httpx
 import psutil
 import pytest
 
+from tests.support.azure.certificates import authority_file
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -68,6 +69,7 @@ class LiveAirflow:
             **{f"AIRFLOW__{name}": str(value) for name, value in settings.items()},
             "AIRFLOW_HOME": str(home),
             "PYTHONPATH": str(home),
+            "REQUESTS_CA_BUNDLE": authority_file(),
         }
         self.api = httpx.Client(base_url=url, timeout=60, trust_env=False)
 
@@ -114,7 +116,7 @@ class LiveAirflow:
         return reply.json()
 
     def trigger(self, dag_id, site, **conf):
-        connection = {**site.connection, "extra": json.dumps(site.connection["extra"])}
+        connection = {**site.connection, "extra": json.dumps(site.connection.get("extra", {}))}
         self.call("POST", "/connections", connection_id=site.conn_id, **connection)
         run_id = uuid.uuid4().hex
         conf = {"conn_id": site.conn_id, "checkpoint_root": site.checkpoint_root, **conf}

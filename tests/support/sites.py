@@ -18,7 +18,7 @@ import pytest
 
 from tests.support.waiting import eventually
 
-SITES = ["local", "kubernetes", "ray"]
+SITES = ["local", "kubernetes", "ray", "azure"]
 FRAMEWORKS = Path(__file__).parents[2] / ".frameworks"
 
 

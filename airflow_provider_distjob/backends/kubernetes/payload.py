@@ -6,7 +6,6 @@ import gzip
 import io
 import shlex
 import tarfile
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from airflow_provider_distjob.backends.base import Submission
-from airflow_provider_distjob.backends.bundle import code_files, library_files
+from airflow_provider_distjob.backends.bundle import code_files, library_files, with_package_zipped
 from airflow_provider_distjob.backends.kubernetes import names, pod
 from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, kind_of
 from airflow_provider_distjob.backends.kubernetes.placing import Counted, placed_plan, starts_whole, wired_env
@@ -31,14 +30,12 @@ def files(submission: Submission) -> dict[str, bytes]:
     if submission.spec.options.manifest:
         return {}
     spec, plan = submission.spec, placed_plan(submission)
-    library = library_files(spec)
     found = {
         "start.sh": Path(__file__).with_name("start.sh").read_bytes(),
         "job.sh": _job_script(submission, plan).encode(),
         "passwd": pod.PASSWD.encode(),
         "plan.json": plan.to_json().encode(),
-        "library.zip": _zip({name: content for name, content in library.items() if "/" in name}),
-        **{name: content for name, content in library.items() if "/" not in name},
+        **with_package_zipped(library_files(spec)),
         **{f"config-{number}": _read(spec, path) for number, path in enumerate(spec.options.config_files)},
         **({"code.tar.gz": _archive(code_files(spec))} if spec.code else {}),
         **(_ssh_keys() if spec.uses_ssh else {}),
@@ -75,14 +72,6 @@ def _read(spec: JobSpec, path: str) -> bytes:
             return file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InvalidJobError(f"config_files names {path!r}: {error.strerror}. It is relative to the DAG.") from None
-
-
-def _zip(contents: Mapping[str, bytes]) -> bytes:
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, content in contents.items():
-            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
-    return buffer.getvalue()
 
 
 def _archive(paths: Mapping[str, Path]) -> bytes:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import json
 import ssl
@@ -10,15 +9,12 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-import aiohttp
-
 from airflow_provider_distjob.backends.base import PassingError
+from airflow_provider_distjob.backends.http import Client
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.spec import fields
 
-_REQUEST_SECONDS = 120
 _NOT_THERE = {404: b"does not exist", 500: b"A file is not found"}
-_SESSIONS: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, set[int]]] = {}
 
 
 class Endpoint:
@@ -69,17 +65,12 @@ def _tls(conn_id: str | None, verify: str) -> ssl.SSLContext | bool:
 
 
 class Api:
-    """All that run in one event loop share their connections."""
-
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
+        self._client = Client()
 
     async def close(self) -> None:
-        session, users = _SESSIONS.get(loop := asyncio.get_running_loop(), (None, set()))
-        users.discard(id(self))
-        if session and not users:
-            del _SESSIONS[loop]
-            await session.close()
+        await self._client.close()
 
     async def job(self, submission_id: str) -> dict[str, Any] | None:
         found: dict[str, Any] | None = await self.json("GET", f"/api/jobs/{submission_id}", missing=True)
@@ -108,22 +99,9 @@ class Api:
     ) -> bytes | None:
         """With ``missing``, None is Ray's word that there is no such job or file."""
         endpoint = self._endpoint
-        try:
-            async with self._session().request(
-                method,
-                endpoint.address + path,
-                data=body,
-                params=query,
-                headers=endpoint.headers,
-                ssl=endpoint.tls,
-                allow_redirects=False,
-            ) as reply:
-                status, content = reply.status, await reply.read()
-        except aiohttp.ClientConnectorCertificateError as error:
-            raise BackendError(f"The certificate of {error.host} is not trusted: {error.certificate_error}") from None
-        except (aiohttp.ClientError, TimeoutError) as error:
-            # Only the text: an aiohttp error holds the request, with its token.
-            raise PassingError(f"Ray did not answer at {endpoint.address}: {error or 'timed out'}") from None
+        options: dict[str, Any] = {"data": body, "params": query, "headers": endpoint.headers, "ssl": endpoint.tls}
+        url = endpoint.address + path
+        status, _, content = await self._client.send(f"Ray at {endpoint.address}", method, url, **options)
         # An ingress answers 404 too, while it has no route to Ray.
         if missing and status in _NOT_THERE and _NOT_THERE[status] in content:
             return None
@@ -137,12 +115,3 @@ class Api:
         said = content[-1000:].decode(errors="replace").strip().rpartition("\n")[2]
         error_type = PassingError if status in (404, 408, 429) or status >= 500 else BackendError
         raise error_type(f"Ray answered {status} to {method} {path}: {said}")
-
-    def _session(self) -> aiohttp.ClientSession:
-        loop = asyncio.get_running_loop()
-        if loop not in _SESSIONS:
-            timeout, cookies = aiohttp.ClientTimeout(total=_REQUEST_SECONDS), aiohttp.DummyCookieJar()
-            _SESSIONS[loop] = aiohttp.ClientSession(timeout=timeout, cookie_jar=cookies), set()
-        session, users = _SESSIONS[loop]
-        users.add(id(self))
-        return session

@@ -1,0 +1,37 @@
+"""Reads a compute cluster's record. Pure."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from airflow_provider_distjob.backends.azureml.api import Json, explain
+
+
+class Cluster(NamedTuple):
+    name: str
+    scale: dict[str, Any]
+    idle: int
+    busy: int
+    is_steady: bool
+    errors: str
+
+    @classmethod
+    def of(cls, record: Json) -> Cluster | None:
+        """None for other kinds of compute, which do not scale."""
+        own = (record.get("properties") or {}).get("properties") or {}
+        if not own.get("scaleSettings"):
+            return None
+        # The counts are null during an update.
+        counts = own.get("nodeStateCounts") or {}
+        errors = "; ".join(explain(one.get("error", one)) for one in own.get("errors") or [])
+        is_steady = own.get("allocationState") == "Steady"
+        idle, busy = counts.get("idleNodeCount", 0), counts.get("runningNodeCount", 0)
+        return cls(record["name"], own["scaleSettings"], idle, busy, is_steady, errors)
+
+    @property
+    def most(self) -> int:
+        return int(self.scale["maxNodeCount"])
+
+    def __str__(self) -> str:
+        text = f"the cluster {self.name} has {self.idle} idle and {self.busy} busy of at most {self.most}"
+        return text + ", and is resizing" * (not self.is_steady) + (f": {self.errors}" if self.errors else "")

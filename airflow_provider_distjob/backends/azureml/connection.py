@@ -1,0 +1,121 @@
+"""What a ``distjob_azureml`` or an ``azure`` connection says."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from airflow_provider_distjob.spec import fields
+from airflow_provider_distjob.spec.checking import check_options, refuse
+from airflow_provider_distjob.spec.options import TrainingOptions
+
+AUTHS = ("service_principal", "workload_identity", "managed_identity", "default")
+_PLACE = ("subscription_id", "resource_group", "workspace_name")
+_OTHER_SPELLINGS = {
+    "resourcegroupname": "resourcegroup",
+    "workspace": "workspacename",
+    "cloudenvironment": "cloud",
+    "workloadidentitytenantid": "federatedtenant",
+    "managedidentityclientid": "identity",
+}
+
+
+class Cloud(NamedTuple):
+    resource_manager: str
+    active_directory: str
+    aml_resource_id: str = ""
+    storage_endpoint: str = ""
+    name: str = ""
+    """What the SDK calls it. Empty for one that is given by its endpoints."""
+
+
+_CLOUDS = [
+    Cloud("https://management.azure.com", "https://login.microsoftonline.com", name="AzureCloud"),
+    Cloud("https://management.usgovcloudapi.net", "https://login.microsoftonline.us", name="AzureUSGovernment"),
+    Cloud("https://management.chinacloudapi.cn", "https://login.chinacloudapi.cn", name="AzureChinaCloud"),
+]
+
+
+@dataclass(frozen=True)
+class Identity:
+    cloud: Cloud
+    auth: str
+    tenant_id: str = ""
+    client_id: str = ""
+    secret: str = field(default="", repr=False)
+
+
+class Connection(NamedTuple):
+    conn_id: str | None
+    identity: Identity
+    place: dict[str, str]
+    """The subscription, resource group and workspace."""
+    compute: str | None
+
+
+def read_connection(conn_id: str | None, given: Mapping[str, Any]) -> Connection:
+    own = {}
+    for key, value in given.items():
+        word = fields.squeezed(re.sub(r"^extra__\w+?__", "", key))
+        if value not in (None, ""):
+            own[_OTHER_SPELLINGS.get(word, word)] = value
+    place = {name: str(own.get(fields.squeezed(name), "")).strip() for name in _PLACE}
+    problems = [
+        f"{name} is {value!r}, but must be just its name or id." if value else f"{name} is missing. Add it as an extra."
+        for name, value in place.items()
+        if not re.fullmatch(r"[\w.()-]*[\w()-]", value)
+    ]
+    valid, wrong = check_options(TrainingOptions, {"azureml": {"compute": own.get("compute")}}, rendered=True)
+    problems += [problem.replace("azureml['compute']", "compute") for problem in wrong]
+    identity = _identity(own, _cloud(own.get("cloud", "AzureCloud"), problems), problems)
+    refuse(f"The connection {conn_id}", problems)
+    return Connection(conn_id, identity, place, valid["azureml"].get("compute"))
+
+
+def _cloud(given: Any, problems: list[str]) -> Cloud:
+    for cloud in _CLOUDS:
+        if fields.squeezed(given).replace("public", "") == cloud.name.lower():
+            return cloud
+    with contextlib.suppress(ValueError, TypeError, AttributeError):
+        endpoints = json.loads(given) if isinstance(given, str) else given
+        cloud = Cloud(**{key: str(value).rstrip("/") for key, value in endpoints.items()})
+        if cloud.resource_manager.startswith("https://") and cloud.active_directory.startswith("https://"):
+            return cloud._replace(name="")
+    problems.append(
+        f"cloud is {given!r}, but must be {', '.join(cloud.name for cloud in _CLOUDS)}, or an object with the "
+        "https addresses resource_manager and active_directory."
+    )
+    return _CLOUDS[0]
+
+
+def _identity(own: Mapping[str, Any], cloud: Cloud, problems: list[str]) -> Identity:
+    tenant = str(own.get("tenantid") or own.get("federatedtenant") or "").strip()
+    client = str(own.get("login") or own.get("identity") or own.get("clientid") or "").strip()
+    secret = str(own.get("password", ""))
+    auth = next((one for one in AUTHS if fields.squeezed(one) == fields.squeezed(own.get("auth", ""))), "")
+    if "auth" in own and not auth:
+        problems.append(f"auth is {own['auth']!r}, but must be one of {', '.join(AUTHS)}.")
+        return Identity(cloud, auth)
+    if not auth and (secret or "login" in own):
+        auth = "service_principal"
+    elif not auth and "identity" in own:
+        # Airflow's Azure connection gives both fields for either kind.
+        is_federated = "federatedtenant" in own and "AZURE_FEDERATED_TOKEN_FILE" in os.environ
+        auth = "workload_identity" if is_federated else "managed_identity"
+
+    parts = {"login (the client id)": client, "password (the client secret)": secret, "tenant_id": tenant}
+    if not auth:
+        problems.append(
+            "it has no login. Give a service principal (login, password and tenant_id), "
+            f"or set auth to one of {', '.join(AUTHS[1:])}."
+        )
+    elif auth == "service_principal" and (missing := [name for name, value in parts.items() if not value]):
+        problems.append(f"its service principal lacks {' and '.join(missing)}. Add that, or set auth to another way.")
+    elif auth != "service_principal" and secret:
+        problems.append(f"auth is {auth}, which uses no password. Remove one of the two.")
+    return Identity(cloud, auth, tenant, client, secret)

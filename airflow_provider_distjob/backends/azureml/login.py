@@ -1,0 +1,86 @@
+"""Tokens for Azure, shared by everything in a process that logs in the same way."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from typing import Any
+
+from azure import identity as credentials
+from azure.core.credentials import AccessToken, TokenCredential
+
+from airflow_provider_distjob.backends.azureml.connection import Identity
+from airflow_provider_distjob.backends.base import PassingError
+from airflow_provider_distjob.exceptions import BackendError
+
+_RENEW_SECONDS = 240  # Inside the five minutes in which the credentials stop giving out the token that they hold.
+_REST_SECONDS = 2
+
+
+class Login:
+    """It is also the credential that the SDK is given."""
+
+    def __init__(self, identity: Identity) -> None:
+        self._identity = identity
+        self._scope = f"{identity.cloud.resource_manager}/.default"
+        self._lock = threading.Lock()
+        self._credential: TokenCredential | None = None
+        self._token = ""
+        self._renew_at = 0.0
+        self._failure: tuple[float, BackendError] | None = None
+
+    def held_token(self) -> str | None:
+        return self._token if time.time() < self._renew_at else None
+
+    def fetch_token(self) -> str:
+        """Blocks."""
+        if self._failure and time.time() < self._failure[0]:
+            raise self._failure[1].with_traceback(None)
+        try:
+            fresh = self.get_token(self._scope)
+        except BackendError as error:
+            self._failure = time.time() + _REST_SECONDS, error
+            raise
+        self._token, self._renew_at = fresh.token, max(fresh.expires_on - _RENEW_SECONDS, time.time() + _REST_SECONDS)
+        return self._token
+
+    def forget(self, token: str) -> None:
+        """Azure has refused it. The credential would only give it again."""
+        if token == self._token:
+            self._credential, self._token, self._renew_at = None, "", 0
+
+    def get_token(self, *scopes: str, **options: Any) -> AccessToken:
+        with self._lock:
+            try:
+                credential = self._credential = self._credential or _credential(self._identity)
+                return credential.get_token(*scopes, **options)
+            except Exception as error:
+                said = str(error).replace(self._identity.secret or "\0", "***")[:1500]
+                is_final = isinstance(error, (ValueError, credentials.CredentialUnavailableError)) or "AADSTS" in said
+                kind = BackendError if is_final else PassingError
+                raise kind(f"The login to Azure ({self._identity.auth}) failed: {said}") from None
+
+
+@functools.lru_cache(maxsize=64)
+def login_of(identity: Identity) -> Login:
+    return Login(identity)
+
+
+def _credential(identity: Identity) -> TokenCredential:
+    tenant, client = identity.tenant_id or None, identity.client_id or None
+    if identity.auth == "managed_identity":
+        return credentials.ManagedIdentityCredential(client_id=client)
+    cloud: dict[str, Any] = {
+        "authority": identity.cloud.active_directory,
+        "disable_instance_discovery": not identity.cloud.name,
+        "connection_timeout": 15,
+        "read_timeout": 30,
+        "retry_total": 1,
+    }
+    if identity.auth == "service_principal":
+        return credentials.ClientSecretCredential(identity.tenant_id, identity.client_id, identity.secret, **cloud)
+    if identity.auth == "workload_identity":
+        return credentials.WorkloadIdentityCredential(tenant_id=tenant, client_id=client, **cloud)
+    given = {"managed_identity_client_id": client, "workload_identity_tenant_id": tenant}
+    return credentials.DefaultAzureCredential(**cloud, **{name: value for name, value in given.items() if value})

@@ -1,0 +1,119 @@
+"""What is sent to Azure ML for a job: the files to upload, and the arguments of the SDK's ``command``."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_distjob.backends.azureml import script
+from airflow_provider_distjob.backends.azureml.shape import Shape
+from airflow_provider_distjob.backends.base import Submission
+from airflow_provider_distjob.backends.bundle import code_files, library_files, with_package_zipped
+from airflow_provider_distjob.spec.fields import amount
+from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.ref import stem_of
+
+IGNORE_FILE = ".amlignore"
+DATASTORE_PATH = re.compile(r"azureml://(\S+/)?datastores/[\w-]+/paths(/[\w./=-]*)?")
+MAX_LABELS = 40
+"""Azure takes 50 tags, some of which are its own and some ours."""
+
+NONCE_KEY, STEM_KEY, REF_KEY, SHAPE_KEY, LIMITS_KEY = (
+    f"distjob_{name}" for name in ("nonce", "stem", "ref", "shape", "limits")
+)
+ENCODED = "DISTJOB_ENCODED_"
+ENFORCED = ("run_timeout", "execution_timeout", "active_deadline_seconds")
+_MAX_VALUE = 1000
+_DEFAULT_ROOT = "azureml://datastores/workspaceblobstore/paths/distjob"
+
+
+def compute_of(spec: JobSpec, default: str | None) -> str | None:
+    """None is serverless."""
+    name = spec.options.azureml.get("compute", default)
+    return None if str(name).lower() == "serverless" else name
+
+
+def checkpoint_dir(submission: Submission) -> str:
+    root = submission.spec.checkpoint_root or ""
+    return f"{root.rstrip('/') if DATASTORE_PATH.fullmatch(root) else _DEFAULT_ROOT}/{submission.checkpoint_key}/"
+
+
+def files(submission: Submission) -> dict[str, bytes | Path]:
+    """Reads the DAG's folder, so call it off the event loop."""
+    code = code_files(submission.spec, IGNORE_FILE)
+    scripts = script.files(submission, [name for name, path in code.items() if os.access(path, os.X_OK)])
+    own = {**with_package_zipped(library_files(submission.spec)), **{n: text.encode() for n, text in scripts.items()}}
+    return {
+        **{f"code/{name}": path for name, path in code.items()},
+        **{f"{script.FOLDER}/{name}": content for name, content in own.items()},
+    }
+
+
+def arguments(submission: Submission, compute: str | None) -> dict[str, Any]:
+    """As plain data."""
+    spec, ref, settings = submission.spec, submission.ref, submission.spec.options.azureml
+    shape = Shape.of(spec)
+    limits = {name: seconds for name, seconds in submission.limits.items() if name in ENFORCED}
+    saved_ref = json.dumps(ref.to_dict(), separators=(",", ":"))
+    counts = {"worker_count": shape.nodes, "parameter_server_count": shape.servers}
+    each = counts if shape.distribution == "tensorflow" else {"process_count_per_instance": shape.processes}
+    checkpoints = {"type": "uri_folder", "path": checkpoint_dir(submission), "mode": "rw_mount"}
+    dag = re.sub(r"(?a)[^\w-]", "_", submission.origin.get("dag_id", "")).strip("_-")
+    given = {
+        "name": ref.submission,
+        "display_name": ref.submission,
+        "description": _description(spec),
+        "experiment_name": settings.get("experiment", dag or "distjob"),
+        "command": script.command(spec),
+        "environment": settings.get("environment") or {"image": spec.roles[0].image},
+        "environment_variables": _variables(submission),
+        "compute": compute,
+        "instance_type": settings.get("instance_type"),
+        "instance_count": shape.nodes,
+        "distribution": {"type": shape.distribution, **each},
+        "shm_size": spec.options.shm_size and f"{math.ceil(amount(spec.options.shm_size) / 2**20)}m",
+        "inputs": settings.get("inputs"),
+        "outputs": {**settings.get("outputs", {}), script.CHECKPOINTS: checkpoints},
+        "identity": settings.get("identity"),
+        "job_tier": None if compute else settings.get("tier"),
+        "priority": settings.get("priority"),
+        "timeout": math.ceil(min(limits.values())) if limits else None,
+        "tags": {
+            name[-100:]: value[:_MAX_VALUE] for name, value in {**spec.options.labels, **submission.origin}.items()
+        },
+        # Unlike tags, nobody can change these.
+        "properties": {
+            NONCE_KEY: ref.nonce,
+            STEM_KEY: stem_of(ref.name),
+            SHAPE_KEY: json.dumps(shape.to_dict()),
+            LIMITS_KEY: json.dumps(limits),
+            **{f"{REF_KEY}_{at:05}": saved_ref[at : at + _MAX_VALUE] for at in range(0, len(saved_ref), _MAX_VALUE)},
+            # Otherwise the SDK adds the remote of whatever repository the worker stands in, password and all.
+            "mlflow.source.git.repoURL": "-",
+        },
+    }
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _variables(submission: Submission) -> dict[str, str]:
+    """The script sets all of ``envs``. Those that nothing would rewrite also go here, for Azure's own runtime."""
+    envs = submission.spec.options.envs
+    plain = {name: value for name, value in envs.items() if re.fullmatch(r"(?a)[\w.,:/=+@-]{1,1000}", value)}
+    return {
+        **{name: value for name, value in plain.items() if name not in (*script.AZURES_OWN, "PATH")},
+        **{ENCODED + name: base64.b64encode(value.encode()).decode() for name, value in submission.secrets.items()},
+    }
+
+
+def _description(spec: JobSpec) -> str:
+    """The Studio shows only the script as the command."""
+    if spec.function:
+        return f"Runs the function {spec.function.name}."
+    words = next((role.command for role in spec.roles if role.command), "")
+    return f"Runs: {words if isinstance(words, str) else shlex.join(words)}"[:2000]

@@ -1,0 +1,107 @@
+"""The shell scripts that start a job's processes.
+
+Users' text travels in these, and not in Azure's command, which the SDK and the service both rewrite.
+"""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from airflow_provider_distjob.backends.azureml.shape import Shape, uses_torchrun
+from airflow_provider_distjob.backends.base import Submission
+from airflow_provider_distjob.runtime import environment, placeholders
+from airflow_provider_distjob.runtime.node import RUN_MODULE
+from airflow_provider_distjob.spec.job import JobSpec, Role
+
+FOLDER = "distjob"
+CHECKPOINTS = "distjob_checkpoints"
+AZURES_OWN = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TF_CONFIG")
+
+
+def declared(spec: JobSpec) -> list[tuple[str, str]]:
+    settings = spec.options.azureml
+    return [("inputs", name) for name in settings.get("inputs", {})] + [
+        ("outputs", name) for name in settings.get("outputs", {})
+    ]
+
+
+def command(spec: JobSpec) -> str:
+    return " ".join([f"/bin/sh {FOLDER}/start.sh", *(f"--next ${{{{{side}.{name}}}}}" for side, name in _paths(spec))])
+
+
+def files(submission: Submission, executables: Collection[str]) -> dict[str, str]:
+    return {
+        "start.sh": Path(__file__).with_name("start.sh").read_text(),
+        "job.sh": "\n".join([*_job_lines(submission), ""]),
+        "role.sh": "\n".join([*_role_lines(submission, executables), ""]),
+    }
+
+
+def _literals(spec: JobSpec) -> dict[str, str]:
+    return {name: value for name, value in spec.options.azureml.get("inputs", {}).items() if isinstance(value, str)}
+
+
+def _paths(spec: JobSpec) -> list[tuple[str, str]]:
+    literals = {("inputs", name) for name in _literals(spec)}
+    return [("outputs", CHECKPOINTS), *(one for one in declared(spec) if one not in literals)]
+
+
+def _job_lines(submission: Submission) -> Iterator[str]:
+    spec, shape = submission.spec, Shape.of(submission.spec)
+    paths = [environment.CHECKPOINT_DIR, *(placeholders.variable(*one) for one in _paths(spec)[1:])]
+    settings = {
+        "distribution": shape.distribution,
+        "nodes": shape.nodes,
+        "processes": shape.processes,
+        "torchrun": "yes" * (spec.wiring == "pytorch" and uses_torchrun(spec)),
+        "paths": " ".join(paths),
+        "secrets": " ".join(submission.secrets),
+        "python": spec.python or "python",
+        "needs_python": "yes" * bool(spec.function or spec.python),
+        "runner": RUN_MODULE,
+        "grace": spec.grace_period,
+    }
+    yield from (f"distjob_{name}={shlex.quote(str(value))}" for name, value in settings.items())
+    for name, value in _literals(spec).items():
+        yield f"export {placeholders.variable('inputs', name)}={shlex.quote(value)}"
+
+
+def _role_lines(submission: Submission, executables: Collection[str]) -> Iterator[str]:
+    spec, first = submission.spec, 0
+    # An upload keeps no file modes.
+    yield from (f"chmod +x {shlex.quote(f'./{name}')}" for name in executables)
+    launcher = next((role for role in spec.roles if role.name == "launcher"), None)
+    for role in (role for role in spec.roles if role is not launcher):
+        yield f'{"elif" if first else "if"} [ "$distjob_node" -lt {first + role.replicas} ]; then'
+        yield f"  export {environment.ROLE}={role.name} {environment.INDEX}=$((distjob_node - {first}))"
+        yield from (f"  {line}" for line in _start_lines(submission, role, launcher or role))
+        first += role.replicas
+    yield 'else echo "[distjob] Azure started node $distjob_node, which the job does not have."; exit 1; fi'
+
+
+def _start_lines(submission: Submission, role: Role, starter: Role) -> Iterator[str]:
+    spec, nodes = submission.spec, Shape.of(submission.spec).nodes
+    known = declared(spec)
+    sizes = {"NNODES": nodes, "NPROC_PER_NODE": role.processes}
+    env = {**starter.envs, **submission.env(role, "")}
+    env = {name: value for name, value in env.items() if name not in (*AZURES_OWN, environment.CHECKPOINT_DIR)}
+    for name, value in {**sizes, **{f"PET_{name}": value for name, value in sizes.items()}}.items():
+        env[name] = str(value)
+    env.update(WORLD_SIZE=str(nodes * role.processes), LOCAL_WORLD_SIZE=str(role.processes))
+    argv = starter.argv(spec.options.shell, spec.python or "python")
+    yield f"set -- {' '.join(_quoted(word, known) for word in argv)}"
+    if role.working_dir:
+        yield "mkdir -p {0} && cd {0} || exit".format(_quoted(role.working_dir, known))
+    yield from (f"export {name}={_quoted(value, known)}" for name, value in env.items())
+
+
+def _quoted(text: str, known: Collection[tuple[str, str]]) -> str:
+    """One word for the shell, in which only the declared placeholders are filled in."""
+    word, position = "", 0
+    for found in placeholders.PATTERN.finditer(text):
+        if (found[1], found[2]) in known:
+            word += f'{shlex.quote(text[position : found.start()])}"${{{placeholders.variable(found[1], found[2])}}}"'
+            position = found.end()
+    return word + shlex.quote(text[position:])

@@ -1,0 +1,85 @@
+"""The options that only Azure ML reads."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, PlainValidator
+from typing_extensions import TypedDict
+
+from airflow_provider_distjob.spec import fields
+from airflow_provider_distjob.spec.fields import FilledText
+
+_ALIASES = {"experiment_name": "experiment", "job_tier": "tier", "vm_size": "instance_type"}
+_STORED = re.compile(r"(azureml:|(https|wasbs?|abfss?|adl)://)\S.*")
+_TYPES = ("uri_folder", "uri_file", "mltable", "mlflow_model", "custom_model")
+_INPUT_MODES = ("ro_mount", "rw_mount", "download", "direct", "eval_mount", "eval_download")
+_OUTPUT_MODES = ("rw_mount", "upload", "direct")
+
+
+def _data(value: Any, modes: tuple[str, ...]) -> dict[str, str]:
+    given = value if isinstance(value, Mapping) else {"path": value}
+    checks = {"path": fields.filled_text, "type": fields.one_of(*_TYPES), "mode": fields.one_of(*modes)}
+    data = {"type": "uri_folder"}
+    for key, item in fields.known_keys(given, checks).items():
+        try:
+            data[key] = checks[key](item)
+        except ValueError as error:
+            raise ValueError(f"its {key} {error}") from None
+    if "path" in data and not _STORED.fullmatch(data["path"]):
+        raise ValueError(
+            "its path must be in Azure, as in azureml://datastores/NAME/paths/FOLDER or azureml:ASSET:VERSION. "
+            "Ship local files with code"
+        )
+    return data
+
+
+def _input(value: Any) -> str | dict[str, str]:
+    if not isinstance(value, Mapping) and not str(value).startswith("azureml:"):
+        return fields.text(value)
+    if "path" not in (data := _data(value, _INPUT_MODES)):
+        raise ValueError("must have a path")
+    return data
+
+
+def _identity(value: Any) -> str:
+    word = str(value).strip().lower().removesuffix("_identity").removeprefix("aml_")
+    if word not in ("managed", "user", "token") and not re.fullmatch(
+        r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", word
+    ):
+        raise ValueError("must be managed, user, token, or the client id of a managed identity")
+    return word
+
+
+def _compute(value: Any) -> str:
+    name = fields.text(value).strip().removeprefix("azureml:")
+    if name.lower() == "local" or not re.fullmatch(r"[A-Za-z][A-Za-z0-9-]*", name):
+        raise ValueError("must be the name of a cluster, or serverless. To run on this machine, leave conn_id out")
+    return name
+
+
+Compute = Annotated[str, BeforeValidator(_compute)]
+_Key = Annotated[str, BeforeValidator(fields.matching(r"(?a)[A-Za-z_]\w*", "must be letters, digits and _"))]
+_Experiment = Annotated[
+    str, BeforeValidator(fields.matching(r"(?a)[A-Za-z0-9][\w-]{0,254}", "must be letters, digits, - and _"))
+]
+
+
+class _Settings(TypedDict, total=False):
+    compute: Compute
+    instance_type: FilledText
+    environment: FilledText
+    experiment: _Experiment
+    inputs: dict[_Key, Annotated[Any, PlainValidator(_input)]]
+    outputs: dict[_Key, Annotated[Any, PlainValidator(lambda value: _data(value, _OUTPUT_MODES))]]
+    identity: Annotated[str, BeforeValidator(_identity)]
+    tier: Annotated[str, BeforeValidator(fields.one_of("spot", "basic", "standard", "premium"))]
+    priority: Annotated[str, BeforeValidator(fields.one_of("low", "medium", "high"))]
+    distribution: Annotated[str, BeforeValidator(fields.one_of("mpi", "pytorch"))]
+
+
+AzureMLOptions = Annotated[
+    _Settings, BeforeValidator(lambda value: fields.known_keys(value, _Settings.__annotations__, _ALIASES))
+]
