@@ -81,7 +81,7 @@ BENCHMARKS = {
     "import": lambda folder: {**importing(folder), "unit": "s"},
     "launch": lambda folder: {**launching(folder), "unit": "s"},
     "pool_noop": lambda _: pooling("pool_noop"),
-    "pool_1ms": lambda _: pooling("pool_1ms"),
+    "pool_small": lambda _: pooling("pool_small"),
     "pool_skewed": lambda _: pooling("pool_skewed"),
     # Its peer is itself, on a tenth of the items.
     "pool_memory": lambda _: {"ours": pooling(1_000_000), "peer": pooling(100_000), "unit": "MB"},

@@ -12,7 +12,7 @@ from airflow_provider_distjob import runtime
 ROUNDS = 3
 WORK = {
     "pool_noop": [0] * 20_000,
-    "pool_1ms": [0.001] * 2_000,
+    "pool_small": [0.001] * 2_000,
     "pool_skewed": [0.2 if index % 40 == 7 else 0.005 for index in range(200)],
 }
 

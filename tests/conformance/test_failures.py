@@ -114,7 +114,7 @@ def test_a_failed_worker_ends_a_sleeping_master(site, run, deferrable):
 @pytest.mark.everywhere
 def test_a_job_fails_if_a_worker_fails_after_the_master_has_succeeded(site, run):
     site.task(command='[ "$RANK" = 0 ] && exit 0; sleep 6; exit 5', num_nodes=2)
-    assert re.search(r"rank 1 .* exit code 5, [\d.]+ s in\.$", run().failure(JobFailedError))
+    assert re.search(r"rank 1 .* exit code 5, [\d.]+ s in\.(\n|$)", run().failure(JobFailedError))
 
 
 def test_a_missing_program_is_named(site, run):

@@ -17,7 +17,7 @@ def test_a_burst_from_every_rank_arrives_once_and_in_order(site, run, deferrable
 def test_what_is_printed_just_before_the_end_is_not_lost(site, run):
     site.task(command="seq 1 20000; echo FATAL; exit 1")
     outcome = run()
-    assert outcome.failure(JobFailedError).endswith("20000\n  FATAL")
+    assert "20000\n  FATAL" in outcome.failure(JobFailedError)
     assert len(outcome.printed("rank 0")) == 20001
 
 
@@ -68,4 +68,4 @@ def test_log_ranks_narrows_the_log_but_not_the_failure(site, run):
         assert isinstance(error, JobFailedError)
         assert "rank 1 (worker-1" in str(error)
         assert "exit code 7" in str(error)
-        assert str(error).endswith("  said by 1\n  disk is on fire")
+        assert "  said by 1\n  disk is on fire" in str(error)

@@ -12,7 +12,11 @@ from airflow_provider_distjob.operators import DistributedTrainingOperator
 from tests.support.sites import assert_nothing_left
 from tests.support.waiting import eventually
 
+# Azure ML has none of these roles.
+with_roles = pytest.mark.parametrize("site", ["local", "kubernetes", "ray"], indirect=True)
 
+
+@with_roles
 @pytest.mark.everywhere
 def test_roles_start_in_their_sequence_and_know_the_cluster(site, run):
     job = TFJobBuilder(site.job).enable_chief().enable_evaluator().ps_count(1).role_sequence(["e", "PS", "worker"])
@@ -41,6 +45,7 @@ def test_a_server_that_fails_ends_the_job(site, run):
     assert_nothing_left(site)
 
 
+@with_roles
 @pytest.mark.everywhere
 def test_servers_stop_with_nobody_watching(site):
     # On a cluster the server has no Python that starts, and so is under the shell alone.
@@ -56,6 +61,7 @@ def test_servers_stop_with_nobody_watching(site):
     eventually(lambda: site.hook.status(ref).state == "succeeded", "it has succeeded", timeout=20)
 
 
+@with_roles
 def test_the_tuner_decides_a_tuning_job(site, run):
     def replica(script, **environment):
         return {"container": {"command": ["sh", "-c"], "args": [script]}, "environment": environment}

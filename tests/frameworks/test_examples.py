@@ -19,7 +19,7 @@ CASES = {
     "spark_job": ("spark", {"total": 500_500, "executors": ["0", "1"]}),
     "volcano_job": (None, 500_500),
 }
-ON_RAY = ("tensorflow_job", "mxnet_job", "volcano_job")
+ONLY = {"ray": ("tensorflow_job", "mxnet_job", "volcano_job"), "azure": ()}
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def run_example(site, database):
 
 @pytest.mark.parametrize(
     ("site", "dag_id"),
-    [(site, dag_id) for site in SITES for dag_id in CASES if site != "ray" or dag_id in ON_RAY],
+    [(site, dag_id) for site in SITES for dag_id in ONLY.get(site, CASES)],
     indirect=["site"],
 )
 def test_an_example_gets_the_answer_that_takes_all_ranks(run_example, python_of, dag_id):

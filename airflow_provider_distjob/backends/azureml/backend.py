@@ -244,5 +244,10 @@ def _is_complete(reading: _Reading) -> bool:
     status = reading.status
     if status.state is JobState.MISSING:
         return True
-    has_logs = status.state is not JobState.SUCCEEDED or status.replicas[0].name in reading.log_urls
+    if status.state not in (JobState.SUCCEEDED, JobState.FAILED):
+        has_logs = True
+    elif status.started_at or status.state is JobState.SUCCEEDED:
+        has_logs = all(replica.name in reading.log_urls for replica in status.replicas if replica.decides)
+    else:
+        has_logs = bool(reading.details.get("logFiles"))
     return has_logs and reading.details.get("status") in state.ENDED

@@ -34,9 +34,10 @@ def load() -> Any:
             f"Azure ML jobs need azure-ai-ml 1.30 or later, which does not import ({type(error).__name__}: {error}). "
             "Install it on the workers: pip install 'airflow-provider-distjob[azure]'"
         ) from None
-    # It warns of its own experimental classes, and its HTTP log has signed URLs.
-    for name in ("azure.ai.ml", "azure.ai.ml._utils._experimental", "azure.core.pipeline.policies.http_logging_policy"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    # It warns of its own experimental classes, and logs errors and requests with their signed URLs.
+    for name in ("azure.ai.ml", "azure.ai.ml._telemetry", "azure.core.pipeline.policies.http_logging_policy"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    logging.getLogger("azure.ai.ml._telemetry").propagate = False
     return sdk
 
 
@@ -123,6 +124,7 @@ def _translated(error: Exception, access: Access, hidden: list[str]) -> DistJobE
             said = clean(_said(cause))
             if status == 401 and (token := access.login.held_token()):
                 access.login.forget(token)
+                return PassingError(f"Azure no longer takes the token: {said}")
             if status in (400, 404) and not re.search("quota|Immutable", said, re.IGNORECASE):
                 return InvalidJobError(f"Azure ML refuses the job: {said}")
             return refusal(status, said, access.connection)
