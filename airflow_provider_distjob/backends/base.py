@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import abc
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
-from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.runtime import environment
-from airflow_provider_distjob.runtime.plan import Plan
+from airflow_provider_distjob.runtime.plan import Elasticity, Plan
+from airflow_provider_distjob.sizing.core import Amounts, Node, slots, total_of
+from airflow_provider_distjob.spec.config import Framework
 from airflow_provider_distjob.spec.fields import amount
 from airflow_provider_distjob.spec.job import JobSpec, Role
 from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.size import Need, Size
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
 TAIL_BYTES = 256 * 1024
@@ -49,7 +52,11 @@ class Submission:
 
     def plan(self, python: str, library: str) -> Plan:
         spec = self.spec
-        return Plan(spec.shapes(python), python, library, {}, spec.wiring, self.ref.nonce, spec.grace_period)
+        plan = Plan(spec.shapes(python), python, library, {}, spec.wiring, self.ref.nonce, spec.grace_period)
+        if not (spec.size and spec.size.speaker and (role := spec.growing_role)):
+            return plan
+        others, restarts = spec.workers - role.replicas, spec.framework is not Framework.ET
+        return replace(plan, elastic=Elasticity(role.name, others, spec.size.speaker, restarts, bool(spec.function)))
 
     @property
     def limits(self) -> dict[str, float]:
@@ -81,6 +88,31 @@ class LogChunk(NamedTuple):
     """Whole lines, as ``LineSplitter`` gives them. No lines says that the stream is open."""
     cursor: str | None
     """Where to go on from."""
+
+
+class Capacity(NamedTuple):
+    workers: int
+    explanation: str
+
+    @classmethod
+    def on(cls, nodes: Sequence[Node], need: Need) -> Capacity:
+        each, beside = Amounts(need.cpus, need.gpus, need.memory), Amounts(*need.beside)
+        count, limit = slots(nodes, each, beside)
+        free = total_of([node.free for node in nodes])
+        text = f"{count} worker(s) of {each} fit, limited by {limit}. Free on {len(nodes)} node(s): {free}."
+        return cls(count, text + f" Reserved for the job's other roles: {beside}." * any(beside))
+
+
+class ClusterSize(NamedTuple):
+    least: int
+    most: int
+    nodes: int
+    description: str
+
+
+def amounts_of(role: Role) -> Amounts:
+    cpus, memory = role.cpu or role.cpu_limit, role.memory or role.memory_limit
+    return Amounts(float(amount(cpus or "0")), role.gpu_count or 0, float(amount(memory or "0")))
 
 
 class Backend(abc.ABC):
@@ -136,6 +168,31 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     async def describe(self) -> str:
         """Reach the backend, and say what was reached."""
+
+    @abc.abstractmethod
+    async def capacity(self, need: Need) -> Capacity:
+        """How many such workers would be placed now."""
+
+    def need(self, spec: JobSpec) -> Need:
+        """Of one of the job's workers."""
+        own = spec.growing_role or spec.roles[0]
+        others = [[role.replicas * part for part in amounts_of(role)] for role in spec.roles if role is not own]
+        cpus, gpus, memory = (sum(parts) for parts in zip((0, 0, 0), *others, strict=True))
+        return Need(**amounts_of(own)._asdict(), node_selectors=own.node_selectors, beside=(cpus, gpus, memory))
+
+    def keeps_its_size(self, spec: JobSpec | None) -> str | None:
+        """Why this elastic job cannot be resized here; or, with no job, why none can."""
+        return None
+
+    async def resize(self, ref: JobRef, size: Size) -> None:
+        """Store the size if it is the next revision, and do what the stored one asks. Of two at once, one is stored."""
+        raise NotImplementedError
+
+    async def cluster(self, name: str) -> ClusterSize:
+        raise InvalidJobError(f"compute is {name!r}, which names an Azure ML cluster, but conn_id is not Azure ML's.")
+
+    async def set_cluster(self, name: str, least: int, most: int) -> None:
+        raise NotImplementedError
 
     async def release(self, ref: JobRef) -> None:  # noqa: B027
         """The task has read all that it needs from this finished job."""

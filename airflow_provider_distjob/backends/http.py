@@ -14,6 +14,7 @@ from airflow_provider_distjob.backends.base import PassingError
 from airflow_provider_distjob.exceptions import BackendError
 
 _REQUEST_SECONDS = 120
+_CONNECT_SECONDS = 10
 _SESSIONS: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, set[int]]] = {}
 
 
@@ -49,8 +50,10 @@ class Client:
     def _session(self) -> aiohttp.ClientSession:
         loop = asyncio.get_running_loop()
         if loop not in _SESSIONS:
-            timeout, cookies = aiohttp.ClientTimeout(total=_REQUEST_SECONDS), aiohttp.DummyCookieJar()
-            _SESSIONS[loop] = aiohttp.ClientSession(timeout=timeout, cookie_jar=cookies), set()
+            timeout = aiohttp.ClientTimeout(total=_REQUEST_SECONDS, sock_connect=_CONNECT_SECONDS)
+            # A host that hangs must not take the connections of the others.
+            connector, cookies = aiohttp.TCPConnector(limit=0, limit_per_host=100), aiohttp.DummyCookieJar()
+            _SESSIONS[loop] = aiohttp.ClientSession(connector=connector, timeout=timeout, cookie_jar=cookies), set()
         session, users = _SESSIONS[loop]
         users.add(id(self))
         return session

@@ -46,6 +46,7 @@ _TEXT_IN_FREE_FORM = {
     *("value", "values", "command", "args", "name", "labels", "annotations", "nodeselector", "envs", "envvars"),
     *("image", "key", "queue", "arguments", "sparkconf", "hadoopconf", "sparkversion", "pythonversion", "plugins"),
     *("nprocpernode", "corelimit", "corerequest", "memoryoverhead", "memoryoverheadfactor", "params"),
+    *("experiment", "experimentname"),
 }
 _NUMBERS_IN_FREE_FORM = re.compile(
     r"(min|max)?replicas|instances|cores|numnodes|numprocpernode|minavailable|backofflimit|slotsperworker|maxretry"
@@ -176,7 +177,9 @@ class _Reader:
             if key.value in own:
                 raise ValueError(f"{where}: {key.value!r} is given twice. Keep one")
             word = squeezed(key.value)
-            inner_typed = word not in _TEXT_IN_FREE_FORM if typed else depth == 1 and word in _FREE_FORM
+            # Azure ML's inputs are a mapping, and Polyaxon's a list.
+            is_text = word in _TEXT_IN_FREE_FORM or (word == "inputs" and isinstance(value, yaml.MappingNode))
+            inner_typed = not is_text if typed else depth == 1 and word in _FREE_FORM
             item = self.read(value, depth + 1, inner_typed)
             is_quoted_number = typed and isinstance(item, str) and _NUMBERS_IN_FREE_FORM.fullmatch(word)
             own[key.value] = int(item) if is_quoted_number and re.fullmatch("[0-9]{1,18}", item) else item

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from airflow_provider_distjob.builders.elasticity import first_size
 from airflow_provider_distjob.builders.job import in_our_terms, split_kind, standard_names
 from airflow_provider_distjob.builders.kinds import Kind, kind_named
 from airflow_provider_distjob.builders.roles import Arrangement
@@ -14,7 +15,7 @@ from airflow_provider_distjob.frameworks import WIRINGS
 from airflow_provider_distjob.spec.checking import PARAMS_PREFIX, check_options, is_params_reference, refuse
 from airflow_provider_distjob.spec.config import Framework
 from airflow_provider_distjob.spec.fields import MAX_REPLICAS, nearest, squeezed
-from airflow_provider_distjob.spec.job import JobSpec, Role, ShippedFunction
+from airflow_provider_distjob.spec.job import MASTERS, JobSpec, Role, ShippedFunction
 from airflow_provider_distjob.spec.options import AUTO, TrainingOptions
 
 _MERGED_SHORTCUTS = ("envs", "secret_envs")
@@ -42,7 +43,7 @@ def resolve(
     kind_name, given = split_kind(in_our_terms(job, "The job"))
     kind = _kind(kind_name, overrides.pop("framework", None))
     if kind.arrange is None or not issubclass(kind.options, TrainingOptions):
-        raise InvalidJobError(f"The job is a {kind.name} request. It starts nothing, and this release does not resize.")
+        raise InvalidJobError(f"The job is a {kind.name} request. Give it to ElasticScaleOperator as its request.")
     labels = {"worker_count": "num_nodes"} if "num_nodes" in overrides else {}
     options = _overridden(
         kind,
@@ -55,9 +56,9 @@ def resolve(
     valid, problems = check_options(kind.options, options, rendered=True, labels=labels)
     checked = kind.options.model_construct(**valid)
     problems += kind.conflicts(valid, options.keys()) + _what_to_run(options, function, code)
-    if checked.worker_count == AUTO:
-        name = labels.get("worker_count", "worker_count")
-        problems.append(f"{name} is 'auto', which is not available in this release. Give a number.")
+    if is_auto := checked.worker_count == AUTO:
+        # Any number that leaves a worker beside a master will do until the real one is known.
+        checked = checked.model_copy(update={"worker_count": 2})
     code_folder = (base_folder / Path(code).expanduser()).resolve() if code else None
     if code_folder and not code_folder.is_dir():
         problems.append(f"code is {code!r}, but {code_folder} is not a folder. It is relative to the DAG's file.")
@@ -74,10 +75,14 @@ def resolve(
         function=function,
         code=code_folder,
         base_folder=base_folder,
+        is_auto=is_auto,
         **settings,
     )
     if not checked.manifest:
         refuse("The job", _size_problems(spec) or WIRINGS[wiring].check(spec.shapes("python")))
+    if is_auto or first_size(spec):
+        # A command must not count on one size.
+        refuse("The job, whose size varies", WIRINGS[wiring].check(spec.resized(spec.workers + 1).shapes("python")))
     return spec
 
 
@@ -101,7 +106,7 @@ def _overridden(kind: Kind, options: Mapping[str, Any], shortcuts: Mapping[str, 
 
 def _with_master_among_workers(roles: list[Role]) -> list[Role]:
     """``num_nodes`` counts a master or a chief, which the options of a job count apart."""
-    masters = sum(role.replicas for role in roles if role.name in ("master", "chief"))
+    masters = sum(role.replicas for role in roles if role.name in MASTERS)
     fewer = [
         role.model_copy(update={"replicas": role.replicas - masters}) if role.name == "worker" else role
         for role in roles
@@ -111,6 +116,8 @@ def _with_master_among_workers(roles: list[Role]) -> list[Role]:
 
 def _size_problems(spec: JobSpec) -> list[str]:
     total = sum(role.replicas for role in spec.roles)
+    if spec.is_auto and (not spec.growing_role or (spec.wiring == "volcano" and len(spec.roles) > 1)):
+        return ["num_nodes is 'auto', but the job has no single role of workers to size. Give a number."]
     if total > MAX_REPLICAS + 1:  # A launcher or a driver is not counted.
         return [f"its roles have {total:,} replicas, and the limit is {MAX_REPLICAS:,}."]
     if (spec.options.min_available or 0) > total:

@@ -6,6 +6,7 @@ import math
 import posixpath
 from typing import Any, NamedTuple, NoReturn
 
+from airflow_provider_distjob.builders.elasticity import MOST_BY_DEFAULT
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.frameworks.commands import simple_commands
 from airflow_provider_distjob.frameworks.mpi import STARTER, runs_a_launcher
@@ -29,7 +30,6 @@ MX_ROLES = {"MXTrain": ("worker", "scheduler", "server"), "MXTune": ("tuner", "t
 NO_ARGUMENT = "<no argument>"
 """What a template in a role's command gives to leave its argument out."""
 SSH_PORT = 2222
-_ARENAS_MAX_WORKERS = 1000
 _SPARK_DAEMON_MEBIBYTES = 384
 
 
@@ -109,7 +109,7 @@ def horovod(options: LaunchedOptions, has_function: bool) -> Arrangement:
 
 
 def elastic_horovod(options: LaunchedOptions, has_function: bool) -> Arrangement:
-    least, most = options.min_workers or 1, options.max_workers or _ARENAS_MAX_WORKERS
+    least, most = options.min_workers or 1, options.max_workers or MOST_BY_DEFAULT
     return Arrangement("mpi", _launched(options, has_function, "elastic", minWorkers=least, maxWorkers=most))
 
 

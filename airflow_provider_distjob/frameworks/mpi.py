@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from airflow_provider_distjob.frameworks.base import LOOPBACK, Layout, Process, Replica, RoleShape
 from airflow_provider_distjob.frameworks.commands import simple_commands
@@ -52,3 +53,19 @@ def wire(replica: Replica, layout: Layout) -> list[Process]:
     if replica.role is worker:
         return [Process([*script, "serve"], env, rank=None)]
     return [Process([*script, "launch", launcher.settings[STARTER], *launcher.argv], env, None, collects_ranks=True)]
+
+
+def rehosting(before: Layout, after: Layout, notice: Mapping[str, Any] | None) -> Process:
+    """What tells a running launcher of its new hosts. A script is told of those that come or go."""
+    worker = after.role("worker")
+    old, new = ([address.host for address in layout.addresses["worker"]] for layout in (before, after))
+    changed = new[len(old) :] or old[len(new) :]
+    if changed[0] == LOOPBACK:
+        changed = ["localhost"] * len(changed)
+    env = {
+        **(notice["envs"] if notice else {}),
+        **wire(Replica(after.role("launcher"), 0), after)[0].env,
+        "DISTJOB_CHANGED": ",".join(f"{host}:{worker.processes}" for host in changed),
+        "DISTJOB_LEAVING": " ".join(old[len(new) :]),
+    }
+    return Process(["/bin/sh", f"{after.library}/mpi.sh", "rehost", notice["script"] if notice else ""], env, None)

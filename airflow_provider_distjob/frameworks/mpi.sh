@@ -1,6 +1,7 @@
 # Both sides of a job whose launcher starts its ranks. It needs a POSIX shell, and OpenSSH if the workers are remote.
 #   serve                       be a worker
 #   launch STARTER COMMAND...   be the launcher
+#   rehost SCRIPT               give a running launcher its new hosts, and tell the script, if there is one
 #   as PROGRAM ARGUMENT...      run a launcher's program with this job's hosts as its default
 library=${0%/*}
 own=$DISTJOB_SCRATCH/mpi
@@ -64,7 +65,10 @@ END
 
 write_hosts() {
   for host in $DISTJOB_HOSTS; do echo "$host slots=$DISTJOB_SLOTS"; done >"$own/hostfile"
-  sed 's/ slots=/:/' "$own/hostfile" >"$own/hosts"
+  sed 's/ slots=/:/' "$own/hostfile" >"$own/hosts.new" && mv "$own/hosts.new" "$own/hosts"
+}
+
+offer_hosts() {
   printf '#!/bin/sh\ncat %s\n' "$(quoted "$own/hosts")" >"$own/discover_hosts.sh"
   chmod +x "$own/discover_hosts.sh"
   export DISTJOB_HOSTFILE="$own/hostfile" DISTJOB_DISCOVERY_SCRIPT="$own/discover_hosts.sh"
@@ -119,6 +123,8 @@ launch() {
   shift
   prepare
   write_hosts
+  offer_hosts
+  echo "$DISTJOB_COLLECTOR" >"$own/collector"
   set_defaults
   [ -z "$DISTJOB_SSH_PORT" ] || wait_for_workers
   [ "$starter" != own ] || exec "$@"
@@ -138,6 +144,21 @@ launch() {
     exec horovodrun -np "$WORLD_SIZE" "$@"
   fi
   fail "There is no mpirun on the job's PATH. Install Open MPI or MPICH."
+}
+
+rehost() {
+  export DISTJOB_OWN_PATH="$PATH" PATH="$own/bin:$PATH"
+  until [ -e "$own/collector" ]; do sleep 1; done
+  DISTJOB_COLLECTOR=$(cat "$own/collector")
+  [ -z "$DISTJOB_SSH_PORT" ] || wait_for_workers
+  write_hosts
+  [ -z "$1" ] || sh "$1" "$DISTJOB_CHANGED" || exit
+  [ -n "$DISTJOB_SSH_PORT" ] || return 0
+  # A launcher shuns a host that breaks under it, so each stays until the launcher has left it.
+  for host in $DISTJOB_LEAVING; do
+    echo "$host" >"$own/leaving"
+    while grep -lsawFf "$own/leaving" /proc/[0-9]*/cmdline | xargs grep -qsa ssh_config /dev/null; do sleep 1; done
+  done
 }
 
 rank() {

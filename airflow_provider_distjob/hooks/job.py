@@ -25,6 +25,7 @@ from airflow_provider_distjob.lifecycle.connections import chosen_conn_id, open_
 from airflow_provider_distjob.lifecycle.follow import fetch_result, follow
 from airflow_provider_distjob.lifecycle.patience import patiently
 from airflow_provider_distjob.lifecycle.secrets import resolve_secrets
+from airflow_provider_distjob.lifecycle.sizing import sized
 from airflow_provider_distjob.lifecycle.verdict import Assignment
 from airflow_provider_distjob.spec import JobRef, JobState, JobStatus
 
@@ -57,7 +58,7 @@ class DistJobHook(BaseHook):
         checkpoint_root: str | None = None,
     ) -> JobRef:
         """Start a job, without waiting for it. Templates are not rendered."""
-        spec = resolve(
+        resolved = resolve(
             job.build() if isinstance(job, (JobBuilder, MXJob)) else load_job(job),
             code=None if code is None else os.fspath(code),
             base_folder=Path.cwd(),
@@ -68,6 +69,7 @@ class DistJobHook(BaseHook):
         async def submit() -> JobRef:
             conn_id = chosen_conn_id(self.conn_id)
             async with open_backend(conn_id) as backend:
+                spec = await sized(backend, resolved, self.log)
                 ref = await actions.new_ref(backend, spec, str(uuid.uuid4()), self.log, conn_id=conn_id, detached=True)
                 secrets = await call(resolve_secrets, spec.options.secret_envs)
                 submission = Submission(ref, spec, checkpoint_key=ref.name, secrets=secrets)

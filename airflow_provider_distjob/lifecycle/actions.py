@@ -25,10 +25,6 @@ _STOP_POLL_SECONDS = 0.25
 async def new_ref(backend: Backend, spec: JobSpec, seed: str, log: Logger, **fields: Any) -> JobRef:
     """Check a job against its backend, and name it. Nothing is started."""
     notes = await patiently(lambda: backend.check(spec), log, "check the job")
-    if given := spec.options.given("min_workers", "max_workers"):
-        notes.append(
-            f"The job keeps its size, since this release does not resize: {' and '.join(given)} only bound it."
-        )
     for note in notes:
         log.warning("%s", note)
     return JobRef(

@@ -35,7 +35,7 @@ async def follow(assignment: Assignment, log: Logger, journal: Journal | None = 
             journal = Journal(assignment, log)
             stack.push_async_callback(journal.close)
         try:
-            found = assignment.job or await _job_of_task(assignment, log)
+            found = assignment.job or await job_of_task(assignment, log)
             if isinstance(found, Verdict):
                 return found
             if not assignment.owns_job and not found.detached:
@@ -48,7 +48,7 @@ async def follow(assignment: Assignment, log: Logger, journal: Journal | None = 
                 verdict = await Watch(backend, found, assignment, journal, redact, log).run()
                 if assignment.owns_job or verdict.state is not JobState.PREEMPTED:
                     return verdict
-                if not await _is_resubmitted(backend, found, assignment):
+                if not await is_resubmitted(backend, found, assignment):
                     expired = assignment.deadline and assignment.deadline.is_past()
                     return verdict.model_copy(update={"state": None}) if expired else verdict
                 found = found.next_generation()
@@ -97,7 +97,7 @@ async def _search(backend: Backend, ref: JobRef, places: dict[str, str | None]) 
     return None
 
 
-async def _job_of_task(assignment: Assignment, log: Logger) -> JobRef | Verdict:
+async def job_of_task(assignment: Assignment, log: Logger) -> JobRef | Verdict:
     """Wait until a task's reference is surely that of its current try, and its job's end is the last word."""
     task = assignment.job_task
     if task is None:
@@ -143,7 +143,7 @@ async def _running_job(task: TaskKey) -> JobRef | None:
             return None
 
 
-async def _is_resubmitted(backend: Backend, ref: JobRef, assignment: Assignment) -> bool:
+async def is_resubmitted(backend: Backend, ref: JobRef, assignment: Assignment) -> bool:
     give_up = time.monotonic() + RESUBMIT_PATIENCE_SECONDS
     while ref.generation < ref.max_generation and time.monotonic() < give_up:
         with contextlib.suppress(BackendError):

@@ -28,7 +28,7 @@ def next_limit(assignment: Assignment, status: JobStatus | None, quiet_since: fl
     """A limit applies only to the phase that the job is in now. ``quiet_since`` is on the monotonic clock."""
     limits, now = assignment.limits, time.time()
     coming = [Due(assignment.deadline.timestamp() - now if assignment.deadline else math.inf, EXECUTION)]
-    if status is not None:
+    if status is not None and not status.is_winding_up:
         phases = {
             JobState.QUEUED: ("queue_timeout", limits.queue_timeout, status.submitted_at),
             JobState.STARTING: ("startup_timeout", limits.startup_timeout, status.placed_at),

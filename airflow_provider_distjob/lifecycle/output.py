@@ -132,6 +132,8 @@ class Output:
         elif kind in ("error", "unwinding"):
             incident = Incident(replica=replica, raised=True, unconfirmed=kind == "unwinding", **body)
             progress.incidents = with_incident(progress.incidents, incident)
+        elif kind == "halted":
+            progress.incidents = [one for one in progress.incidents if one.replica != replica]
         elif kind == "recovered":
             progress.incidents = [
                 one for one in progress.incidents if one.key != (replica, rank) or not one.unconfirmed

@@ -53,6 +53,7 @@ class Progress(Stored):
     """The replica that sent the result, and a cursor just before it."""
     unsaved_result: dict[str, Any] | None = Field(default=None, exclude=True)
     """The result's message, which is saved apart because of its size."""
+    size_revision: int = 0
     incidents: list[Incident] = []
     metrics: dict[str, Series] = {}
     timeline: list[tuple[float, str, str]] = []

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
+from airflow.sdk import BaseOperator
 from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTimeout
 
 from airflow_provider_distjob import exceptions
@@ -90,6 +91,20 @@ class Stretch:
             asyncio.run(asyncio.wait_for(decide(), _LAST_WORD_SECONDS))
         except Exception as failure:
             self._log.warning("%s could not be stopped and may still run. %s", ref.submission, failure)
+
+
+class Interruptible(BaseOperator):
+    _stretch: Stretch | None = None
+    _killed = False
+
+    def on_kill(self) -> None:
+        self._killed = True
+        if self._stretch:
+            self._stretch.interrupt()
+
+    def _new_stretch(self) -> Stretch:
+        self._stretch = Stretch(self.log, interrupted=self._killed)
+        return self._stretch
 
 
 def postpone_airflows_timeout(grace_period: float) -> None:

@@ -22,10 +22,12 @@ from airflow_provider_distjob.lifecycle.judge import BY_AIRFLOW
 from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.patience import patiently
 from airflow_provider_distjob.lifecycle.secrets import resolve_secrets
+from airflow_provider_distjob.lifecycle.sizing import sized, sized_as_before
 from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
 from airflow_provider_distjob.spec.base import Moment, Stored
 from airflow_provider_distjob.spec.job import JobSpec, Limits
 from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.size import Size
 from airflow_provider_distjob.spec.status import JobState
 
 STATE_KEY = "distjob"
@@ -46,6 +48,9 @@ class Record(Stored):
     checkpoint_dir: str | None = None
     """Known once the submit has been answered."""
     deadline: Moment | None = None
+    workers: int | None = None
+    size: Size | None = None
+    """With what this generation was submitted."""
     outcome: JobState | None = None
     success: dict[str, Any] | None = None
     """A small result and its summary, for a retry that comes after the backend has let go of the job."""
@@ -170,7 +175,7 @@ class TaskJob:
                 JobState.STARTING,
             )
             if was_cut_short and ref.conn_id == self._request.conn_id:
-                return await self._submit(backend, record, await airflow_side.call(self._request.make_spec))
+                return await self._submit(backend, record, await self._spec_again(record))
             if status.state in (JobState.QUEUED, JobState.STARTING, JobState.RUNNING, JobState.SUCCEEDED):
                 log.info("Reattaching to %s, which an earlier try submitted (%s).", ref.submission, status.state.value)
                 await self._save(record)
@@ -189,6 +194,7 @@ class TaskJob:
         kept_key = previous.checkpoint_key if previous and not fresh_checkpoints else None
         allowed = request.limits.execution_timeout if request.wait else None
         async with open_backend(request.conn_id) as backend:
+            spec = await sized(backend, spec, self._log)
             ref = await actions.new_ref(
                 backend,
                 spec,
@@ -206,6 +212,8 @@ class TaskJob:
                 try_id=request.try_id,
                 max_tries=request.max_tries,
                 jobs_named=jobs_named,
+                workers=spec.workers,
+                size=spec.size,
                 checkpoint_key=kept_key or actions.checkpoint_key(request.task, seed),
                 deadline=request.started_at + pendulum.duration(seconds=allowed) if allowed else None,
             )
@@ -214,10 +222,17 @@ class TaskJob:
     async def _resubmit(self, record: Record, verdict: Verdict) -> Record:
         ref = record.ref.next_generation()
         self._log.warning("%s Submitting it again (%d of %d).", verdict.message, ref.generation, ref.max_generation)
-        spec = await airflow_side.call(self._request.make_spec)
         async with open_backend_of(ref) as backend:
-            await self._release(backend, record.ref)
-            return await self._submit(backend, record.model_copy(update={"ref": ref, "checkpoint_dir": None}), spec)
+            old = record.ref
+            last = record.size and (await patiently(lambda: backend.status(old), self._log, "see the job")).elastic
+            size = last.size.after_preemption() if last else record.size
+            record = record.model_copy(update={"ref": ref, "checkpoint_dir": None, "size": size})
+            spec = await self._spec_again(record)
+            await self._release(backend, old)
+            return await self._submit(backend, record, spec)
+
+    async def _spec_again(self, record: Record) -> JobSpec:
+        return sized_as_before(await airflow_side.call(self._request.make_spec), record.workers, record.size)
 
     async def _submit(self, backend: Backend, record: Record, spec: JobSpec) -> Record:
         task = self._request.task

@@ -15,10 +15,12 @@ from airflow_provider_distjob.lifecycle.judge import examine, judge
 from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.output import Output
 from airflow_provider_distjob.lifecycle.patience import Backoff
+from airflow_provider_distjob.lifecycle.resizer import Resizer
 from airflow_provider_distjob.lifecycle.streams import Streams
 from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
 from airflow_provider_distjob.runtime.redaction import Redactor
 from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.size import Size
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
 _STALL_RECHECK_SECONDS = 2
@@ -36,6 +38,7 @@ class Watch:
         self._journal = journal
         self._log = log
         self._progress = journal.turn_to(ref.submission)
+        self._redact = redact
         self._output = Output(ref.nonce, self._progress, redact, log, assignment.log_ranks)
         self._streams = Streams(backend, ref, self._output, self._progress, log, journal.note_change)
         self._reads_output = assignment.log_ranks != () or bool(assignment.limits.stall_timeout)
@@ -44,6 +47,7 @@ class Watch:
         self._watching_since = time.monotonic()
         self._stop_requested = False
         self._has_evidence = self._reads_output
+        self._caretakers: dict[float, asyncio.Task[None]] = {}
 
     async def run(self) -> Verdict:
         listener = asyncio.create_task(self._listen())
@@ -69,9 +73,10 @@ class Watch:
                 read_all=read_all,
             )
         finally:
-            listener.cancel()
+            for task in (tasks := [listener, *self._caretakers.values()]):
+                task.cancel()
             await self._streams.close()
-            await asyncio.gather(listener, return_exceptions=True)
+            await asyncio.gather(*tasks, return_exceptions=True)
             self._output.flush()
 
     async def _listen(self) -> None:
@@ -90,6 +95,7 @@ class Watch:
                 await backoff.after(error)
 
     def _accept(self, status: JobStatus) -> None:
+        status = self._redacted(status)
         if status == self._status or self._has_ended:
             return
         if status.state is JobState.RUNNING and not (self._status and self._status.state is JobState.RUNNING):
@@ -97,15 +103,39 @@ class Watch:
         for name, address in status.links.items() - (self._status.links.items() if self._status else set()):
             if not status.state.is_finished:
                 self._log.info("%s: %s", name, address)
+        if status.elastic:
+            self._take_size(status.elastic.size)
+        reason, last = status.reason.partition("\n")[0], self._status
         self._status = status
-        reason = status.reason.partition("\n")[0]
-        if self._progress.add_event(status.state.value, reason):
+        is_as_before = last and (last.state, last.reason) == (status.state, status.reason)
+        if not is_as_before and self._progress.add_event(status.state.value, reason):
             self._journal.note_change()
             if not status.state.is_finished:
                 self._log.info("%s is %s%s", self._ref.submission, status.state.value, f": {reason}" if reason else ".")
         if self._reads_output:
             self._streams.open(status.replicas)
         self._news.set()
+
+    def _redacted(self, status: JobStatus) -> JobStatus:
+        """A backend's reason can quote what the job printed."""
+        reason = self._redact(status.reason)
+        return status if reason == status.reason else status.model_copy(update={"reason": reason})
+
+    def _take_size(self, size: Size) -> None:
+        change = size.pending
+        if change and self._assignment.owns_job and change.deadline not in self._caretakers:
+            seeing_to_it = Resizer(self._backend, self._ref, self._log).see_to_abandoned(change.deadline)
+            self._caretakers[change.deadline] = asyncio.create_task(seeing_to_it)
+        if change or size.revision <= self._progress.size_revision:
+            return
+        # Each change takes two revisions.
+        for change in size.changes[-((size.revision - self._progress.size_revision) // 2) :]:
+            what = f"from {change.before} to {change.after} workers"
+            event = ("resized", what) if change.state == "done" else ("not resized", f"{what}: {change.reason}")
+            self._progress.add_event(*event)
+            self._log.info("%s was %s %s.", self._ref.submission, *event)
+        self._progress.size_revision = size.revision
+        self._journal.note_change()
 
     async def _wait(self, listener: asyncio.Task[None]) -> JobStatus | None:
         """The status that was waited for, or None if the deadline came first."""
@@ -134,7 +164,7 @@ class Watch:
                 continue
             try:
                 # The state first: what was last heard may be old, and a limit applies only to the present.
-                self._accept(status := await self._backend.status(self._ref))
+                self._accept(status := self._redacted(await self._backend.status(self._ref)))
                 if self._is_answer(status):
                     return status
                 if not self._assignment.owns_job:

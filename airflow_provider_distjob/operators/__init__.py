@@ -1,6 +1,7 @@
 """The tasks that run jobs."""
 
 from airflow_provider_distjob.operators.pool import RayActorPoolOperator
+from airflow_provider_distjob.operators.scale import ElasticScaleOperator
 from airflow_provider_distjob.operators.training import DistributedTrainingOperator
 
-__all__ = ["DistributedTrainingOperator", "RayActorPoolOperator"]
+__all__ = ["DistributedTrainingOperator", "ElasticScaleOperator", "RayActorPoolOperator"]

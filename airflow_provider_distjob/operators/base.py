@@ -16,7 +16,7 @@ from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
 from airflow_provider_distjob.lifecycle.connections import chosen_conn_id
 from airflow_provider_distjob.lifecycle.settings import Settings
-from airflow_provider_distjob.lifecycle.stretch import Stretch, invalid_is_final, postpone_airflows_timeout
+from airflow_provider_distjob.lifecycle.stretch import Interruptible, invalid_is_final, postpone_airflows_timeout
 from airflow_provider_distjob.lifecycle.task_job import Done, Request, TaskJob
 from airflow_provider_distjob.lifecycle.templating import KeepsPlainText
 from airflow_provider_distjob.lifecycle.verdict import Verdict
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     Duration = datetime.timedelta | Quantity
 
 
-class JobOperator(KeepsPlainText):
+class JobOperator(KeepsPlainText, Interruptible):
     """Its arguments are described at ``DistributedTrainingOperator``."""
 
     template_fields: Sequence[str] = (
@@ -42,8 +42,6 @@ class JobOperator(KeepsPlainText):
         *("stall_timeout", "grace_period", "max_preemptions", "checkpoint_root", "log_ranks"),
     )
 
-    _stretch: Stretch | None = None
-    _killed = False
     _deferred_inline = False
 
     def __init__(
@@ -99,17 +97,15 @@ class JobOperator(KeepsPlainText):
         return self._advance(context, Verdict(out_of_reach=True, message=cause))
 
     def on_kill(self) -> None:
-        self._killed = True
+        super().on_kill()
         if self._deferred_inline:
             signal.raise_signal(signal.SIGINT)
-        elif self._stretch:
-            self._stretch.interrupt()
 
     def _describe(self, settings: Settings, context: Context) -> JobSpec:
         raise NotImplementedError
 
     def _advance(self, context: Context, verdict: Verdict | None) -> Any:
-        stretch = self._stretch = Stretch(self.log, interrupted=self._killed)
+        stretch = self._new_stretch()
         with invalid_is_final():
             request = self._request(context)
             job = TaskJob(request, self.log)

@@ -7,6 +7,7 @@ import json
 import os
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from airflow_provider_distjob.runtime.jsonable import to_jsonable
 from airflow_provider_distjob.runtime.redaction import own_redactor
 
 MAX_RESULT_BYTES = 1024 * 1024
+_REPORTED = threading.Event()
 
 
 def rank() -> int:
@@ -57,6 +59,11 @@ def report(step: int | None = None, **metrics: Any) -> None:
     """Send figures such as ``loss=0.3`` to the task. A report counts as progress for ``stall_timeout``."""
     values = {name: to_jsonable(value, f"report({name}=...)", spell_nan=True) for name, value in metrics.items()}
     send("report", step=to_jsonable(step, "report(step=...)"), metrics=values)
+    _REPORTED.set()
+
+
+def has_reported() -> bool:
+    return _REPORTED.is_set()
 
 
 def set_result(value: Any) -> None:

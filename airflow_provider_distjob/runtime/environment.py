@@ -35,6 +35,9 @@ STARTED_FILE = "DISTJOB_STARTED_FILE"
 READY_DIR = "DISTJOB_READY_DIR"
 """Each rank of a function job makes a file here once its imports are done."""
 
+SIZE_FILE = "DISTJOB_SIZE_FILE"
+"""Set in a job that can be resized."""
+
 STACK_INTERVAL = "DISTJOB_STACK_INTERVAL"
 """How often, in seconds, a function's ranks send their stack. Set when the job has a stall limit."""
 

@@ -27,7 +27,7 @@ from airflow_provider_distjob.exceptions import DistJobError
 from airflow_provider_distjob.runtime import api, environment, launched
 from airflow_provider_distjob.runtime.errors import describe_exception, describe_stack
 from airflow_provider_distjob.runtime.placeholders import filled
-from airflow_provider_distjob.runtime.script_rank import close_process_group
+from airflow_provider_distjob.runtime.script_rank import close_process_group, has_process_group
 
 MODULE = "distjob_function"
 CALL_FILE = "distjob_call.json"
@@ -50,6 +50,7 @@ class _Monitor(threading.Thread):
         self._stack_interval = float(os.environ.get(environment.STACK_INTERVAL, "inf"))
         self._handling_since: float | None = None
         self._announced = False
+        self.awaits_group = False
 
     def raised_at(self, error: BaseException) -> float:
         return float(vars(error).get(_SEEN_AT, time.time()))
@@ -58,6 +59,9 @@ class _Monitor(threading.Thread):
         next_stack = time.monotonic() + self._stack_interval
         while not self.finished.wait(_LOOK_SECONDS):
             self._look_for_unwinding()
+            if self.awaits_group and (api.has_reported() or has_process_group()):
+                self.awaits_group = False
+                api.send("joined")
             if time.monotonic() >= next_stack:
                 next_stack = time.monotonic() + self._stack_interval
                 stack = describe_stack(traceback.extract_stack(sys._current_frames()[self._main]))
@@ -96,7 +100,7 @@ class Runner:
         monitor = _Monitor(self)
         monitor.start()
         try:
-            self._call_function()
+            self._call_function(monitor)
         except BaseException as error:
             described = self.describe(error)
             api.send("error", **described, time=monitor.raised_at(error))
@@ -117,12 +121,18 @@ class Runner:
         """The shipped copy keeps the line numbers of the user's file, so name that file."""
         return text.replace(self._source_path, self._call["file"]).replace(f"{DistJobError.__module__}.", "")
 
-    def _call_function(self) -> None:
+    def _call_function(self, monitor: _Monitor) -> None:
         if self._call["pool"]:
             self._drive_pool()
             return
         function = getattr(importlib.import_module(MODULE), self._call["name"])
         _announce_start()
+        if environment.SIZE_FILE in os.environ:
+            # A resize has worked only once the ranks have found each other.
+            if ".init_process_group(" in inspect.getsource(sys.modules[MODULE]):
+                monitor.awaits_group = True
+            else:
+                api.send("joined")
         try:
             value = function(*filled(self._call["arguments"]), **filled(self._call["keywords"]))
             if inspect.iscoroutine(value):

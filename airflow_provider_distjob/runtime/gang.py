@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from airflow_provider_distjob.frameworks.base import Replica
 from airflow_provider_distjob.runtime.job_folder import write_json
 from airflow_provider_distjob.runtime.node import SETTLE_SECONDS, TICK
 from airflow_provider_distjob.runtime.plan import Plan
@@ -26,8 +27,17 @@ class Ending(NamedTuple):
 class Gang(abc.ABC):
     """A subclass has the machines: it starts the nodes, hears of their exits and stops them."""
 
-    def __init__(self, plan: Plan, status_file: Path, limits: Mapping[str, float], *, announces_start: bool) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        status_file: Path,
+        limits: Mapping[str, float],
+        size: dict[str, Any] | None,
+        *,
+        announces_start: bool,
+    ) -> None:
         """``announces_start`` says that the job counts as running only once each rank has said so."""
+        self._size = size
         self._plan = plan
         self._status_file = status_file
         self._limits = limits
@@ -35,11 +45,11 @@ class Gang(abc.ABC):
         self._failed_at: dict[str, float] = {}
         self._signalled: int | None = None
         self._saved = ""
-        self._replicas: dict[str, dict[str, Any]] = {
-            replica.name: {"name": replica.name, "ranks": list(plan.ranks(replica)), "decides": replica.role.decides}
-            for replica in plan.replicas
-        }
+        self._replicas = {replica.name: _described(plan, replica) for replica in plan.replicas}
+        self._unsettled: set[str] = set()
         self._status: dict[str, Any] = {"state": "queued", "submitted_at": time.time()}
+        if size:
+            self._status["elastic"] = {"size": size}
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, self._on_signal)
 
@@ -73,12 +83,59 @@ class Gang(abc.ABC):
     def _stop_nodes(self, ending: Ending) -> Ending:
         """Gives the ending, which what it learns meanwhile may change."""
 
+    @abc.abstractmethod
+    def _stored_size(self, revision: int) -> dict[str, Any] | None:
+        """That revision of an elastic job's size, if there is one yet."""
+
+    @abc.abstractmethod
+    def _publish_size(self, size: dict[str, Any]) -> None:
+        """Put it in the job's size file."""
+
+    @abc.abstractmethod
+    def _add_node(self, replica: Replica) -> str:
+        """Take the next step towards starting it, and say what it waits for."""
+
+    @abc.abstractmethod
+    def _remove_node(self, name: str) -> bool:
+        """Take the next step towards ending it, and say whether it is gone and its share is free."""
+
+    def _follow_size(self, size: dict[str, Any]) -> None:
+        while newer := self._stored_size(size["revision"] + 1):
+            self._publish_size(newer)
+            self._size = size = newer
+        elastic: dict[str, Any] = {"size": size}
+        self._status["elastic"] = elastic
+        if not self._plan.elastic:
+            return
+        plan, waits = self._plan.resized(size["nodes"]), []
+        wanted = {replica.name: replica for replica in plan.replicas}
+        settled = {replica.name for replica in plan.resized(size["settled"]).replicas}
+        self._unsettled = {*wanted, *self._replicas} - settled
+        for name, own in self._replicas.items():
+            if own.get("is_leaving") or (name not in wanted and not own.get("is_gone")):
+                # It stays in the list, for its log.
+                is_gone = self._remove_node(name)
+                own.update(ranks=[], decides=False, stopped=True, is_leaving=not is_gone, is_gone=is_gone)
+        for name, replica in wanted.items():
+            if self._replicas.get(name, {"is_gone": True}).get("is_gone"):
+                self._replicas[name] = _described(plan, replica)
+            if not self._replicas[name].keys() & {"has_output", "exit_code", "is_leaving"}:
+                waits.append(self._add_node(replica))
+        present = [own for own in self._replicas.values() if not own.get("is_gone")]
+        running = [own for own in present if "has_output" in own and not own.keys() & {"exit_code", "is_leaving"}]
+        ended = [own for own in present if own.get("exit_code") and not own.get("is_leaving")]
+        waits = [f"{own['name']} ended with exit code {own['exit_code']}" for own in ended] or waits
+        launchers = len(wanted) - size["nodes"]
+        counts = {"running": len(running) - launchers, "present": len(present) - launchers}
+        elastic.update(**counts, reason=next(filter(None, waits), ""), hopeless=bool(ended))
+
     def _note(self, name: str, code: int | None, *, warned: bool, stopped: bool) -> None:
         """``warned`` says that a rank of the node has failed, although the node is still stopping the others."""
-        if warned or (code and not stopped):
+        is_spare = name in self._unsettled
+        if (warned or (code and not stopped)) and not is_spare:
             self._failed_at.setdefault(name, time.time())
         if code is not None:
-            was_stopped = stopped and name not in self._failed_at
+            was_stopped = (stopped and name not in self._failed_at) or "is_leaving" in self._replicas[name]
             self._replicas[name].update(exit_code=code, finished_at=time.time(), stopped=was_stopped)
 
     def _on_signal(self, number: int, _: object) -> None:
@@ -96,6 +153,12 @@ class Gang(abc.ABC):
                 return Ending("failed", f"its nodes could not be started: {error}")
             if self._status["state"] == "starting" and self._all_started():
                 self._status.update(state="running", started_at=time.time())
+            if self._size and self._status["state"] == "running":
+                # What goes wrong with a resize is no reason to end the job.
+                try:
+                    self._follow_size(self._size)
+                except OSError as error:
+                    self._status["elastic"] = {"size": self._size, "reason": str(error), "hopeless": True}
             self._update()
             time.sleep(TICK)
 
@@ -106,7 +169,9 @@ class Gang(abc.ABC):
 
     def _own_ending(self) -> Ending | None:
         # A node that serves the ranks may well break as they leave.
-        if all(replica.get("exit_code") == 0 for replica in self._replicas.values() if replica["decides"]):
+        deciding = [replica for replica in self._replicas.values() if replica["decides"]]
+        # The first node of an elastic job speaks for all, so that one which is still to come holds nothing up.
+        if all(replica.get("exit_code") == 0 for replica in deciding[: 1 if self._plan.elastic else None]):
             return Ending("succeeded")
         all_ended = all("exit_code" in replica for replica in self._replicas.values())
         if self._failed_at and (all_ended or time.time() - min(self._failed_at.values()) > SETTLE_SECONDS):
@@ -136,3 +201,7 @@ class Gang(abc.ABC):
                 return False
             self._saved = current
         return True
+
+
+def _described(plan: Plan, replica: Replica) -> dict[str, Any]:
+    return {"name": replica.name, "ranks": list(plan.ranks(replica)), "decides": replica.role.decides}

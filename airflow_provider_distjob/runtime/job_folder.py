@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import json
 import os
@@ -25,6 +26,10 @@ class JobFolder:
         self.library = path / "lib"
         self.ready = path / "ready"
         self.supervisor_log = path / "supervisor.log"
+        self.size = path / "size.json"
+
+    def size_revision(self, revision: int) -> Path:
+        return self.path / f"size-{revision}.json"
 
     def log(self, replica_name: str) -> Path:
         return self.path / f"{replica_name}.log"
@@ -67,14 +72,18 @@ def read_json(path: Path) -> dict[str, Any] | None:
     return data
 
 
-def write_json(path: Path, data: dict[str, Any]) -> None:
-    """Replace a file in one step, so that no reader sees half of it."""
+def write_json(path: Path, data: dict[str, Any], *, only_if_new: bool = False) -> None:
+    """Write a file in one step, so that no reader sees half of it."""
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with draft.open("w") as file:
             json.dump({"version": VERSION, **data}, file)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        if only_if_new:
+            with contextlib.suppress(FileExistsError):
+                os.link(draft, path)
+        else:
+            draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -19,13 +19,22 @@ class Leases:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
-        self.descriptors: list[int] = []
+        self._ports: list[int] = []
+        self._gpus: dict[str, int] = {}
+
+    def descriptors(self, devices: Sequence[str]) -> list[int]:
+        """Whoever inherits these holds the ports and those GPUs."""
+        return [*self._ports, *(self._gpus[device] for device in devices if device in self._gpus)]
+
+    def release_gpus(self, devices: Sequence[str]) -> None:
+        for device in self._gpus.keys() & {*devices}:
+            os.close(self._gpus.pop(device))
 
     def take_port(self) -> int:
         for port in random.sample(_PORTS, len(_PORTS)):
             descriptor = try_lock(self._folder / f"port-{port}") if _is_free(port) else None
             if descriptor is not None:
-                self.descriptors.append(descriptor)
+                self._ports.append(descriptor)
                 return port
         raise OSError(f"no port from {_PORTS.start} to {_PORTS.stop - 1} is free")
 
@@ -37,11 +46,9 @@ class Leases:
                 descriptor = try_lock(self._folder / f"gpu-{device.replace('/', '_')}")
                 if descriptor is not None:
                     held[device] = descriptor
-        for descriptor in held.values():
-            if len(held) == count:
-                self.descriptors.append(descriptor)
-            else:
-                os.close(descriptor)
+        self._gpus.update(held)
+        if len(held) < count:
+            self.release_gpus(list(held))
         return list(held)
 
 

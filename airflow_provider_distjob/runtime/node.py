@@ -39,8 +39,9 @@ RUN_MODULE = (
 )
 LAST_LINES = 30
 _MARK_BYTES = 64 * 1024
+_REPEAT_LINES = 500
 _BURST_BYTES = 8 * 1024
-_STOPPED = 128 + signal.SIGTERM
+STOPPED = 128 + signal.SIGTERM
 _CANNOT_START = 127
 
 
@@ -52,9 +53,19 @@ class _Output:
         self._marks = 0
         self._unmarked = 0
         self._broken = False
+        self._standing = b""
+        self._lines_since = 0
+
+    def repeat(self, message: bytes) -> None:
+        """Write it now and then again, so that the end of the log always has it."""
+        self._standing, self._lines_since = message, 0
+        self.write(message)
 
     def write(self, data: bytes) -> None:
         self._unmarked += len(data)
+        self._lines_since += data.count(b"\n")
+        if self._standing and (self._lines_since > _REPEAT_LINES or self._unmarked > _MARK_BYTES):
+            data, self._lines_since = data + self._standing, 0
         if self._broken or self._unmarked > _MARK_BYTES:
             self._marks, self._unmarked = self._marks + 1, 0
             mark = b"".join(messages.encode(self._nonce, "mark", {"number": self._marks}))
@@ -79,7 +90,7 @@ class _Output:
         time.sleep(2 if self._marks or self._unmarked > _BURST_BYTES else 0.2)
 
 
-class _Child:
+class Child:
     """One process, and what it has printed."""
 
     def __init__(self, process: Process, nonce: str, output: _Output) -> None:
@@ -88,10 +99,11 @@ class _Child:
         self.exit_code: int | None = None
         self.ended_at = 0.0
         self.stopped = False
+        self.ranks_joined = 0
         self._nonce = nonce
         self._output = output
         self.labeller = Labeller(nonce, process.rank, self.write)
-        self._result_marker = messages.marker(nonce) + b"result:"
+        self._marker = messages.marker(nonce)
         self._result: list[bytes] = []
         self._last_lines: collections.deque[bytes] = collections.deque(maxlen=10 * LAST_LINES)
 
@@ -104,19 +116,26 @@ class _Child:
         }
         if self.exit_code and not self.stopped:
             # A launcher's own report comes after the lines that matter.
-            wanted = LAST_LINES if self.process.rank is not None else 4 * LAST_LINES
-            decoder = messages.Decoder(self._nonce)
-            texts = [text for text in (decoder.parse(line).text for line in self._last_lines) if text.strip()]
-            body["last_lines"] = [text.decode(errors="replace") for text in texts[-wanted:]]
+            body["last_lines"] = self.last_words(LAST_LINES if self.process.rank is not None else 4 * LAST_LINES)
         # The result once more, at the very end, where no rotation of the log can have taken it.
         self._output.write(b"".join([*self._result, *messages.encode(self._nonce, "exit", body)]))
+
+    def last_words(self, lines: int) -> list[str]:
+        decoder = messages.Decoder(self._nonce)
+        texts = [text for text in (decoder.parse(line).text for line in self._last_lines) if text.strip()]
+        return [text.decode(errors="replace") for text in texts[-lines:]]
 
     def write(self, lines: list[bytes]) -> None:
         self._output.write(b"".join(lines))
         for line in lines:
-            if self._result_marker in line and (frame := messages.Decoder(self._nonce).parse(line).frame):
+            if self._marker not in line or not (frame := messages.Decoder(self._nonce).parse(line).frame):
+                continue
+            if frame.kind == "result":
                 self._result = self._result if frame.part else []
-                self._result += [line[line.index(self._result_marker) :]] * (frame.parts <= messages.SMALL_PARTS)
+                self._result += [line[line.index(self._marker) :]] * (frame.parts <= messages.SMALL_PARTS)
+            elif frame.kind == "size":
+                self._output.repeat(line[line.index(self._marker) :])
+            self.ranks_joined += frame.kind == "joined"
         for line in lines[-10 * LAST_LINES :]:
             if self._last_lines and messages.is_redraw(self._last_lines[-1]):
                 self._last_lines.pop()
@@ -129,12 +148,12 @@ class Node:
         self._replica = replica
         self._owner = owner
         self._output = _Output(plan.nonce)
-        self._children = [_Child(process, plan.nonce, self._output) for process in processes]
+        self._children = [Child(process, plan.nonce, self._output) for process in processes]
         self._selector = selectors.DefaultSelector()
         self._senders: set[collecting.Sender] = set()
         self._told_to_stop = False
         self._gathering = True
-        self._stopped_code = _STOPPED
+        self._stopped_code = STOPPED
         self._stopping = False
         self._owes_warning = self._supervised = supervised
         if supervised:
@@ -142,9 +161,7 @@ class Node:
             self._selector.register(0, selectors.EVENT_READ)
 
     def run(self) -> int:
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])  # A Ray actor passes on blocked signals.
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, RELEASE):
-            signal.signal(number, self._on_signal)
+        self._catch_signals()
         with gathering.turn(self._plan, self._replica.name):
             self._gathering = False
             if environment.STARTED_FILE in os.environ:
@@ -157,6 +174,14 @@ class Node:
                 break
             self._pump(TICK)
         self._stop()
+        return self._exit_code()
+
+    def _catch_signals(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])  # A Ray actor passes on blocked signals.
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, RELEASE):
+            signal.signal(number, self._on_signal)
+
+    def _exit_code(self) -> int:
         if not self._supervised:
             self._output.linger()
         for child in self._failures():
@@ -178,13 +203,13 @@ class Node:
         if self._gathering:
             sys.exit(self._stopped_code)
 
-    def _failures(self) -> list[_Child]:
+    def _failures(self) -> list[Child]:
         failed = [child for child in self._children if child.exit_code and not child.stopped]
         return sorted(failed, key=lambda child: child.ended_at)
 
-    def _start(self, child: _Child) -> None:
+    def _start(self, child: Child, owner: str | None = None) -> None:
         place = {environment.ROLE: self._replica.role.name, environment.INDEX: str(self._replica.number)}
-        env = {**os.environ, **child.process.env, **place, environment.OWNER: self._owner}
+        env = {**os.environ, **child.process.env, **place, environment.OWNER: owner or self._owner}
         read_end, write_end = os.pipe()
         if child.process.rank is None:
             env[environment.LAUNCHER_OUTPUT] = identity(write_end)
@@ -221,13 +246,13 @@ class Node:
         self._reap()
         return bool(events)
 
-    def _accept(self, server: socket.socket, child: _Child) -> None:
+    def _accept(self, server: socket.socket, child: Child) -> None:
         with contextlib.suppress(OSError):
             sender = collecting.Sender(server.accept()[0], self._plan.nonce, child.write)
             self._selector.register(sender.connection.fileno(), selectors.EVENT_READ, sender)
             self._senders.add(sender)
 
-    def _read(self, descriptor: int, source: _Child | collecting.Sender | None) -> None:
+    def _read(self, descriptor: int, source: Child | collecting.Sender | None) -> None:
         try:
             data = os.read(descriptor, 65536)
         except (ConnectionError, TimeoutError):
@@ -243,7 +268,9 @@ class Node:
             self._told_to_stop = True
         else:
             self._selector.unregister(descriptor)
-            if source is None:
+            if source:
+                os.close(descriptor)
+            else:
                 self._output.write(b"[distjob] The job's supervisor is gone, so this node stops.\n")
                 self._told_to_stop = True
 
@@ -262,7 +289,13 @@ class Node:
                         child.ended_at, child.stopped = time.time(), self._stopping or self._told_to_stop
 
     def _stop(self) -> None:
-        """End whatever still runs, leftovers of finished ranks included, then say how each rank ended."""
+        self._stop_processes()
+        for child in self._children:
+            child.stopped |= child.exit_code is None
+            child.announce_exit()
+
+    def _stop_processes(self) -> None:
+        """End whatever still runs, leftovers of finished ranks included."""
         self._stopping = True
         tree = ProcessTree(self._owner, groups=[os.getpid()])
         deadline = time.monotonic() + self._plan.grace_period
@@ -280,9 +313,6 @@ class Node:
             ):
                 break
         self._flush()
-        for child in self._children:
-            child.stopped |= child.exit_code is None
-            child.announce_exit()
 
 
 def own_command(library: Path, module: str) -> list[str]:
@@ -297,6 +327,10 @@ def owner_mark(nonce: str, replica_name: str = "") -> str:
 
 def main(plan_file: str, name: str, *flags: str) -> int:
     plan = Plan.from_json(Path(plan_file).read_text())
+    if plan.elastic:
+        from airflow_provider_distjob.runtime.elastic_node import ElasticNode
+
+        return ElasticNode(plan, plan.elastic, name, supervised=bool(flags)).run()
     replica = next(replica for replica in plan.replicas if replica.name == name)
     return Node(plan, replica, plan.processes(replica), owner_mark(plan.nonce, name), supervised=bool(flags)).run()
 

@@ -23,3 +23,8 @@ def segment_file(submission: str, replica: str, offset: int) -> str:
 def stop_request(submission: str) -> str:
     """The id of a job that exists only to hold a cancel. Ray's own stop is lost on a job that is still pending."""
     return f"{submission}-stop"
+
+
+def size_request(submission: str, revision: int) -> str:
+    """The id of a job that holds one revision of the size. Ray takes an id only once, which settles any race."""
+    return f"{submission}-size-{revision}"

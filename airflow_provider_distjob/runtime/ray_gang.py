@@ -20,7 +20,7 @@ import ray
 from ray.job_submission import JobSubmissionClient
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from airflow_provider_distjob.frameworks.base import Address
+from airflow_provider_distjob.frameworks.base import Address, Replica
 from airflow_provider_distjob.runtime import ray_files
 from airflow_provider_distjob.runtime.gang import NODE_EXIT_SECONDS, Ending, Gang
 from airflow_provider_distjob.runtime.node import TICK
@@ -34,6 +34,7 @@ _NODE_VERDICT_SECONDS = 40
 """Ray calls a node dead after about 30 seconds of silence."""
 
 _EXPLAIN_AFTER_SECONDS = 2
+_SIZE_LOOK_SECONDS = 1
 _JOB_CONFIG = ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR")
 
 
@@ -46,6 +47,10 @@ class _Member:
     ready_ranks: int = 0
     ports: list[int] = field(default_factory=list)
     is_lost: bool = False
+    has_started: bool = False
+    is_leaving: bool = False
+    size: dict[str, Any] | None = None
+    """What it has yet to be told."""
 
 
 class RayGang(Gang):
@@ -54,12 +59,16 @@ class RayGang(Gang):
         status_file = logs / ray_files.status_file(self._name)
         status_file.parent.mkdir(parents=True, exist_ok=True)
         plan = Plan.from_json((LIBRARY / ray_files.PLAN_FILE).read_text())
-        super().__init__(plan, status_file, settings["limits"], announces_start=settings["announces_start"])
+        super().__init__(
+            plan, status_file, settings["limits"], settings["size"], announces_start=settings["announces_start"]
+        )
         self._settings = settings
         self._logs = logs
         self._client = client
         self._request = self._stop_request()
-        self._group: Any = None
+        self._places: dict[str, tuple[Any, int]] = {}
+        """Each node's placement group, and its bundle there."""
+        self._next_size_look = 0.0
         self._members: dict[str, _Member] = {}
         self._status["log_bytes"] = dict.fromkeys(self._replicas, 0)
         self._next_explanation = time.monotonic() + _EXPLAIN_AFTER_SECONDS
@@ -74,32 +83,86 @@ class RayGang(Gang):
     def _requested_ending(self) -> Ending | None:
         if self._signalled and not self._request:
             self._request = self._stop_request() or Ending("cancelled", "it was stopped on Ray")
-        if lost := next((name for name, member in self._members.items() if member.is_lost), None):
+        if lost := next(
+            (name for name, member in self._members.items() if member.is_lost and name not in self._unsettled), None
+        ):
             return Ending("failed", f"the Ray actor of {lost} died")
         return self._request
 
     def _advance_start(self) -> None:
-        roles, replicas = self._settings["roles"], self._plan.replicas
-        if self._group is None:
-            bundles = [roles[replica.role.name]["bundle"] for replica in replicas]
-            selectors = [roles[replica.role.name]["selectors"] for replica in replicas]
-            wishes = {"bundle_label_selector": selectors} if any(selectors) else {}
-            self._group = ray.util.placement_group(bundles, "SPREAD", **wishes)
-        elif not self._members and ray.util.placement_group_table(self._group)["state"] != "CREATED":
+        replicas = self._plan.replicas
+        if not self._places:
+            # A group is given back only whole, so each node that may leave has its own.
+            kept = len(self._plan.resized(self._size["least"]).replicas) if self._size else len(replicas)
+            for together in [replicas[:kept], *([replica] for replica in replicas[kept:])]:
+                self._ask_for_places(together)
+        elif not self._members and not all(self._is_placed(replica.name) for replica in replicas):
             self._explain_wait()
         elif not self._members:
             self._status.update(state="starting", reason="", placed_at=time.time())
-            for index, replica in enumerate(replicas):
-                bundle = roles[replica.role.name]["bundle"]
-                actor = ray.remote(DistJobNode).options(
-                    num_cpus=bundle.get("CPU", 0),
-                    num_gpus=bundle.get("GPU", 0),
-                    scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
-                )
-                member = self._members[replica.name] = _Member(actor.remote())
-                member.call = member.actor.place.remote()
+            for replica in replicas:
+                self._make_actor(replica)
         elif all(member.node_id for member in self._members.values()) and not self._plan.addresses:
             self._start_nodes()
+
+    def _ask_for_places(self, replicas: list[Replica]) -> None:
+        roles = [self._settings["roles"][replica.role.name] for replica in replicas]
+        selectors = [role["selectors"] for role in roles]
+        wishes = {"bundle_label_selector": selectors} if any(selectors) else {}
+        group = ray.util.placement_group([role["bundle"] for role in roles], "SPREAD", **wishes)
+        self._places.update({replica.name: (group, index) for index, replica in enumerate(replicas)})
+
+    def _is_placed(self, name: str) -> bool:
+        group, index = self._places[name]
+        return bool(index) or ray.util.placement_group_table(group)["state"] == "CREATED"
+
+    def _make_actor(self, replica: Replica) -> None:
+        bundle = self._settings["roles"][replica.role.name]["bundle"]
+        actor = ray.remote(DistJobNode).options(
+            num_cpus=bundle.get("CPU", 0),
+            num_gpus=bundle.get("GPU", 0),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(*self._places[replica.name]),
+        )
+        member = self._members[replica.name] = _Member(actor.remote())
+        member.call = member.actor.place.remote()
+
+    def _stored_size(self, revision: int) -> dict[str, Any] | None:
+        if time.monotonic() < self._next_size_look:
+            return None
+        try:
+            stored = self._client.get_job_info(ray_files.size_request(self._name, revision)).metadata or {}
+        except (RuntimeError, OSError):
+            self._next_size_look = time.monotonic() + _SIZE_LOOK_SECONDS
+            return None
+        size: dict[str, Any] = json.loads(stored["size"])
+        return size
+
+    def _publish_size(self, size: dict[str, Any]) -> None:
+        self._members[size["speaker"]].size = size
+
+    def _add_node(self, replica: Replica) -> str:
+        if replica.name not in self._places:
+            self._ask_for_places([replica])
+        if (member := self._members.get(replica.name)) is None:
+            if not self._is_placed(replica.name):
+                bundle = ", ".join(
+                    f"{n:g} {name}" for name, n in self._settings["roles"][replica.role.name]["bundle"].items()
+                )
+                return f"{replica.name} waits for a Ray node with {bundle} free"
+            self._make_actor(replica)
+        elif member.node_id and not member.has_started:
+            self._start_node(replica)
+        return ""
+
+    def _remove_node(self, name: str) -> bool:
+        if (member := self._members.get(name)) and member.has_started and member.call is not None:
+            member.is_leaving = True
+            return False
+        if member:
+            ray.kill(self._members.pop(name).actor)
+        if name in self._places:
+            ray.util.remove_placement_group(self._places.pop(name)[0])
+        return True
 
     def _explain_wait(self) -> None:
         if time.monotonic() < self._next_explanation:
@@ -116,21 +179,24 @@ class RayGang(Gang):
         self._status["reason"] = f"it needs {' and '.join(parts)}; the cluster's {len(nodes)} node(s) have {total}"
 
     def _start_nodes(self) -> None:
-        def address(name: str, port: int) -> Address:
-            return Address(self._replicas[name]["host"], self._members[name].ports[port])
-
-        replicas = self._plan.replicas
-        addresses = {role.name: [address(r.name, 0) for r in replicas if r.role is role] for role in self._plan.roles}
-        meeting_point = address(replicas[0].name, 1) if self._plan.has_stages else None
+        replicas, address = self._plan.replicas, self._address
+        addresses = {role.name: [address(r.name) for r in replicas if r.role is role] for role in self._plan.roles}
+        meeting_point = address(replicas[0].name, 1) if self._plan.has_meeting else None
         self._plan = dataclasses.replace(self._plan, addresses=addresses, meeting_point=meeting_point)
+        for replica in replicas:
+            self._start_node(replica)
+
+    def _address(self, name: str, port: int = 0) -> Address:
+        return Address(self._replicas[name]["host"], self._members[name].ports[port])
+
+    def _start_node(self, replica: Replica) -> None:
         secrets = json.loads((LIBRARY / ray_files.ENV_FILE).read_bytes())["secrets"]
         # With these, a ray.init() in the job joins this cluster, with this job's code.
         joins = {name: os.environ[name] for name in _JOB_CONFIG if name in os.environ}
-        plan_text = self._plan.to_json()
-        for replica in replicas:
-            own, member = self._settings["roles"][replica.role.name], self._members[replica.name]
-            env = {**joins, **own["env"], **secrets}
-            member.call = member.actor.start.remote(plan_text, replica.name, env, own["working_dir"])
+        own, member = self._settings["roles"][replica.role.name], self._members[replica.name]
+        plan, env = self._plan.with_address(self._address(replica.name)), {**joins, **own["env"], **secrets}
+        member.has_started = True
+        member.call = member.actor.start.remote(plan.to_json(), replica.name, env, own["working_dir"], bool(self._size))
 
     def _note_exits(self, *, stopped: bool) -> None:
         busy = {member.call: name for name, member in self._members.items() if member.call is not None}
@@ -146,6 +212,8 @@ class RayGang(Gang):
                 continue
             except ray.exceptions.RayError:
                 member.is_lost = True
+                if name in self._unsettled:
+                    self._note(name, 1, warned=False, stopped=False)
                 continue
             if not member.node_id:
                 member.node_id, self._replicas[name]["host"], member.ports = answer
@@ -155,10 +223,11 @@ class RayGang(Gang):
             self._write(name, news.output)
             self._note(name, news.exit_code, warned=news.warned, stopped=stopped)
             if news.exit_code is None:
-                member.call = member.actor.poll.remote(stopped)
+                member.call, member.size = member.actor.poll.remote(stopped or member.is_leaving, member.size), None
 
     def _write(self, replica: str, output: bytes) -> None:
         sizes = self._status["log_bytes"]
+        sizes.setdefault(replica, 0)
         # A full disk costs lines, and the node's marks say so later.
         with contextlib.suppress(OSError):
             while output:
@@ -183,9 +252,12 @@ class RayGang(Gang):
             ending = self._loss() or ending
         with contextlib.suppress(ray.exceptions.RayError):
             ray.get([member.actor.end.remote() for member in members if not member.is_lost], timeout=3)
-        if self._group is not None:
-            ray.util.remove_placement_group(self._group)
+        for group in self._groups():
+            ray.util.remove_placement_group(group)
         return ending
+
+    def _groups(self) -> list[Any]:
+        return [group for group, index in self._places.values() if not index]
 
     def _loss(self) -> Ending | None:
         """The other ranks notice a lost node, and fail, well before Ray does."""
@@ -196,7 +268,7 @@ class RayGang(Gang):
             for name, member in silent.items():
                 if member.node_id and member.node_id not in alive:
                     return Ending("preempted", f"{name} was on the Ray node {member.node_id[:8]}, which was lost")
-            if ray.util.placement_group_table(self._group)["state"] == "RESCHEDULING":
+            if any(ray.util.placement_group_table(group)["state"] == "RESCHEDULING" for group in self._groups()):
                 return Ending("preempted", "one of its Ray nodes was lost")
             time.sleep(1)
         return None

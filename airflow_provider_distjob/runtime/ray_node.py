@@ -13,12 +13,13 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import ray
 
 from airflow_provider_distjob.frameworks.base import LOOPBACK
 from airflow_provider_distjob.runtime import environment
+from airflow_provider_distjob.runtime.job_folder import write_json
 from airflow_provider_distjob.runtime.leases import Leases
 from airflow_provider_distjob.runtime.node import own_command, owner_mark
 from airflow_provider_distjob.runtime.plan import Plan
@@ -56,7 +57,7 @@ class DistJobNode:
         ports = [self._leases.take_port() for _ in range(2)]
         return Place(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), ports)
 
-    def start(self, plan_text: str, name: str, env: dict[str, str], folder: str | None) -> None:
+    def start(self, plan_text: str, name: str, env: dict[str, str], folder: str | None, is_elastic: bool) -> None:
         plan = dataclasses.replace(Plan.from_json(plan_text), library=str(LIBRARY))
         (self._folder / "plan.json").write_text(plan.to_json())
         (self._folder / "ready").mkdir()
@@ -72,6 +73,7 @@ class DistJobNode:
             "PYTHONPATH": os.pathsep.join(filter(None, [str(LIBRARY), env.get("PYTHONPATH"), os.getenv("PYTHONPATH")])),
             environment.READY_DIR: str(self._folder / "ready"),
             environment.SCRATCH: str(self._folder),
+            **({environment.SIZE_FILE: str(self._folder / "size.json")} if is_elastic else {}),
         }
         self._node = subprocess.Popen(
             [*_THROUGH_A_SHELL, *own_command(LIBRARY, "node"), str(self._folder / "plan.json"), name, "--supervised"],
@@ -84,8 +86,11 @@ class DistJobNode:
         )
         self._nodes_end.close()
 
-    def poll(self, stop: bool) -> News:
+    def poll(self, stop: bool, size: dict[str, Any] | None) -> News:
         """Waits a moment for news. The exit code comes with the last of the output."""
+        if size:
+            with contextlib.suppress(OSError):
+                write_json(self._folder / "size.json", size)
         warned, output, give_up = False, bytearray(), time.monotonic() + _POLL_SECONDS
         with contextlib.suppress(OSError):
             if stop:

@@ -39,10 +39,14 @@ def watch_if_this_is_a_rank() -> None:
 
 def close_process_group(only_backend: str | None = None) -> None:
     """Shut down a process group that the user's code left open, which can otherwise abort a finished rank."""
-    distributed = sys.modules.get("torch.distributed")
-    is_open = distributed and distributed.is_available() and distributed.is_initialized()
-    if distributed and is_open and only_backend in (None, distributed.get_backend()):
-        distributed.destroy_process_group()
+    if has_process_group() and only_backend in (None, sys.modules["torch.distributed"].get_backend()):
+        sys.modules["torch.distributed"].destroy_process_group()
+
+
+def has_process_group() -> bool:
+    """Safe while another thread is still importing torch."""
+    is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)
+    return bool(is_initialized and is_initialized())
 
 
 def _close_gloo_group() -> None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import os
 import signal
@@ -16,6 +17,7 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from airflow_provider_distjob.frameworks.base import LOOPBACK, Address, Replica
 from airflow_provider_distjob.runtime import environment
@@ -45,13 +47,16 @@ class Settings:
     sync: list[str]
     """A command that must succeed before any node starts."""
     tensorboard: list[str]
+    cpus_by_role: dict[str, float]
+    """What each node is reckoned to take, when other jobs size themselves."""
+    size: dict[str, Any] | None
 
 
 class Supervisor(Gang):
     def __init__(self, folder: JobFolder, lock: int) -> None:
         self._settings = settings = Settings(**json.loads(folder.settings.read_text()))
         plan = Plan.from_json(folder.plan.read_text())
-        super().__init__(plan, folder.status, settings.limits, announces_start=settings.announces_start)
+        super().__init__(plan, folder.status, settings.limits, settings.size, announces_start=settings.announces_start)
         self._folder = folder
         self._lock = lock
         self._leases = Leases(Path(settings.lease_folder))
@@ -59,6 +64,7 @@ class Supervisor(Gang):
         self._unstarted: list[tuple[Replica, list[str] | None]] = []
         self._nodes: dict[str, subprocess.Popen[bytes]] = {}
         self._lifelines: dict[str, socket.socket] = {}
+        self._gpus: dict[str, list[str]] = {}
         self._status["pid"] = os.getpid()
         write_json(folder.status, self._status)
 
@@ -93,9 +99,9 @@ class Supervisor(Gang):
             role.name: [Address(LOOPBACK, self._leases.take_port()) for _ in range(role.replicas)]
             for role in self._plan.roles
         }
-        meeting_point = Address(LOOPBACK, self._leases.take_port()) if self._plan.has_stages else None
-        placed = dataclasses.replace(self._plan, addresses=addresses, meeting_point=meeting_point)
-        self._folder.plan.write_text(placed.to_json())
+        meeting_point = Address(LOOPBACK, self._leases.take_port()) if self._plan.has_meeting else None
+        self._plan = dataclasses.replace(self._plan, addresses=addresses, meeting_point=meeting_point)
+        self._folder.plan.write_text(self._plan.to_json())
         self._status.update(state="starting", reason="", placed_at=time.time())
         if settings.sync:
             self._companions.fetch_code(settings.sync)
@@ -118,10 +124,14 @@ class Supervisor(Gang):
         env[environment.OWNER] = owner_mark(self._plan.nonce, replica.name)
         if gpus is not None:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        self._gpus[replica.name], plan_file = gpus or [], self._folder.plan
+        if self._plan.elastic:
+            plan_file = plan_file.with_name(f"plan-{replica.name}.json")
+            plan_file.write_text(self._plan.with_address(Address(LOOPBACK, self._leases.take_port())).to_json())
         self._lifelines[replica.name], nodes_end = socket.socketpair()
         with nodes_end, self._folder.log(replica.name).open("ab") as log:
             node = subprocess.Popen(
-                [*own_command(self._folder.library, "node"), str(self._folder.plan), replica.name, "--supervised"],
+                [*own_command(self._folder.library, "node"), str(plan_file), replica.name, "--supervised"],
                 env=env,
                 cwd=self._settings.folder_by_role[replica.role.name],
                 stdin=nodes_end.fileno(),
@@ -129,10 +139,35 @@ class Supervisor(Gang):
                 stderr=log,
                 start_new_session=True,
                 # If this process dies, the job stays alive and keeps its GPUs until the last node has stopped.
-                pass_fds=[self._lock, *self._leases.descriptors],
+                pass_fds=[self._lock, *self._leases.descriptors(gpus or [])],
             )
         self._nodes[replica.name] = node
         self._replicas[replica.name].update(pid=node.pid, has_output=True)
+
+    def _stored_size(self, revision: int) -> dict[str, Any] | None:
+        return read_json(self._folder.size_revision(revision))
+
+    def _publish_size(self, size: dict[str, Any]) -> None:
+        write_json(self._folder.size, size)
+
+    def _add_node(self, replica: Replica) -> str:
+        count, in_use = self._settings.gpus_by_role.get(replica.role.name), {*itertools.chain(*self._gpus.values())}
+        free = [device for device in self._settings.gpus if device not in in_use]
+        if count and self._settings.reserve_gpus:
+            free = self._leases.take_gpus(free, count)
+        if len(free) < (count or 0):
+            return f"{replica.name} needs {count} of this machine's GPUs, and {len(free)} are free"
+        self._start_node(replica, None if count is None else free[:count])
+        return ""
+
+    def _remove_node(self, name: str) -> bool:
+        if name in self._nodes and "exit_code" not in self._replicas[name]:
+            self._nodes[name].terminate()
+            return False
+        if self._nodes.pop(name, None):
+            self._lifelines.pop(name).close()
+        self._leases.release_gpus(self._gpus.pop(name, []))
+        return True
 
     def _ready_ranks(self) -> int:
         return len(list(self._folder.ready.glob("*")))

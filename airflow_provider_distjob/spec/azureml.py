@@ -13,7 +13,9 @@ from airflow_provider_distjob.spec import fields
 from airflow_provider_distjob.spec.fields import FilledText
 
 _ALIASES = {"experiment_name": "experiment", "job_tier": "tier", "vm_size": "instance_type"}
-_STORED = re.compile(r"(azureml:|(https|wasbs?|abfss?|adl)://)\S.*")
+_ELSEWHERE = {"instancecount": "num_nodes", "timeout": "run_timeout", "environmentvariables": "envs", "code": "code"}
+_STORED = re.compile(r"(azureml|https|wasbs?|abfss?|adl)://\S.*|azureml:([\w.-]+[:@][\w.-]+|/subscriptions/\S+)")
+_ENVIRONMENT = r"(azureml:)?([\w.-]+[:@][\w.-]+|/subscriptions/\S+)|azureml://\S+"
 _TYPES = ("uri_folder", "uri_file", "mltable", "mlflow_model", "custom_model")
 _INPUT_MODES = ("ro_mount", "rw_mount", "download", "direct", "eval_mount", "eval_download")
 _OUTPUT_MODES = ("rw_mount", "upload", "direct")
@@ -37,11 +39,18 @@ def _data(value: Any, modes: tuple[str, ...]) -> dict[str, str]:
 
 
 def _input(value: Any) -> str | dict[str, str]:
-    if not isinstance(value, Mapping) and not str(value).startswith("azureml:"):
+    if not isinstance(value, Mapping) and not re.match(r"azureml:|(wasbs?|abfss?|adl)://", str(value)):
         return fields.text(value)
     if "path" not in (data := _data(value, _INPUT_MODES)):
         raise ValueError("must have a path")
     return data
+
+
+def _known(value: Any) -> Any:
+    for key in value if isinstance(value, Mapping) else ():
+        if instead := _ELSEWHERE.get(fields.squeezed(key)):
+            raise ValueError(f"has the key {key!r}, which is not given here. Set {instead} on the task")
+    return fields.known_keys(value, _Settings.__annotations__, _ALIASES)
 
 
 def _identity(value: Any) -> str:
@@ -62,6 +71,12 @@ def _compute(value: Any) -> str:
 
 Compute = Annotated[str, BeforeValidator(_compute)]
 _Key = Annotated[str, BeforeValidator(fields.matching(r"(?a)[A-Za-z_]\w*", "must be letters, digits and _"))]
+_Environment = Annotated[
+    str,
+    BeforeValidator(
+        fields.matching(_ENVIRONMENT, "must be NAME:VERSION, NAME@latest or a registry's URI. An image goes in image")
+    ),
+]
 _Experiment = Annotated[
     str, BeforeValidator(fields.matching(r"(?a)[A-Za-z0-9][\w-]{0,254}", "must be letters, digits, - and _"))
 ]
@@ -70,7 +85,7 @@ _Experiment = Annotated[
 class _Settings(TypedDict, total=False):
     compute: Compute
     instance_type: FilledText
-    environment: FilledText
+    environment: _Environment
     experiment: _Experiment
     inputs: dict[_Key, Annotated[Any, PlainValidator(_input)]]
     outputs: dict[_Key, Annotated[Any, PlainValidator(lambda value: _data(value, _OUTPUT_MODES))]]
@@ -80,6 +95,4 @@ class _Settings(TypedDict, total=False):
     distribution: Annotated[str, BeforeValidator(fields.one_of("mpi", "pytorch"))]
 
 
-AzureMLOptions = Annotated[
-    _Settings, BeforeValidator(lambda value: fields.known_keys(value, _Settings.__annotations__, _ALIASES))
-]
+AzureMLOptions = Annotated[_Settings, BeforeValidator(_known)]

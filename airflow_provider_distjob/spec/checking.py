@@ -17,7 +17,7 @@ PARAMS_PREFIX = "params:"
 COUNT_OPTIONS = frozenset(
     {"num_nodes", "worker_count", "processes_per_node", "min_workers", "max_workers", "gpu_count", "max_preemptions"}
     | {"ps_count", "ps_gpu", "executor_replicas", "task_replicas", "min_available", "count"}
-    | {"num_workers", "batch_size", "max_item_retries"}
+    | {"num_workers", "batch_size", "max_item_retries", "workers", "by"}
 )
 """The options that also take ``"params:a.b"``."""
 
@@ -102,4 +102,4 @@ def _describe(label: str, problem: Mapping[str, Any]) -> str:
     # What was typed here may be the secret itself.
     if label == "secret_envs" or rule == HOLDS_PASSWORD:
         return f"{path} {rule}."
-    return f"{path} is {_short.repr(problem['input'])}, but {rule}."
+    return f"{path} is {_short.repr(problem['input'])}, but {rule}{'' if rule.endswith('?') else '.'}"

@@ -10,8 +10,11 @@ from airflow_provider_distjob.spec.base import Value
 from airflow_provider_distjob.spec.config import Framework
 from airflow_provider_distjob.spec.fields import Seconds
 from airflow_provider_distjob.spec.options import TrainingOptions
+from airflow_provider_distjob.spec.size import Size
 
 FUNCTION_RUNNER = "airflow_provider_distjob.runtime.function_runner"
+
+MASTERS = ("master", "chief")
 
 
 class Role(Value):
@@ -83,6 +86,10 @@ class JobSpec(Value):
     checkpoint_root: str | None = None
     limits: Limits = Limits.model_construct()
     grace_period: float = 30
+    is_auto: bool = False
+    """Whether its number of workers is yet to be taken from what is free."""
+    size: Size | None = None
+    """Set if it can be resized."""
 
     def shapes(self, python: str) -> list[RoleShape]:
         """The roles as a framework sees them, for a job whose interpreter is ``python``."""
@@ -98,6 +105,29 @@ class JobSpec(Value):
             )
             for role in self.roles
         ]
+
+    @property
+    def growing_role(self) -> Role | None:
+        """The one whose replicas ``num_nodes`` sets."""
+        named = [role for role in self.roles if role.name in ("worker", "executor")]
+        return named[0] if named else self.roles[-1] if self.wiring == "volcano" else None
+
+    @property
+    def workers(self) -> int:
+        """Its nodes, the master included, without those that only launch or serve."""
+        return sum(role.replicas for role in self.roles if role is self.growing_role or role.name in MASTERS)
+
+    def resized(self, workers: int) -> JobSpec:
+        growing = self.growing_role
+        if growing is None:
+            return self
+        count = max(1, workers - self.workers + growing.replicas)
+        roles = []
+        for role in self.roles:
+            arenas = {} if "workers" in self.options.envs else {"workers": str(count)}
+            replicas = count if role is growing else role.replicas
+            roles.append(role.model_copy(update={"replicas": replicas, "envs": {**role.envs, **arenas}}))
+        return self.model_copy(update={"roles": tuple(roles), "is_auto": False})
 
     @property
     def uses_ssh(self) -> bool:

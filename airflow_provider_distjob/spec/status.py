@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 
 from airflow_provider_distjob.spec.base import Moment, Value
+from airflow_provider_distjob.spec.size import Elastic
 
 
 class JobState(enum.StrEnum):
@@ -62,6 +63,8 @@ class JobStatus(Value):
     """The name of the time limit that ended it."""
     bound_to: JobState | None = None
     """How it must end, if that is certain and yet it will not end by itself. Its task then stops it."""
+    is_winding_up: bool = False
+    """Its processes have ended, and the backend is saving what they wrote."""
     submitted_at: Moment | None = None
     placed_at: Moment | None = None
     started_at: Moment | None = None
@@ -69,3 +72,5 @@ class JobStatus(Value):
     replicas: tuple[ReplicaStatus, ...] = ()
     links: dict[str, str] = {}
     """The addresses of what is served beside the job, such as TensorBoard."""
+    elastic: Elastic | None = None
+    """Set if it can be resized: ``elastic.size`` has its ``workers``, and its range from ``least`` to ``most``."""

@@ -1,5 +1,7 @@
 """What waits in the triggerer."""
 
+from airflow_provider_distjob.triggers.capacity import CapacityTrigger
 from airflow_provider_distjob.triggers.job import JobTrigger
+from airflow_provider_distjob.triggers.scale import ScaleTrigger
 
-__all__ = ["JobTrigger"]
+__all__ = ["CapacityTrigger", "JobTrigger", "ScaleTrigger"]

@@ -18,6 +18,8 @@ from airflow_provider_distjob.backends.azureml.api import explain
 from airflow_provider_distjob.backends.azureml.cluster import Cluster
 from airflow_provider_distjob.exceptions import BackendError, JobFailedError, JobTimeoutError
 from airflow_provider_distjob.lifecycle import patience, streams
+from airflow_provider_distjob.lifecycle.limits import next_limit
+from airflow_provider_distjob.lifecycle.verdict import Assignment
 from airflow_provider_distjob.spec import JobState
 from tests.support.azure.runs import Run
 from tests.support.azure.service import Fault
@@ -89,8 +91,9 @@ def test_a_preempted_job_goes_on_from_its_checkpoint(site, service, run):
     assert len(service.runs) == (1 if service.answers.preemption_requeues else 2)
 
 
-def test_a_log_that_starts_anew_is_read_from_its_start(site, service, run):
-    service.answers.preemption_requeues = True
+@pytest.mark.parametrize("apart", [False, True], ids=["replaced", "apart"])
+def test_a_log_that_starts_anew_is_read_from_its_start(site, service, run, apart):
+    service.answers.preemption_requeues, service.answers.reruns_log_apart = True, apart
     source = """
         import time
         from airflow_provider_distjob import runtime
@@ -146,10 +149,11 @@ def test_a_job_outlasts_expiring_tokens_and_links_and_outages_and_none_is_shown(
     assert not [one for one in [service.secret, *service.tokens, *service.signatures] if one[:-3] in everything]
 
 
-def test_storage_that_cannot_be_reached_fails_no_command_and_repeats_no_function(site, service, run, monkeypatch):
+@pytest.mark.parametrize("answer", [403, 404])
+def test_storage_that_cannot_be_read_fails_no_command_and_repeats_no_function(site, service, run, monkeypatch, answer):
     monkeypatch.setattr(patience, "PATIENCE_SECONDS", 1)
     monkeypatch.setattr(streams, "DRAIN_PATIENCE_SECONDS", 1)
-    service.faults.append(Fault("GET /logs", 403, math.inf))
+    service.faults.append(Fault("GET /logs", answer, math.inf))
     site.task("command", command="true")
     task.distributed_job(task_id="job", **site.arguments(retries=1))(os_name)()
     outcome = run()
@@ -232,6 +236,40 @@ def test_a_doubtful_status_is_waited_out(word):
     seen = state.Seen(running_since=1)
     status = state.status_of({"properties": {"status": word}}, {}, seen, 2)
     assert (status.state, word in status.reason) == (JobState.RUNNING, True)
+
+
+def status_of(word, error="", limits=None):
+    own = {"status": word, "properties": {"distjob_limits": json.dumps(limits or {})}}
+    job = {"properties": own, "systemData": {"createdAt": "2020-01-01T00:00:00Z"}}
+    return state.status_of(job, {"error": {"error": {"message": error}}}, state.Seen(), time.time())
+
+
+def test_no_limit_is_held_against_a_job_in_doubt_or_winding_up():
+    assignment = Assignment(limits={"queue_timeout": 1, "run_timeout": 1, "stall_timeout": 1})
+    left = {
+        word: next_limit(assignment, status_of(word), 0).seconds_left for word in ("Queued", "Paused", "Finalizing")
+    }
+    assert (left.pop("Queued") < 0, set(left.values())) == (True, {math.inf})
+
+
+def test_endings_are_not_mistaken():
+    assert status_of("Failed", "Process exited with status code 1. KeyError: preempt").state is JobState.FAILED
+    assert status_of("Canceled", limits={"run_timeout": 60}).state is JobState.CANCELLED
+
+
+def test_a_passing_404_is_no_lost_job(site, service):
+    service.hold = "Queued"
+    ref = site.hook.submit(site.described(command="true"))
+    service.faults.append(Fault("GET .*/jobs/", 404))
+    assert site.hook.status(ref).state is JobState.QUEUED
+    assert not service.faults[0].times
+
+
+def test_a_secret_in_azures_reason_is_masked(site, service, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_VAR_KEY", "hunter2-hunter2")
+    service.failure_text = "Bad key hunter2-hunter2."
+    with pytest.raises(JobFailedError, match=r"Bad key \*\*\*"):
+        site.hook.wait(site.hook.submit(site.described(command="false", secret_envs={"KEY": "variable:key"})))
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 from airflow.sdk import task
 
 from airflow_provider_distjob.backends.azureml import support
-from airflow_provider_distjob.builders import PyTorchJobBuilder
+from airflow_provider_distjob.builders import PyTorchJobBuilder, load_job
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import InvalidJobError
 from tests.support.azure.service import CLIENT, WORKSPACE, Fault
@@ -99,6 +99,16 @@ def test_private_files_are_not_uploaded_and_ignore_files_hide_nothing_else(site,
     assert uploaded == {"", "train.py", "built/kept", ".amlignore", ".gitignore"}
 
 
+def test_a_file_keeps_its_text_and_azures_own_folders_are_saved(site, tmp_path):
+    (tmp_path / "job.yaml").write_text(
+        "kind: pytorch\ncommand: echo ${{inputs.v}} > outputs/v\n"
+        "azureml: {environment: torch@latest, inputs: {v: 1.10}}"
+    )
+    site.hook.wait(site.hook.submit(load_job(tmp_path / "job.yaml")))
+    assert (site.only_run.folder / "node-0/outputs/v").read_text() == "1.10\n"
+    assert site.only_run.body["environmentId"].endswith("/environments/torch/versions/7")
+
+
 def test_a_command_needs_no_python_and_tensorflow_has_its_servers(site, service, run):
     command = 'echo "$DISTJOB_ROLE-$DISTJOB_INDEX $RANK/$WORLD_SIZE"; [ $RANK != -1 ] || exec sleep 600; sleep 1'
     site.task(
@@ -142,6 +152,7 @@ def test_passing_faults_during_a_submit_are_waited_out(site, service):
         ({"azureml": {"compute": "cpus"}}, "compute is 'cpus', but the workspace ws has none"),
         ({"worker_count": 5}, "the cluster gpus has at most 4"),
         ({"azureml": {"environment": "missing:1"}}, "Azure ML refuses the job: No environment exists"),
+        ({"azureml": {"environment": "missing@latest"}}, "environment"),
     ],
 )
 def test_what_the_workspace_lacks_is_named(site, service, options, problem):
@@ -173,6 +184,11 @@ def test_an_sdk_that_does_not_import_fails_only_a_submit(site, monkeypatch):
         ({"secret_envs": {"A": "kubernetes:a/b"}}, "use variable: or conn:"),
         ({"gpu_count": 1}, "Set azureml(instance_type=...)"),
         ({"azureml": {"compute": "local"}}, "leave conn_id out"),
+        ({"azureml": {"environment": "example.com/torch:2"}}, "An image goes in image"),
+        ({"azureml": {"inputs": {"a": "azureml:images"}}}, "azureml:ASSET:VERSION"),
+        ({"azureml": {"instance_count": 2}}, "Set num_nodes on the task"),
+        ({"processes_per_node": "auto"}, "Set gpu_count"),
+        ({"azureml": {"inputs": {"my_data": 1}}, "command": "ls ${{input.my-data}}"}, "did you mean 'inputs.my_data'"),
         ({"azureml": {"compte": "x"}}, "did you mean 'compute'"),
         ({"azureml": {"inputs": {"a-b": 1}}}, "must be letters, digits and _"),
         ({"azureml": {"inputs": {"a": {"path": "./data"}}}}, "Ship local files with code"),

@@ -14,12 +14,21 @@ from airflow_provider_distjob.backends.azureml import logs, render, sdk, state, 
 from airflow_provider_distjob.backends.azureml.api import Access, Json, Workspace
 from airflow_provider_distjob.backends.azureml.cluster import Cluster
 from airflow_provider_distjob.backends.azureml.connection import read_connection
-from airflow_provider_distjob.backends.azureml.shape import Shape, log_key
-from airflow_provider_distjob.backends.base import Backend, LogChunk, LogStoreError, Submission
+from airflow_provider_distjob.backends.azureml.shape import Shape, attempt_of, log_key
+from airflow_provider_distjob.backends.base import (
+    Backend,
+    Capacity,
+    ClusterSize,
+    LogChunk,
+    LogStoreError,
+    PassingError,
+    Submission,
+)
 from airflow_provider_distjob.backends.http import without_queries
 from airflow_provider_distjob.exceptions import BackendError, DistJobError, InvalidJobError
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, answers_to, name_stem, stem_of
+from airflow_provider_distjob.spec.size import Need
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
 LATE_DETAILS_SECONDS = 30
@@ -36,8 +45,8 @@ class _Reading(NamedTuple):
     status: JobStatus
     job: Json = {}
     details: Json = {}
-    log_urls: Mapping[str, str] = {}
-    """By replica. They are credentials."""
+    log_urls: Mapping[str, Mapping[int, str]] = {}
+    """By replica and attempt. They are credentials."""
     trouble: str = ""
     """Why the run history could not be read."""
 
@@ -110,12 +119,12 @@ class AzureMLBackend(Backend):
         self._logs_wanted = True
         while True:
             reading = await self._latest(ref)
-            url, has_more = reading.log_urls.get(replica), False
-            over = reading.status.state.is_finished and (url is not None or ref.submission not in self._watched)
+            urls, has_more = reading.log_urls.get(replica), False
+            over = reading.status.state.is_finished and (_is_complete(reading) or ref.submission not in self._watched)
             # Until its file is listed the stream does not count as open, so that no stall is made of that.
-            if url:
+            if urls:
                 try:
-                    chunks, has_more = await logs.read_on(self._access, url, cursor, over=over)
+                    chunks, has_more = await logs.read_on(self._access, urls, cursor, over=over)
                 except LogStoreError:
                     self._forget_if_last(ref, reading)  # Its URLs may have expired.
                     raise
@@ -125,14 +134,17 @@ class AzureMLBackend(Backend):
             elif reading.trouble:
                 self._forget_if_last(ref, reading)
                 raise LogStoreError(f"Azure's run history, which lists the logs, cannot be read. {reading.trouble}")
+            elif over and reading.status.state is JobState.SUCCEEDED:
+                self._forget_if_last(ref, reading)
+                raise LogStoreError(f"Azure's run history lists no log of {replica}.")
             if not has_more:
                 if over:
                     return
                 await asyncio.sleep(self._pause())
 
     async def tail(self, ref: JobRef, replica: str) -> list[bytes]:
-        url = (await self._latest(ref)).log_urls.get(replica)
-        return await logs.read_tail(self._access, url) if url else []
+        urls = (await self._latest(ref)).log_urls.get(replica)
+        return await logs.read_tail(self._access, urls[max(urls)]) if urls else []
 
     async def cancel(
         self, ref: JobRef, reason: str, ending: JobState = JobState.CANCELLED, limit: str | None = None
@@ -170,6 +182,37 @@ class AzureMLBackend(Backend):
             return f"{text}, where jobs are serverless by default"
         return f"{text}; {Cluster.of(await self._existing_compute(compute)) or f'it has the compute {compute}'}"
 
+    def need(self, spec: JobSpec) -> Need:
+        return Need(place={"compute": render.compute_of(spec, self._connection.compute)})
+
+    async def capacity(self, need: Need) -> Capacity:
+        if not (name := need.place.get("compute")):
+            raise InvalidJobError("Azure does not say how much serverless capacity is free. Name a compute.")
+        if (cluster := await self._scaling_cluster(name)).is_updating:
+            raise PassingError(f"The cluster {name} is being changed, and has no counts for now.")
+        free = max(0, cluster.most - cluster.busy)
+        return Capacity(free, f"{free} worker(s) fit, one on each node of any size: {cluster}.")
+
+    def keeps_its_size(self, spec: JobSpec | None) -> str:
+        return (
+            "Azure ML cannot change a running job. Only its cluster can be sized, with ElasticScaleOperator's compute"
+        )
+
+    async def cluster(self, name: str) -> ClusterSize:
+        cluster = await self._scaling_cluster(name)
+        return ClusterSize(cluster.scale["minNodeCount"], cluster.most, cluster.idle + cluster.busy, str(cluster))
+
+    async def set_cluster(self, name: str, least: int, most: int) -> None:
+        # The SDK would send the whole cluster back, and lose some of its settings on the way.
+        old = (await self._scaling_cluster(name)).scale
+        if (scale := {**old, "minNodeCount": least, "maxNodeCount": most}) != old:
+            await self._workspace.patch_compute(name, {"properties": {"properties": {"scaleSettings": scale}}})
+
+    async def _scaling_cluster(self, name: str) -> Cluster:
+        if not (cluster := Cluster.of(await self._existing_compute(name))):
+            raise InvalidJobError(f"compute is {name!r}, which is no cluster that scales. Name an AmlCompute one.")
+        return cluster
+
     def _workspace_of(self, ref: JobRef) -> Workspace:
         """The connection may have been pointed at another since."""
         return Workspace(self._access, ref.location)
@@ -201,7 +244,7 @@ class AzureMLBackend(Backend):
 
     async def _read(self, ref: JobRef, *, is_poll: bool = False) -> _Reading:
         workspace, last = self._workspace_of(ref), self._readings.get(ref.submission)
-        job = await workspace.job(ref.submission, is_poll=is_poll)
+        job = await workspace.job(ref.submission, is_poll=is_poll) or await _unless_gone(workspace, ref.submission)
         if not job:
             self._readings[ref.submission] = reading = _Reading(JobStatus(state=JobState.MISSING))
             return reading
@@ -216,7 +259,9 @@ class AzureMLBackend(Backend):
         listed: dict[str, str] = details.get("logFiles") or {}
         with contextlib.suppress(BackendError):
             status = await self._explained(workspace, job, status, listed)
-        by_key = {log_key(path): url for path, url in listed.items() if path.startswith("user_logs/")}
+        by_key: dict[str | None, dict[int, str]] = collections.defaultdict(dict)
+        for path in (path for path in listed if path.startswith("user_logs/")):
+            by_key[log_key(path)][attempt_of(path)] = listed[path]
         urls = {replica.name: by_key[key] for key, replica in state.shape_of(job).replicas() if key in by_key}
         self._readings[ref.submission] = reading = _Reading(status, job, details, urls, trouble)
         return reading
@@ -239,6 +284,15 @@ class AzureMLBackend(Backend):
         return min(15, max(0.5, (time.monotonic() - self._began) / 40))
 
 
+async def _unless_gone(workspace: Workspace, name: str) -> Json:
+    """A job that counts as gone is replaced, so one 404 is not enough."""
+    await workspace.itself()
+    if (await workspace.details(name)).get("status") not in (None, *state.ENDED):
+        raise PassingError(f"Azure has no record of {name} just now, but its run history says that it is alive.")
+    await asyncio.sleep(1)
+    return await workspace.job(name)
+
+
 def _is_complete(reading: _Reading) -> bool:
     """Whether the run history has caught up with a job that has ended."""
     status = reading.status
@@ -247,7 +301,8 @@ def _is_complete(reading: _Reading) -> bool:
     if status.state not in (JobState.SUCCEEDED, JobState.FAILED):
         has_logs = True
     elif status.started_at or status.state is JobState.SUCCEEDED:
-        has_logs = all(replica.name in reading.log_urls for replica in status.replicas if replica.decides)
+        newest = max(map(max, reading.log_urls.values()), default=0)
+        has_logs = all(newest in reading.log_urls.get(one.name, {}) for one in status.replicas if one.decides)
     else:
         has_logs = bool(reading.details.get("logFiles"))
     return has_logs and reading.details.get("status") in state.ENDED

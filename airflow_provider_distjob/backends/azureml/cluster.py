@@ -14,6 +14,7 @@ class Cluster(NamedTuple):
     busy: int
     is_steady: bool
     errors: str
+    is_updating: bool
 
     @classmethod
     def of(cls, record: Json) -> Cluster | None:
@@ -26,7 +27,7 @@ class Cluster(NamedTuple):
         errors = "; ".join(explain(one.get("error", one)) for one in own.get("errors") or [])
         is_steady = own.get("allocationState") == "Steady"
         idle, busy = counts.get("idleNodeCount", 0), counts.get("runningNodeCount", 0)
-        return cls(record["name"], own["scaleSettings"], idle, busy, is_steady, errors)
+        return cls(record["name"], own["scaleSettings"], idle, busy, is_steady, errors, not counts)
 
     @property
     def most(self) -> int:

@@ -126,7 +126,8 @@ def _translated(error: Exception, access: Access, hidden: list[str]) -> DistJobE
                 access.login.forget(token)
                 return PassingError(f"Azure no longer takes the token: {said}")
             if status in (400, 404) and not re.search("quota|Immutable", said, re.IGNORECASE):
-                return InvalidJobError(f"Azure ML refuses the job: {said}")
+                hint = " Check the names in azureml's environment and inputs." * (status == 404)
+                return InvalidJobError(f"Azure ML refuses the job: {said}{hint}")
             return refusal(status, said, access.connection)
         if type(cause).__name__.startswith(("ServiceRe", "IncompleteRead")):
             return PassingError(f"Azure did not answer: {clean(str(cause))}")

@@ -13,7 +13,7 @@ from airflow_provider_distjob.spec.config import Framework
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.status import ReplicaStatus
 
-_LOG = re.compile(r"user_logs/std_log(?:_process_(\d+)|_node_(\d+)_(worker|ps))?\.txt")
+_LOG = re.compile(r"user_logs/(?:retry_\d+/)?std_log(?:_process_(\d+)|_node_(\d+)_(worker|ps))?\.txt")
 
 
 class Shape(Stored):
@@ -67,3 +67,9 @@ def log_key(text: str) -> str | None:
     """Of the first log that the text names."""
     found = _LOG.search(text)
     return found and f"{found[3] or 'worker'} {int(found[1] or found[2] or 0)}"
+
+
+def attempt_of(path: str) -> int:
+    """When Azure runs a job again, it may keep the old logs and write the new ones in a folder."""
+    found = re.match(r"user_logs/retry_(\d+)/", path)
+    return int(found[1]) if found else 0

@@ -40,6 +40,10 @@ export PET_MASTER_ADDR="$MASTER_ADDR" PET_MASTER_PORT="$MASTER_PORT" PET_NODE_RA
 [ -z "$distjob_torchrun" ] || unset RANK LOCAL_RANK
 
 mkdir -p "$distjob_here/../code" && cd "$distjob_here/../code" || exit
+# Azure saves these two from the folder that it started in.
+for distjob_name in outputs logs; do
+  [ -e $distjob_name ] || { mkdir -p ../$distjob_name && ln -sn ../$distjob_name $distjob_name; } 2>/dev/null
+done
 . "$distjob_here/role.sh"
 export PYTHONPATH="$distjob_here:$distjob_here/library.zip${PYTHONPATH:+:$PYTHONPATH}"
 case $distjob_python in /*) export PATH="${distjob_python%/*}:$PATH" ;; esac

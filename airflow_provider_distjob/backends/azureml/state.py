@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -85,25 +86,30 @@ def status_of(job: Json, details: Json, seen: Seen, now: float) -> JobStatus:
     if word == "Completed":
         facts = {"state": JobState.SUCCEEDED}
     elif word == "Failed":
-        # Its message can quote the job's own output, so only its start says whether Azure is the cause.
-        was_preempted = re.search("pre-?empt", error, re.IGNORECASE) and not log_key(error)
+        # The message of a process that failed can quote the job's own output.
+        is_the_jobs = log_key(error) or "exited with status code" in error
+        was_preempted = re.search("pre-?empt", error, re.IGNORECASE) and not is_the_jobs
         facts = {"state": JobState.PREEMPTED if was_preempted else JobState.FAILED}
         facts["reason"] = error or "\n".join(warnings[-3:])
     elif word == "Canceled":
-        facts = _cancellation(seen.asked or request_to_stop(job, details), limits, ended - (azures_start or created))
+        lasted = ended - (azures_start or created) if has_run else -math.inf
+        facts = _cancellation(seen.asked or request_to_stop(job, details), limits, lasted)
     elif word == "CancelRequested":
         facts = {"state": JobState.STOPPING, "reason": "Azure is cancelling it"}
     else:
         reason = {**WAITING, **_GOING}.get(word, f"Azure calls it {word}, from which it may come back")
         facts = {"state": JobState.RUNNING if has_run else JobState.QUEUED, "reason": reason}
+        facts["is_winding_up"] = word == "Finalizing"
         if not has_run and warnings:
             facts["reason"] += f". {warnings[-1]}"
         # Azure's own timeout leaves out the wait.
-        if created and now - created > limits.get("active_deadline_seconds", float("inf")):
+        if word != "Finalizing" and created and now - created > limits.get("active_deadline_seconds", float("inf")):
             facts.update(bound_to=JobState.TIMED_OUT, limit="active_deadline_seconds")
 
     studio = ((job["properties"].get("services") or {}).get("Studio") or {}).get("endpoint")
-    times = {"submitted_at": seen.requeued_at or created, "placed_at": started, "started_at": started}
+    # In a doubtful state it may have run for days, which no queue_timeout is to end.
+    is_known = has_run or word in (*WAITING, *ENDED)
+    times = {"submitted_at": is_known and (seen.requeued_at or created), "placed_at": started, "started_at": started}
     return JobStatus(
         **facts,
         **{name: at for name, at in {**times, "finished_at": word in ENDED and ended}.items() if at},

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 
 from airflow_provider_distjob.backends import containerless
 from airflow_provider_distjob.backends.azureml import script
@@ -12,14 +13,15 @@ from airflow_provider_distjob.backends.bundle import code_files
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.frameworks.mpi import STARTER
 from airflow_provider_distjob.frameworks.pytorch import torchrun_flags
-from airflow_provider_distjob.runtime import placeholders
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.config import Framework
 from airflow_provider_distjob.spec.fields import nearest
 from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.options import AUTO
 
 _RUNS_HERE = (Framework.PYTORCH, Framework.TENSORFLOW, Framework.MPI, Framework.HOROVOD, Framework.DEEPSPEED)
 _MAX_MPI_NODES = 100
+_MEANT_AS_PLACEHOLDER = re.compile(r"\$\{\{\s*(inputs?|outputs?)\.([\w.-]+)\s*\}\}", re.IGNORECASE)
 _REFUSED = {
     **dict.fromkeys(["datas", "data_dirs"], "Give the data as azureml(inputs=...), and read it at ${{inputs.NAME}}."),
     **dict.fromkeys(["config_files", "sync_mode"], "Ship the files with code."),
@@ -46,6 +48,8 @@ def check(spec: JobSpec, compute: str | None) -> list[str]:
         problems.append(f"{wrong}. Give one image for the whole job, or azureml(environment=...).")
     if not compute and "instance_type" not in settings and any(role.gpu_count for role in spec.roles):
         problems.append("it asks for GPUs, and a serverless job has none by default. Set azureml(instance_type=...).")
+    if options.processes_per_node == AUTO and not any(role.gpu_count or role.cpu for role in spec.roles):
+        problems.append("processes_per_node is auto, but Azure must be told before a node exists. Set gpu_count.")
     if len(options.labels) > MAX_LABELS:
         problems.append(f"it has {len(options.labels)} labels, and there is room for {MAX_LABELS} among Azure's tags.")
     root = spec.checkpoint_root or ""
@@ -88,7 +92,7 @@ def _shape_problems(spec: JobSpec) -> list[str]:
 def _undeclared(spec: JobSpec) -> list[str]:
     call = [spec.function.arguments, spec.function.keywords] if spec.function else []
     text = json.dumps([call, [[role.command, role.envs, role.working_dir] for role in spec.roles]])
-    return sorted(map(".".join, {*placeholders.PATTERN.findall(text)} - {*script.declared(spec)}))
+    return sorted(map(".".join, {*_MEANT_AS_PLACEHOLDER.findall(text)} - {*script.declared(spec)}))
 
 
 def _notes(spec: JobSpec, compute: str | None) -> list[str]:

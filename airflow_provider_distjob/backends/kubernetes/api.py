@@ -34,7 +34,7 @@ class Resource(NamedTuple):
     def path(self, namespace: str, name: str = "") -> str:
         kind, _, part = self.name.partition("/")
         root = f"/apis/{self.group}" if self.group else "/api"
-        return "/".join(filter(None, [root, self.version, "namespaces", namespace, kind, name, part]))
+        return "/".join(filter(None, [root, self.version, namespace and "namespaces", namespace, kind, name, part]))
 
     @property
     def api_version(self) -> str:
@@ -50,6 +50,10 @@ POD_LOGS = Resource("pods/log")
 EVENTS = Resource("events")
 SERVICES = Resource("services")
 SECRETS = Resource("secrets")
+NODES = Resource("nodes")
+QUOTAS = Resource("resourcequotas")
+SCALE_INS = Resource("scaleins", "kai.alibabacloud.com", "v1alpha1")
+SCALE_OUTS = Resource("scaleouts", "kai.alibabacloud.com", "v1alpha1")
 POD_GROUPS = Resource("podgroups", "scheduling.volcano.sh", "v1beta1")
 BY_KIND = {"Service": SERVICES, "Secret": SECRETS, "PodGroup": POD_GROUPS}
 
@@ -82,7 +86,9 @@ class Api:
     async def call(
         self, verb: str, resource: Resource, namespace: str, name: str = "", body: Object | None = None, **query: str
     ) -> Object:
-        return await self.request(verb, resource.path(namespace, name), f"{resource} in {namespace}", body, query)
+        return await self.request(
+            verb, resource.path(namespace, name), f"{resource} in {namespace or 'the cluster'}", body, query
+        )
 
     async def request(
         self, verb: str, path: str, subject: str, body: Object | None = None, query: Mapping[str, str] | None = None

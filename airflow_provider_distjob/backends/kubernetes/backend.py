@@ -13,17 +13,19 @@ from typing import Any
 
 from airflow.sdk import conf
 
-from airflow_provider_distjob.backends.base import Backend, LogChunk, PassingError, Submission
-from airflow_provider_distjob.backends.kubernetes import kinds, logs, names, payload, pod, render, support
+from airflow_provider_distjob.backends.base import Backend, Capacity, LogChunk, PassingError, Submission
+from airflow_provider_distjob.backends.kubernetes import capacity, kinds, logs, names, payload, pod, render, support
 from airflow_provider_distjob.backends.kubernetes.api import BY_KIND, Api, Object, RefusedError, Resource
 from airflow_provider_distjob.backends.kubernetes.login import read_extras
 from airflow_provider_distjob.backends.kubernetes.objects import Objects, list_jobs
+from airflow_provider_distjob.backends.kubernetes.resizing import Resizing
 from airflow_provider_distjob.backends.kubernetes.shared import Cluster, Namespace, Tracked
 from airflow_provider_distjob.backends.kubernetes.state import depends_on_the_clock, status_of
 from airflow_provider_distjob.backends.kubernetes.views import JobView, PodView, Stop
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, answers_to
+from airflow_provider_distjob.spec.size import Need, Size
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
 _CLOCK_SECONDS = 5
@@ -65,7 +67,8 @@ class KubernetesBackend(Backend):
         namespace, kind = location["namespace"], kinds.BY_NAME[location["kind"]]
         notes = support.check(spec, namespace, kind)
         await support.check_installed(self._api, kind)
-        await support.check_rights(self._api, namespace, kind, volcano=spec.options.scheduler_name == names.VOLCANO)
+        is_gang = spec.options.scheduler_name == names.VOLCANO
+        await support.check_rights(self._api, namespace, kind, volcano=is_gang, elastic=spec.size is not None)
         return notes
 
     async def locate(self, spec: JobSpec) -> dict[str, str]:
@@ -107,6 +110,9 @@ class KubernetesBackend(Backend):
             stopped = [job for job in tracked.jobs.values() if job.stop_text] if tracked else []
             jobs = [dataclasses.replace(job, deleting=True) for job in self._deleted.get(ref.submission, stopped)]
         status = status_of(jobs, list(pods.values()), namespace, time.time())
+        if status.elastic and status.elastic.size.pending:
+            word = await Resizing(self._api, ref).with_controllers_word(status.elastic, jobs[0])
+            status = status.model_copy(update={"elastic": word})
         if tracked:
             self._last_read[ref.submission] = list(pods.values())
         if status.state.is_finished and tracked:
@@ -162,6 +168,26 @@ class KubernetesBackend(Backend):
     ) -> None:
         if deleted := await self._objects(ref).stop(Stop(ending=ending, reason=reason, limit=limit)):
             self._deleted[ref.submission] = deleted
+
+    async def resize(self, ref: JobRef, size: Size) -> None:
+        if size.pending:
+            self._follow(ref)  # For the events that say why a new pod waits.
+        await Resizing(self._api, ref).apply(size)
+
+    def keeps_its_size(self, spec: JobSpec | None) -> str | None:
+        kind = spec and kinds.chosen_for(spec, self._default_kind)
+        if spec and kind and not kind.resizes:
+            return f"a {kind.name} cannot be resized"
+        if spec and kind and spec.options.queue and not kind.is_volcano_gang(spec):
+            return "Kueue admits it at one size"
+        return "min_available lets it start without some of its pods" if spec and spec.options.min_available else None
+
+    def need(self, spec: JobSpec) -> Need:
+        own = capacity.need_of(pod.placement(spec), spec.options.namespace or self._extras["namespace"])
+        return own.model_copy(update={"beside": super().need(spec).beside})
+
+    async def capacity(self, need: Need) -> Capacity:
+        return await capacity.read(self._api, need.place["namespace"], need)
 
     async def release(self, ref: JobRef) -> None:
         await self._objects(ref).clean_up()

@@ -55,7 +55,7 @@ def of_jobs(jobs: Sequence[JobView], pods: Sequence[PodView], now: float) -> Sto
         deciding = {role.name for role in roles if role.decides}
         if not any(job.failure or job.deleting for job in jobs if job.role in deciding):
             return Stop(ending=JobState.SUCCEEDED) if now > finished_at + SIDECAR_SECONDS else None
-    return _misfortune(jobs, pods, now)
+    return misfortune(jobs, pods, now)
 
 
 def of_resource(job: JobView, pods: Sequence[PodView], current: Mapping[str, PodView], now: float) -> Stop | None:
@@ -87,7 +87,7 @@ def of_resource(job: JobView, pods: Sequence[PodView], current: Mapping[str, Pod
         taken = [pod for pod in needed if was_stopped(pod) and not pod.disruption and pod.exit_code != 0]
         if taken:
             return Stop(ending=JobState.CANCELLED, reason=f"its pod {taken[0].name} was deleted")
-    return _misfortune([job], needed, now)
+    return misfortune([job], needed, now)
 
 
 def with_final_crashes(job: JobView, pods: Sequence[PodView]) -> list[PodView]:
@@ -112,7 +112,7 @@ def _work_done_at(jobs: Sequence[JobView], current: Mapping[str, PodView]) -> fl
     return max(ends) if len(ends) == len(pods) else None
 
 
-def _misfortune(jobs: Sequence[JobView], pods: Sequence[PodView], now: float) -> Stop | None:
+def misfortune(jobs: Sequence[JobView], pods: Sequence[PodView], now: float) -> Stop | None:
     if any(job.deleting for job in jobs):
         return Stop(ending=JobState.CANCELLED, reason="its Job was deleted outside Airflow")
     failures, limit = [job.failure for job in jobs if job.failure], jobs[0].record.deadline_name

@@ -23,6 +23,7 @@ KUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 
 CONTAINER_ANNOTATION = "distjob/container"
 RECORD_ANNOTATION = "distjob/record"
+SIZE_ANNOTATION = "distjob/size"
 STOP_ANNOTATION = "distjob/stop"
 
 ALL_JOBS = "=".join(MANAGED_BY)

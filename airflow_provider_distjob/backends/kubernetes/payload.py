@@ -104,6 +104,8 @@ def _job_script(submission: Submission, plan: Plan) -> str:
         needs_python = "a function"
     elif any(role.processes > 1 and not role.launched_by for role in spec.roles):
         needs_python = "a node with several processes"
+    elif plan.elastic:
+        needs_python = "an elastic job"
     elif plan.has_stages:
         needs_python = "role_sequence"
     elif spec.python:

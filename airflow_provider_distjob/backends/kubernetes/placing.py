@@ -32,9 +32,10 @@ def placed_plan(submission: Submission) -> Plan:
     spec, job, kind = submission.spec, submission.ref.submission, kind_of(submission.ref)
     plan = submission.plan(spec.python or DEFAULT_PYTHON, names.FILES)
     pods = sum(role.replicas for role in spec.roles)
+    is_alone = pods == 1 and not plan.elastic
     addresses = {
         role.name: [
-            Address(LOOPBACK if pods == 1 else kind.host(job, role.name, number) or "", role.port or PORT)
+            Address(LOOPBACK if is_alone else kind.host(job, role.name, number) or "", role.port or PORT)
             for number in range(role.replicas)
         ]
         for role in spec.roles
@@ -43,6 +44,12 @@ def placed_plan(submission: Submission) -> Plan:
     first = [plan.processes(Replica(role, 0))[0] for role in plan.roles]
     if any(len(value) > MAX_TEXT_BYTES for process in first for value in process.env.values()):
         raise InvalidJobError(f"The job has {pods:,} nodes, whose addresses do not fit in one variable. Use fewer.")
+    if elastic := plan.elastic:
+        if not all(one.argv for one in first):
+            raise InvalidJobError("An elastic job needs a command for every role, not an entry point. Give one.")
+        own = Address(kind.host(job, elastic.role, "#") or "", addresses[elastic.role][0].port)
+        leader = addresses[spec.masters_role.name][0].host
+        return dataclasses.replace(plan.with_address(own), meeting_point=Address(leader, MEETING_PORT))
     # Gathering takes every pod, and a Python in each. Pods of one image either all have that, or none has.
     alike = len({role.image for role in spec.roles}) == 1 or bool(spec.function) or plan.has_stages
     leader = addresses[spec.roles[0].name][0].host

@@ -22,6 +22,7 @@ from airflow_provider_distjob.spec.job import JobSpec, Role
 from airflow_provider_distjob.spec.secrets import SecretReference
 
 SCRATCH = "/distjob/scratch"
+SIZE = "/distjob/size"
 WORK = "/distjob/work"
 HOME = "/distjob/home"
 USER_ID = 65532
@@ -130,6 +131,19 @@ def template(
     return merged
 
 
+def placement(spec: JobSpec) -> dict[str, Any]:
+    """As much of a worker's pod as decides where it fits."""
+    role, options = spec.growing_role or spec.roles[0], spec.options
+    pod = {
+        "nodeSelector": role.node_selectors,
+        "tolerations": options.tolerations,
+        "priorityClassName": options.priority,
+    }
+    own = {"spec": {**filled(pod), "containers": [{"name": names.CONTAINER, "resources": _resources(spec, role)}]}}
+    merged: dict[str, Any] = merge(merge(own, options.pod_template), role.pod_template)["spec"]
+    return merged
+
+
 def _finish(pod: dict[str, Any], spec: JobSpec, role: Role, code_folder: str) -> None:
     """What depends on the user's template."""
     container = pod["containers"][0]
@@ -175,6 +189,7 @@ def _env(submission: Submission, plan: Plan, role: Role, *, is_wired_here: bool)
         **submission.env(role, checkpoint_dir(submission)),
         environment.ROLE: role.name,
         environment.SCRATCH: SCRATCH,
+        **({environment.SIZE_FILE: f"{SIZE}/size.json"} if spec.size else {}),
     }
     env: dict[str, dict[str, Any]] = {name: {"value": names.escaped(value)} for name, value in plain.items()}
     for name, field in {environment.INDEX: kind.index_field, environment.IP: "status.podIP"}.items():
@@ -212,6 +227,9 @@ def _storage(
         # With no size, it may grow to the pod's memory limit.
         "/dev/shm": ("distjob-shm", {"emptyDir": filled({"medium": "Memory", "sizeLimit": options.shm_size})}),
     }
+    if spec.size:
+        field = {"fieldPath": f"metadata.annotations['{names.SIZE_ANNOTATION}']"}
+        by_path[SIZE] = ("distjob-size", {"downwardAPI": {"items": [{"path": "size.json", "fieldRef": field}]}})
     empty = {
         "work": (spec.function or spec.code) and WORK,
         "home": (spec.function or spec.code) and HOME,

@@ -19,6 +19,7 @@ from airflow_provider_distjob.backends.kubernetes.views import JobRecord, RoleRe
 from airflow_provider_distjob.frameworks.base import Replica
 from airflow_provider_distjob.runtime.plan import Plan
 from airflow_provider_distjob.spec.fields import filled
+from airflow_provider_distjob.spec.size import Size
 
 DEFAULT_TTL_SECONDS = 7 * 24 * 60 * 60
 """A finished job goes away even if Airflow never comes back, but not before an outage would be over."""
@@ -44,6 +45,10 @@ def render(submission: Submission, files: Mapping[str, bytes]) -> list[Object]:
     lead, *others = (_workload(submission, workload, record) for workload in workloads)
     for item in (lead, *others) if order.waits_for_kueue else ():
         item["metadata"]["labels"][names.KUEUE_LABEL] = spec.options.queue
+
+    for item in (lead, *others) if spec.size and spec.growing_role else ():
+        if item["metadata"]["labels"].get(names.ROLE_LABEL, record.growing) == record.growing:
+            _mark_size(item, spec.size)
 
     around = []
     if kind is PLAIN:
@@ -112,6 +117,8 @@ def _record(submission: Submission, plan: Plan, expendable: set[str], deadline_n
         ref=submission.ref,
         roles=roles,
         fewest_pods=options.min_available,
+        growing=plan.elastic and plan.elastic.role,
+        fixed_workers=plan.elastic.others if plan.elastic else 0,
         controller_decides=not kind.starts_our_script,
         crashes_allowed=0,
         deadline_name=deadline_name,
@@ -126,8 +133,13 @@ def _as_written(submission: Submission, kind: Controlled) -> Object:
     slots = slots_of(manifest, kind)
     for slot in slots:
         _mark_pods(submission, slot)
+    growing, size = kind.elasticity(manifest["spec"]) or (None, None)
     record = JobRecord(
         ref=submission.ref,
+        growing=growing,
+        fixed_workers=size.workers - next(s.replicas for s in slots if s.role == growing)
+        if size and size.workers
+        else 0,
         roles=[RoleRecord(name=s.role, replicas=s.replicas, decides=s.decides, expendable=s.expendable) for s in slots],
         fewest_pods=kind.fewest_pods(manifest["spec"]),
         controller_decides=True,
@@ -135,9 +147,15 @@ def _as_written(submission: Submission, kind: Controlled) -> Object:
         clean_pod_policy="None",
     )
     item = _workload(submission, Workload(submission.ref.submission, manifest["spec"]), record)
+    _mark_size(item, size)
     own, ours = part(manifest, "metadata"), item["metadata"]
     merged = {key: {**part(own, key), **ours[key]} for key in ("labels", "annotations")}
     return {**item, "metadata": {**own, **ours, **merged}}
+
+
+def _mark_size(item: Object, size: Size | None) -> None:
+    if size:
+        item["metadata"]["annotations"][names.SIZE_ANNOTATION] = json.dumps(size.to_dict())
 
 
 def slots_of(manifest: Object, kind: Controlled) -> Sequence[Slot]:

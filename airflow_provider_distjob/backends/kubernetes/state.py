@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from airflow_provider_distjob.backends.kubernetes import endings, waiting
+from airflow_provider_distjob.backends.kubernetes import elastic, endings, waiting
 from airflow_provider_distjob.backends.kubernetes.views import JobView, PodView, RoleRecord, Stop
 from airflow_provider_distjob.spec.status import JobState, JobStatus, ReplicaStatus
 
@@ -28,8 +28,14 @@ def status_of(
     pods = [pod for pod in every_pod if not (pod.delete_asked_at and (suspended or pod.created_at < resumed_at))]
     pods = endings.with_final_crashes(jobs[0], pods)
     current = {pod.replica: pod for pod in sorted(pods, key=lambda pod: pod.created_at)}
-    facts = _facts(jobs, current)
-    if jobs[0].controller:
+    facts, holder = _facts(jobs, current), elastic.holder(jobs)
+    if holder and holder.size:
+        facts["elastic"] = elastic.report(holder, holder.size, current, source, now)
+        current = elastic.members(holder, holder.size, current)
+        pods = list(current.values())
+    if holder and holder.size and holder.size.speaker:
+        own = elastic.ending(jobs, current, now)
+    elif jobs[0].controller:
         own = endings.of_resource(jobs[0], pods, current, now)
     else:
         own = endings.of_jobs(jobs, list(current.values()), now)
@@ -73,8 +79,8 @@ def _needs_help(
     jobs: Sequence[JobView], stop: Stop, pods: Sequence[PodView], busy: Sequence[PodView], now: float
 ) -> bool:
     """Whether a job that is not going to succeed would go on holding machines if it were left alone."""
-    if jobs[0].controller:
-        if _makes_no_more_pods(jobs[0]) and all(pod.delete_due_at for pod in busy):
+    if jobs[0].controller or elastic.holder(jobs):
+        if all(map(_makes_no_more_pods, jobs)) and all(pod.delete_due_at for pod in busy):
             return False
         times = [pod.exit.time if pod.exit else pod.delete_asked_at for pod in pods if pod.exit_code != 0]
         since = min(filter(None, [*times, jobs[0].finished_at]), default=0)
@@ -90,11 +96,16 @@ def _needs_help(
 def _facts(jobs: Sequence[JobView], pods: dict[str, PodView]) -> dict[str, Any]:
     record, replicas, done = jobs[0].record, [], set()
     own = {role.name: (role, job.completed_indexes) for job in jobs for role in job.roles}
+    holder = elastic.holder(jobs)
+    size = holder and holder.size
     for role, completed in (own.get(role.name, (role, set())) for role in record.roles):
         # A controller may replace a pod by one with a higher number.
         extra = {int(number) for name in pods if (number := name.removeprefix(f"{role.name}-")).isdecimal()}
         for index in sorted({*range(role.replicas), *extra}):
             replicas.append(_replica(role, index, pods.get(f"{role.name}-{index}"), index in completed))
+            if size and role.name == record.growing and index >= role.replicas:
+                # It stays in the list, for its log.
+                replicas[-1] = replicas[-1].model_copy(update={"ranks": (), "decides": False, "stopped": True})
             done |= {replicas[-1].name} if index in completed or role.expendable else set()
 
     # A pod that has succeeded may be collected while the others run on, and a stopped job has few left.
@@ -102,10 +113,13 @@ def _facts(jobs: Sequence[JobView], pods: dict[str, PodView]) -> dict[str, Any]:
     expected = set() if is_over else {replica.name for replica in replicas} - done
     expendable = {role.name for role in record.roles if role.expendable}
     needed = [pod for pod in pods.values() if pod.role not in expendable]
+    if holder and size and size.revision:
+        # It ran before it was resized, and its clocks go on from then.
+        needed, expected = [pod for pod in needed if not pod.index], set()
 
     def when_all(times: Iterable[float | None]) -> float | None:
         known = sorted(time for time in times if time)
-        if record.fewest_pods and len(known) >= record.fewest_pods:
+        if record.fewest_pods and not (size and size.revision) and len(known) >= record.fewest_pods:
             return known[record.fewest_pods - 1]
         return known[-1] if known and len(known) == len(needed) and expected <= pods.keys() else None
 

@@ -131,7 +131,9 @@ def _template_problems(template: Any) -> list[str]:
     return problems + [f"pod_template sets {field}, on which the job depends. Remove it." for field in ours]
 
 
-async def check_rights(api: Api, namespace: str, kind: Kind = PLAIN, *, volcano: bool = False) -> None:
+async def check_rights(
+    api: Api, namespace: str, kind: Kind = PLAIN, *, volcano: bool = False, elastic: bool = False
+) -> None:
     """Ask first: a job that could be started but not followed or stopped would be an orphan."""
 
     async def lacks(verb: str, resource: Resource) -> str | None:
@@ -148,6 +150,8 @@ async def check_rights(api: Api, namespace: str, kind: Kind = PLAIN, *, volcano:
 
     rights = {kind.resource: ("create", "list", "watch", "patch", "delete"), **_RIGHTS}
     rights.update(dict.fromkeys([SERVICES, *[POD_GROUPS] * volcano] if kind is PLAIN else (), ("create",)))
+    if elastic:
+        rights[PODS] = (*rights[PODS], "patch")
     answers = await asyncio.gather(
         *(lacks(verb, resource) for resource, verbs in rights.items() for verb in verbs), return_exceptions=True
     )

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 from airflow_provider_distjob.backends.kubernetes import names
 from airflow_provider_distjob.spec.base import Stored, Value
 from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.size import Size
 from airflow_provider_distjob.spec.status import JobState
 
 
@@ -43,6 +44,10 @@ class JobRecord(Stored):
     """The user's own."""
     tensorboard: tuple[str, str] | None = None
     """Its replica and its address."""
+    growing: str | None = None
+    """The role that is resized, if the job is elastic."""
+    fixed_workers: int = 0
+    """The nodes of other roles that count as workers."""
 
 
 class Stop(Stored):
@@ -80,6 +85,11 @@ def _read_record(text: str) -> JobRecord:
     return JobRecord.from_dict(json.loads(text))
 
 
+@functools.lru_cache(maxsize=64)
+def _read_size(text: str) -> Size:
+    return Size.from_dict(json.loads(text))
+
+
 def _index(meta: dict[str, Any]) -> str:
     """Each controller has its own mark for it, and a launcher or a driver has none."""
     marks = {**meta.get("annotations", {}), **meta.get("labels", {})}
@@ -113,6 +123,7 @@ class JobView:
     """Whether a controller has looked at it."""
     note: str = ""
     """What its controller says that it waits for."""
+    size_text: str | None = None
 
     @classmethod
     def of(cls, item: dict[str, Any], **read_by_kind: Any) -> JobView:
@@ -126,6 +137,7 @@ class JobView:
             replicas=item["spec"].get("completions", 0),
             record_text=annotations.get(names.RECORD_ANNOTATION, ""),
             stop_text=annotations.get(names.STOP_ANNOTATION),
+            size_text=annotations.get(names.SIZE_ANNOTATION),
             queue=labels.get(names.KUEUE_LABEL),
             suspended=item["spec"].get("suspend", False),
             deleting="deletionTimestamp" in meta,
@@ -142,11 +154,19 @@ class JobView:
 
     @property
     def roles(self) -> list[RoleRecord]:
+        record = self.record
+        if self.controller and self.size:
+            count = {"replicas": (self.size.nodes or 0) - record.fixed_workers}
+            return [one.model_copy(update=count) if one.name == record.growing else one for one in record.roles]
         if self.controller:
-            return self.record.roles
+            return record.roles
         return [
             one.model_copy(update={"replicas": self.replicas}) for one in self.record.roles if one.name == self.role
         ]
+
+    @property
+    def size(self) -> Size | None:
+        return _read_size(self.size_text) if self.size_text else None
 
     @property
     def stop(self) -> Stop | None:
@@ -270,6 +290,11 @@ class PodView:
     @property
     def role(self) -> str:
         return self.replica.rpartition("-")[0]
+
+    @property
+    def index(self) -> int:
+        number = self.replica.rpartition("-")[2]
+        return int(number) if number.isdecimal() else 0
 
     def as_crashed(self) -> PodView:
         """As if its last crash had been final."""

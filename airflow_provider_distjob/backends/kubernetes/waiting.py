@@ -42,14 +42,17 @@ class Wait(NamedTuple):
     hopeless: bool = False
 
 
-def explain(jobs: Sequence[JobView], pods: Sequence[PodView], source: Warnings | None, now: float) -> Wait:
+def explain(
+    jobs: Sequence[JobView], pods: Sequence[PodView], source: Warnings | None, now: float, only_role: str | None = None
+) -> Wait:
     """``pods`` are the job's current ones."""
     for job in jobs:
         if job.suspended:
             return Wait(f"it is suspended in the queue {job.queue}" if job.queue else "it has been suspended")
     if not pods and not jobs[0].claimed:
         return _of_unclaimed(jobs[0], source, now)
-    waits = [_of_missing_pods(job, role, pods, source) for job in jobs for role in job.roles if not role.expendable]
+    roles = [(job, role) for job in jobs for role in job.roles if only_role in (None, role.name)]
+    waits = [_of_missing_pods(job, role, pods, source) for job, role in roles if not role.expendable]
     pulled = {pod.image for pod in pods if pod.started_at}
     waits += [
         _of_pod(pod, source, pod.image in pulled, now) for pod in pods if pod.started_at is None and not pod.has_ended

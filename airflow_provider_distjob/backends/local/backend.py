@@ -17,13 +17,14 @@ from airflow_provider_distjob.backends.base import (
     SUPERVISED_LIMITS,
     TAIL_BYTES,
     Backend,
+    Capacity,
     LogChunk,
     OutOfReachError,
     Submission,
     batches,
     whole_lines,
 )
-from airflow_provider_distjob.backends.local import support
+from airflow_provider_distjob.backends.local import capacity, support
 from airflow_provider_distjob.backends.local.gpus import visible_gpus
 from airflow_provider_distjob.backends.local.home import Home
 from airflow_provider_distjob.backends.local.launch import launch
@@ -35,6 +36,7 @@ from airflow_provider_distjob.runtime.process_tree import ProcessTree
 from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, answers_to
+from airflow_provider_distjob.spec.size import Need, Size
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
 _T = TypeVar("_T")
@@ -99,6 +101,24 @@ class LocalBackend(Backend):
         if not (await self.status(ref)).state.is_finished:
             await _off_loop(_request_stop, _folder(ref), {"ending": ending.value, "reason": reason, "limit": limit})
 
+    async def capacity(self, need: Need) -> Capacity:
+        machine = await _off_loop(capacity.this_machine, Home(self._root))
+        return Capacity.on([machine], need)
+
+    def need(self, spec: JobSpec) -> Need:
+        cpus = capacity.cpus_of(spec.growing_role or spec.roles[0])
+        return super().need(spec).model_copy(update={"cpus": cpus, "node_selectors": {}})
+
+    def keeps_its_size(self, spec: JobSpec | None) -> str | None:
+        if spec and spec.uses_ssh and spec.masters_role.gpu_count:
+            return "on this machine its launcher holds all of its GPUs from the start"
+        return None
+
+    async def resize(self, ref: JobRef, size: Size) -> None:
+        path = _folder(ref).size_revision(size.revision)
+        if not await _off_loop(path.exists):
+            await _off_loop(lambda: write_json(path, size.to_dict(), only_if_new=True))
+
     async def find(self, name: str) -> list[JobRef]:
         return await _off_loop(_find, Home(self._root), name)
 
@@ -140,6 +160,11 @@ def _read_status(ref: JobRef) -> JobStatus:
     alive, saved = folder.is_alive(), read_json(folder.status)
     if saved:
         check_version("local job folder", saved["version"], job_folder.VERSION)
+        # Its supervisor may not have seen the newest yet.
+        while (elastic := saved.get("elastic")) and (
+            newer := read_json(folder.size_revision(elastic["size"]["revision"] + 1))
+        ):
+            saved["elastic"] = {"size": newer}
     status = JobStatus.model_validate(saved) if saved else JobStatus(state=JobState.QUEUED)
     if alive or status.state.is_finished:
         return status

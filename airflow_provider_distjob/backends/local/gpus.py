@@ -35,6 +35,9 @@ def share_gpus(spec: JobSpec) -> Share:
             f"shows {len(devices)}. Lower gpu_count or num_nodes, or set conn_id to a cluster."
         )
     each = 0 if wanted else len(devices) // sum(role.replicas for role in open_roles)
+    if each and spec.size and spec.growing_role:
+        # Leave some for the nodes that may come.
+        each = max(1, min(each, len(devices) // spec.size.most)) if spec.options.max_workers else each
     by_role = {**{role.name: each for role in open_roles if each or wanted}, **asked}
     # On one machine a launcher starts the ranks itself, so it gets what its workers would.
     for role in spec.roles:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from airflow_provider_distjob.backends.base import PassingError, Submission
 from airflow_provider_distjob.backends.bundle import code_files, library_files
+from airflow_provider_distjob.backends.local.capacity import cpus_of
 from airflow_provider_distjob.backends.local.gpus import share_gpus
 from airflow_provider_distjob.backends.local.home import Home
 from airflow_provider_distjob.backends.local.support import search_path
@@ -74,6 +75,8 @@ def _write_folder(
     if options.has_log_dir:
         log_dir.mkdir(parents=True, exist_ok=True)
         shared[environment.LOG_DIR] = str(log_dir)
+    if spec.size:
+        shared[environment.SIZE_FILE] = str(folder.size)
     if options.runtime_env:
         shared["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps({"runtime_env": options.runtime_env, "metadata": {}})
     envs = {role.name: submission.env(role, checkpoint_dir) for role in spec.roles}
@@ -94,6 +97,8 @@ def _write_folder(
         folder_by_role={role.name: role.working_dir or str(work) for role in spec.roles},
         sync=sync if options.sync_mode else [],
         tensorboard=["tensorboard", "--logdir", str(log_dir)] if options.enable_tensorboard else [],
+        cpus_by_role={role.name: cpus_of(role) for role in spec.roles},
+        size=spec.size.to_dict() if spec.size else None,
     )
     folder.settings.write_text(json.dumps(dataclasses.asdict(settings)))
     return shared

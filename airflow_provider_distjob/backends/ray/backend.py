@@ -12,18 +12,20 @@ from airflow_provider_distjob.backends.base import (
     SUPERVISED_LIMITS,
     TAIL_BYTES,
     Backend,
+    Capacity,
     LogChunk,
     PassingError,
     Submission,
     batches,
     whole_lines,
 )
-from airflow_provider_distjob.backends.ray import render, support
+from airflow_provider_distjob.backends.ray import capacity, render, support
 from airflow_provider_distjob.backends.ray.api import Api, Endpoint
 from airflow_provider_distjob.backends.ray.state import ENDED, status_of
 from airflow_provider_distjob.runtime import ray_files
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, answers_to
+from airflow_provider_distjob.spec.size import Elastic, Need, Size
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
 _LOST = b"[distjob] The rest of this log is no longer on Ray's head node.\n"
@@ -71,7 +73,27 @@ class RayBackend(Backend):
         return render.checkpoint_dir(submission)
 
     async def status(self, ref: JobRef) -> JobStatus:
-        return (await self._read(ref)).status
+        status = (await self._read(ref)).status
+        # Its driver may not have seen the newest size yet.
+        while status.elastic and (
+            newer := await self._api.job(ray_files.size_request(ref.submission, status.elastic.size.revision + 1))
+        ):
+            elastic = Elastic(size=Size.from_dict(json.loads(newer["metadata"]["size"])))
+            status = status.model_copy(update={"elastic": elastic})
+        return status
+
+    async def resize(self, ref: JobRef, size: Size) -> None:
+        name = ray_files.size_request(ref.submission, size.revision)
+        if size.revision and await self._api.job(name) is None:
+            metadata = {"size": json.dumps(size.to_dict())}
+            await self._create({"submission_id": name, "entrypoint": "true", "metadata": metadata})
+
+    async def capacity(self, need: Need) -> Capacity:
+        return Capacity.on(await capacity.free_nodes(self._api, need.node_selectors), need)
+
+    def need(self, spec: JobSpec) -> Need:
+        need = super().need(spec)
+        return need.model_copy(update={"cpus": need.cpus or 1})
 
     async def watch(self, ref: JobRef) -> AsyncGenerator[JobStatus]:
         while True:

@@ -82,6 +82,7 @@ def _own_files(submission: Submission) -> dict[str, bytes]:
         "limits": submission.limits,
         "announces_start": spec.function is not None,
         "roles": roles,
+        "size": spec.size and spec.size.to_dict(),
     }
     for_workers = submission.env(spec.roles[0], checkpoint_dir(submission)) if spec.wiring == "ray" else {}
     return {

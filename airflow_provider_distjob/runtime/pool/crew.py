@@ -11,9 +11,10 @@ from typing import Any
 import ray
 
 from airflow_provider_distjob.exceptions import JobFailedError, NoResourcesAvailableError
-from airflow_provider_distjob.runtime import environment
+from airflow_provider_distjob.runtime import api, environment
 from airflow_provider_distjob.runtime.pool.actor import PoolActor
 from airflow_provider_distjob.runtime.pool.settings import PoolSettings
+from airflow_provider_distjob.runtime.size_file import read_size
 from airflow_provider_distjob.sizing import Stage, create_named_ray_actor_pool_stage_adapter, ray_capacity
 from airflow_provider_distjob.sizing.core import Amounts, size_pool, slots
 
@@ -29,6 +30,7 @@ class Worker:
     calls: collections.deque[Any] = field(default_factory=collections.deque)
     """Each is a call and its chunk. The first is the one that it is working on."""
     busy_since: float = 0
+    is_leaving: bool = False
 
 
 class Crew:
@@ -49,12 +51,14 @@ class Crew:
         self._short_since: float | None = time.monotonic()
         self._deaths_while_building = 0
         self._has_explained = False
+        self._announced: dict[str, Any] = {}
 
     @property
     def ready(self) -> list[Worker]:
         """None until the fewest that may start have a place."""
         placed = sum(bool(worker.node_id) for worker in self.workers)
-        return [worker for worker in self.workers if worker.starting is None] if placed >= self._least else []
+        ready = [worker for worker in self.workers if worker.starting is None and not worker.is_leaving]
+        return ready if placed >= self._least else []
 
     def resize(self, items_left: int) -> None:
         settings, everyone = self._settings, ray_capacity.live_nodes()
@@ -74,7 +78,12 @@ class Crew:
             count = max(count, min(sizing.wanted, settings.most_workers or self._least))
         elif not slots(nodes, need)[0] and not placed:
             count = max(count, self._least)
-        if count > len(self.workers) or not self._has_explained:
+        size = read_size() or {"revision": 0, "workers": None}
+        if size["workers"]:
+            count = self._shed_down_to(size["workers"])
+        elif size["revision"] != self._announced.get("revision", 0):
+            self._shed_down_to(max(count, placed))  # A change was undone.
+        if not size["workers"] and (count > len(self.workers) or not self._has_explained):
             self._has_explained, waiting = True, max(0, count - placed - sizing.actors)
             growth = f"The pool has {placed}, and looks for more. " if placed else ""
             explanation = sizing.explanation.replace("by num_workers.", "by max_workers.", not settings.num_workers)
@@ -82,6 +91,29 @@ class Crew:
         excluded = next((node.name for node in everyone if node not in nodes), None)
         self.workers += [self._start(excluded) for _ in range(count - len(self.workers))]
         self._check_patience(placed, sizing.explanation)
+        self._announce(size["revision"], slots(nodes, need, reserved)[0] if any(need) else 0, need)
+
+    def _shed_down_to(self, count: int) -> int:
+        """An actor leaves between two calls, so that no work is lost."""
+        for number, worker in enumerate(sorted(self.workers, key=lambda one: (bool(one.starting), not one.node_id))):
+            worker.is_leaving = number >= count
+            if worker.is_leaving and not worker.calls:
+                self.dismiss(worker)
+        return count
+
+    def _announce(self, revision: int, room: int, need: Amounts) -> None:
+        unplaced = sum(not worker.node_id for worker in self.workers)
+        notes = {
+            f"{unplaced} actor(s) of {need} wait for a place": unplaced,
+            "its new actors are being built": any(worker.starting for worker in self.workers),
+            "actors that are to leave are finishing their items": any(one.is_leaving for one in self.workers),
+        }
+        is_building = any(worker.starting and worker.node_id for worker in self.workers)
+        built = None if is_building else sum(worker.starting is None for worker in self.workers)
+        news = {"revision": revision, "workers": built, "room": room, "note": next(filter(notes.get, notes), "")}
+        if news != self._announced:
+            self._announced = news
+            api.send("size", **news)
 
     def note_started(self, worker: Worker) -> None:
         try:

@@ -16,6 +16,7 @@ class Answers:
     newest_first: bool = True
     page_size: int = 2
     preemption_requeues: bool = False
+    reruns_log_apart: bool = False
     too_many_nodes_wait: bool = False
     variables_are_expanded: bool = False
     values_are_quoted: bool = False

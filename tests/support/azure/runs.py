@@ -87,6 +87,9 @@ class Run:
 
     def _attempt(self):
         self.attempts, self.preempted, self.started = self.attempts + 1, False, self.started or time.time()
+        is_apart = self.attempts > 1 and self.service.answers.reruns_log_apart
+        self.logs = self.folder / "user_logs" / (f"retry_{self.attempts - 1:03}" if is_apart else "")
+        self.logs.mkdir(exist_ok=True)
         deciders, others = self._start()
         self.status = "Running"
         allowed = (self.body.get("limits") or {}).get("timeout")
@@ -162,7 +165,8 @@ class Run:
         rank = f"""n=${{OMPI_COMM_WORLD_RANK:-$PMI_RANK}}; cd ../node-$((n / {each}))
             export OMPI_COMM_WORLD_RANK=$n OMPI_COMM_WORLD_SIZE={nodes * each}
             export OMPI_COMM_WORLD_LOCAL_RANK=$((n % {each})) OMPI_COMM_WORLD_LOCAL_SIZE={each}
-            exec >../user_logs/std_log_process_$n.txt 2>&1; exec {self._filled(self.body["command"])}"""
+            exec >{shlex.quote(str(self.logs))}/std_log_process_$n.txt 2>&1
+            exec {self._filled(self.body["command"])}"""
         return self._spawn(
             0,
             "mpi_log.txt",
@@ -187,7 +191,7 @@ class Run:
             **{n: self._filled(v) if self.service.answers.variables_are_expanded else v for n, v in own.items()},
             **{name: str(value) for name, value in given.items()},
         }
-        with (self.folder / "user_logs" / log_name).open("wb") as log:
+        with (self.logs / log_name).open("wb") as log:
             process = subprocess.Popen(
                 argv or ["/bin/sh", "-c", f"exec {self._filled(self.body['command'])}"],
                 env=env,

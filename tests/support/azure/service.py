@@ -90,6 +90,7 @@ class AzureService:
             ("GET", WORKSPACE + "/codes/{name}/versions", self._no_versions),
             ("POST", WORKSPACE + "/codes/{name}/versions/1/startPendingUpload", self._start_upload),
             ("PUT", WORKSPACE + "/{kind:codes|environments}/{name}/versions/{version}", self._put_asset),
+            ("GET", WORKSPACE + "/environments/{name}/versions", self._newest_environment),
             ("PUT", job, self._put_job),
             ("GET", job, self._get_job),
             ("GET", WORKSPACE + "/jobs", self._list_jobs),
@@ -182,6 +183,12 @@ class AzureService:
 
     async def _no_versions(self, request):
         return web.json_response({"value": []})
+
+    async def _newest_environment(self, request):
+        if request.match_info["name"] == "missing":
+            return refusal(404, "The environment container was not found.")
+        own = {"id": f"{request.path}/7", "name": "7", "systemData": {"createdAt": _moment(time.time())}}
+        return web.json_response({"value": [{**own, "properties": {"image": "example.com/python"}}]})
 
     def _signed(self, path):
         self.signatures[signature := secrets.token_hex(8) + "+/="] = time.time() + self.signature_seconds
@@ -318,7 +325,7 @@ class AzureService:
         if not (run := self.runs.get(request.match_info["name"])):
             return refusal(404, "The run was not found.")
         is_listed = not self.answers.logs_are_listed_late or time.time() > (run.ended or math.inf) + 1
-        names = [str(path.relative_to(run.folder)) for path in run.folder.glob("*logs/*.txt") if is_listed]
+        names = [str(path.relative_to(run.folder)) for path in run.folder.glob("*logs/**/*.txt") if is_listed]
         times = {"startTimeUtc": _moment(run.started), "endTimeUtc": _moment(run.ended)}
         details = {
             "runId": run.name,

@@ -12,6 +12,7 @@ from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
 from airflow_provider_distjob.backends.kubernetes.views import Condition, JobView, conditions_of
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec.job import JobSpec, Role
+from airflow_provider_distjob.spec.size import Size
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Kind(abc.ABC):
     has_deadline: ClassVar[bool] = True
     """If not, each pod has it."""
     starts_our_script: ClassVar[bool] = True
+    resizes: ClassVar[bool] = False
 
     @property
     def api_kind(self) -> str:
@@ -86,6 +88,10 @@ class Kind(abc.ABC):
 
     @abc.abstractmethod
     def view(self, item: Object) -> JobView: ...
+
+    def scaled(self, spec: Object, role: str, replicas: int) -> Object:
+        """What to merge into its spec to give a role that many pods."""
+        return {}
 
     def container_of(self, role: str) -> str:
         return self.container
@@ -120,6 +126,10 @@ class Controlled(Kind):
 
     def fewest_pods(self, spec: Object) -> int | None:
         """With how many the job can run, if not all."""
+        return None
+
+    def elasticity(self, spec: Object) -> tuple[str, Size] | None:
+        """The role that is resized and the job's size, if a user's spec is elastic."""
         return None
 
     def ttl_of(self, spec: Object) -> int | None:

@@ -13,6 +13,7 @@ _LONGEST_LEAD_SECONDS = 30 * 24 * 60 * 60
 class IndexedJobs(Kind):
     name = "Job"
     resource = JOBS
+    resizes = True
 
     def host(self, job: str, role: str, number: int | str) -> str:
         return f"{job}-{role}-{number}.{job}"
@@ -22,10 +23,18 @@ class IndexedJobs(Kind):
             Workload(f"{order.name}-{role.name}", _job(order, role.replicas, template), role.name)
             for role, template in order.pods
         ]
+        if order.spec.size:
+            # A new pod that fails must not fail the Job, and one that is still to come must not hold it up.
+            for workload in workloads:
+                workload.spec["backoffLimitPerIndex"] = workload.spec.pop("backoffLimit")
+            workloads[0].spec["successPolicy"] = {"rules": [{"succeededIndexes": "0"}]}
         # The first Job takes the others with it when it expires, so it must outlast any that are still working.
         may_finish_first = sum(role.decides for role, _ in order.pods) > 1
         workloads[0].spec["ttlSecondsAfterFinished"] = max(order.ttl, may_finish_first * _LONGEST_LEAD_SECONDS)
         return workloads
+
+    def scaled(self, spec: Object, role: str, replicas: int) -> Object:
+        return {"completions": replicas, "parallelism": replicas}
 
     def view(self, item: Object) -> JobView:
         return JobView.of(item)

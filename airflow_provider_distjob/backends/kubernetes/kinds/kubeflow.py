@@ -39,6 +39,16 @@ class KubeflowJob(Controlled):
     def own_fields(self, order: Order) -> Object:
         return {}
 
+    def scaled(self, spec: Object, role: str, replicas: int) -> Object:
+        key = next(name for name in spec[self.specs_key] if name.lower() == role)
+        gang = (spec.get("runPolicy") or {}).get("schedulingPolicy") or {}
+        fewest = min(
+            gang.get("minAvailable") or 0,
+            sum(slot.replicas for slot in self.slots(spec) if slot.role != role) + replicas,
+        )
+        policy = {"runPolicy": {"schedulingPolicy": {"minAvailable": fewest}}} if fewest else {}
+        return {self.specs_key: {key: {"replicas": replicas}}, **policy}
+
     def deciding(self, roles: Collection[str]) -> Collection[str]:
         return roles
 

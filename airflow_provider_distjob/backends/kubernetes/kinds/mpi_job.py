@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Collection
 
 from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
@@ -9,6 +11,8 @@ from airflow_provider_distjob.backends.kubernetes.kinds.base import (
     Order,
 )
 from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import KubeflowJob
+from airflow_provider_distjob.spec.fields import MAX_REPLICAS
+from airflow_provider_distjob.spec.size import Size
 
 
 class MPIJob(KubeflowJob):
@@ -16,6 +20,7 @@ class MPIJob(KubeflowJob):
     controller = "Kubeflow's mpi-operator"
     resource = Resource("mpijobs", "kubeflow.org", "v2beta1")
     wirings = frozenset({"mpi"})
+    resizes = True
     has_ttl = False  # Its own removes only the launcher.
     specs_key = "mpiReplicaSpecs"
     replica_types = ("Launcher", "Worker")
@@ -35,3 +40,10 @@ class MPIJob(KubeflowJob):
 
     def restarts_for_ever(self, spec: Object) -> bool:
         return False  # Its launcher is a Job, which has a limit of its own.
+
+    def elasticity(self, spec: Object) -> tuple[str, Size] | None:
+        """Only a launcher that follows the discovery script makes use of a change."""
+        workers = sum(slot.replicas for slot in self.slots(spec) if slot.role == "worker")
+        follows = re.search(r"discover_hosts|host-discovery-script", json.dumps(spec))
+        is_plain = workers and not spec.get("runLauncherAsWorker")
+        return ("worker", Size.of(workers, 1, MAX_REPLICAS)) if follows and is_plain else None

@@ -7,6 +7,7 @@ from airflow_provider_distjob.backends.kubernetes.kinds.base import (
     Order,
 )
 from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import KubeflowJob
+from airflow_provider_distjob.spec.size import Size
 
 
 class PyTorchJob(KubeflowJob):
@@ -15,6 +16,7 @@ class PyTorchJob(KubeflowJob):
     name = "PyTorchJob"
     resource = Resource("pytorchjobs", "kubeflow.org")
     wirings = frozenset({"pytorch"})
+    resizes = True
     container = "pytorch"
     specs_key = "pytorchReplicaSpecs"
     replica_types = ("Master", "Worker")
@@ -25,3 +27,12 @@ class PyTorchJob(KubeflowJob):
     def fewest_pods(self, spec: Object) -> int | None:
         fewest: int | None = (spec.get("elasticPolicy") or {}).get("minReplicas")
         return fewest
+
+    def elasticity(self, spec: Object) -> tuple[str, Size] | None:
+        policy, counts = spec.get("elasticPolicy"), {slot.role: slot.replicas for slot in self.slots(spec)}
+        # With metrics, an autoscaler owns the replicas.
+        if not policy or policy.get("metrics") or not counts.get("worker"):
+            return None
+        total = sum(counts.values())
+        least = max(policy.get("minReplicas") or total, counts.get("master", 0) + 1)
+        return "worker", Size.of(total, least, policy.get("maxReplicas") or total)

@@ -12,6 +12,8 @@ from airflow_provider_distjob.backends.kubernetes.kinds.base import (
     template_slot,
 )
 from airflow_provider_distjob.backends.kubernetes.views import Condition, conditions_of, time_of
+from airflow_provider_distjob.spec.fields import MAX_REPLICAS
+from airflow_provider_distjob.spec.size import Size
 
 
 class TrainingJob(Controlled):
@@ -19,6 +21,7 @@ class TrainingJob(Controlled):
     controller = "et-operator"
     resource = Resource("trainingjobs", "kai.alibabacloud.com", "v1alpha1")
     wirings = frozenset({"mpi"})
+    resizes = True
     container = "et"
     index_field = f"metadata.labels['{names.ET_INDEX_LABEL}']"
     takes_kueue = takes_volcano = has_ttl = has_deadline = False
@@ -34,9 +37,8 @@ class TrainingJob(Controlled):
             role.name: {"replicas": role.replicas, "restartPolicy": "Never", "template": template}
             for role, template in order.pods
         }
-        specs["worker"].update(
-            minReplicas=options.min_workers or 1, maxReplicas=int(worker.envs.get("maxWorkers", worker.replicas))
-        )
+        size = order.spec.size or Size.of(worker.replicas, worker.replicas, worker.replicas)
+        specs["worker"].update(minReplicas=size.least, maxReplicas=size.most)
         return {
             "restartPolicy": "Never",
             "launcherAttachMode": "ssh",
@@ -48,6 +50,11 @@ class TrainingJob(Controlled):
     def slots(self, spec: Object) -> list[Slot]:
         launcher, worker = (spec["etReplicaSpecs"][role] for role in ("launcher", "worker"))
         return [template_slot("launcher", launcher), template_slot("worker", worker, decides=False)]
+
+    def elasticity(self, spec: Object) -> tuple[str, Size] | None:
+        worker = spec["etReplicaSpecs"]["worker"]
+        least, most = worker.get("minReplicas") or 1, worker.get("maxReplicas") or MAX_REPLICAS
+        return "worker", Size.of(self.slots(spec)[1].replicas, least, most, takes_notice=True)
 
     def read(self, item: Object) -> Reading:
         spec, status = item["spec"], item.get("status") or {}

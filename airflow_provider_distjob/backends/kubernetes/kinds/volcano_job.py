@@ -12,8 +12,9 @@ from airflow_provider_distjob.backends.kubernetes.kinds.base import (
     template_slot,
 )
 from airflow_provider_distjob.backends.kubernetes.views import Condition, time_of
-from airflow_provider_distjob.spec.fields import filled
+from airflow_provider_distjob.spec.fields import MAX_REPLICAS, filled
 from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.size import Size
 
 
 class VolcanoJob(Controlled):
@@ -22,6 +23,7 @@ class VolcanoJob(Controlled):
     controller = "Volcano"
     resource = Resource("jobs", "batch.volcano.sh", "v1alpha1")
     wirings = None
+    resizes = True
     index_field = f"metadata.labels['{names.VOLCANO_INDEX_LABEL}']"
     takes_kueue = has_deadline = False
 
@@ -48,8 +50,9 @@ class VolcanoJob(Controlled):
             "minAvailable": order.gang_size,
             "ttlSecondsAfterFinished": order.ttl,
             "plugins": {"env": [], "svc": []},
-            # Without this it waits for every pod to end, and a few good ones hide the failures.
-            "policies": [{"events": ["PodFailed", "PodEvicted"], "action": "TerminateJob"}],
+            # Without this it waits for every pod to end, and a few good ones hide the failures. It would take a
+            # resize for either event, and the nodes of an elastic job end each other.
+            "policies": [] if order.spec.size else [{"events": ["PodFailed", "PodEvicted"], "action": "TerminateJob"}],
             "tasks": tasks,
             **filled({"priorityClassName": options.priority}),
         }
@@ -62,6 +65,22 @@ class VolcanoJob(Controlled):
             template_slot(task.get("name", f"default{number}"), task, decides=ends_job[number] or not any(ends_job))
             for number, task in enumerate(spec["tasks"])
         ]
+
+    def elasticity(self, spec: Object) -> tuple[str, Size] | None:
+        slots = self.slots(spec)
+        growing = next((slot for slot in slots if slot.role == "worker"), slots[-1])
+        return (growing.role, Size.of(growing.replicas, 1, MAX_REPLICAS)) if growing.replicas else None
+
+    def scaled(self, spec: Object, role: str, replicas: int) -> Object:
+        """No minimum may be above the replicas, so those come down in the same patch."""
+        tasks = [
+            {**task, "replicas": replicas, "minAvailable": min(replicas, task.get("minAvailable", replicas))}
+            if slot.role == role
+            else task
+            for task, slot in zip(spec["tasks"], self.slots(spec), strict=True)
+        ]
+        total = sum(task.get("replicas", 1) for task in tasks)
+        return {"tasks": tasks, "minAvailable": min(total, spec.get("minAvailable", total))}
 
     def fewest_pods(self, spec: Object) -> int | None:
         fewest: int | None = spec.get("minAvailable")

@@ -1,0 +1,176 @@
+"""What is free on a Kubernetes cluster for one kind of pod."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from typing import Any
+
+from airflow_provider_distjob.backends.base import Capacity
+from airflow_provider_distjob.backends.kubernetes.api import NODES, PODS, QUOTAS, Api, Object, RefusedError
+from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.sizing.core import Amounts, Node
+from airflow_provider_distjob.spec.fields import amount
+from airflow_provider_distjob.spec.size import Need
+
+GPU = "nvidia.com/gpu"
+_MAIN = ("cpu", GPU, "memory")
+_PLACEMENT = ("nodeSelector", "tolerations", "affinity", "priorityClassName", "activeDeadlineSeconds")
+
+Requests = collections.Counter[str]
+
+
+def need_of(pod: Object, namespace: str) -> Need:
+    asked = requests_of(pod)
+    place = {key: pod[key] for key in _PLACEMENT if key in pod}
+    limits = {name: str(value) for name, value in requests_of(pod, "limits").items()}
+    others = {name: str(value) for name, value in asked.items() if name not in _MAIN}
+    cpus, gpus, memory = (float(asked[name]) for name in _MAIN)
+    return Need(
+        cpus=cpus,
+        gpus=gpus,
+        memory=memory,
+        node_selectors=place.pop("nodeSelector", {}),
+        place={**place, "namespace": namespace, "others": others, "limits": limits},
+    )
+
+
+async def read(api: Api, namespace: str, need: Need) -> Capacity:
+    used: dict[str, Requests] = collections.defaultdict(collections.Counter)
+    try:
+        nodes = [_slim(one) async for page in api.pages(NODES, "") for one in page["items"]]
+        async for page in api.pages(PODS, "", fieldSelector="status.phase!=Succeeded,status.phase!=Failed"):
+            for pod in page["items"]:
+                used[pod["spec"].get("nodeName", "")].update({**requests_of(pod["spec"]), "pods": 1})
+        quotas = [one async for page in api.pages(QUOTAS, namespace) for one in page["items"]]
+    except RefusedError as error:
+        if error.status != 403:
+            raise
+        raise BackendError(
+            f"To size from free capacity, the connection needs a ClusterRole that lists nodes, pods and "
+            f"resourcequotas. {error}"
+        ) from None
+    return count(nodes, used, quotas, need)
+
+
+def count(nodes: list[Object], used: Mapping[str, Requests], quotas: list[Object], need: Need) -> Capacity:
+    """Pure."""
+    left_out: collections.Counter[str] = collections.Counter()
+    usable, most = [], 0
+    each = Amounts(need.cpus, need.gpus, need.memory)
+    others = {"pods": Decimal(1), **{name: Decimal(value) for name, value in need.place.get("others", {}).items()}}
+    for node in nodes:
+        if why := _keeps_out(node, need):
+            left_out[why] += 1
+            continue
+        name, total = node["name"], {key: amount(value) for key, value in node["allocatable"].items()}
+        free = {key: max(Decimal(0), value - used.get(name, {}).get(key, 0)) for key, value in total.items()}
+        room = min(int(free.get(key, 0) // value) for key, value in others.items() if value)
+        # What runs out first, such as pod slots or RDMA devices, leaves the rest of the node of no use.
+        amounts = [
+            min(float(free.get(key, 0)), room * one) if one else float(free.get(key, 0))
+            for key, one in zip(_MAIN, each, strict=True)
+        ]
+        usable.append(Node(name, Amounts(*amounts), Amounts(*(float(total.get(key, 0)) for key in _MAIN))))
+        most += room
+    workers, text = Capacity.on(usable, need)
+    if left_out:
+        text += f" Left out: {', '.join(f'{number} {why}' for why, number in sorted(left_out.items()))}."
+    limit, cause = min([(most, "The nodes' pod slots"), *(one for q in quotas for one in _quota_limits(q, need))])
+    return (
+        Capacity(limit, f"{cause} leave room for only {limit} worker(s). Otherwise {text}")
+        if limit < workers
+        else Capacity(workers, text)
+    )
+
+
+def requests_of(pod: Object, side: str = "requests") -> Requests:
+    """As the scheduler counts them. A limit stands for a request that is left out."""
+
+    def of(holder: Object) -> dict[str, Any]:
+        resources = holder.get("resources") or {}
+        given = {**(resources.get("limits") or {}), **(resources.get(side) or {})}
+        return {name: amount(str(value)) for name, value in given.items()}
+
+    running: Requests = collections.Counter()
+    peak: Requests = collections.Counter()
+    for container in pod.get("initContainers") or []:
+        together = running + collections.Counter(of(container))
+        running, peak = together if container.get("restartPolicy") == "Always" else running, peak | together
+    for container in pod.get("containers") or []:
+        running.update(of(container))
+    return collections.Counter({**(running | peak), **of(pod)}) + collections.Counter(
+        of({"resources": {side: pod.get("overhead")}})
+    )
+
+
+def _slim(node: Object) -> Object:
+    """A node's record also lists its images, which makes it large."""
+    status = node.get("status") or {}
+    is_ready = any(one["type"] == "Ready" and one["status"] == "True" for one in status.get("conditions") or [])
+    own = {"name": node["metadata"]["name"], "labels": node["metadata"].get("labels") or {}, "is_ready": is_ready}
+    return {**own, **(node.get("spec") or {}), "allocatable": status.get("allocatable") or {}}
+
+
+def _keeps_out(node: Object, need: Need) -> str | None:
+    required = ((need.place.get("affinity") or {}).get("nodeAffinity") or {}).get(
+        "requiredDuringSchedulingIgnoredDuringExecution"
+    )
+    taints = [one for one in node.get("taints") or [] if one["effect"] != "PreferNoSchedule"]
+    if node.get("unschedulable"):
+        return "cordoned"
+    if not node["is_ready"]:
+        return "not ready"
+    if not need.node_selectors.items() <= node["labels"].items() or (
+        required and not any(_fits_term(node, term) for term in required["nodeSelectorTerms"])
+    ):
+        return "not selected"
+    if not all(any(_tolerates(one, taint) for one in need.place.get("tolerations", [])) for taint in taints):
+        return "tainted"
+    return None
+
+
+def _tolerates(toleration: Object, taint: Object) -> bool:
+    is_about = all(toleration.get(key) in (None, "", taint[key]) for key in ("key", "effect"))
+    return is_about and (
+        toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.get("value", "")
+    )
+
+
+def _fits_term(node: Object, term: Object) -> bool:
+    tests = [(node["labels"].get(one["key"]), one) for one in term.get("matchExpressions") or []]
+    tests += [(node["name"], one) for one in term.get("matchFields") or []]
+    return bool(tests) and all(_holds(*test) for test in tests)
+
+
+def _holds(value: str | None, rule: Object) -> bool:
+    values, operator = rule.get("values") or [], rule["operator"]
+    if operator in ("Gt", "Lt"):
+        difference = int(value) - int(values[0]) if value and value.lstrip("-").isdecimal() else 0
+        return difference > 0 if operator == "Gt" else difference < 0
+    return {"In": value in values, "NotIn": value not in values, "Exists": value is not None}.get(
+        operator, value is None
+    )
+
+
+def _quota_limits(quota: Object, need: Need) -> Iterable[tuple[int, str]]:
+    own = {"cpu": need.cpus, GPU: need.gpus, "memory": need.memory, **need.place.get("others", {})}
+    beside = dict(zip(_MAIN, need.beside, strict=True))
+    scopes = {
+        "PriorityClass": need.place.get("priorityClassName"),
+        "Terminating" if "activeDeadlineSeconds" in need.place else "NotTerminating": "",
+        "NotBestEffort" if need.cpus or need.memory else "BestEffort": "",
+    }
+    rules = [{"scopeName": name, "operator": "Exists"} for name in quota["spec"].get("scopes") or []]
+    rules += (quota["spec"].get("scopeSelector") or {}).get("matchExpressions") or []
+    if not all(_holds(scopes.get(rule["scopeName"]), rule) for rule in rules):
+        return
+    for key, hard in (quota["spec"].get("hard") or {}).items():
+        side, _, name = key.partition(".") if key.startswith(("requests.", "limits.")) else ("", "", key)
+        asked = {**own, **need.place.get("limits", {})} if side == "limits" else own
+        each = Decimal(1) if key in ("pods", "count/pods") else Decimal(str(asked.get(name, 0)))
+        if each:
+            left = amount(hard) - amount(((quota.get("status") or {}).get("used") or {}).get(key, "0"))
+            left -= Decimal(str(beside.get(name, 0)))
+            yield max(0, int(left // each)), f"The {key} of the quota {quota['metadata']['name']}"

@@ -1,0 +1,41 @@
+"""What is free on each node of a Ray cluster, read from its dashboard."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from airflow_provider_distjob.backends.base import PassingError
+from airflow_provider_distjob.backends.ray.api import Api
+from airflow_provider_distjob.sizing.core import Amounts, Node
+
+_RESOURCES = ("CPU", "GPU", "memory")
+_FIGURE = r"([\d.e+-]+)([KMGT]iB|B)?"
+_USAGE = re.compile(rf"(?m)^{_FIGURE}/{_FIGURE} (CPU|GPU|memory)\b(?: \({_FIGURE} used of {_FIGURE} reserved)?")
+
+
+async def free_nodes(api: Api, selectors: Mapping[str, str]) -> list[Node]:
+    listed = (await api.json("GET", "/api/v0/nodes?detail=1&limit=10000"))["data"]["result"]["result"]
+    alive = [
+        one for one in listed if one["state"] == "ALIVE" and selectors.items() <= (one.get("labels") or {}).items()
+    ]
+    # This text is made for the web page, and is the only reading by node that works with both autoscalers.
+    usage = (await api.json("GET", "/nodes?view=summary"))["data"].get("nodeLogicalResources") or {}
+    if alive and not usage:
+        raise PassingError("Ray's dashboard does not yet say what its nodes have in use.")
+    return [node_of(one, usage.get(one["node_id"], "")) for one in alive]
+
+
+def node_of(record: Mapping[str, Any], usage: str) -> Node:
+    used = {}
+    for line in _USAGE.finditer(usage):
+        # The first figure leaves out what placement groups hold and do not use.
+        used[line[5]] = _number(line[1], line[2]) - _number(line[6], line[7]) + _number(line[8], line[9])
+    total = Amounts(*(record["resources_total"].get(name, 0) for name in _RESOURCES))
+    free = Amounts(*(max(0, has - used.get(name, 0)) for name, has in zip(_RESOURCES, total, strict=True)))
+    return Node(record["node_id"], free, total, record["is_head_node"])
+
+
+def _number(figure: str | None, unit: str | None) -> float:
+    return float(float(figure or 0) * 1024 ** "BKMGT".index((unit or "B")[0]))

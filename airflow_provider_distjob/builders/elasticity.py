@@ -1,0 +1,32 @@
+"""Which jobs can be resized, and within what range."""
+
+from __future__ import annotations
+
+from airflow_provider_distjob.spec.config import Framework
+from airflow_provider_distjob.spec.fields import MAX_REPLICAS
+from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.size import Size
+
+MOST_BY_DEFAULT = 1000
+"""As in Arena."""
+
+WHAT_IS_ELASTIC = (
+    "A PyTorch, MPI, Horovod or DeepSpeed job, or a Volcano job of one task, is elastic if it has min_workers or "
+    "max_workers. An ET job and an actor pool always are."
+)
+
+
+def first_size(spec: JobSpec) -> Size | None:
+    """None for a job whose size is fixed."""
+    options, pool = spec.options, spec.function and spec.function.pool
+    if pool:
+        least, most = pool.get("min_workers", 1), pool.get("max_workers", MAX_REPLICAS)
+        return Size.of(None, least, most, speaker=f"{spec.roles[0].name}-0", is_pool=True)
+    is_et = spec.framework is Framework.ET
+    can_re_form = spec.wiring in ("pytorch", "mpi") or (spec.wiring == "volcano" and len(spec.roles) == 1)
+    if not can_re_form or not spec.growing_role or not (is_et or options.given("min_workers", "max_workers")):
+        return None
+    fixed = spec.workers - spec.growing_role.replicas
+    least, most = max(options.min_workers or 1, fixed + 1), options.max_workers or MOST_BY_DEFAULT
+    size = Size.of(spec.workers, least, most, speaker=f"{spec.masters_role.name}-0", takes_notice=is_et)
+    return size if size.least < size.most else None

@@ -1,0 +1,204 @@
+"""What a scale task does. The same code runs in a waiting task and in a trigger."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from typing import ClassVar, Literal
+
+from airflow_provider_distjob.backends.base import Backend
+from airflow_provider_distjob.builders.elasticity import WHAT_IS_ELASTIC
+from airflow_provider_distjob.exceptions import InvalidJobError, ScaleError
+from airflow_provider_distjob.lifecycle.actions import latest_generation
+from airflow_provider_distjob.lifecycle.connections import open_backend, open_backend_of
+from airflow_provider_distjob.lifecycle.follow import is_resubmitted, job_of_task
+from airflow_provider_distjob.lifecycle.logger import Logger
+from airflow_provider_distjob.lifecycle.patience import patiently
+from airflow_provider_distjob.lifecycle.resizer import Resizer
+from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
+from airflow_provider_distjob.spec.base import Stored
+from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.size import Change, Elastic, Notice, Size
+from airflow_provider_distjob.spec.status import JobState
+
+_TIDYING_SECONDS = 180
+"""How long past a change's deadline to wait for nodes to leave, or for the job to be back at its old size."""
+
+
+class JobOrder(Stored):
+    described_as: ClassVar[str] = "scale trigger"
+
+    target: Assignment
+    """Its deadline is the task's execution_timeout."""
+    asker: str
+    attempt: str
+    workers: int | Literal["auto"] | None = None
+    by: int = 0
+    seconds: float
+    tries: int = 1
+    notice: Notice | None = None
+
+
+class ClusterOrder(Stored):
+    described_as: ClassVar[str] = "scale trigger"
+
+    conn_id: str | None
+    compute: str
+    least: int
+    most: int
+    before: tuple[int, int]
+    deadline: float
+
+
+Sizes = dict[str, int]
+
+
+async def scale(order: JobOrder | ClusterOrder, log: Logger) -> Sizes:
+    """Raises ``InvalidJobError`` for what is refused, and ``ScaleError`` for what did not work."""
+    if isinstance(order, ClusterOrder):
+        async with open_backend(order.conn_id) as backend:
+            return await _scale_cluster(backend, order, log)
+    found = order.target.job or await job_of_task(order.target, log)
+    if isinstance(found, Verdict):
+        raise ScaleError(f"There is no running job to resize. {found.message}")
+    ref = found
+    async with open_backend_of(ref) as backend:
+        if obstacle := backend.keeps_its_size(None):
+            raise InvalidJobError(f"{ref.submission} cannot be resized: {obstacle}.")
+        while True:
+            if sizes := await _Scaling(backend, ref, order, log).run():
+                return sizes
+            latest = await patiently(lambda: latest_generation(backend, ref), log, "see the job")  # noqa: B023
+            if latest == ref and not await is_resubmitted(backend, ref, order.target):
+                raise ScaleError(f"{ref.submission} was preempted or is gone, and was not submitted again.")
+            ref = ref.next_generation() if latest == ref else latest
+
+
+class _Scaling:
+    def __init__(self, backend: Backend, ref: JobRef, order: JobOrder, log: Logger) -> None:
+        self._backend = backend
+        self._ref = ref
+        self._order = order
+        self._log = log
+        self._resizer = Resizer(backend, ref, log)
+
+    async def run(self) -> Sizes | None:
+        """None if this generation of the job has been lost."""
+        ref, resizer, deadline = self._ref, self._resizer, self._order.target.deadline
+        while True:
+            status = await patiently(lambda: self._backend.status(ref), self._log, f"see {ref.submission}")
+            if status.state in (JobState.PREEMPTED, JobState.MISSING):
+                return None
+            if status.state.is_finished:
+                return await self._after_the_end(status.state, status.elastic)
+            if status.state is not JobState.RUNNING:
+                resizer.say(f"Waiting for {ref.submission} to run. It is {status.state}.")
+            elif status.elastic is None:
+                raise InvalidJobError(f"{ref.submission} is not elastic, so it keeps its size. {WHAT_IS_ELASTIC}")
+            elif status.elastic.size.pending:
+                await resizer.step(status.elastic)
+            elif sizes := await self._between_changes(status.elastic):
+                return sizes
+            if deadline and deadline.is_past() and not (status.elastic and status.elastic.size.pending):
+                raise ScaleError(f"The task reached its execution_timeout, and {ref.submission} keeps its size.")
+            await resizer.pause()
+
+    async def _between_changes(self, elastic: Elastic) -> Sizes | None:
+        size, order = elastic.size, self._order
+        left = await self._resizer.leftover(elastic)
+        if left and time.time() < size.changes[-1].deadline + _TIDYING_SECONDS:
+            self._resizer.say(f"Settling at {size.workers} workers: {left}.")
+            return None
+        own = [change for change in size.changes if change.asker == order.asker]
+        if own and own[-1].state == "done":
+            if left:
+                raise ScaleError(f"{self._ref.submission} runs on {size.workers} workers, but {left}.")
+            self._log.info("%s went from %d to %d workers.", self._ref.submission, own[-1].before, own[-1].after)
+            return {"before": own[-1].before, "after": own[-1].after}
+        failed = [change for change in own if change.attempt == order.attempt]
+        if len(failed) >= order.tries:
+            last = failed[-1]
+            now = f"It was told to stay at {last.before}, but {left}" if left else f"It goes on with {last.before}"
+            raise ScaleError(
+                f"{self._ref.submission} did not go from {last.before} to {last.after} workers: "
+                f"{last.reason.rstrip('.')}. {now}."
+            )
+        if failed:
+            self._resizer.say(f"Trying again ({len(failed)} of {order.tries - 1}), since {failed[-1].reason}")
+        return await self._begin(size)
+
+    async def _begin(self, size: Size) -> Sizes | None:
+        order, name = self._order, self._ref.submission
+        word = await self._resizer.jobs_word(size) if size.workers is None or order.workers == "auto" else {}
+        before = size.workers or word.get("workers")
+        if not before:
+            self._resizer.say(f"Waiting for the actors of {name} to start.")
+            return None
+        after = await self._fitting(size, before, word.get("room")) if order.workers == "auto" else order.workers
+        after = after or before + order.by
+        if not size.least <= after <= size.most:
+            raise InvalidJobError(
+                f"{name} has {before} workers, and {after} is outside its range of {size.least} to {size.most}. "
+                "Ask for a size within it, or submit the job with other min_workers and max_workers."
+            )
+        if order.notice and not size.takes_notice:
+            raise InvalidJobError(f"The request has a script, which runs on an ET job's launcher. {name} has none.")
+        if after == size.workers:
+            self._log.info("%s already has %d workers.", name, after)
+            return {"before": before, "after": after}
+        limit = order.target.deadline.timestamp() if order.target.deadline else float("inf")
+        change = Change(
+            asker=order.asker,
+            attempt=order.attempt,
+            before=before,
+            after=after,
+            deadline=min(limit, time.time() + order.seconds),
+            notice=order.notice,
+        )
+        await self._resizer.store(size.beginning(change))
+        return None
+
+    async def _fitting(self, size: Size, before: int, room: int | None) -> int:
+        need, explanation = size.need, "The pool says so."
+        if room is None and need is None:
+            raise InvalidJobError("workers is 'auto', but what a manifest's worker needs is not known. Give a number.")
+        if room is None and need:
+            alone = need.model_copy(update={"beside": (0, 0, 0)})
+            room, explanation = await patiently(lambda: self._backend.capacity(alone), self._log, "see what is free")
+        after = min(size.most, before + (room or 0))
+        self._log.info(
+            "workers is auto, which comes to %d: it has %d, %d more fit, and its most is %d. %s",
+            *(after, before, room, size.most, explanation),
+        )
+        return after
+
+    async def _after_the_end(self, state: JobState, elastic: Elastic | None) -> Sizes:
+        own = [one for one in elastic.size.changes if one.asker == self._order.asker] if elastic else []
+        if elastic and own and own[-1].state != "undone":
+            last = own[-1]
+            if last.state == "done" or (await self._resizer.jobs_word(elastic.size)).get("workers") == last.after:
+                return {"before": last.before, "after": last.after}
+            what = "its new workers never joined" if last.after > last.before else "it had not yet let go of any"
+            raise ScaleError(f"{self._ref.submission} has ended ({state}), and {what}.")
+        raise ScaleError(f"{self._ref.submission} has ended ({state}), so there is nothing to resize.")
+
+
+async def _scale_cluster(backend: Backend, order: ClusterOrder, log: Logger) -> Sizes:
+    async def set_to(least: int, most: int) -> None:
+        await patiently(lambda: backend.set_cluster(order.compute, least, most), log, "change the cluster")
+
+    await set_to(order.least, order.most)
+    began, said = time.monotonic(), ""
+    while True:
+        cluster = await patiently(lambda: backend.cluster(order.compute), log, "see the cluster")
+        if cluster.description != said:
+            log.info("Azure says that %s.", said := cluster.description)
+        if (cluster.least, cluster.most) == (order.least, order.most) and cluster.nodes >= order.least:
+            return {"before": order.before[0], "after": order.least}
+        if time.time() > order.deadline:
+            await set_to(*order.before)
+            raise ScaleError(
+                f"The cluster did not reach {order.least} nodes in time: {said.rstrip('.')}. "
+                f"Its minimum is back at {order.before[0]}."
+            )
+        await asyncio.sleep(min(15, max(0.5, (time.monotonic() - began) / 10)))

@@ -1,0 +1,43 @@
+"""Gives a job its number of workers, and its range, as it is submitted."""
+
+from __future__ import annotations
+
+from airflow_provider_distjob.backends.base import Backend
+from airflow_provider_distjob.builders.elasticity import first_size
+from airflow_provider_distjob.lifecycle.logger import Logger
+from airflow_provider_distjob.lifecycle.patience import patiently
+from airflow_provider_distjob.spec.fields import MAX_REPLICAS
+from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.size import Size
+
+
+async def sized(backend: Backend, spec: JobSpec, log: Logger) -> JobSpec:
+    options, was_auto = spec.options, spec.is_auto
+    if was_auto:
+        least, most = options.min_workers or 1, options.max_workers or MAX_REPLICAS
+        # What is wrong with the job comes before what is wrong with reading the capacity.
+        await patiently(lambda: backend.check(spec.resized(least)), log, "check the job")
+        fitting, explanation = await patiently(lambda: backend.capacity(backend.need(spec)), log, "see what is free")
+        spec = spec.resized(max(least, min(fitting, most)))
+        why = (
+            "max_workers allows no more"
+            if fitting > most
+            else "the fewest allowed, which may have to wait"
+            if fitting < least
+            else "as many as fit"
+        )
+        log.info("num_nodes is auto, which comes to %d: %s. %s", spec.workers, why, explanation)
+
+    size = first_size(spec)
+    obstacle = backend.keeps_its_size(spec) if size else "its framework cannot change size, or its range is one size"
+    if obstacle and options.given("min_workers", "max_workers") and not was_auto:
+        log.warning("The job keeps its size, since %s: min_workers and max_workers only bound it.", obstacle)
+    if obstacle or not size:
+        return spec
+    return spec.model_copy(update={"size": size.model_copy(update={"need": backend.need(spec)})})
+
+
+def sized_as_before(spec: JobSpec, workers: int | None, size: Size | None) -> JobSpec:
+    """For a job that is submitted again."""
+    count = size.workers if size else (workers or 1) if spec.is_auto else None
+    return (spec.resized(count) if count else spec).model_copy(update={"size": size})

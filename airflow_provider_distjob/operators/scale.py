@@ -1,0 +1,187 @@
+"""The task that resizes a running job."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pendulum
+from airflow.sdk.exceptions import AirflowFailException
+
+from airflow_provider_distjob import exceptions
+from airflow_provider_distjob.builders.job import split_kind, standard_names
+from airflow_provider_distjob.builders.kinds import kind_named
+from airflow_provider_distjob.builders.resolving import fill_params
+from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
+from airflow_provider_distjob.lifecycle.actions import find_job
+from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
+from airflow_provider_distjob.lifecycle.connections import chosen_conn_id, open_backend
+from airflow_provider_distjob.lifecycle.patience import patiently
+from airflow_provider_distjob.lifecycle.scaling import ClusterOrder, JobOrder, scale
+from airflow_provider_distjob.lifecycle.settings import Settings
+from airflow_provider_distjob.lifecycle.stretch import Interruptible, postpone_airflows_timeout
+from airflow_provider_distjob.lifecycle.targets import job_task_of
+from airflow_provider_distjob.lifecycle.templating import KeepsPlainText
+from airflow_provider_distjob.lifecycle.verdict import Assignment
+from airflow_provider_distjob.operators.describing import plain_job
+from airflow_provider_distjob.spec.checking import check_options, refuse
+from airflow_provider_distjob.spec.framework_options import ScaleOptions
+from airflow_provider_distjob.spec.options import AUTO
+from airflow_provider_distjob.spec.ref import JobRef, digest
+from airflow_provider_distjob.spec.scaling import ScaleArguments
+from airflow_provider_distjob.spec.size import Notice
+from airflow_provider_distjob.triggers import ScaleTrigger
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_provider_distjob.builders.base import JobBuilder, Number, Switch, Table, Text
+    from airflow_provider_distjob.operators.base import Duration
+
+_JOB_SECONDS = 600
+_CLUSTER_SECONDS = 1800
+
+
+class ScaleError(exceptions.ScaleError, InvalidJobError, AirflowFailException):
+    """A resize that was refused, in the form that Airflow does not retry."""
+
+    __module__ = exceptions.__name__
+
+
+class ElasticScaleOperator(KeepsPlainText, Interruptible):
+    """Resizes a running job or actor pool, and returns ``{"before": ..., "after": ...}`` once the new size is real.
+
+    It changes the job once, however often it is retried. If the new size cannot be had in time, the job goes on at its
+    old one and the task fails with the reason.
+
+    :param job_task_id: the task of this run whose job to resize. It waits for that job to run.
+    :param job_map_index: which instance, if that task is mapped.
+    :param job: instead, a job reference, or a job's name.
+    :param conn_id: where to look a name or a compute up.
+    :param workers: the new number of workers, or ``"auto"`` for as many more as fit.
+    :param by: instead, how many to add; or to remove, if negative.
+    :param request: instead, a ``ScaleInETJobBuilder`` or a ``ScaleOutETJobBuilder``, or its ``Job``.
+    :param compute: in place of a job, an Azure ML cluster, whose minimum nodes ``workers`` sets.
+    :param max_workers: that cluster's maximum nodes.
+    :param scale_timeout: the longest that the change may take. Default 10 minutes, and 30 for a cluster.
+    :param deferrable: wait in the triggerer. Default ``[operators] default_deferrable``.
+    """
+
+    template_fields: Sequence[str] = (
+        *("job_task_id", "job_map_index", "job", "conn_id", "request", "deferrable"),
+        *ScaleArguments.model_fields,
+    )
+    ui_color = "#fbeed5"
+
+    def __init__(
+        self,
+        *,
+        job_task_id: Text | None = None,
+        job_map_index: Number | None = None,
+        job: JobRef | Table | None = None,
+        conn_id: Text | None = None,
+        workers: Number | None = None,
+        by: Number | None = None,
+        request: JobBuilder | Table | None = None,
+        compute: Text | None = None,
+        max_workers: Number | None = None,
+        scale_timeout: Duration | None = None,
+        deferrable: Switch | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.job_task_id = job_task_id
+        self.job_map_index = job_map_index
+        self.job: Any = job.to_dict() if isinstance(job, JobRef) else job
+        self.conn_id: Any = conn_id
+        self.workers = workers
+        self.by = by
+        self.request = plain_job(request)
+        self.compute = compute
+        self.max_workers = max_workers
+        self.scale_timeout = scale_timeout
+        self.deferrable = deferrable
+
+    def execute(self, context: Context) -> dict[str, int]:
+        try:
+            settings = Settings.of(self, context["params"])
+            order = self._order(context, settings)
+            if settings.deferrable:
+                self.defer(trigger=ScaleTrigger(**order.to_dict()), method_name="execute_complete")
+            postpone_airflows_timeout(0)
+            return self._new_stretch().run(lambda: scale(order, self.log))
+        except InvalidJobError as error:
+            raise ScaleError(str(error)) from None
+
+    def execute_complete(self, context: Context, event: Mapping[str, Any]) -> dict[str, int]:
+        if "error" in event:
+            raise {"refused": ScaleError, "failed": exceptions.ScaleError}.get(event["kind"], BackendError)(
+                event["error"]
+            )
+        return dict(event["sizes"])
+
+    def _order(self, context: Context, settings: Settings) -> JobOrder | ClusterOrder:
+        given = fill_params({name: getattr(self, name) for name in ScaleArguments.model_fields}, context["params"], {})
+        valid, problems = check_options(ScaleArguments, given, rendered=True)
+        refuse(f"The task {self.task_id}", problems)
+        arguments, ti = ScaleArguments.model_construct(**valid), context["ti"]
+        sign, request = self._request(context) if self.request is not None else (0, None)
+        job = self.job if self.job is not None or settings.job_task_id else request.name if request else None
+        refuse(f"The task {self.task_id}", self._conflicts(arguments, [job, settings.job_task_id, arguments.compute]))
+        allowed = settings.execution_timeout
+        deadline = pendulum.instance(ti.start_date) + pendulum.duration(seconds=allowed) if allowed else None
+        if arguments.compute:
+            seconds = min(arguments.scale_timeout or _CLUSTER_SECONDS, allowed or float("inf"))
+            return self._new_stretch().run(lambda: self._cluster_order(arguments, time.time() + seconds))
+        target = Assignment(
+            job=None if job is None else self._new_stretch().run(lambda: find_job(job, self.conn_id, self.log)),
+            job_task=job_task_of(self, TaskKey.of(ti), settings),
+            until="running",
+            deadline=deadline,
+        )
+        return JobOrder(
+            target=target,
+            # Airflow raises max_tries on a clear, which asks for the change anew.
+            asker=digest(f"{TaskKey.of(ti).to_dict()} {ti.max_tries}", 16),
+            attempt=digest(f"{ti.id} {ti.start_date}"),
+            workers=arguments.workers,
+            by=sign * request.count if request else arguments.by or 0,
+            seconds=arguments.scale_timeout or (request.timeout if request else _JOB_SECONDS),
+            tries=1 + (request.retry if request else 0),
+            notice=Notice(script=request.script, envs=request.envs) if request and request.script else None,
+        )
+
+    def _request(self, context: Context) -> tuple[int, ScaleOptions]:
+        request = plain_job(self.request)
+        kind, given = split_kind(request) if isinstance(request, Mapping) else (None, {})
+        if kind is None or kind_named(kind).options is not ScaleOptions:
+            raise InvalidJobError("request must come from a ScaleInETJobBuilder or a ScaleOutETJobBuilder.")
+        given = fill_params(standard_names(given, ScaleOptions.model_fields, "The request"), context["params"], {})
+        valid, problems = check_options(ScaleOptions, given, rendered=True)
+        problems += ["envs are for its script, and it has none."] * bool(valid.get("envs") and "script" not in valid)
+        refuse("The request", problems)
+        return 1 if kind_named(kind).name == "scaleout" else -1, ScaleOptions.model_construct(**valid)
+
+    def _conflicts(self, arguments: ScaleArguments, targets: list[Any]) -> list[str]:
+        changes = [value for value in (arguments.workers, arguments.by, self.request) if value is not None]
+        problems = ["give one of job_task_id, job and compute."] * (sum(one is not None for one in targets) != 1)
+        if arguments.compute:
+            is_plain = arguments.by is None and self.request is None and arguments.workers != AUTO
+            is_given = changes or arguments.max_workers is not None
+            return problems + ["a compute takes numbers for workers and max_workers."] * (not (is_plain and is_given))
+        problems += ["give one of workers, by and request."] * (len(changes) != 1)
+        problems += ["workers is 0, but a job keeps at least 1. To end it, cancel it."] * (arguments.workers == 0)
+        return problems + ["max_workers is for a compute. A job's range is set when it is submitted."] * (
+            arguments.max_workers is not None
+        )
+
+    async def _cluster_order(self, arguments: ScaleArguments, deadline: float) -> ClusterOrder:
+        conn_id, compute = chosen_conn_id(self.conn_id), arguments.compute or ""
+        async with open_backend(conn_id) as backend:
+            now = await patiently(lambda: backend.cluster(compute), self.log, "see the cluster")
+        least = now.least if arguments.workers is None else arguments.workers
+        most = now.most if arguments.max_workers is None else arguments.max_workers
+        if least > most:
+            raise InvalidJobError(f"workers is {least}, above the maximum of {most} of {compute}. Set max_workers.")
+        return ClusterOrder(conn_id=conn_id, compute=compute, least=least, most=most, before=now[:2], deadline=deadline)

@@ -1,0 +1,128 @@
+"""Decides when the nodes of an elastic job start, stop for a new size, and end. Pure; the job's leader runs it.
+
+A round is one start of the job's processes at one size. Only this knows whether a round was halted on purpose, so only
+this calls a rank's failure the job's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from airflow_provider_distjob.runtime.plan import Plan
+
+SILENCE_SECONDS = 360
+"""Longer than Kubernetes waits for a node that is out of touch."""
+
+IDLE, STARTED, READY, DONE, FAILED, LEFT = "idle", "started", "ready", "done", "failed", "left"
+RUN, HALT, SUCCEEDED = "run", "halt", "succeeded"
+
+
+class Report(NamedTuple):
+    """What a node says of itself."""
+
+    name: str
+    address: list[Any]
+    round: int = 0
+    state: str = IDLE
+    problem: str = ""
+    """Why a launcher could not take in a change."""
+
+
+class Orders(NamedTuple):
+    round: int = 0
+    phase: str = HALT
+    workers: int = 0
+    addresses: Mapping[str, list[Any]] = {}
+    """Of the round's members, by name."""
+    notice: Mapping[str, Any] | None = None
+
+
+class Rounds:
+    def __init__(self, plan: Plan) -> None:
+        self.orders = Orders()
+        self._plan = plan
+        self._restarts = bool(plan.elastic and plan.elastic.restarts)
+        self._deciding = {role.name for role in plan.roles if role.decides}
+        self._reports: dict[str, Report] = {}
+        self._heard_at: dict[str, float] = {}
+        self._size: Mapping[str, Any] = {"revision": -1, "workers": plan.workers, "changes": []}
+        self._wanted = self._names(plan.workers)
+
+    def hear(self, report: Report, now: float) -> None:
+        self._reports[report.name], self._heard_at[report.name] = report, now
+
+    def hung_up(self, name: str) -> None:
+        """A member may call again. One that only stood by is not counted on."""
+        if name not in self.orders.addresses:
+            self._reports.pop(name, None)
+
+    def aim_at(self, size: Mapping[str, Any]) -> None:
+        if size["revision"] > self._size["revision"]:
+            self._size, self._wanted = size, self._names(size["workers"])
+
+    def decide(self, now: float) -> None:
+        orders = self.orders
+        if orders.phase not in (RUN, HALT):
+            return
+        # A launcher that follows its hosts copes with the loss of one by itself.
+        needed = [name for name in orders.addresses if self._restarts or self._decides(name)]
+        if any(now - self._heard_at[name] > SILENCE_SECONDS or self._reports[name].state == LEFT for name in needed):
+            self.orders = orders._replace(phase=FAILED)
+        elif orders.phase == RUN:
+            self._look_at_round(needed)
+        elif all(self._reports[name].state == IDLE for name in orders.addresses):
+            if not self._missing():
+                self._begin(self._size["workers"], self._wanted)
+            elif orders.round:
+                self._begin(orders.workers, list(orders.addresses))
+
+    def announcement(self) -> dict[str, Any]:
+        """``workers`` is the size at which the job runs, or None while it is between sizes."""
+        orders, missing = self.orders, self._missing()
+        late = [name for name in orders.addresses if self._state(name) not in (READY, DONE)]
+        has_formed = orders.phase in (RUN, SUCCEEDED) and not late
+        if missing:
+            note = f"{len(missing)} node(s) have not called in, such as {missing[0]}"
+        elif orders.phase == HALT:
+            note = "its ranks are stopping, to start again"
+        else:
+            note = f"the ranks of {len(late)} node(s) are starting" if late else ""
+        problems = [one.problem for one in self._reports.values() if one.problem and one.round == orders.round]
+        return {
+            "revision": max(0, self._size["revision"]),
+            "workers": orders.workers if has_formed else None,
+            "note": note,
+            "problem": "".join(problems[:1]) if orders.workers == self._size["workers"] else "",
+        }
+
+    def _look_at_round(self, needed: list[str]) -> None:
+        finished = [self._state(name) == DONE for name in self.orders.addresses if self._decides(name)]
+        if all(finished):
+            self.orders = self.orders._replace(phase=SUCCEEDED)
+        elif any(self._state(name) == FAILED for name in needed):
+            self.orders = self.orders._replace(phase=FAILED)
+        elif self._size["workers"] != self.orders.workers and not any(finished) and not self._missing():
+            if self._restarts:
+                self.orders = self.orders._replace(phase=HALT)
+            else:
+                self._begin(self._size["workers"], self._wanted)
+
+    def _begin(self, workers: int, names: list[str]) -> None:
+        changes = self._size["changes"]
+        notice = changes[-1]["notice"] if changes else None
+        addresses = {name: self._reports[name].address for name in names}
+        self.orders = Orders(self.orders.round + 1, RUN, workers, addresses, notice)
+
+    def _missing(self) -> list[str]:
+        return [name for name in self._wanted if name not in self._reports or self._reports[name].state == LEFT]
+
+    def _state(self, name: str) -> str:
+        report = self._reports[name]
+        return report.state if report.round == self.orders.round else STARTED
+
+    def _decides(self, name: str) -> bool:
+        return name.rpartition("-")[0] in self._deciding
+
+    def _names(self, workers: int) -> list[str]:
+        return [replica.name for replica in self._plan.resized(workers).replicas]

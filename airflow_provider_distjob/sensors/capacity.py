@@ -1,0 +1,109 @@
+"""The sensor that waits for room for a job."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import pendulum
+from airflow.sdk.exceptions import AirflowSensorTimeout
+
+from airflow_provider_distjob.backends.base import Capacity
+from airflow_provider_distjob.builders.resolving import fill_params, resolve
+from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.lifecycle.capacity import Lookout, wait_for_room
+from airflow_provider_distjob.lifecycle.connections import chosen_conn_id, open_backend
+from airflow_provider_distjob.lifecycle.settings import Settings
+from airflow_provider_distjob.lifecycle.stretch import invalid_is_final
+from airflow_provider_distjob.sensors.base import Sensor
+from airflow_provider_distjob.spec.checking import check_options, refuse
+from airflow_provider_distjob.spec.scaling import CapacityArguments
+from airflow_provider_distjob.triggers import CapacityTrigger
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_provider_distjob.builders.base import Items, Number, Quantity, Switch, Table, Text
+
+_OF_A_WORKER = ("cpu", "memory", "gpu_count", "node_selectors", "tolerations", "namespace")
+
+
+class ClusterCapacitySensor(Sensor):
+    """Waits until ``workers`` workers fit, and returns how many do. It reserves nothing, and wakes no autoscaler.
+
+    :param conn_id: where to look. None is ``[distjob] default_conn_id``, else this machine.
+    :param workers: the fewest that must fit. Default 1.
+    :param cpu: cores for each worker.
+    :param memory: memory for each worker, such as ``"16Gi"``.
+    :param gpu_count: GPUs for each worker.
+    :param node_selectors: the labels of the nodes that count, on Kubernetes and Ray.
+    :param tolerations: the workers', on Kubernetes.
+    :param namespace: whose quota counts, on Kubernetes.
+    :param compute: the cluster, on Azure ML. Default the connection's.
+    :param deferrable: wait in the triggerer. Default ``[operators] default_deferrable``.
+    """
+
+    template_fields: Sequence[str] = ("conn_id", "workers", *_OF_A_WORKER, "compute", "deferrable")
+
+    def __init__(
+        self,
+        *,
+        conn_id: Text | None = None,
+        workers: Number = 1,
+        cpu: Quantity | None = None,
+        memory: Text | None = None,
+        gpu_count: Number | None = None,
+        node_selectors: Table | None = None,
+        tolerations: Items | None = None,
+        namespace: Text | None = None,
+        compute: Text | None = None,
+        deferrable: Switch | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.conn_id: Any = conn_id
+        self.workers = workers
+        self.cpu = cpu
+        self.memory = memory
+        self.gpu_count = gpu_count
+        self.node_selectors = node_selectors
+        self.tolerations = tolerations
+        self.namespace = namespace
+        self.compute = compute
+        self.deferrable = deferrable
+
+    def execute(self, context: Context) -> int:
+        with invalid_is_final():
+            lookout = self._new_stretch().run(lambda: self._lookout(context))
+            if Settings.of(self, context["params"]).deferrable:
+                self.defer(trigger=CapacityTrigger(**lookout.to_dict()), method_name="execute_complete")
+            this_wait = lookout.model_copy(update={"deadline": pendulum.now()}) if self.reschedule else lookout
+            found = self._new_stretch().run(lambda: wait_for_room(this_wait, self.log))
+        if found.workers < lookout.workers:
+            self._come_back_if_before(lookout.deadline)
+        return self._conclude(found, lookout.workers)
+
+    def execute_complete(self, context: Context, event: Mapping[str, Any]) -> int:
+        if "error" in event:
+            self._fail(BackendError(event["error"]))
+        return self._conclude(Capacity(event["workers"], event["explanation"]), self._wanted(context))
+
+    def _wanted(self, context: Context) -> int:
+        given = fill_params({"workers": self.workers}, context["params"], {})
+        valid, problems = check_options(CapacityArguments, given, rendered=True)
+        refuse(f"The task {self.task_id}", problems)
+        return CapacityArguments.model_construct(**valid).workers
+
+    async def _lookout(self, context: Context) -> Lookout:
+        options = {name: getattr(self, name) for name in _OF_A_WORKER}
+        job = {**options, "command": "true", "azureml": {"compute": self.compute}}
+        spec, conn_id = resolve(job, params=context["params"]), chosen_conn_id(self.conn_id)
+        async with open_backend(conn_id) as backend:
+            need = backend.need(spec)
+        wait = {"workers": self._wanted(context), "interval": self.poke_interval, "deadline": self._deadline(context)}
+        return Lookout.model_validate({"conn_id": conn_id, "need": need, **wait})
+
+    def _conclude(self, found: Capacity, wanted: int) -> int:
+        if found.workers < wanted:
+            self._fail(AirflowSensorTimeout(f"The sensor has timed out, waiting for {wanted}. {found.explanation}"))
+        return found.workers

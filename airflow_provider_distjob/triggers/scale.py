@@ -1,0 +1,36 @@
+"""The trigger that resizes a job."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from airflow_provider_distjob.exceptions import DistJobError, InvalidJobError, ScaleError
+from airflow_provider_distjob.lifecycle.log_channel import until_log_has_room
+from airflow_provider_distjob.lifecycle.scaling import ClusterOrder, JobOrder, scale
+
+
+class ScaleTrigger(BaseTrigger):
+    """Carries out the order of an ``ElasticScaleOperator``, whose arguments are that operator's alone.
+
+    The event has ``sizes``; or ``error``, with ``kind`` ``"refused"``, ``"failed"`` or ``"unreachable"``.
+    """
+
+    def __init__(self, **order: Any) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._order: JobOrder | ClusterOrder = (ClusterOrder if "compute" in order else JobOrder).from_dict(order)
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return "airflow_provider_distjob.triggers.ScaleTrigger", self._order.to_dict()
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        event: dict[str, Any]
+        try:
+            event = {"sizes": await scale(self._order, self.log)}
+        except DistJobError as error:
+            kind = {InvalidJobError: "refused", ScaleError: "failed"}.get(type(error), "unreachable")
+            event = {"error": str(error), "kind": kind}
+        await until_log_has_room()
+        yield TriggerEvent({"version": 1, **event})
