@@ -72,14 +72,15 @@ class Rounds:
         elif orders.phase == RUN:
             self._look_at_round(needed)
         elif all(self._reports[name].state == IDLE for name in orders.addresses):
-            if not self._missing():
-                self._begin(self._size["workers"], self._wanted)
-            elif orders.round:
-                self._begin(orders.workers, list(orders.addresses))
+            # Nodes that are yet to join hold up nothing, not even the first round.
+            for workers in (self._size["workers"], orders.workers or self._plan.workers):
+                if not self._missing(names := self._names(workers)):
+                    self._begin(workers, names)
+                    break
 
     def announcement(self) -> dict[str, Any]:
         """``workers`` is the size at which the job runs, or None while it is between sizes."""
-        orders, missing = self.orders, self._missing()
+        orders, missing = self.orders, self._missing(self._wanted)
         late = [name for name in orders.addresses if self._state(name) not in (READY, DONE)]
         has_formed = orders.phase in (RUN, SUCCEEDED) and not late
         if missing:
@@ -102,7 +103,7 @@ class Rounds:
             self.orders = self.orders._replace(phase=SUCCEEDED)
         elif any(self._state(name) == FAILED for name in needed):
             self.orders = self.orders._replace(phase=FAILED)
-        elif self._size["workers"] != self.orders.workers and not any(finished) and not self._missing():
+        elif self._size["workers"] != self.orders.workers and not any(finished) and not self._missing(self._wanted):
             if self._restarts:
                 self.orders = self.orders._replace(phase=HALT)
             else:
@@ -114,8 +115,8 @@ class Rounds:
         addresses = {name: self._reports[name].address for name in names}
         self.orders = Orders(self.orders.round + 1, RUN, workers, addresses, notice)
 
-    def _missing(self) -> list[str]:
-        return [name for name in self._wanted if name not in self._reports or self._reports[name].state == LEFT]
+    def _missing(self, names: list[str]) -> list[str]:
+        return [name for name in names if name not in self._reports or self._reports[name].state == LEFT]
 
     def _state(self, name: str) -> str:
         report = self._reports[name]

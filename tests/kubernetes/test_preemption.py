@@ -3,7 +3,7 @@ import time
 
 from airflow_provider_distjob.exceptions import JobFailedError, JobPreemptedError
 from airflow_provider_distjob.spec import JobState
-from tests.support.cluster import item
+from tests.support.cluster import evict, item
 from tests.support.sites import assert_nothing_left, in_background, script, when_running
 from tests.support.waiting import eventually
 
@@ -20,12 +20,6 @@ RESUMES = """
     print("ready")
     time.sleep(600)
 """
-
-
-def evict(site, name):
-    pod = site.pods(name)[-1]["metadata"]["name"]
-    path = f"/api/v1/namespaces/{site.namespace}/pods/{pod}/eviction"
-    site.kubectl("create", "--raw", path, "-f", "-", given=item("policy/v1", "Eviction", pod))
 
 
 def test_an_eviction_lets_every_rank_checkpoint_and_costs_no_retry(site, run, deferrable):

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from tests.support.resizing import Elastic
 from tests.support.sites import assert_nothing_left, script
 from tests.support.waiting import eventually
 
@@ -151,3 +152,20 @@ def test_a_triggerer_that_wakes_from_a_stall_leaves_the_job_alone(airflow, local
     finally:
         stalled.send_signal(signal.SIGCONT)
         airflow.stop("triggerer 2")
+
+
+@pytest.mark.parametrize("site", ["local", "kubernetes", "ray"], indirect=True)
+def test_a_scale_task_runs_beside_the_training_task(airflow, site):
+    job = Elastic(site)
+    task = airflow.trigger("resized", site, job=site.described(worker_count=2, **job.options), deferrable=True)
+    task.beside("grow").reaches("success")
+    assert task.beside("grow").xcom("return_value") == {"before": 2, "after": 3}
+    (job.board / "finish").touch()
+    task.reaches("success")
+    assert (task.xcom("return_value"), task.xcom("job_summary")["resizes"]) == (3, 1)
+
+
+def test_a_scale_task_fails_if_the_training_task_has_no_job(airflow, local_site):
+    task = airflow.trigger("resized", local_site, job={"kind": "nonsense"}, deferrable=True)
+    task.beside("grow").reaches("failed")
+    assert any("ended (failed) without a job" in line for line in task.beside("grow").log())

@@ -5,12 +5,14 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 from airflow.sdk import task
 
 from airflow_provider_distjob import runtime
-from airflow_provider_distjob.exceptions import InvalidJobError, JobFailedError
+from airflow_provider_distjob.exceptions import InvalidJobError, JobFailedError, ScaleError
 from airflow_provider_distjob.operators import RayActorPoolOperator
 from tests.support.dag_runs import run_through_airflow
+from tests.support.resizing import resize, the_only_job
 from tests.support.sites import assert_nothing_left, in_background
 from tests.support.waiting import eventually
 
@@ -172,3 +174,34 @@ def test_the_example_trains_and_then_scores_on_a_private_ray(database):
     dag = runpy.run_path(str(example))["train_and_score"]()
     dag.relative_fileloc = example.name
     assert run_through_airflow(dag).value("accuracy") > 0.9
+
+
+def until_told(item, board):
+    while item == "last" and not Path(board, "finish").exists():
+        time.sleep(0.1)
+    return item
+
+
+def test_a_running_pool_grows_and_shrinks_and_loses_no_item(site, run):
+    board, _ = site.shared_folder()
+    items = [*range(200), "last"]
+    pool(site, actor=until_told, actor_kwargs={"board": str(board)}, items=items, num_workers=1)
+
+    def actors():
+        listed = site.cluster.call("GET", "/api/v0/actors?limit=1000")["data"]["result"]["result"]
+        return sum(one["class_name"] == "until_told" and one["state"] == "ALIVE" for one in listed)
+
+    def grow_and_shrink():
+        try:
+            ref = the_only_job(site)
+            changes = [resize(ref, "up", by=2), actors(), resize(ref, "down", workers=2)]
+            eventually(lambda: actors() == 2, "one actor leaves")
+            with pytest.raises(ScaleError, match=r"wait for a place\. It goes on with 2"):
+                resize(ref, "too far", workers=12, seconds=5)
+            return changes
+        finally:
+            (board / "finish").touch()
+
+    resized = in_background(grow_and_shrink)
+    assert run().value() == items
+    assert resized.result() == [{"before": 1, "after": 3}, 3, {"before": 3, "after": 2}]

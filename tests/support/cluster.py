@@ -73,9 +73,9 @@ def _installed_frameworks():
     return [str(path) for path in [FRAMEWORKS, FRAMEWORKS / "tools", *Path("/etc").glob("java-*")] if path.exists()]
 
 
-def documented_role():
+def documented_role(kind="Role"):
     blocks = re.findall(r"```yaml\n(.*?)```", MANUAL.read_text(), re.DOTALL)
-    return next(yaml.safe_load(block) for block in blocks if "kind: Role\n" in block)
+    return next(yaml.safe_load(block) for block in blocks if f"kind: {kind}\n" in block)
 
 
 class KubernetesSite(Site):
@@ -145,6 +145,23 @@ class KubernetesSite(Site):
     def get(self, kinds, *words):
         return json.loads(self.kubectl("get", kinds, "-o", "json", *words))["items"]
 
+    def shared_folder(self):
+        folder = Path(tempfile.mkdtemp(dir=self.cluster.shared_folder))
+        folder.chmod(0o777)
+        return folder, f"/mnt/shared/{folder.name}"
+
+    def little_room(self, monkeypatch):
+        self.apply(item("v1", "ResourceQuota", "small", spec={"hard": {"requests.cpu": "25m"}}))
+        eventually(lambda: self.get("resourcequotas")[0]["status"], "the quota is counted")
+        self.may_see_capacity()
+        return {"cpu": "10m"}
+
+    def may_see_capacity(self):
+        role, rbac = documented_role("ClusterRole"), "rbac.authorization.k8s.io"
+        reference = {"apiGroup": rbac, "kind": "ClusterRole", "name": role["metadata"]["name"]}
+        subjects = [{"kind": "ServiceAccount", "name": "airflow", "namespace": self.namespace}]
+        self.apply(role, item(f"{rbac}/v1", "ClusterRoleBinding", self.namespace, roleRef=reference, subjects=subjects))
+
     def pods(self, name):
         return sorted(self.get("pods", "-l", f"distjob/job={name}"), key=lambda pod: pod["metadata"]["name"])
 
@@ -173,6 +190,12 @@ class KubernetesSite(Site):
     def clear_away(self):
         self.kubectl("delete", "jobs,pods", "--all", "--wait=false", "--grace-period=1")
         self.kubectl("delete", f"namespace/{self.namespace}", f"pv/{self.namespace}", "--wait=false")
+
+
+def evict(site, name):
+    pod = site.pods(name)[-1]["metadata"]["name"]
+    path = f"/api/v1/namespaces/{site.namespace}/pods/{pod}/eviction"
+    site.kubectl("create", "--raw", path, "-f", "-", given=item("policy/v1", "Eviction", pod))
 
 
 def item(api_version, kind, name, **content):

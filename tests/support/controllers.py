@@ -182,7 +182,11 @@ class Controller(threading.Thread):
         self.seen = {}
         """The resources as they were submitted, by name."""
         self.stopped = threading.Event()
+        self.requests = {}
+        """The workers that each ScaleOut or ScaleIn asked for, by its name."""
+        self.image_of_new_pods = None
         self._phases = {}
+        self._made = {}
 
     def run(self):
         while not self.stopped.wait(1):
@@ -198,13 +202,21 @@ class Controller(threading.Thread):
             self._phases[name] = phase
 
     def _reconcile(self, job, name):
-        groups = self.behaviour.pods(name, copy.deepcopy(job["spec"]))
-        if name not in self.seen:
-            self.seen[name] = job
-            self.site.apply(*_objects(job, groups))
         if self._phases.get(name) in ("Succeeded", "Failed"):
             return
-        pods = self.site.get("pods", "-l", f"owner={name}")
+        self.seen.setdefault(name, job)
+        spec, requests = copy.deepcopy(job["spec"]), self._requests(job) if self.kind == "TrainingJob" else []
+        if requests:
+            spec["etReplicaSpecs"]["worker"]["replicas"] += sum(self.requests.values())
+        self._scale(name, _objects(job, self.behaviour.pods(name, spec)))
+        pods = [
+            pod for pod in self.site.get("pods", "-l", f"owner={name}") if "deletionTimestamp" not in pod["metadata"]
+        ]
+        for request in requests:
+            if "status" not in request and all(pod["status"]["phase"] == "Running" for pod in pods):
+                done = json.dumps({"status": {**_conditions("")("ScaleSucceeded", ""), "phase": "ScaleSucceeded"}})
+                which = f"{request['kind']}/{request['metadata']['name']}"
+                self.site.kubectl("patch", which, "--subresource=status", "--type=merge", "-p", done)
         roles = {pod["metadata"]["labels"]["role"] for pod in pods}
         lead = next((role for role in self.behaviour.lead if role in roles), None)
         phases = [(pod["metadata"]["labels"]["role"], pod["status"]["phase"]) for pod in pods]
@@ -220,6 +232,25 @@ class Controller(threading.Thread):
         if '"cleanPodPolicy": "Running"' in json.dumps(job["spec"]) or self.kind == "VolcanoJob":
             live = "status.phase!=Succeeded,status.phase!=Failed"
             self.site.kubectl("delete", "pods", "-l", f"owner={name}", "--field-selector", live, "--wait=false")
+
+    def _requests(self, job):
+        found = self.site.get("scaleouts,scaleins") if "distjob/size" in job["metadata"]["annotations"] else []
+        for one in found:
+            spec = one["spec"]
+            self.requests[one["metadata"]["name"]] = (
+                spec["toAdd"]["count"] if "toAdd" in spec else -spec["toDelete"]["count"]
+            )
+        return found
+
+    def _scale(self, name, objects):
+        wanted, made = {f"{one['kind']}/{one['metadata']['name']}": one for one in objects}, self._made.get(name, {})
+        if new := [one for key, one in wanted.items() if key not in made]:
+            for pod in (one for one in new if one["kind"] == "Pod" and self.image_of_new_pods):
+                pod["spec"]["containers"][0]["image"] = self.image_of_new_pods
+            self.site.apply(*new)
+        if surplus := made.keys() - wanted.keys():
+            self.site.kubectl("delete", *surplus, "--wait=false")
+        self._made[name] = wanted
 
 
 def _objects(job, groups):
@@ -248,6 +279,8 @@ def controller(kubernetes_site, install_crd):
 
     def start(kind, running=True):
         install_crd(BEHAVIOURS[kind].crd)
+        for request in ("scaleins", "scaleouts") * (kind == "TrainingJob"):
+            install_crd(f"{request}.kai.alibabacloud.com")
         stand_in = Controller(kubernetes_site, kind)
         if running:
             stand_in.start()

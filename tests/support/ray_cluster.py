@@ -93,6 +93,9 @@ class RaySite(LocalSite):
                     found[process] = env["DISTJOB_JOB_ID"]
         return found
 
+    def little_room(self, monkeypatch):
+        return {"gpu_count": 2, "processes_per_node": 1}
+
     def record(self, name):
         return self.cluster.call("GET", f"/api/jobs/{name}")
 

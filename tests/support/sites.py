@@ -8,6 +8,7 @@ import os
 import shutil
 import signal
 import subprocess
+import tempfile
 import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -85,6 +86,16 @@ class LocalSite(Site):
 
     def live_jobs(self):
         return set(self.processes().values())
+
+    def shared_folder(self):
+        """A new folder, as the test and as a job see it."""
+        folder = tempfile.mkdtemp(dir=self.root.parent)
+        return Path(folder), folder
+
+    def little_room(self, monkeypatch):
+        """Gives the options of a worker of which exactly two fit."""
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3,4")
+        return {"gpu_count": 2, "processes_per_node": 1}
 
     def saved_status(self, name):
         return json.loads((self.root / "jobs" / name / "status.json").read_text())

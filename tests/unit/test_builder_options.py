@@ -105,7 +105,7 @@ def test_a_scale_request_is_built_and_is_no_job(builder):
         "envs": {"A": "1"},
     }
     assert load_job(json.loads(json.dumps(job))).args == options
-    with pytest.raises(InvalidJobError, match="It starts nothing"):
+    with pytest.raises(InvalidJobError, match="Give it to ElasticScaleOperator"):
         resolve(job)
 
 

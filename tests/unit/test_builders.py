@@ -84,11 +84,6 @@ def test_a_job_starts_at_min_workers_unless_told_otherwise():
         resolve({"command": "true", "max_workers": 8}, {"num_nodes": 9})
 
 
-def test_what_this_release_cannot_do_is_refused():
-    with pytest.raises(InvalidJobError, match="not available in this release"):
-        resolve({"command": "true", "worker_count": "auto"})
-
-
 def test_node_config():
     config = DistributedNodeConfig("PyTorch", "2")
     assert config == DistributedNodeConfig(Framework.PYTORCH, num_nodes=2)

@@ -18,8 +18,9 @@ from airflow_provider_distjob.spec.job import Role
 
 
 def cpus_of(role: Role) -> float:
-    """Nothing limits a node's cores here, so one that names none is reckoned at one for each rank."""
-    return amounts_of(role).cpus or role.processes * bool(role.decides or role.launched_by) * (role.name != "launcher")
+    """Nothing limits a node's cores here, so one that names none is reckoned at one for each rank on a CPU."""
+    computes = (role.decides or role.launched_by) and role.name != "launcher" and not role.gpu_count
+    return amounts_of(role).cpus or role.processes * bool(computes)
 
 
 def this_machine(home: Home) -> Node:

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 from airflow.sdk import DAG
 
-from airflow_provider_distjob.operators import DistributedTrainingOperator
+from airflow_provider_distjob.operators import DistributedTrainingOperator, ElasticScaleOperator
 from airflow_provider_distjob.sensors import DistributedJobSensor
 
 
@@ -34,3 +34,7 @@ with DAG("sensed", render_template_as_native_obj=True):
     job(retries=1)
     DistributedJobSensor(task_id="running", job_task_id="job", until="running", deferrable=True)
     DistributedJobSensor(task_id="succeeded", job_task_id="job", deferrable=True)
+
+with DAG("resized", render_template_as_native_obj=True):
+    job()
+    ElasticScaleOperator(task_id="grow", job_task_id="job", by=1, deferrable=True)

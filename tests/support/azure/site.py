@@ -28,6 +28,10 @@ class AzureSite(Site):
         (run,) = self.service.runs.values()
         return run
 
+    def little_room(self, monkeypatch):
+        self.service.cluster["maxNodeCount"] = 2
+        return {}
+
     def live_jobs(self):
         self._all.update(self.service.runs)
         return {name for name, run in self._all.items() if run.processes()}

@@ -1,0 +1,157 @@
+import functools
+import itertools
+import re
+import runpy
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from airflow.sdk import task
+
+from airflow_provider_distjob import runtime
+from airflow_provider_distjob.builders import ScaleOutETJobBuilder
+from airflow_provider_distjob.exceptions import BackendError, JobFailedError, ScaleError
+from airflow_provider_distjob.hooks import DistJobHook
+from airflow_provider_distjob.lifecycle.resizer import Resizer
+from airflow_provider_distjob.operators import ElasticScaleOperator
+from tests.support.dag_runs import run_through_airflow
+from tests.support.resizing import Elastic, order, resize, the_only_job, together
+from tests.support.sites import assert_nothing_left, in_background, script
+from tests.support.waiting import eventually
+
+EXAMPLE = Path(__file__).parents[2] / "dags_examples/resize_training.py"
+
+
+@pytest.fixture(params=["local", "kubernetes", "ray"])
+def site(request):
+    return request.getfixturevalue(f"{request.param}_site")
+
+
+@pytest.mark.everywhere
+def test_training_goes_2_4_2_and_learns_what_a_fixed_size_does(site, database):
+    example = runpy.run_path(str(EXAMPLE))
+    dag = example["resize_training"]()
+    dag.relative_fileloc = EXAMPLE.name
+    dag.get_task("train").job, dag.get_task("train").checkpoint_root = site.described(), site.checkpoint_root
+    outcome = run_through_airflow(dag, conn_id=site.conn_id, step_seconds=0.06 if not site.checkpoint_root else 0.15)
+    assert (outcome.value("grow"), outcome.value("shrink")) == ({"before": 2, "after": 4}, {"before": 4, "after": 2})
+    result = outcome.value("finish")
+    assert len(result["workers_by_step"]) == 300
+    assert [size for size, _ in itertools.groupby([2, *result["workers_by_step"]])] == [2, 4, 2]
+    assert outcome.logged(r"\[rank 0\] resuming after step \d+, on 2 workers")
+    assert_nothing_left(site)
+
+    fixed = at_a_fixed_size()
+    assert result["accuracy"] == pytest.approx(fixed["accuracy"], abs=0.006)
+    assert (result["accuracy"] > 0.95, result["loss"]) == (True, pytest.approx(fixed["loss"], rel=0.02))
+
+
+@functools.cache
+def at_a_fixed_size():
+    source = f"import runpy; job = runpy.run_path({str(EXAMPLE)!r}); job['runtime'].set_result(job['train'](300, 0))"
+    hook = DistJobHook()
+    return hook.wait(hook.submit({"kind": "pytorch", "command": script(source)}))
+
+
+@pytest.mark.everywhere
+def test_racing_and_repeated_requests_each_count_once(site):
+    job = Elastic(site, workers=1).submit()
+    ref = job.ref
+    first, twin, other = together(order(ref, "one", by=2), order(ref, "one", by=2), order(ref, "other", by=1))
+    assert (first, first["after"] - first["before"], other["after"] - other["before"]) == (twin, 2, 1)
+    assert resize(ref, "one", by=2) == first
+    assert resize(ref, "down", by=-3) == {"before": 4, "after": 1}
+    assert resize(ref, "up again", workers=2) == {"before": 1, "after": 2}
+    assert job.finish() == 2
+    assert_nothing_left(site)
+
+
+def test_a_retried_task_adds_its_workers_once(site, run, deferrable, monkeypatch):
+    ref, store = Elastic(site, workers=1).submit().ref, Resizer.store
+
+    async def store_and_crash(self, size):
+        await store(self, size)
+        monkeypatch.setattr(Resizer, "store", store)
+        raise BackendError("cut off")
+
+    monkeypatch.setattr(Resizer, "store", store_and_crash)
+    ElasticScaleOperator(task_id="job", job=ref, by="{{ 1 + 1 }}", retries=1, deferrable=deferrable)
+    outcome = run()
+    assert (outcome.value(), outcome.tries["job", -1]) == ({"before": 1, "after": 3}, 2)
+    assert site.hook.status(ref).elastic.running == 3
+
+
+def test_what_cannot_be_is_refused_before_anything_changes(site, run, deferrable):
+    ref, fixed = Elastic(site).submit().ref, site.hook.submit(site.described(command="sleep 600"))
+    cases = {
+        "5 is outside its range of 1 to 4": {"job": ref, "workers": 5},
+        "0 is outside its range": {"job": ref.name, "conn_id": site.conn_id, "by": -2},
+        "is not elastic, so it keeps its size": {"job": fixed, "by": 1},
+        "give one of workers, by and request": {"job": ref, "by": 1, "workers": 3},
+        "workers is 'many', but": {"job": ref, "workers": "many"},
+        "conn_id is not Azure ML's": {"compute": "gpus", "conn_id": site.conn_id, "workers": 1},
+        "runs on an ET job's launcher": {"job": ref, "request": ScaleOutETJobBuilder().count(1).script("/a.sh")},
+    }
+    for number, arguments in enumerate(cases.values()):
+        ElasticScaleOperator(task_id=f"case{number}", retries=1, deferrable=deferrable, **arguments)
+    outcome = run()
+    assert set(outcome.tries.values()) == {1}
+    assert [text for text in cases if not any(text in str(error) for error in outcome.errors)] == []
+    assert all(isinstance(error, ScaleError) for error in outcome.errors)
+    assert site.hook.status(ref).elastic.size.revision == 0
+
+
+@pytest.mark.everywhere
+def test_workers_that_cannot_start_are_taken_back_and_training_is_not_disturbed(site, monkeypatch):
+    job = Elastic(site, workers=1, **site.little_room(monkeypatch)).submit()
+    ref = job.ref
+    with pytest.raises(
+        ScaleError, match=r"did not go from 1 to 4 workers: its time ran out.*It goes on with 1"
+    ) as error:
+        resize(ref, workers=4, seconds=8)
+    assert re.search("GPU|quota", str(error.value))
+    assert job.finish() == 1
+    assert job.starts() == [1]
+    assert_nothing_left(site)
+
+
+@pytest.mark.everywhere
+def test_a_job_that_ends_before_its_new_workers_come_leaves_nothing(site, monkeypatch):
+    job = Elastic(site, workers=1, **site.little_room(monkeypatch)).submit()
+    ref = job.ref
+    growing = in_background(lambda: resize(ref, workers=4))
+    eventually(lambda: site.hook.status(ref).elastic.size.pending, "the change begins")
+    assert job.finish() == 1
+    assert "its new workers never joined" in str(growing.exception(60))
+    assert_nothing_left(site)
+
+
+@pytest.mark.everywhere
+def test_resizes_are_no_failure_to_the_watching_task_and_a_real_error_is(site, run, deferrable):
+    @task.distributed_job(**site.arguments(num_nodes=2, max_workers=3, deferrable=deferrable))
+    def job():
+        def complain(*_):
+            raise ConnectionError("a peer has left")
+
+        signal.signal(signal.SIGTERM, complain)
+        if runtime.world_size() == 3:
+            (runtime.checkpoint_dir() / "grown").touch()
+        elif (runtime.checkpoint_dir() / "grown").exists() and runtime.rank() == 1:
+            time.sleep(6)
+            raise ValueError("loss is NaN")
+        time.sleep(600)
+
+    def grow_and_shrink():
+        ref = the_only_job(site)
+        return resize(ref, "up", by=1), resize(ref, "down", by=-1)
+
+    job()
+    resized = in_background(grow_and_shrink)
+    outcome = run()
+    head, cause, *_ = outcome.failure(JobFailedError).splitlines()
+    assert resized.result(30) == ({"before": 2, "after": 3}, {"before": 3, "after": 2})
+    assert ("rank 1 (worker-1) failed first" in head, cause) == (True, "  ValueError: loss is NaN")
+    assert outcome.logged("was resized from 2 to 3 workers")
+    assert (outcome.xcom("job_summary")["resizes"], outcome.xcom("job_summary")["preemptions"]) == (2, 0)
+    assert_nothing_left(site)

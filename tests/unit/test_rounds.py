@@ -1,0 +1,75 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from airflow_provider_distjob.frameworks.base import RoleShape
+from airflow_provider_distjob.runtime import rounds
+from airflow_provider_distjob.runtime.plan import Elasticity, Plan
+from airflow_provider_distjob.runtime.rounds import Report, Rounds
+
+
+class Job:
+    def __init__(self):
+        elastic = Elasticity("worker", 0, "worker-0", restarts=True, announces_start=False)
+        role = RoleShape(name="worker", replicas=2, processes=1, argv=["true"])
+        self.rounds, self.revision = Rounds(Plan([role], "python", "", {}, "pytorch", "n", 1, None, elastic)), 0
+
+    def say(self, state, *numbers, now=0):
+        for number in numbers:
+            self.rounds.hear(Report(f"worker-{number}", ["host", 1], self.rounds.orders.round, state), now)
+        self.rounds.decide(now)
+        return self.rounds.orders[1:3]
+
+    def aim_at(self, workers):
+        self.revision += 1
+        self.rounds.aim_at({"revision": self.revision, "workers": workers, "changes": []})
+
+
+def running():
+    job = Job()
+    job.say(rounds.IDLE, 0, 1)
+    job.say(rounds.READY, 0, 1)
+    return job
+
+
+def test_training_goes_on_until_every_new_node_is_there():
+    job = running()
+    job.aim_at(4)
+    assert job.say(rounds.IDLE, 2) == ("run", 2)
+    assert job.say(rounds.IDLE, 3) == ("halt", 2)
+    assert job.say(rounds.FAILED, 1) == ("halt", 2)
+    assert job.say(rounds.IDLE, 0, 1) == ("run", 4)
+    assert job.rounds.announcement()["workers"] is None
+    job.say(rounds.READY, 0, 1, 2, 3)
+    assert job.rounds.announcement()["workers"] == 4
+
+
+def test_a_change_before_the_first_round_does_not_hold_it_up():
+    job = Job()
+    job.aim_at(4)
+    assert job.say(rounds.IDLE, 0, 1) == ("run", 2)
+
+
+def test_a_job_that_is_finishing_is_not_started_anew():
+    job = running()
+    job.say(rounds.DONE, 1)
+    job.aim_at(1)
+    assert job.say(rounds.READY, 0) == ("run", 2)
+    assert job.say(rounds.DONE, 0) == ("succeeded", 2)
+
+
+def test_a_silent_member_ends_the_job():
+    assert running().say(rounds.READY, 0, now=rounds.SILENCE_SECONDS + 1) == ("failed", 2)
+
+
+@given(st.lists(st.integers(1, 6), max_size=12))
+def test_no_number_of_resizes_fails_a_job_or_drops_its_leader_and_an_error_does_at_once(sizes):
+    job = running()
+    for size in sizes:
+        before = job.rounds.orders.workers
+        job.aim_at(size)
+        job.say(rounds.IDLE, *range(before, size))
+        if size != before:
+            job.say(rounds.IDLE, *range(before))
+        assert job.say(rounds.READY, *range(size)) == ("run", size)
+        assert next(iter(job.rounds.orders.addresses)) == "worker-0"
+    assert job.say(rounds.FAILED, 0)[0] == "failed"
