@@ -67,6 +67,33 @@ def launching(folder):
     return medians(ours, peer)
 
 
+def resizing(folder):
+    """The longest gap between two steps, against the time from a submit on 3 nodes to the first step."""
+    from airflow_provider_distjob.hooks import DistJobHook
+
+    steps, hook = folder / "steps", DistJobHook()
+    job = {"kind": "pytorch", "command": ["python", Path(__file__).with_name("steps.py"), steps], "max_workers": 3}
+
+    def times_at(size):
+        while not (times := [float(at) for n, at in map(str.split, steps.read_text().splitlines()) if n == str(size)]):
+            time.sleep(0.2)
+        return times
+
+    def pause(workers):
+        steps.write_text("")
+        began, ref = time.time(), hook.submit({**job, "worker_count": workers})
+        try:
+            if workers == 3:
+                return times_at(3)[0] - began
+            times_at(2)
+            hook.scale(ref, by=1)
+            return times_at(3)[0] - times_at(2)[-1]
+        finally:
+            hook.cancel(ref)
+
+    return medians(lambda: pause(2), lambda: pause(3))
+
+
 def pooling(*arguments):
     """On a private Ray, as a job."""
     from airflow_provider_distjob.hooks import DistJobHook
@@ -80,6 +107,7 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 BENCHMARKS = {
     "import": lambda folder: {**importing(folder), "unit": "s"},
     "launch": lambda folder: {**launching(folder), "unit": "s"},
+    "resize_pause": lambda folder: {**resizing(folder), "unit": "s"},
     "pool_noop": lambda _: pooling("pool_noop"),
     "pool_small": lambda _: pooling("pool_small"),
     "pool_skewed": lambda _: pooling("pool_skewed"),

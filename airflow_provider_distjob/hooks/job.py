@@ -24,10 +24,13 @@ from airflow_provider_distjob.lifecycle.airflow_side import call
 from airflow_provider_distjob.lifecycle.connections import chosen_conn_id, open_backend, open_backend_of
 from airflow_provider_distjob.lifecycle.follow import fetch_result, follow
 from airflow_provider_distjob.lifecycle.patience import patiently
+from airflow_provider_distjob.lifecycle.scaling import JobOrder, scale
 from airflow_provider_distjob.lifecycle.secrets import resolve_secrets
 from airflow_provider_distjob.lifecycle.sizing import sized
 from airflow_provider_distjob.lifecycle.verdict import Assignment
 from airflow_provider_distjob.spec import JobRef, JobState, JobStatus
+from airflow_provider_distjob.spec.checking import check_options, refuse
+from airflow_provider_distjob.spec.scaling import JOB_SECONDS, NO_WORKERS, ScaleArguments
 
 JobLike = JobRef | Mapping[str, Any] | str
 
@@ -114,6 +117,24 @@ class DistJobHook(BaseHook):
                 )
 
         return asyncio.run(cancel(self.find(job)))
+
+    def scale(
+        self,
+        job: JobLike,
+        *,
+        workers: int | str | None = None,
+        by: int | str | None = None,
+        timeout: float | datetime.timedelta = JOB_SECONDS,
+    ) -> dict[str, int]:
+        """Resize the job, as ``ElasticScaleOperator`` does. Gives its size ``before`` and ``after``."""
+        given, problems = check_options(
+            ScaleArguments, {"workers": workers, "by": by, "scale_timeout": timeout}, rendered=True
+        )
+        problems += ["give one of workers and by."] * ((workers is None) == (by is None))
+        refuse("The resize", problems + [NO_WORKERS] * (given.get("workers") == 0))
+        asker, seconds = uuid.uuid4().hex[:16], given.pop("scale_timeout")
+        order = JobOrder(target=Assignment(job=self.find(job)), asker=asker, attempt=asker, seconds=seconds, **given)
+        return asyncio.run(scale(order, self.log))
 
     def test_connection(self) -> tuple[bool, str]:
         """Say what was reached, or what is wrong."""

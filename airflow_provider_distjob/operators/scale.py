@@ -29,7 +29,7 @@ from airflow_provider_distjob.spec.checking import check_options, refuse
 from airflow_provider_distjob.spec.framework_options import ScaleOptions
 from airflow_provider_distjob.spec.options import AUTO
 from airflow_provider_distjob.spec.ref import JobRef, digest
-from airflow_provider_distjob.spec.scaling import ScaleArguments
+from airflow_provider_distjob.spec.scaling import CLUSTER_SECONDS, JOB_SECONDS, NO_WORKERS, ScaleArguments
 from airflow_provider_distjob.spec.size import Notice
 from airflow_provider_distjob.triggers import ScaleTrigger
 
@@ -38,9 +38,6 @@ if TYPE_CHECKING:
 
     from airflow_provider_distjob.builders.base import JobBuilder, Number, Switch, Table, Text
     from airflow_provider_distjob.operators.base import Duration
-
-_JOB_SECONDS = 600
-_CLUSTER_SECONDS = 1800
 
 
 class ScaleError(exceptions.ScaleError, InvalidJobError, AirflowFailException):
@@ -132,7 +129,7 @@ class ElasticScaleOperator(KeepsPlainText, Interruptible):
         allowed = settings.execution_timeout
         deadline = pendulum.instance(ti.start_date) + pendulum.duration(seconds=allowed) if allowed else None
         if arguments.compute:
-            seconds = min(arguments.scale_timeout or _CLUSTER_SECONDS, allowed or float("inf"))
+            seconds = min(arguments.scale_timeout or CLUSTER_SECONDS, allowed or float("inf"))
             return self._new_stretch().run(lambda: self._cluster_order(arguments, time.time() + seconds))
         target = Assignment(
             job=None if job is None else self._new_stretch().run(lambda: find_job(job, self.conn_id, self.log)),
@@ -147,7 +144,7 @@ class ElasticScaleOperator(KeepsPlainText, Interruptible):
             attempt=digest(f"{ti.id} {ti.start_date}"),
             workers=arguments.workers,
             by=sign * request.count if request else arguments.by or 0,
-            seconds=arguments.scale_timeout or (request.timeout if request else _JOB_SECONDS),
+            seconds=arguments.scale_timeout or (request.timeout if request else JOB_SECONDS),
             tries=1 + (request.retry if request else 0),
             notice=Notice(script=request.script, envs=request.envs) if request and request.script else None,
         )
@@ -171,7 +168,7 @@ class ElasticScaleOperator(KeepsPlainText, Interruptible):
             is_given = changes or arguments.max_workers is not None
             return problems + ["a compute takes numbers for workers and max_workers."] * (not (is_plain and is_given))
         problems += ["give one of workers, by and request."] * (len(changes) != 1)
-        problems += ["workers is 0, but a job keeps at least 1. To end it, cancel it."] * (arguments.workers == 0)
+        problems += [NO_WORKERS] * (arguments.workers == 0)
         return problems + ["max_workers is for a compute. A job's range is set when it is submitted."] * (
             arguments.max_workers is not None
         )

@@ -12,6 +12,10 @@ from airflow_provider_distjob.spec.base import Value
 from airflow_provider_distjob.spec.fields import MAX_REPLICAS, OptionalReplicaCount, ReplicaCount, Seconds
 from airflow_provider_distjob.spec.options import AUTO
 
+JOB_SECONDS = 600
+CLUSTER_SECONDS = 1800
+NO_WORKERS = "workers is 0, but a job keeps at least 1. To end it, cancel it."
+
 
 def _workers(value: Any) -> int | str:
     return AUTO if str(value).strip().lower() == AUTO else fields.whole_number(0, MAX_REPLICAS)(value)

@@ -32,7 +32,7 @@ def test_python(block, database, tmp_path, monkeypatch):
         assert set(run_through_airflow(dag).states.values()) == {"success"}
 
 
-@pytest.mark.parametrize("block", [block for block in blocks("yaml") if "kind: Role" not in block.values[0]])
+@pytest.mark.parametrize("block", [block for block in blocks("yaml") if "rbac.authorization" not in block.values[0]])
 def test_job_file(block, tmp_path):
     (tmp_path / "job.yaml").write_text(block)
     assert load_job(tmp_path / "job.yaml").name in block
