@@ -21,6 +21,7 @@ def get_provider_info() -> dict[str, Any]:
         "name": "Distributed jobs",
         "description": "Submit, wait on and look after distributed training jobs.",
         "task-decorators": [{"name": "distributed_job", "class-name": f"{_PACKAGE}.decorators.distributed_job_task"}],
+        "cli": [f"{_PACKAGE}.cli.commands"],
         "connection-types": [
             {
                 "connection-type": "distjob_local",

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.runtime import environment
@@ -45,10 +45,17 @@ class Submission:
     spec: JobSpec
     checkpoint_key: str
     """The job's checkpoint folder, relative to the root of all of them."""
-    origin: Mapping[str, str] = field(default_factory=dict)
-    """The DAG, task and run that it belongs to."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The values of those ``secret_envs`` that Airflow holds."""
+
+    @property
+    def origin(self) -> dict[str, str]:
+        """The DAG, task and run that it belongs to."""
+        owner = self.ref.owner.model_dump(exclude={"try_id"}) if self.ref.owner else {}
+        return {name: str(value) for name, value in owner.items()}
+
+    def at(self, location: dict[str, str]) -> Submission:
+        return replace(self, ref=self.ref.model_copy(update={"location": location}))
 
     def plan(self, python: str, library: str) -> Plan:
         spec = self.spec
@@ -101,6 +108,17 @@ class Capacity(NamedTuple):
         free = total_of([node.free for node in nodes])
         text = f"{count} worker(s) of {each} fit, limited by {limit}. Free on {len(nodes)} node(s): {free}."
         return cls(count, text + f" Reserved for the job's other roles: {beside}." * any(beside))
+
+
+class DryRun(NamedTuple):
+    notes: list[str]
+    documents: list[dict[str, Any]]
+
+
+class Finding(NamedTuple):
+    check: str
+    result: Literal["ok", "note", "failed"]
+    detail: str
 
 
 class ClusterSize(NamedTuple):
@@ -162,8 +180,16 @@ class Backend(abc.ABC):
         """Ask a live job to stop, without waiting. It ends in the state, reason and limit of the first request."""
 
     @abc.abstractmethod
-    async def find(self, name: str) -> list[JobRef]:
-        """The jobs that answer to a name, newest first."""
+    async def jobs(self, name: str | None) -> list[JobRef]:
+        """Every submission, newest first. With a name, it may leave out those that do not answer to it."""
+
+    @abc.abstractmethod
+    async def dry_run(self, submission: Submission) -> DryRun:
+        """What ``check`` and ``submit`` would make of it, with no request. Its reference has no location yet."""
+
+    async def examine(self) -> list[Finding]:
+        """What else is worth knowing of a connection that works."""
+        return []
 
     @abc.abstractmethod
     async def describe(self) -> str:

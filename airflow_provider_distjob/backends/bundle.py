@@ -18,7 +18,8 @@ from airflow_provider_distjob.spec.job import JobSpec
 MAX_CODE_BYTES = 100 * 1024 * 1024
 IGNORE_FILE = ".distjobignore"
 _ALWAYS_IGNORED = [".git", ".env", ".env.*", "__pycache__", ".mypy_cache", ".ruff_cache", ".pytest_cache", ".DS_Store"]
-_SHIPPED = ["__init__.py", "exceptions.py", "frameworks/*.py", "runtime/**/*.py", "sizing/*.py"]
+# With provider_info, since this copy hides the installed one from a job that imports Airflow.
+_SHIPPED = ["__init__.py", "exceptions.py", "provider_info.py", "frameworks/*.py", "runtime/**/*.py", "sizing/*.py"]
 _SCRIPTS = ["frameworks/*.sh", "runtime/*.sh"]
 
 

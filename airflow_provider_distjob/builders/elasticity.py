@@ -11,8 +11,8 @@ MOST_BY_DEFAULT = 1000
 """As in Arena."""
 
 WHAT_IS_ELASTIC = (
-    "A PyTorch, MPI, Horovod or DeepSpeed job, or a Volcano job of one task, is elastic if it has min_workers or "
-    "max_workers. An ET job and an actor pool always are."
+    "A PyTorch, MPI, Horovod or DeepSpeed job, or a Volcano job of one task, is elastic if its min_workers or "
+    "max_workers leave room for more than one size. An ET job and an actor pool always are."
 )
 
 

@@ -60,7 +60,7 @@ def rehosting(before: Layout, after: Layout, notice: Mapping[str, Any] | None) -
     worker = after.role("worker")
     old, new = ([address.host for address in layout.addresses["worker"]] for layout in (before, after))
     changed = new[len(old) :] or old[len(new) :]
-    if changed[0] == LOOPBACK:
+    if LOOPBACK in changed:
         changed = ["localhost"] * len(changed)
     env = {
         **(notice["envs"] if notice else {}),

@@ -16,7 +16,7 @@ from airflow_provider_distjob.lifecycle.judge import BY_AIRFLOW
 from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.patience import Backoff, patiently
 from airflow_provider_distjob.spec.job import JobSpec
-from airflow_provider_distjob.spec.ref import JobRef, digest, job_name, slug
+from airflow_provider_distjob.spec.ref import JobRef, answers_to, digest, job_name, slug
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
 _STOP_POLL_SECONDS = 0.25
@@ -27,10 +27,13 @@ async def new_ref(backend: Backend, spec: JobSpec, seed: str, log: Logger, **fie
     notes = await patiently(lambda: backend.check(spec), log, "check the job")
     for note in notes:
         log.warning("%s", note)
+    return named(backend, spec, seed, location=await backend.locate(spec), **fields)
+
+
+def named(backend: Backend, spec: JobSpec, seed: str, **fields: Any) -> JobRef:
     return JobRef(
         name=job_name(spec.options.name or "job", seed),
         backend=backend.name,
-        location=await backend.locate(spec),
         nonce=digest(f"nonce {seed}", 12),
         is_function=spec.function is not None,
         secrets=tuple(spec.options.secret_envs.values()),
@@ -87,6 +90,15 @@ async def request_stop(ref: JobRef, reason: str, log: Logger) -> None:
     log.warning("%s is told to stop: %s.", ref.submission, reason)
 
 
+async def jobs_of(backend: Backend, conn_id: str | None, name: str | None, log: Logger) -> list[JobRef]:
+    """Newest first, each in its last generation."""
+    newest: dict[str, JobRef] = {}
+    for ref in await patiently(lambda: backend.jobs(name), log, f"look for {name or 'jobs'}"):
+        if name is None or answers_to(ref, name):
+            newest[ref.name] = max(ref, newest.get(ref.name, ref), key=lambda one: one.generation)
+    return [ref.model_copy(update={"conn_id": conn_id}) for ref in newest.values()]
+
+
 async def find_job(job: JobRef | Mapping[str, Any] | str, conn_id: str | None, log: Logger) -> JobRef:
     """Take a reference as it is, and look a name up."""
     if isinstance(job, JobRef):
@@ -99,7 +111,7 @@ async def find_job(job: JobRef | Mapping[str, Any] | str, conn_id: str | None, l
             "Pass the submitting task's output itself, not a template that turns it into text."
         )
     async with open_backend(chosen_conn_id(conn_id)) as backend:
-        found = await patiently(lambda: backend.find(job), log, f"look for {job}")
+        found = await jobs_of(backend, chosen_conn_id(conn_id), job, log)
         live = []
         for ref in found if len(found) > 1 else ():
             with contextlib.suppress(OutOfReachError):
@@ -109,4 +121,4 @@ async def find_job(job: JobRef | Mapping[str, Any] | str, conn_id: str | None, l
         raise InvalidJobError(f"job is {job!r}, but {conn_id or 'the default backend'} has no job of that name.")
     if len(live) > 1:
         raise InvalidJobError(f"job is {job!r}, which fits {', '.join(ref.name for ref in live)}. Give one in full.")
-    return (live or found)[0].model_copy(update={"conn_id": chosen_conn_id(conn_id)})
+    return (live or found)[0]

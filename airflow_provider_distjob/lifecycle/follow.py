@@ -28,7 +28,9 @@ RESUBMIT_PATIENCE_SECONDS = 600
 _TASK_ENDED = ("success", "failed", "skipped", "upstream_failed", "removed")
 
 
-async def follow(assignment: Assignment, log: Logger, journal: Journal | None = None) -> Verdict:
+async def follow(
+    assignment: Assignment, log: Logger, journal: Journal | None = None, *, shows_output: bool = False
+) -> Verdict:
     """Whoever passes a journal closes it."""
     async with contextlib.AsyncExitStack() as stack:
         if journal is None:
@@ -38,7 +40,7 @@ async def follow(assignment: Assignment, log: Logger, journal: Journal | None = 
             found = assignment.job or await job_of_task(assignment, log)
             if isinstance(found, Verdict):
                 return found
-            if not assignment.owns_job and not found.detached:
+            if not (assignment.owns_job or found.detached or shows_output):
                 # Its own task shows its output.
                 assignment = assignment.model_copy(update={"log_ranks": ()})
             backend = await stack.enter_async_context(open_backend_of(found))

@@ -108,12 +108,12 @@ def _summary(ref: JobRef, status: JobStatus, progress: Progress, first: Incident
     def between(start: pendulum.DateTime | None, end: pendulum.DateTime | None) -> float | None:
         return round((end - start).total_seconds(), 3) if start and end else None
 
-    size, nodes = status.elastic and status.elastic.size, {one.name.partition(".")[0] for one in status.replicas}
+    size = status.elastic and status.elastic.size
     return {
         "name": ref.name,
         "backend": ref.backend,
         "state": status.state.value,
-        "nodes": (size and not size.is_pool and size.workers) or len(nodes),
+        "nodes": status.nodes,
         "resizes": sum(change.state == "done" for change in size.changes) if size else 0,
         "preemptions": ref.generation + (status.state is JobState.PREEMPTED),
         "queue_seconds": between(status.submitted_at, status.placed_at or status.finished_at),

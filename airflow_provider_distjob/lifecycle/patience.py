@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import contextvars
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
 from airflow_provider_distjob.backends.base import PassingError
@@ -15,6 +17,17 @@ _T = TypeVar("_T")
 _LONGEST_PAUSE = 15
 _REMINDER_SECONDS = 300
 PATIENCE_SECONDS = 300
+_SHORTER: contextvars.ContextVar[float] = contextvars.ContextVar("patience")
+
+
+@contextlib.contextmanager
+def shortened_to(seconds: float) -> Iterator[None]:
+    """For a person at a terminal."""
+    token = _SHORTER.set(seconds)
+    try:
+        yield
+    finally:
+        _SHORTER.reset(token)
 
 
 class Backoff:
@@ -39,7 +52,7 @@ class Backoff:
 
 
 async def patiently(action: Callable[[], Awaitable[_T]], log: Logger, doing: str) -> _T:
-    backoff, give_up = Backoff(log, doing), time.monotonic() + PATIENCE_SECONDS
+    backoff, give_up = Backoff(log, doing), time.monotonic() + _SHORTER.get(PATIENCE_SECONDS)
     while True:
         try:
             return await action()

@@ -81,10 +81,11 @@ class _Scaling:
         self._order = order
         self._log = log
         self._resizer = Resizer(backend, ref, log)
+        self._idle_since = 0.0
 
     async def run(self) -> Sizes | None:
         """None if this generation of the job has been lost."""
-        ref, resizer, deadline = self._ref, self._resizer, self._order.target.deadline
+        ref, resizer = self._ref, self._resizer
         while True:
             status = await patiently(lambda: self._backend.status(ref), self._log, f"see {ref.submission}")
             if status.state in (JobState.PREEMPTED, JobState.MISSING):
@@ -92,6 +93,7 @@ class _Scaling:
             if status.state.is_finished:
                 return await self._after_the_end(status.state, status.elastic)
             if status.state is not JobState.RUNNING:
+                self._give_up_if_late()
                 resizer.say(f"Waiting for {ref.submission} to run. It is {status.state}.")
             elif status.elastic is None:
                 raise InvalidJobError(f"{ref.submission} is not elastic, so it keeps its size. {WHAT_IS_ELASTIC}")
@@ -99,14 +101,20 @@ class _Scaling:
                 await resizer.step(status.elastic)
             elif sizes := await self._between_changes(status.elastic):
                 return sizes
-            if deadline and deadline.is_past() and not (status.elastic and status.elastic.size.pending):
-                raise ScaleError(f"The task reached its execution_timeout, and {ref.submission} keeps its size.")
             await resizer.pause()
+
+    @property
+    def _is_late(self) -> bool:
+        return bool(self._order.target.deadline and self._order.target.deadline.is_past())
+
+    def _give_up_if_late(self) -> None:
+        if self._is_late:
+            raise ScaleError(f"The task reached its execution_timeout before it could resize {self._ref.submission}.")
 
     async def _between_changes(self, elastic: Elastic) -> Sizes | None:
         size, order = elastic.size, self._order
         left = await self._resizer.leftover(elastic)
-        if left and time.time() < size.changes[-1].deadline + _TIDYING_SECONDS:
+        if left and not self._is_late and time.time() < size.changes[-1].deadline + _TIDYING_SECONDS:
             self._resizer.say(f"Settling at {size.workers} workers: {left}.")
             return None
         own = [change for change in size.changes if change.asker == order.asker]
@@ -129,9 +137,13 @@ class _Scaling:
 
     async def _begin(self, size: Size) -> Sizes | None:
         order, name = self._order, self._ref.submission
+        self._give_up_if_late()
         word = await self._resizer.jobs_word(size) if size.workers is None or order.workers == "auto" else {}
         before = size.workers or word.get("workers")
         if not before:
+            self._idle_since = self._idle_since or time.monotonic()
+            if time.monotonic() - self._idle_since > order.seconds:
+                raise ScaleError(f"No actor of {name} has started within scale_timeout, so it is left as it is.")
             self._resizer.say(f"Waiting for the actors of {name} to start.")
             return None
         after = await self._fitting(size, before, word.get("room")) if order.workers == "auto" else order.workers
@@ -180,6 +192,9 @@ class _Scaling:
                 return {"before": last.before, "after": last.after}
             what = "its new workers never joined" if last.after > last.before else "it had not yet let go of any"
             raise ScaleError(f"{self._ref.submission} has ended ({state}), and {what}.")
+        if own:
+            change = f"from {own[-1].before} to {own[-1].after} workers was taken back: {own[-1].reason.rstrip('.')}"
+            raise ScaleError(f"{self._ref.submission} has ended ({state}). The change {change}.")
         raise ScaleError(f"{self._ref.submission} has ended ({state}), so there is nothing to resize.")
 
 

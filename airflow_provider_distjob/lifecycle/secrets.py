@@ -33,6 +33,11 @@ def resolve_secrets(secret_envs: Mapping[str, str]) -> dict[str, str]:
     return values
 
 
+def masked_secrets(secret_envs: Mapping[str, str]) -> dict[str, str]:
+    """What ``resolve_secrets`` gives, with no value looked up."""
+    return {name: "***" for name, text in secret_envs.items() if SecretReference.parse(text).source != "kubernetes"}
+
+
 def _look_up(reference: SecretReference) -> str | None:
     if reference.source == "variable":
         value = Variable.get(reference.name, default=None)

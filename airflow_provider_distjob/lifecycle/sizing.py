@@ -27,10 +27,13 @@ async def sized(backend: Backend, spec: JobSpec, log: Logger) -> JobSpec:
             else "as many as fit"
         )
         log.info("num_nodes is auto, which comes to %d: %s. %s", spec.workers, why, explanation)
+    return with_range(backend, spec, None if was_auto else log)
 
+
+def with_range(backend: Backend, spec: JobSpec, log: Logger | None) -> JobSpec:
     size = first_size(spec)
     obstacle = backend.keeps_its_size(spec) if size else "its framework cannot change size, or its range is one size"
-    if obstacle and options.given("min_workers", "max_workers") and not was_auto:
+    if obstacle and log and spec.options.given("min_workers", "max_workers"):
         log.warning("The job keeps its size, since %s: min_workers and max_workers only bound it.", obstacle)
     if obstacle or not size:
         return spec

@@ -26,7 +26,7 @@ from airflow_provider_distjob.lifecycle.sizing import sized, sized_as_before
 from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
 from airflow_provider_distjob.spec.base import Moment, Stored
 from airflow_provider_distjob.spec.job import JobSpec, Limits
-from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.ref import JobRef, Owner
 from airflow_provider_distjob.spec.size import Size
 from airflow_provider_distjob.spec.status import JobState
 
@@ -201,6 +201,7 @@ class TaskJob:
                 seed,
                 self._log,
                 conn_id=request.conn_id,
+                owner=Owner(**request.task.to_dict(), try_id=request.try_id),
                 detached=not request.wait,
                 max_generation=request.max_preemptions if request.wait else 0,
             )
@@ -241,7 +242,6 @@ class TaskJob:
             record.ref,
             spec.model_copy(update={"limits": spec.limits.model_copy(update={"execution_timeout": time_left})}),
             record.checkpoint_key,
-            origin={name: str(value) for name, value in task.to_dict().items()},
             secrets=await airflow_side.call(resolve_secrets, spec.options.secret_envs),
         )
         await self._save(record)

@@ -39,6 +39,8 @@ if TYPE_CHECKING:
     from airflow_provider_distjob.builders.base import JobBuilder, Number, Switch, Table, Text
     from airflow_provider_distjob.operators.base import Duration
 
+_BEFORE_KEY = "distjob_cluster"
+
 
 class ScaleError(exceptions.ScaleError, InvalidJobError, AirflowFailException):
     """A resize that was refused, in the form that Airflow does not retry."""
@@ -130,7 +132,8 @@ class ElasticScaleOperator(KeepsPlainText, Interruptible):
         deadline = pendulum.instance(ti.start_date) + pendulum.duration(seconds=allowed) if allowed else None
         if arguments.compute:
             seconds = min(arguments.scale_timeout or CLUSTER_SECONDS, allowed or float("inf"))
-            return self._new_stretch().run(lambda: self._cluster_order(arguments, time.time() + seconds))
+            order = self._new_stretch().run(lambda: self._cluster_order(arguments, time.time() + seconds))
+            return _with_first_tries_size(order, context)
         target = Assignment(
             job=None if job is None else self._new_stretch().run(lambda: find_job(job, self.conn_id, self.log)),
             job_task=job_task_of(self, TaskKey.of(ti), settings),
@@ -182,3 +185,13 @@ class ElasticScaleOperator(KeepsPlainText, Interruptible):
         if least > most:
             raise InvalidJobError(f"workers is {least}, above the maximum of {most} of {compute}. Set max_workers.")
         return ClusterOrder(conn_id=conn_id, compute=compute, least=least, most=most, before=now[:2], deadline=deadline)
+
+
+def _with_first_tries_size(order: ClusterOrder, context: Context) -> ClusterOrder:
+    """A retry finds the cluster as an earlier try left it, which is not the size to go back to."""
+    store, run = context["task_state_store"], context["ti"].max_tries
+    saved: Any = store.get(_BEFORE_KEY)
+    if saved and saved["max_tries"] == run:
+        return order.model_copy(update={"before": tuple(saved["before"])})
+    store.set(_BEFORE_KEY, {"version": 1, "max_tries": run, "before": list(order.before)})
+    return order

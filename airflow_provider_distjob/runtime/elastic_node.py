@@ -49,6 +49,7 @@ class ElasticNode(Node):
             thread.start()
         while not self._told_to_stop and not self._is_over(orders := self._link.orders):
             if orders.phase == rounds.HALT and self._link.report.state != rounds.IDLE:
+                self._announce()
                 self._halt()
             elif orders.phase == rounds.RUN and orders.round > self._link.report.round:
                 self._begin(orders)

@@ -26,6 +26,8 @@ class JobFolder:
         self.library = path / "lib"
         self.ready = path / "ready"
         self.supervisor_log = path / "supervisor.log"
+        self.reserve = path / "reserve"
+        """Holds room for the verdict, in case the disk fills up."""
         self.size = path / "size.json"
 
     def size_revision(self, revision: int) -> Path:

@@ -53,7 +53,8 @@ class Leader(threading.Thread):
                 writer.write(_line(self._rounds.orders))
                 async for line in reader:
                     report = Report(*json.loads(line))
-                    self.callers[name := report.name] = writer
+                    name = report.name
+                    self.callers[name] = writer
                     self._rounds.hear(report, time.monotonic())
                     writer.write(b"\n")
         if name and self.callers.get(name) is writer:

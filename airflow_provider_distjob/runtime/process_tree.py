@@ -35,6 +35,7 @@ class ProcessTree:
         self._groups = groups
         self._known: set[int] = set()
         self._asked: set[int] = set()
+        self._first: set[int] = set()
 
     def stop_step(self, *, force: bool) -> bool:
         """Move the stop along, and say whether any process is left. Call it until none is.
@@ -49,10 +50,12 @@ class ProcessTree:
             parent = members.get(entry.parent)
             return parent is None or (os.path.basename(parent.program) in _SHELLS and is_topmost(parent))
 
+        # What a shell starts once it has been asked is its trap's work, such as saving a checkpoint.
+        self._first = self._first or set(members)
         for pid, entry in members.items():
             if force:
                 _signal(pid, signal.SIGKILL)
-            elif pid not in self._asked and is_topmost(entry):
+            elif pid not in self._asked and is_topmost(entry) and (pid in self._first or entry.parent not in members):
                 self._asked.add(pid)
                 _signal(pid, signal.SIGTERM)
         return bool(members)

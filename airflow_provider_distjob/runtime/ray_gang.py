@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import random
 import shutil
 import sys
 import time
@@ -34,6 +35,7 @@ _NODE_VERDICT_SECONDS = 40
 """Ray calls a node dead after about 30 seconds of silence."""
 
 _EXPLAIN_AFTER_SECONDS = 2
+_PARTLY_PLACED_SECONDS = (10, 20)
 _SIZE_LOOK_SECONDS = 1
 _JOB_CONFIG = ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR")
 
@@ -69,6 +71,7 @@ class RayGang(Gang):
         self._places: dict[str, tuple[Any, int]] = {}
         """Each node's placement group, and its bundle there."""
         self._next_size_look = 0.0
+        self._next_letting_go = time.monotonic() + random.uniform(*_PARTLY_PLACED_SECONDS)
         self._members: dict[str, _Member] = {}
         self._status["log_bytes"] = dict.fromkeys(self._replicas, 0)
         self._next_explanation = time.monotonic() + _EXPLAIN_AFTER_SECONDS
@@ -98,12 +101,25 @@ class RayGang(Gang):
                 self._ask_for_places(together)
         elif not self._members and not all(self._is_placed(replica.name) for replica in replicas):
             self._explain_wait()
+            self._let_go_of_a_part()
         elif not self._members:
             self._status.update(state="starting", reason="", placed_at=time.time())
             for replica in replicas:
                 self._make_actor(replica)
         elif all(member.node_id for member in self._members.values()) and not self._plan.addresses:
             self._start_nodes()
+
+    def _let_go_of_a_part(self) -> None:
+        """Two elastic jobs that each hold some of their groups would wait for each other for ever."""
+        if time.monotonic() < self._next_letting_go:
+            return
+        self._next_letting_go = time.monotonic() + random.uniform(*_PARTLY_PLACED_SECONDS)
+        groups = [group for group, index in self._places.values() if not index]
+        if len(groups) > 1 and any(self._is_placed(name) for name, (_, index) in self._places.items() if not index):
+            for group in groups:
+                ray.util.remove_placement_group(group)
+            self._places.clear()
+            time.sleep(1)
 
     def _ask_for_places(self, replicas: list[Replica]) -> None:
         roles = [self._settings["roles"][replica.role.name] for replica in replicas]

@@ -46,8 +46,13 @@ class Rounds:
         self._deciding = {role.name for role in plan.roles if role.decides}
         self._reports: dict[str, Report] = {}
         self._heard_at: dict[str, float] = {}
-        self._size: Mapping[str, Any] = {"revision": -1, "workers": plan.workers, "changes": []}
-        self._wanted = self._names(plan.workers)
+        self._size: Mapping[str, Any] = {
+            "revision": -1,
+            "workers": plan.workers,
+            "settled": plan.workers,
+            "changes": [],
+        }
+        self._wanted = self._settled = self._names(plan.workers)
 
     def hear(self, report: Report, now: float) -> None:
         self._reports[report.name], self._heard_at[report.name] = report, now
@@ -59,7 +64,7 @@ class Rounds:
 
     def aim_at(self, size: Mapping[str, Any]) -> None:
         if size["revision"] > self._size["revision"]:
-            self._size, self._wanted = size, self._names(size["workers"])
+            self._size, self._wanted, self._settled = size, self._names(size["workers"]), self._names(size["settled"])
 
     def decide(self, now: float) -> None:
         orders = self.orders
@@ -67,13 +72,21 @@ class Rounds:
             return
         # A launcher that follows its hosts copes with the loss of one by itself.
         needed = [name for name in orders.addresses if self._restarts or self._decides(name)]
-        if any(now - self._heard_at[name] > SILENCE_SECONDS or self._reports[name].state == LEFT for name in needed):
+        gone = {
+            name for name in needed if now - self._heard_at[name] > SILENCE_SECONDS or self._reports[name].state == LEFT
+        }
+        if not gone.isdisjoint(self._settled):
             self.orders = orders._replace(phase=FAILED)
+        elif orders.phase == RUN and gone:
+            # A newcomer that is taken back, or lost, costs a restart and not the job.
+            self.orders = orders._replace(phase=HALT)
         elif orders.phase == RUN:
             self._look_at_round(needed)
-        elif all(self._reports[name].state == IDLE for name in orders.addresses):
+        elif all(name in gone or self._reports[name].state == IDLE for name in orders.addresses):
+            for name in gone:
+                self._reports[name] = self._reports[name]._replace(state=LEFT)
             # Nodes that are yet to join hold up nothing, not even the first round.
-            for workers in (self._size["workers"], orders.workers or self._plan.workers):
+            for workers in (self._size["workers"], orders.workers or self._plan.workers, self._size["settled"]):
                 if not self._missing(names := self._names(workers)):
                     self._begin(workers, names)
                     break
@@ -87,6 +100,10 @@ class Rounds:
             note = f"{len(missing)} node(s) have not called in, such as {missing[0]}"
         elif orders.phase == HALT:
             note = "its ranks are stopping, to start again"
+        elif orders.workers != self._size["workers"]:
+            note = "some of its ranks have finished, so it does not start anew"
+        elif late and not self._restarts:
+            note = "its launcher is reaching the new hosts, or running the request's script"
         else:
             note = f"the ranks of {len(late)} node(s) are starting" if late else ""
         problems = [one.problem for one in self._reports.values() if one.problem and one.round == orders.round]

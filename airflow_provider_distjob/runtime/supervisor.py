@@ -73,6 +73,8 @@ class Supervisor(Gang):
             return Ending("cancelled", f"its supervisor was sent {signal.Signals(self._signalled).name}")
         # A file system that fails for a moment is no news.
         with contextlib.suppress(OSError, ValueError):
+            if self._folder.stop_request.exists() and not self._folder.stop_request.stat().st_size:
+                return Ending("cancelled", "it was told to stop while its disk was full")
             request = read_json(self._folder.stop_request)
             if request is not None:
                 return Ending(request["ending"], request["reason"], request["limit"])
@@ -200,6 +202,8 @@ class Supervisor(Gang):
         for tree in [*abandoned, ProcessTree(owner_mark(self._plan.nonce))]:
             tree.kill()
         self._note_exits(stopped=True)
+        with contextlib.suppress(OSError):
+            self._folder.reserve.unlink()
         return ending
 
 

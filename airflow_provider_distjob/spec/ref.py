@@ -9,11 +9,22 @@ from typing import Annotated, ClassVar
 
 from pydantic import Field
 
-from airflow_provider_distjob.spec.base import Stored
+from airflow_provider_distjob.spec.base import Stored, Value
 
 # With the hash, a generation, a role and a replica's number, this leaves a Kubernetes host name under 64.
 _STEM_LENGTH = 28
 _HASH_LENGTH = 10
+
+
+class Owner(Value):
+    """The task instance that submitted a job."""
+
+    dag_id: str
+    task_id: str
+    run_id: str
+    map_index: int
+    try_id: str
+    """No other Airflow has a try of this id."""
 
 
 class JobRef(Stored):
@@ -37,6 +48,8 @@ class JobRef(Stored):
     is_function: bool = False
     secrets: tuple[str, ...] = ()
     """The references of its ``secret_envs``, so that whoever shows its output can mask their values."""
+    owner: Owner | None = None
+    """None for a job that was submitted by hand."""
 
     @property
     def submission(self) -> str:

@@ -18,7 +18,10 @@ NO_WORKERS = "workers is 0, but a job keeps at least 1. To end it, cancel it."
 
 
 def _workers(value: Any) -> int | str:
-    return AUTO if str(value).strip().lower() == AUTO else fields.whole_number(0, MAX_REPLICAS)(value)
+    try:
+        return AUTO if str(value).strip().lower() == AUTO else fields.whole_number(0, MAX_REPLICAS)(value)
+    except ValueError as error:
+        raise ValueError(f"{error}, or auto") from None
 
 
 class ScaleArguments(Value):

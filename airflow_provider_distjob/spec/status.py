@@ -74,3 +74,10 @@ class JobStatus(Value):
     """The addresses of what is served beside the job, such as TensorBoard."""
     elastic: Elastic | None = None
     """Set if it can be resized: ``elastic.size`` has its ``workers``, and its range from ``least`` to ``most``."""
+
+    @property
+    def nodes(self) -> int:
+        size = self.elastic and self.elastic.size
+        return (size and not size.is_pool and size.workers) or len(
+            {one.name.partition(".")[0] for one in self.replicas}
+        )

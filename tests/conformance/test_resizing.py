@@ -7,17 +7,17 @@ import time
 from pathlib import Path
 
 import pytest
-from airflow.sdk import task
+from airflow.sdk import DAG, task
 
 from airflow_provider_distjob import runtime
 from airflow_provider_distjob.builders import ScaleOutETJobBuilder
 from airflow_provider_distjob.exceptions import BackendError, JobFailedError, ScaleError
-from airflow_provider_distjob.hooks import DistJobHook
 from airflow_provider_distjob.lifecycle.resizer import Resizer
 from airflow_provider_distjob.operators import ElasticScaleOperator
+from airflow_provider_distjob.sensors import DistributedJobSensor
 from tests.support.dag_runs import run_through_airflow
 from tests.support.resizing import Elastic, order, resize, the_only_job, together
-from tests.support.sites import assert_nothing_left, in_background, script
+from tests.support.sites import assert_nothing_left, in_background
 from tests.support.waiting import eventually
 
 EXAMPLE = Path(__file__).parents[2] / "dags_examples/resize_training.py"
@@ -49,9 +49,10 @@ def test_training_goes_2_4_2_and_learns_what_a_fixed_size_does(site, database):
 
 @functools.cache
 def at_a_fixed_size():
-    source = f"import runpy; job = runpy.run_path({str(EXAMPLE)!r}); job['runtime'].set_result(job['train'](300, 0))"
-    hook = DistJobHook()
-    return hook.wait(hook.submit({"kind": "pytorch", "command": script(source)}))
+    with DAG("fixed_size") as dag:
+        dag.fileloc, dag.relative_fileloc = str(EXAMPLE), EXAMPLE.name
+        task.distributed_job(task_id="job")(runpy.run_path(str(EXAMPLE))["train"])(300, 0)
+    return run_through_airflow(dag).value()
 
 
 @pytest.mark.everywhere
@@ -151,7 +152,24 @@ def test_resizes_are_no_failure_to_the_watching_task_and_a_real_error_is(site, r
     outcome = run()
     head, cause, *_ = outcome.failure(JobFailedError).splitlines()
     assert resized.result(30) == ({"before": 2, "after": 3}, {"before": 3, "after": 2})
-    assert ("rank 1 (worker-1) failed first" in head, cause) == (True, "  ValueError: loss is NaN")
+    assert ("failed: rank 1 (worker-1" in head, cause) == (True, "  ValueError: loss is NaN")
     assert outcome.logged("was resized from 2 to 3 workers")
     assert (outcome.xcom("job_summary")["resizes"], outcome.xcom("job_summary")["preemptions"]) == (2, 0)
     assert_nothing_left(site)
+
+
+def test_a_change_that_is_taken_back_after_the_ranks_have_stopped_for_it_spares_the_job(site, run):
+    @task.distributed_job(**site.arguments(num_nodes=1, max_workers=2, wait_for_completion=False))
+    def job():
+        if runtime.world_size() == 2:
+            (runtime.checkpoint_dir() / "tried").touch()
+            time.sleep(600)  # As if in torch.distributed.init_process_group().
+        runtime.report(step=1)
+        return time.sleep(5 if (runtime.checkpoint_dir() / "tried").exists() else 600) or runtime.world_size()
+
+    ref = job()
+    grow = ElasticScaleOperator(task_id="grow", job=ref, by=1, scale_timeout=10)
+    grow >> DistributedJobSensor(task_id="finish", job=ref, trigger_rule="all_done")
+    outcome = run()
+    assert "are starting. It goes on with 1" in outcome.failure(ScaleError, "grow")
+    assert outcome.value("finish") == 1

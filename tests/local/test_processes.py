@@ -246,3 +246,16 @@ def test_a_folder_from_a_later_release_is_refused(local_site):
     (local_site.root / "jobs" / ref.name / "status.json").write_text(json.dumps(saved))
     with pytest.raises(Exception, match=r"format version 2.*Upgrade"):
         local_site.hook.status(ref)
+
+
+def test_a_job_may_import_airflow(local_site):
+    local_site.hook.wait(local_site.hook.submit(local_site.described(command=["python", "-c", "import airflow.sdk"])))
+
+
+def test_what_a_shells_trap_starts_may_finish(local_site, tmp_path):
+    command = f"trap 'sleep 1 && touch {tmp_path}/saved; exit' TERM; touch {tmp_path}/ready; sleep 600"
+    ref = local_site.hook.submit(local_site.described(command=command))
+    eventually((tmp_path / "ready").exists, "the trap is set")
+    time.sleep(0.3)
+    local_site.hook.cancel(ref)
+    assert (tmp_path / "saved").exists()

@@ -1,5 +1,6 @@
 """A real Kubernetes cluster, on which each test gets a namespace and only the Role that the manual gives."""
 
+import contextlib
 import json
 import os
 import re
@@ -187,6 +188,11 @@ class KubernetesSite(Site):
     def delete_from_outside(self, name):
         self.kubectl("delete", "jobs", "-l", f"distjob/job={name}", "--wait=false")
 
+    def show_pods(self):
+        for name in (pod["metadata"]["name"] for pod in self.get("pods")):
+            with contextlib.suppress(AssertionError):
+                print(self.kubectl("get", "pod", name), self.kubectl("logs", name, "--tail=12"))
+
     def clear_away(self):
         self.kubectl("delete", "jobs,pods", "--all", "--wait=false", "--grace-period=1")
         self.kubectl("delete", f"namespace/{self.namespace}", f"pv/{self.namespace}", "--wait=false")
@@ -203,5 +209,9 @@ def item(api_version, kind, name, **content):
 
 
 @pytest.fixture
-def kubernetes_site(cluster, monkeypatch):
-    yield from use(KubernetesSite(cluster), monkeypatch)
+def kubernetes_site(cluster, monkeypatch, request):
+    failures = request.session.testsfailed
+    for site in use(KubernetesSite(cluster), monkeypatch):
+        yield site
+        if request.session.testsfailed > failures:
+            site.show_pods()

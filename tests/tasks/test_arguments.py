@@ -2,6 +2,7 @@
 
 import json
 import os
+import subprocess
 import sys
 from datetime import timedelta
 
@@ -10,7 +11,9 @@ from airflow.sdk import literal, task
 from airflow.triggers.base import TriggerEvent
 
 from airflow_provider_distjob import runtime
+from airflow_provider_distjob.backends.bundle import library_files
 from airflow_provider_distjob.builders import PyTorchJobBuilder
+from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.decorators import distributed_job
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle import connections
@@ -121,6 +124,12 @@ def test_jinja_renders_arguments_and_never_the_source(dag, run):
 def test_azure_placeholders_survive_beside_jinja(run):
     DistributedTrainingOperator(task_id="job", command=["echo", "${{inputs.x}} {{ 2 * 2 }} ${#a}"])
     assert run().printed("rank 0") == ["${{inputs.x}} 4 ${#a}"]
+
+
+def test_all_that_ships_is_python_3_9():
+    files = {name: content.decode() for name, content in library_files(resolve({"command": "true"})).items()}
+    source = "import json, sys; [compile(t, n, 'exec') for n, t in json.load(sys.stdin).items() if n.endswith('.py')]"
+    subprocess.run([oldest_python(), "-c", source], input=json.dumps(files), text=True, check=True)
 
 
 def test_a_function_runs_on_python_3_9_without_airflow(run):

@@ -13,7 +13,7 @@ from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec import JobRef
 from airflow_provider_distjob.spec.job import Limits
-from airflow_provider_distjob.spec.ref import job_name
+from airflow_provider_distjob.spec.ref import Owner, job_name
 from tests.support.rendering import DNS_LABEL
 
 TWO_ROLES = {"kind": "tensorflow", "worker_count": 2, "ps_count": 1}
@@ -25,7 +25,8 @@ def spec_of(settings=None, **options):
 
 def rendered(spec, name="job", origin=None, generation=0):
     ref = JobRef(name=name, backend="kubernetes", nonce="00", location={"namespace": "n"}, generation=generation)
-    return render.render(Submission(ref, spec, "key", origin or {}, {"TOKEN": "planted"}), {"start.sh": b""})
+    ref = ref.model_copy(update={"owner": origin and Owner(**origin, try_id="1")})
+    return render.render(Submission(ref, spec, "key", {"TOKEN": "planted"}), {"start.sh": b""})
 
 
 def pod_of(**options):

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -21,7 +22,8 @@ class Job:
 
     def aim_at(self, workers):
         self.revision += 1
-        self.rounds.aim_at({"revision": self.revision, "workers": workers, "changes": []})
+        settled = min(workers, self.rounds.orders.workers or 2)
+        self.rounds.aim_at({"revision": self.revision, "workers": workers, "settled": settled, "changes": []})
 
 
 def running():
@@ -55,6 +57,18 @@ def test_a_job_that_is_finishing_is_not_started_anew():
     job.aim_at(1)
     assert job.say(rounds.READY, 0) == ("run", 2)
     assert job.say(rounds.DONE, 0) == ("succeeded", 2)
+
+
+@pytest.mark.parametrize("is_told_first", [True, False])
+def test_a_newcomer_that_is_taken_back_does_not_end_the_job(is_told_first):
+    job = running()
+    job.aim_at(3)
+    job.say(rounds.IDLE, 2)
+    assert job.say(rounds.IDLE, 0, 1) == ("run", 3)
+    if is_told_first:
+        job.aim_at(2)
+    assert job.say(rounds.LEFT, 2) == ("halt", 3)
+    assert job.say(rounds.IDLE, 0, 1) == ("run", 2)
 
 
 def test_a_silent_member_ends_the_job():

@@ -19,6 +19,7 @@ from airflow_provider_distjob.backends.base import (
     Backend,
     Capacity,
     ClusterSize,
+    DryRun,
     LogChunk,
     LogStoreError,
     PassingError,
@@ -27,7 +28,7 @@ from airflow_provider_distjob.backends.base import (
 from airflow_provider_distjob.backends.http import without_queries
 from airflow_provider_distjob.exceptions import BackendError, DistJobError, InvalidJobError
 from airflow_provider_distjob.spec.job import JobSpec
-from airflow_provider_distjob.spec.ref import JobRef, answers_to, name_stem, stem_of
+from airflow_provider_distjob.spec.ref import JobRef, name_stem, stem_of
 from airflow_provider_distjob.spec.size import Need
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
@@ -165,15 +166,19 @@ class AzureMLBackend(Backend):
             if job and job["properties"].get("status") not in (*state.ENDED, "Finalizing", "CancelRequested"):
                 raise
 
-    async def find(self, name: str) -> list[JobRef]:
+    async def jobs(self, name: str | None) -> list[JobRef]:
+        stems = {name_stem(name), stem_of(name)} - {""} if name else set()
         jobs = []
-        for stem in {name_stem(name), stem_of(name)} - {""}:
-            jobs += [job async for job in self._workspace.jobs(f"{render.STEM_KEY}={stem}")]
-        newest: dict[str, JobRef] = {}
-        for job in sorted(jobs, key=lambda one: one["systemData"]["createdAt"], reverse=True):
-            if (ref := state.saved_ref(job)) and answers_to(ref, name):
-                newest.setdefault(ref.name, ref)
-        return list(newest.values())
+        for wanted in [f"{render.STEM_KEY}={stem}" for stem in stems] or [render.STEM_KEY]:
+            jobs += [job async for job in self._workspace.jobs(wanted)]
+        jobs.sort(key=lambda one: one["systemData"]["createdAt"], reverse=True)
+        return list(filter(None, map(state.saved_ref, jobs)))
+
+    async def dry_run(self, submission: Submission) -> DryRun:
+        submission = submission.at(self._connection.place)
+        compute = render.compute_of(submission.spec, self._connection.compute)
+        notes = await asyncio.to_thread(support.check, submission.spec, compute)
+        return DryRun(notes, await asyncio.to_thread(render.documents, submission, compute))
 
     async def describe(self) -> str:
         workspace, compute = await self._workspace.itself(), self._connection.compute

@@ -101,6 +101,14 @@ def arguments(submission: Submission, compute: str | None) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
+def documents(submission: Submission, compute: str | None) -> list[dict[str, Any]]:
+    """The job, and its upload: the scripts that say what runs, and the names of the other files."""
+    upload = files(submission)
+    scripts = {name: upload.pop(name) for name in (f"{script.FOLDER}/job.sh", f"{script.FOLDER}/role.sh")}
+    texts = {name: content.decode() for name, content in scripts.items() if isinstance(content, bytes)}
+    return [arguments(submission, compute), {**texts, "other files": sorted(upload)}]
+
+
 def _variables(submission: Submission) -> dict[str, str]:
     """The script sets all of ``envs``. Those that nothing would rewrite also go here, for Azure's own runtime."""
     envs = submission.spec.options.envs

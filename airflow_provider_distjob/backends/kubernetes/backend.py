@@ -13,7 +13,15 @@ from typing import Any
 
 from airflow.sdk import conf
 
-from airflow_provider_distjob.backends.base import Backend, Capacity, LogChunk, PassingError, Submission
+from airflow_provider_distjob.backends.base import (
+    Backend,
+    Capacity,
+    DryRun,
+    Finding,
+    LogChunk,
+    PassingError,
+    Submission,
+)
 from airflow_provider_distjob.backends.kubernetes import capacity, kinds, logs, names, payload, pod, render, support
 from airflow_provider_distjob.backends.kubernetes.api import BY_KIND, Api, Object, RefusedError, Resource
 from airflow_provider_distjob.backends.kubernetes.login import read_extras
@@ -24,7 +32,7 @@ from airflow_provider_distjob.backends.kubernetes.state import depends_on_the_cl
 from airflow_provider_distjob.backends.kubernetes.views import JobView, PodView, Stop
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.spec.job import JobSpec
-from airflow_provider_distjob.spec.ref import JobRef, answers_to
+from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import Need, Size
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
@@ -192,18 +200,25 @@ class KubernetesBackend(Backend):
     async def release(self, ref: JobRef) -> None:
         await self._objects(ref).clean_up()
 
-    async def find(self, name: str) -> list[JobRef]:
+    async def jobs(self, name: str | None) -> list[JobRef]:
         jobs = await list_jobs(self._api, kinds.PLAIN, self._extras["namespace"], names.ALL_JOBS)
         for kind in kinds.CONTROLLED:
             # A kind that is not installed, or not ours to list, has no job of ours.
             with contextlib.suppress(RefusedError):
                 jobs += await list_jobs(self._api, kind, self._extras["namespace"], names.ALL_JOBS)
         jobs.sort(key=lambda job: job.created_at, reverse=True)
-        newest: dict[str, JobRef] = {}
-        for ref in (job.record.ref for job in jobs):
-            if answers_to(ref, name):
-                newest.setdefault(ref.name, ref)
-        return list(newest.values())
+        return [job.record.ref for job in jobs]
+
+    async def dry_run(self, submission: Submission) -> DryRun:
+        submission = submission.at(location := await self.locate(submission.spec))
+        notes = support.check(submission.spec, location["namespace"], kinds.kind_of(submission.ref))
+        files = await asyncio.to_thread(payload.files, submission)
+        return DryRun(notes, render.render(submission, payload.without_keys(files)))
+
+    async def examine(self) -> list[Finding]:
+        return await asyncio.gather(
+            *(support.examine(self._api, self._extras["namespace"], kind) for kind in kinds.CONTROLLED)
+        )
 
     async def describe(self) -> str:
         version = await self._api.request("get", "/version", "the version")

@@ -47,6 +47,10 @@ def files(submission: Submission) -> dict[str, bytes]:
     return found
 
 
+def without_keys(found: Mapping[str, bytes]) -> dict[str, bytes]:
+    return {name: b"***" if name.endswith("-key") else content for name, content in found.items()}
+
+
 def _ssh_keys() -> dict[str, bytes]:
     key = Ed25519PrivateKey.generate()
     return {

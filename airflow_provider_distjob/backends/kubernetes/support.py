@@ -7,6 +7,7 @@ import copy
 import re
 from typing import Any
 
+from airflow_provider_distjob.backends.base import Finding
 from airflow_provider_distjob.backends.kubernetes import names, pod
 from airflow_provider_distjob.backends.kubernetes.api import (
     POD_GROUPS,
@@ -108,6 +109,15 @@ async def check_installed(api: Api, kind: Kind) -> None:
             f"This cluster has no CRD for {kind.name} ({kind.resource}, {kind.resource.version}). Install "
             f"{kind.controller}; or describe the job with a builder and kubernetes_kind='Job', which needs none."
         )
+
+
+async def examine(api: Api, namespace: str, kind: Kind) -> Finding:
+    try:
+        await check_installed(api, kind)
+        await check_rights(api, namespace, kind)
+    except (InvalidJobError, BackendError) as error:
+        return Finding(kind.name, "note", str(error))
+    return Finding(kind.name, "ok", "Its CRD is installed, and the connection may use it.")
 
 
 def _template_problems(template: Any) -> list[str]:

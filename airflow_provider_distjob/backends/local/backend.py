@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import os
 import socket
 import sys
@@ -18,6 +19,7 @@ from airflow_provider_distjob.backends.base import (
     TAIL_BYTES,
     Backend,
     Capacity,
+    DryRun,
     LogChunk,
     OutOfReachError,
     Submission,
@@ -27,7 +29,7 @@ from airflow_provider_distjob.backends.base import (
 from airflow_provider_distjob.backends.local import capacity, support
 from airflow_provider_distjob.backends.local.gpus import visible_gpus
 from airflow_provider_distjob.backends.local.home import Home
-from airflow_provider_distjob.backends.local.launch import launch
+from airflow_provider_distjob.backends.local.launch import launch, processes
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.runtime import job_folder
 from airflow_provider_distjob.runtime.job_folder import JobFolder, read_json, write_json
@@ -35,7 +37,7 @@ from airflow_provider_distjob.runtime.node import owner_mark
 from airflow_provider_distjob.runtime.process_tree import ProcessTree
 from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.job import JobSpec
-from airflow_provider_distjob.spec.ref import JobRef, answers_to
+from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import Need, Size
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
@@ -119,8 +121,12 @@ class LocalBackend(Backend):
         if not await _off_loop(path.exists):
             await _off_loop(lambda: write_json(path, size.to_dict(), only_if_new=True))
 
-    async def find(self, name: str) -> list[JobRef]:
-        return await _off_loop(_find, Home(self._root), name)
+    async def jobs(self, name: str | None) -> list[JobRef]:
+        return await _off_loop(_jobs, Home(self._root))
+
+    async def dry_run(self, submission: Submission) -> DryRun:
+        spec = submission.spec
+        return DryRun(await self.check(spec), processes(Home(self._root), submission, self._interpreter(spec)))
 
     async def describe(self) -> str:
         await _off_loop(Home(self._root).create)
@@ -207,14 +213,20 @@ def _read_tail(path: Path) -> list[bytes]:
 
 
 def _request_stop(folder: JobFolder, request: dict[str, Any]) -> None:
-    if not folder.stop_request.exists():
-        write_json(folder.stop_request, request)
+    try:
+        if not folder.stop_request.exists():
+            write_json(folder.stop_request, request)
+    except OSError as error:
+        # A full disk must not keep a job alive. An empty file needs no room.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        folder.stop_request.touch()
 
 
-def _find(home: Home, name: str) -> list[JobRef]:
+def _jobs(home: Home) -> list[JobRef]:
     found = []
     for folder in home.jobs():
         saved, status = read_json(folder.ref), read_json(folder.status)
-        if saved and status and answers_to(ref := JobRef.from_dict(saved["ref"]), name):
-            found.append((status["submitted_at"], ref))
+        if saved and status:
+            found.append((status["submitted_at"], JobRef.from_dict(saved["ref"])))
     return [ref for _, ref in sorted(found, key=lambda pair: pair[0], reverse=True)]

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from airflow_provider_distjob.backends.base import PassingError, Submission
 from airflow_provider_distjob.backends.bundle import code_files, library_files
@@ -18,6 +19,7 @@ from airflow_provider_distjob.backends.local.gpus import share_gpus
 from airflow_provider_distjob.backends.local.home import Home
 from airflow_provider_distjob.backends.local.support import search_path
 from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.frameworks.base import LOOPBACK, Address
 from airflow_provider_distjob.runtime import environment
 from airflow_provider_distjob.runtime.job_folder import JobFolder, try_lock, write_json
 from airflow_provider_distjob.runtime.node import own_command
@@ -25,6 +27,7 @@ from airflow_provider_distjob.runtime.supervisor import Settings
 from airflow_provider_distjob.spec.job import JobSpec
 
 _PATIENCE_SECONDS = 30
+_RESERVED_BYTES = 256 * 1024
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 # Airflow's own variables hold its database password and its connections; the rest describe another job.
 _NOT_INHERITED = ("AIRFLOW", "_AIRFLOW", "__AIRFLOW", "DISTJOB_", "PET_", "TORCHELASTIC_", "TF_CONFIG", "DMLC_")
@@ -33,8 +36,7 @@ _NOT_INHERITED = ("AIRFLOW", "_AIRFLOW", "__AIRFLOW", "DISTJOB_", "PET_", "TORCH
 def launch(home: Home, submission: Submission, python: str) -> str:
     """Give the job's checkpoint folder. A job that already has a status is left alone."""
     spec, folder = submission.spec, home.job(submission.ref.submission)
-    root = (spec.base_folder / Path(spec.checkpoint_root).expanduser()) if spec.checkpoint_root else home.checkpoints
-    checkpoint_dir = str(root.absolute() / submission.checkpoint_key)
+    checkpoint_dir = _checkpoint_dir(home, submission)
     home.create()
     folder.path.mkdir(mode=0o700, exist_ok=True)
 
@@ -58,12 +60,37 @@ def launch(home: Home, submission: Submission, python: str) -> str:
     return checkpoint_dir
 
 
+def processes(home: Home, submission: Submission, python: str) -> list[dict[str, Any]]:
+    """Those that would start. Ports are 0, since free ones are picked at the start."""
+    spec = submission.spec
+    plan = submission.plan(python, str(home.job(submission.ref.submission).library))
+    plan = dataclasses.replace(plan, addresses={one.name: [Address(LOOPBACK, 0)] * one.replicas for one in plan.roles})
+    envs = {role.name: submission.env(role, _checkpoint_dir(home, submission)) for role in spec.roles}
+    return [
+        {
+            "node": replica.name,
+            "rank": process.rank,
+            "command": list(process.argv),
+            "env": {**envs[replica.role.name], **submission.secrets, **process.env},
+        }
+        for replica in plan.replicas
+        for process in plan.processes(replica)
+    ]
+
+
+def _checkpoint_dir(home: Home, submission: Submission) -> str:
+    spec = submission.spec
+    root = (spec.base_folder / Path(spec.checkpoint_root).expanduser()) if spec.checkpoint_root else home.checkpoints
+    return str(root.absolute() / submission.checkpoint_key)
+
+
 def _write_folder(
     home: Home, folder: JobFolder, submission: Submission, python: str, checkpoint_dir: str, work: Path
 ) -> dict[str, str]:
     """Give the environment that all roles start from, which is not written down."""
     spec, options = submission.spec, submission.spec.options
-    write_json(folder.ref, {"ref": submission.ref.to_dict(), "origin": dict(submission.origin)})
+    write_json(folder.ref, {"ref": submission.ref.to_dict()})
+    folder.reserve.write_bytes(os.urandom(_RESERVED_BYTES))
     folder.ready.mkdir(exist_ok=True)
     for name, content in library_files(spec).items():
         (folder.library / name).parent.mkdir(parents=True, exist_ok=True)

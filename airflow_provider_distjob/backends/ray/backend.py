@@ -13,6 +13,7 @@ from airflow_provider_distjob.backends.base import (
     TAIL_BYTES,
     Backend,
     Capacity,
+    DryRun,
     LogChunk,
     PassingError,
     Submission,
@@ -24,7 +25,7 @@ from airflow_provider_distjob.backends.ray.api import Api, Endpoint
 from airflow_provider_distjob.backends.ray.state import ENDED, status_of
 from airflow_provider_distjob.runtime import ray_files
 from airflow_provider_distjob.spec.job import JobSpec
-from airflow_provider_distjob.spec.ref import JobRef, answers_to
+from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import Elastic, Need, Size
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
@@ -145,14 +146,14 @@ class RayBackend(Backend):
         if (await self._read(ref)).log_bytes and (record := await self._api.job(request)) and record["status"] in ENDED:
             await self._api.json("DELETE", f"/api/jobs/{request}", missing=True)
 
-    async def find(self, name: str) -> list[JobRef]:
+    async def jobs(self, name: str | None) -> list[JobRef]:
         records = sorted(await self._api.json("GET", "/api/jobs/"), key=lambda one: -(one["start_time"] or 0))
-        newest: dict[str, JobRef] = {}
-        for record in records:
-            text = record["submission_id"] and (record.get("metadata") or {}).get(render.REF_KEY)
-            if text and answers_to(ref := JobRef.from_dict(json.loads(text)), name):
-                newest.setdefault(ref.name, ref)
-        return list(newest.values())
+        texts = (one["submission_id"] and (one.get("metadata") or {}).get(render.REF_KEY) for one in records)
+        return [JobRef.from_dict(json.loads(text)) for text in texts if text]
+
+    async def dry_run(self, submission: Submission) -> DryRun:
+        notes = await asyncio.to_thread(support.check, submission.spec)
+        return DryRun(notes, await asyncio.to_thread(render.documents, submission))
 
     async def describe(self) -> str:
         return f"Ray {(await self._version())['ray_version']} at {self._address}"

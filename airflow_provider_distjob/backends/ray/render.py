@@ -65,6 +65,12 @@ def render(submission: Submission) -> Rendered:
     return Rendered(packages, request)
 
 
+def documents(submission: Submission) -> list[dict[str, Any]]:
+    """The request, and the files of its packages that say what runs."""
+    own = {name: json.loads(content) for name, content in _own_files(submission).items()}
+    return [render(submission).request, {**own, "code": sorted(code_files(submission.spec))}]
+
+
 def _own_files(submission: Submission) -> dict[str, bytes]:
     """Variables travel in here, since Ray shows those of a request to everyone, and expands each ``$`` in them."""
     spec = submission.spec

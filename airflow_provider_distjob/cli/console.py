@@ -1,0 +1,65 @@
+"""What the commands print. Only a command's answer goes to standard output."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import json
+import sys
+import traceback
+from argparse import Namespace
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, TextIO
+
+import yaml
+from airflow.cli.simple_table import AirflowConsole
+
+from airflow_provider_distjob.exceptions import DistJobError
+from airflow_provider_distjob.lifecycle import patience
+from airflow_provider_distjob.lifecycle.connections import chosen_conn_id
+
+_PATIENCE_SECONDS = 10
+_INTERRUPTED = 130
+
+
+class Lines:
+    """A logger with no frills."""
+
+    def __init__(self, stream: TextIO | None = None) -> None:
+        self._stream = stream
+
+    def info(self, message: str, /, *args: Any) -> None:
+        print(message % args, file=self._stream or sys.stderr, flush=True)
+
+    def warning(self, message: str, /, *args: Any) -> None:
+        print(message % args, file=sys.stderr, flush=True)
+
+    def exception(self, message: str, /, *args: Any) -> None:
+        self.warning("%s\n%s", message % args, traceback.format_exc())
+
+
+def command(action: Callable[[Namespace], Coroutine[Any, Any, None]]) -> Callable[[Namespace], None]:
+    @functools.wraps(action)
+    def run(args: Namespace) -> None:
+        try:
+            args.is_conn_id_given, args.conn_id = args.conn_id is not None, chosen_conn_id(args.conn_id)
+            with patience.shortened_to(_PATIENCE_SECONDS), contextlib.suppress(BrokenPipeError):
+                asyncio.run(action(args))
+        except DistJobError as error:
+            sys.exit(f"{type(error).__name__}: {error}")
+        except KeyboardInterrupt:
+            sys.exit(_INTERRUPTED)
+
+    return run
+
+
+def show(rows: Sequence[Mapping[str, Any]], output: str) -> None:
+    """Airflow's own JSON and YAML would turn numbers into text, and its table would read brackets as markup."""
+    if output == "json":
+        print(json.dumps(rows))
+    elif output == "yaml":
+        print(yaml.safe_dump(list(rows), sort_keys=False, allow_unicode=True), end="")
+    else:
+        plain = [{name: "" if value is None else str(value) for name, value in row.items()} for row in rows]
+        AirflowConsole(markup=False, emoji=False).print_as(plain, output)

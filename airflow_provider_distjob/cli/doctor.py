@@ -1,0 +1,35 @@
+"""``doctor``."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+
+from airflow_provider_distjob.backends.base import Backend, Finding
+from airflow_provider_distjob.builders.resolving import resolve
+from airflow_provider_distjob.cli.console import command, show
+from airflow_provider_distjob.exceptions import DistJobError
+from airflow_provider_distjob.lifecycle.connections import open_backend
+
+
+@command
+async def doctor(args: Namespace) -> None:
+    findings = []
+    try:
+        async with open_backend(args.conn_id) as backend:
+            findings.append(Finding("reach and rights", "ok", f"Reached {await backend.describe()}."))
+            findings += [*await backend.examine(), await _capacity(backend)]
+    except DistJobError as error:
+        findings.append(Finding("the rest" if findings else "reach and rights", "failed", str(error)))
+    show([one._asdict() for one in findings], args.output)
+    if any(one.result == "failed" for one in findings):
+        sys.exit(1)
+
+
+async def _capacity(backend: Backend) -> Finding:
+    try:
+        workers, explanation = await backend.capacity(backend.need(resolve({"command": "true", "cpu": 1})))
+    except DistJobError as error:
+        return Finding("free capacity", "note", str(error))
+    mend = "" if workers else " A job would wait: end other jobs, or add nodes."
+    return Finding("free capacity", "ok" if workers else "note", explanation + mend)

@@ -1,0 +1,44 @@
+"""``render`` and ``run``."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from argparse import Namespace
+
+import yaml
+
+from airflow_provider_distjob.cli.console import Lines, command, show
+from airflow_provider_distjob.cli.tasks import described, task_of_dag, task_of_file
+from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.lifecycle import by_hand
+
+
+@command
+async def render(args: Namespace) -> None:
+    if (args.job_file is None) == (args.task is None):
+        raise InvalidJobError("Give either a job file, or --task DAG_ID TASK_ID.")
+    if args.task and args.code:
+        raise InvalidJobError("--code is for a job file. A task has its own.")
+    task = task_of_dag(*args.task) if args.task else task_of_file(args.job_file, args.code)
+    spec, conn_id = await asyncio.to_thread(described, task, args.params)
+    documents = await by_hand.dry_run(spec, args.conn_id if args.is_conn_id_given else conn_id, Lines())
+    if args.output == "json":
+        show(documents, args.output)
+    else:
+        yaml.safe_dump_all(documents, sys.stdout, sort_keys=False, allow_unicode=True)
+
+
+@command
+async def run(args: Namespace) -> None:
+    log = Lines()
+    spec, _ = await asyncio.to_thread(described, task_of_file(args.job_file, args.code), args.params)
+    submitting = asyncio.ensure_future(by_hand.submit(spec, args.conn_id, log))
+    try:
+        ref = await asyncio.shield(submitting)
+        row = {"job": ref.name} if args.detach else {"job": ref.name, "result": await by_hand.wait(ref, log)}
+    except asyncio.CancelledError:
+        log.warning("Stopping the job. Ctrl-C once more leaves it as it is.")
+        await by_hand.cancel(await submitting, "its command was interrupted", log)
+        raise
+    show([row], args.output)

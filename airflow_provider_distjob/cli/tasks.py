@@ -1,0 +1,100 @@
+"""Describes a task's job with no run, and a job file as such a task would."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, cast
+
+import jinja2
+import pendulum
+from airflow.sdk import DAG, Context, XComArg
+from airflow.sdk.exceptions import AirflowException, ParamValidationError
+from airflow.sdk.execution_time import macros
+from airflow.utils.cli import get_bagged_dag
+
+from airflow_provider_distjob.builders import load_job
+from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.lifecycle.connections import chosen_conn_id
+from airflow_provider_distjob.lifecycle.settings import Settings
+from airflow_provider_distjob.operators import DistributedTrainingOperator
+from airflow_provider_distjob.operators.base import JobOperator
+from airflow_provider_distjob.spec.fields import nearest
+from airflow_provider_distjob.spec.job import JobSpec
+
+
+class _Unknown(jinja2.ChainableUndefined):
+    """What only a run knows, and what may be secret."""
+
+    def __str__(self) -> str:
+        return "***"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> _Unknown:  # type: ignore[override]
+        return self
+
+
+def task_of_file(name: str, code: str | None) -> JobOperator:
+    path = Path(name).absolute()
+    dag = DAG("distjob")
+    dag.fileloc = str(Path.cwd() / "dag.py")
+    return DistributedTrainingOperator(task_id="job", dag=dag, job=load_job(path), code=code)
+
+
+def task_of_dag(dag_id: str, task_id: str) -> JobOperator:
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            tasks = get_bagged_dag(None, dag_id).task_dict
+    except AirflowException as error:
+        raise InvalidJobError(str(error)) from None
+    own = {name: task for name, task in tasks.items() if isinstance(task, JobOperator)}
+    if task_id not in own:
+        hint = nearest(task_id, own) if own else "it has none."
+        raise InvalidJobError(f"{task_id!r} is no unmapped task of {dag_id} that submits a job; {hint}")
+    return own[task_id]
+
+
+def described(task: JobOperator, params: str | None) -> tuple[JobSpec, str | None]:
+    """Its job and its connection."""
+    for field in task.template_fields:
+        setattr(task, field, _without_outputs(getattr(task, field)))
+    context = _context(task, params)
+    try:
+        task.render_template_fields(context)
+    except jinja2.TemplateError as error:
+        raise InvalidJobError(f"A template cannot be rendered: {error}. Give its value with --params.") from None
+    return task._describe(Settings.of(task, context["params"]), context), chosen_conn_id(task.conn_id)
+
+
+def _context(task: JobOperator, given: str | None) -> Context:
+    params, now = task.params, pendulum.now("UTC")
+    try:
+        params.update(conf := dict(json.loads(given or "{}")))
+        values = params.validate()  # type: ignore[union-attr]
+    except (ValueError, TypeError, ParamValidationError) as error:
+        raise InvalidJobError(f"--params is {given!r}, but must be a JSON object of valid params: {error}") from None
+    context = {
+        **dict.fromkeys(["var", "conn", "ti", "task_instance"], _Unknown()),
+        **dict.fromkeys(["logical_date", "data_interval_start", "data_interval_end"], now),
+        "ds": now.to_date_string(),
+        "ds_nodash": now.format("YYYYMMDD"),
+        "ts": now.isoformat(),
+        "macros": macros,
+        "dag": task.dag,
+        "task": task,
+        "params": values,
+        "run_id": "dry-run",
+        "dag_run": SimpleNamespace(conf=conf, run_id="dry-run"),
+    }
+    return cast("Context", context)
+
+
+def _without_outputs(value: Any) -> Any:
+    if isinstance(value, XComArg):
+        return f"<output of {', '.join(task.task_id for task, _ in value.iter_references())}>"
+    if isinstance(value, Mapping):
+        return {key: _without_outputs(item) for key, item in value.items()}
+    return [_without_outputs(item) for item in value] if isinstance(value, (list, tuple)) else value
