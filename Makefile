@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test test-all test-quick test-frameworks lint bench lock
+.PHONY: setup demo test test-all test-quick test-frameworks chaos lint docs ui bench lock
 
 setup: $(READY)
 
@@ -23,6 +23,12 @@ $(READY): pyproject.toml requirements.lock
 demo: setup
 	dags_examples/demo.sh
 
+ui: setup
+	dags_examples/ui.sh
+
+docs: setup
+	$(VENV)/bin/mkdocs build --strict --quiet
+
 test: setup
 	$(VENV)/bin/pytest --numprocesses 5 --dist loadgroup --ignore tests/frameworks
 
@@ -33,6 +39,12 @@ test-frameworks: setup
 # Every test on every backend, waiting and deferred. It takes over an hour on 2 cores.
 test-all:
 	PYTEST_ADDOPTS=--all-combinations $(MAKE) test test-frameworks
+
+# Faults under a whole Airflow, on every backend.
+SEED ?= 1
+FAULTS ?= 200
+chaos: setup
+	$(VENV)/bin/pytest --quiet --capture=no tests/chaos --seed $(SEED) --faults $(FAULTS)
 
 test-quick: setup
 	$(VENV)/bin/pytest tests/unit

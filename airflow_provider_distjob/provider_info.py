@@ -11,8 +11,8 @@ def _option(description: str, example: str, default: str = "", kind: str = "stri
     return {"description": description, "version_added": "0.1.0", "type": kind, "example": example, "default": default}
 
 
-def _text_field(label: str, description: str) -> dict[str, Any]:
-    return {"label": label, "description": description, "schema": {"type": ["string", "null"]}}
+def _text_field(label: str, description: str, **schema: str) -> dict[str, Any]:
+    return {"label": label, "description": description, "schema": {"type": ["string", "null"], **schema}}
 
 
 def get_provider_info() -> dict[str, Any]:
@@ -21,6 +21,9 @@ def get_provider_info() -> dict[str, Any]:
         "name": "Distributed jobs",
         "description": "Submit, wait on and look after distributed training jobs.",
         "task-decorators": [{"name": "distributed_job", "class-name": f"{_PACKAGE}.decorators.distributed_job_task"}],
+        "extra-links": [
+            f"{_PACKAGE}.operators.links.{name}Link" for name in ("RayDashboard", "AzureMLStudio", "TensorBoard")
+        ],
         "cli": [f"{_PACKAGE}.cli.commands"],
         "connection-types": [
             {
@@ -43,7 +46,9 @@ def get_provider_info() -> dict[str, Any]:
                     "placeholders": {"host": "http://ray-head:8265"},
                 },
                 "conn-fields": {
-                    "headers": _text_field("Headers", "A JSON object of headers, for a proxy in front of Ray."),
+                    "headers": _text_field(
+                        "Headers", "A JSON object of headers, for a proxy in front of Ray.", format="password"
+                    ),
                     "verify": _text_field("Verify TLS", "true (default), false, or the path of a CA file."),
                 },
             },

@@ -65,16 +65,19 @@ def train(steps, step_seconds):
 @dag(
     params={
         "conn_id": Param(None, type=["null", "string"], description="Where it runs. Empty is this machine."),
+        "image": Param(None, type=["null", "string"], description="For a cluster: with torch and scikit-learn."),
         "steps": Param(300, type="integer", minimum=1),
         "step_seconds": Param(0.15, type="number", minimum=0, description="Makes the small model last to be resized."),
     },
     render_template_as_native_obj=True,
+    tags=["distjob"],
 )
 def resize_training():
     # `airflow dags test` runs one task at a time, so this one only submits. Under a scheduler it may as well wait.
     job = task.distributed_job(
         framework="pytorch",
         conn_id="{{ params.conn_id }}",
+        image="{{ params.image }}",
         num_nodes=2,
         min_workers=2,
         max_workers=4,

@@ -5,7 +5,7 @@
 With no connection both run on this machine. On a cluster, `checkpoint_root` must be storage that both can reach.
 """
 
-from airflow.sdk import dag, task
+from airflow.sdk import Param, dag, task
 
 from airflow_provider_distjob import runtime
 from airflow_provider_distjob.operators import RayActorPoolOperator
@@ -32,10 +32,18 @@ class Scorer:
         return (images @ self.weights).argmax(axis=1)
 
 
-@dag(tags=["distjob"])
+@dag(
+    params={
+        "nodes": Param(2, type="integer", minimum=1, title="Nodes"),
+        "epochs": Param(200, type="integer", minimum=1, title="Epochs"),
+        "conn_id": Param(None, type=["null", "string"], title="Ray connection", description="Empty is this machine."),
+    },
+    render_template_as_native_obj=True,
+    tags=["distjob"],
+)
 def train_and_score():
-    @task.distributed_job(framework="pytorch", num_nodes=2)
-    def train():
+    @task.distributed_job(framework="pytorch", num_nodes="params:nodes", conn_id="{{ params.conn_id }}")
+    def train(params):
         import numpy
         import torch
 
@@ -44,7 +52,7 @@ def train_and_score():
         images, labels = (torch.tensor(part[share]) for part in digits())
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 10, bias=False).double())
         optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.9)
-        for _ in range(200):
+        for _ in range(params["epochs"]):
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(model(images), labels).backward()
             optimizer.step()
@@ -62,7 +70,12 @@ def train_and_score():
         return float((digits()[1][TRAINING_IMAGES:] == predictions).mean())
 
     score = RayActorPoolOperator(
-        task_id="score", actor=Scorer, actor_kwargs=train(), items=held_out_images(), batch_size=32
+        task_id="score",
+        actor=Scorer,
+        actor_kwargs=train(),
+        items=held_out_images(),
+        batch_size=32,
+        conn_id="{{ params.conn_id }}",
     )
     accuracy(score.output)
 

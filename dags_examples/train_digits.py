@@ -25,14 +25,25 @@ def load_digits():
 
 @dag(
     params={
-        "nodes": Param(2, type="integer", minimum=1),
-        "epochs": Param(10, type="integer", minimum=1),
-        "fail_at_epoch": Param(None, type=["null", "integer"], minimum=2),
-    }
+        "nodes": Param(2, type="integer", minimum=1, title="Nodes"),
+        "epochs": Param(10, type="integer", minimum=1, title="Epochs"),
+        "conn_id": Param(None, type=["null", "string"], title="Connection", description="Empty is this machine."),
+        "image": Param(None, type=["null", "string"], title="Image", description="For a cluster: with scikit-learn."),
+        "fail_at_epoch": Param(None, type=["null", "integer"], minimum=2, title="Fail once, at epoch"),
+    },
+    # Keeps a param that is not set as None.
+    render_template_as_native_obj=True,
+    tags=["distjob"],
 )
 def train_digits():
     @task.distributed_job(
-        framework="pytorch", num_nodes="params:nodes", retries=1, retry_delay=timedelta(seconds=1), stall_timeout=600
+        framework="pytorch",
+        num_nodes="params:nodes",
+        conn_id="{{ params.conn_id }}",
+        image="{{ params.image }}",
+        retries=1,
+        retry_delay=timedelta(seconds=1),
+        stall_timeout=600,
     )
     def train(params):
         import torch

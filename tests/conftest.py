@@ -33,6 +33,8 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--all-combinations", action="store_true", help="run every test on every backend, in both modes")
+    parser.addoption("--faults", type=int, default=0, help="how many the campaign has; by default one of each kind")
+    parser.addoption("--seed", type=int, default=1, help="of the campaign")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -49,7 +51,7 @@ def _lane(item):
     folder = item.path.parent.name
     if folder in ("live", "ray") or (folder == "kubernetes" and "controllers" not in item.path.name):
         return folder
-    if folder == "azureml" or "[azure" in item.name:
+    if folder in ("azureml", "chaos", "ui") or "[azure" in item.name:
         return "live"
     return "cluster" if "kubernetes" in item.nodeid else "ray" if "[ray" in item.name else "local"
 

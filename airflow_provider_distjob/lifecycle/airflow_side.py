@@ -21,6 +21,7 @@ JOB_SUMMARY = "job_summary"
 JOB_PROGRESS = "job_progress"
 JOB_RESULT = "job_result"
 RETURN_VALUE = "return_value"
+LINKS = {"Ray dashboard": "_link_ray", "Azure ML Studio": "_link_azureml", "TensorBoard": "_link_tensorboard"}
 
 STILL_WAITING_STATES = frozenset({"scheduled", "queued", "running", "deferred", "up_for_retry"})
 """The states of a task that no person has stopped."""

@@ -13,6 +13,7 @@ from airflow_provider_distjob.lifecycle.storable import storable
 from airflow_provider_distjob.lifecycle.verdict import Assignment
 
 SAVE_SECONDS = 10
+_FIRST_SAVE_SECONDS = 3
 _LAST_SAVE_SECONDS = 3
 
 
@@ -28,6 +29,8 @@ class Journal:
         self._log = log
         self._progress = Progress()
         self._unsaved = False
+        self._pause = _FIRST_SAVE_SECONDS
+        self._links: dict[str, str] = {}
         self._saver: asyncio.Task[None] | None = None
 
     async def load(self) -> None:
@@ -59,7 +62,8 @@ class Journal:
 
     async def _save_later(self) -> None:
         while self._unsaved and self._task:
-            await asyncio.sleep(SAVE_SECONDS)
+            await asyncio.sleep(self._pause)
+            self._pause = SAVE_SECONDS
             await self._save()
 
     async def _save_result(self, task: TaskKey) -> None:
@@ -71,12 +75,20 @@ class Journal:
             if progress.unsaved_result is message:
                 progress.unsaved_result = None
 
+    async def _save_links(self, task: TaskKey) -> None:
+        links = self._progress.view.links if self._progress.view else {}
+        for name, key in airflow_side.LINKS.items():
+            if links.get(name) != self._links.get(name):
+                await airflow_side.push(task, key, links.get(name, ""))
+        self._links = links
+
     async def _save(self) -> None:
         if self._task and self._unsaved:
-            self._unsaved = False
+            task, self._unsaved = self._task, False
             try:
-                await self._save_result(self._task)
-                await airflow_side.push(self._task, airflow_side.JOB_PROGRESS, self._progress.to_dict())
+                await self._save_result(task)
+                await airflow_side.push(task, airflow_side.JOB_PROGRESS, self._progress.to_dict())
+                await self._save_links(task)
             except BaseException as error:
                 self._unsaved = True
                 if not isinstance(error, Exception):

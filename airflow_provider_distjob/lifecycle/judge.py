@@ -119,5 +119,6 @@ def _summary(ref: JobRef, status: JobStatus, progress: Progress, first: Incident
         "queue_seconds": between(status.submitted_at, status.placed_at or status.finished_at),
         "run_seconds": between(status.started_at, status.finished_at),
         "metrics": {name: series.last for name, series in progress.metrics.items()},
+        "links": progress.view.links if progress.view else {},
         "first_failure": first and first.model_dump(include={"rank", "replica", "exit_code", "summary"}),
     }

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from airflow_provider_distjob.lifecycle.blame import Incident
+from airflow_provider_distjob.lifecycle.view import View
 from airflow_provider_distjob.spec.base import Stored
 
 MAX_METRICS = 32
@@ -54,6 +55,7 @@ class Progress(Stored):
     unsaved_result: dict[str, Any] | None = Field(default=None, exclude=True)
     """The result's message, which is saved apart because of its size."""
     size_revision: int = 0
+    view: View | None = None
     incidents: list[Incident] = []
     metrics: dict[str, Series] = {}
     timeline: list[tuple[float, str, str]] = []

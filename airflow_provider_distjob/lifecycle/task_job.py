@@ -13,7 +13,7 @@ from airflow.sdk import NEVER_EXPIRE  # type: ignore[attr-defined]
 
 from airflow_provider_distjob.backends.base import Backend, OutOfReachError, Submission
 from airflow_provider_distjob.exceptions import BackendError, JobFailedError, JobTimeoutError
-from airflow_provider_distjob.lifecycle import actions, airflow_side
+from airflow_provider_distjob.lifecycle import actions, airflow_side, metrics
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
 from airflow_provider_distjob.lifecycle.connections import open_backend, open_backend_of
 from airflow_provider_distjob.lifecycle.follow import fetch_result, follow
@@ -83,6 +83,7 @@ class Done:
 class TaskJob:
     def __init__(self, request: Request, log: Logger) -> None:
         self.record: Record | None = None
+        self.links: dict[str, str] = {}
         self._request = request
         self._log = log
 
@@ -95,6 +96,7 @@ class TaskJob:
             return Done(await self._repeat_success(self.record, self.record.success))
         record = self.record if verdict and self.record else await self._attach_or_submit(self.record)
         if not request.wait:
+            await self._look_for_links(record.ref)
             return Done(record.ref.to_dict())
         if verdict is None:
             await start_journal(request.task)
@@ -107,9 +109,15 @@ class TaskJob:
                 verdict = await follow(self._assignment(record), self._log)
             if verdict.out_of_reach:
                 raise BackendError(verdict.message)
+            metrics.record_ending(request.task, verdict.summary)
             if verdict.state is not JobState.PREEMPTED or record.ref.generation >= record.ref.max_generation:
                 return Done(await self._conclude(record, verdict))
             record, verdict = await self._resubmit(record, verdict), None
+
+    async def _look_for_links(self, ref: JobRef) -> None:
+        with contextlib.suppress(BackendError):
+            async with open_backend_of(ref) as backend:
+                self.links = (await backend.status(ref)).links
 
     def _is_retry_of(self, previous: Record) -> bool:
         return previous.try_id != self._request.try_id and previous.max_tries == self._request.max_tries
@@ -288,6 +296,7 @@ class TaskJob:
         return result
 
     async def _wrap_up(self, record: Record, summary: dict[str, Any]) -> None:
+        self.links = summary.get("links", {})
         await airflow_side.push(self._request.task, airflow_side.JOB_SUMMARY, summary)
         with contextlib.suppress(OutOfReachError):
             async with open_backend_of(record.ref) as backend:

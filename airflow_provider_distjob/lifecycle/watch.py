@@ -18,6 +18,7 @@ from airflow_provider_distjob.lifecycle.patience import Backoff
 from airflow_provider_distjob.lifecycle.resizer import Resizer
 from airflow_provider_distjob.lifecycle.streams import Streams
 from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
+from airflow_provider_distjob.lifecycle.view import View
 from airflow_provider_distjob.runtime.redaction import Redactor
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import Size
@@ -107,6 +108,9 @@ class Watch:
             self._take_size(status.elastic.size)
         reason, last = status.reason.partition("\n")[0], self._status
         self._status = status
+        if (view := View.of(status)) != self._progress.view:
+            self._progress.view = view
+            self._journal.note_change()
         is_as_before = last and (last.state, last.reason) == (status.state, status.reason)
         if not is_as_before and self._progress.add_event(status.state.value, reason):
             self._journal.note_change()

@@ -20,6 +20,7 @@ from airflow_provider_distjob.lifecycle.stretch import Interruptible, invalid_is
 from airflow_provider_distjob.lifecycle.task_job import Done, Request, TaskJob
 from airflow_provider_distjob.lifecycle.templating import KeepsPlainText
 from airflow_provider_distjob.lifecycle.verdict import Verdict
+from airflow_provider_distjob.operators.links import AzureMLStudioLink, RayDashboardLink, TensorBoardLink
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.secrets import literal_secrets
@@ -42,7 +43,10 @@ class JobOperator(KeepsPlainText, Interruptible):
         *("stall_timeout", "grace_period", "max_preemptions", "checkpoint_root", "log_ranks"),
     )
 
+    operator_extra_links = (RayDashboardLink(), AzureMLStudioLink(), TensorBoardLink())
+
     _deferred_inline = False
+    _links: Mapping[str, str] = {}
 
     def __init__(
         self,
@@ -116,6 +120,8 @@ class JobOperator(KeepsPlainText, Interruptible):
                 if job.record and job.record.outcome is None and not was_refused:
                     stretch.settle(job.record.ref, request.task, error, runs_again=self._runs_again(context, error))
                 raise
+            finally:
+                self._links = job.links
         if isinstance(outcome, Done):
             return outcome.value
         self._deferred_inline = stretch.in_test_command

@@ -17,6 +17,7 @@ from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.lifecycle.actions import find_job
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
 from airflow_provider_distjob.lifecycle.connections import chosen_conn_id, open_backend
+from airflow_provider_distjob.lifecycle.metrics import record_resize
 from airflow_provider_distjob.lifecycle.patience import patiently
 from airflow_provider_distjob.lifecycle.scaling import ClusterOrder, JobOrder, scale
 from airflow_provider_distjob.lifecycle.settings import Settings
@@ -109,7 +110,7 @@ class ElasticScaleOperator(KeepsPlainText, Interruptible):
             if settings.deferrable:
                 self.defer(trigger=ScaleTrigger(**order.to_dict()), method_name="execute_complete")
             postpone_airflows_timeout(0)
-            return self._new_stretch().run(lambda: scale(order, self.log))
+            return _counted(self._new_stretch().run(lambda: scale(order, self.log)), context)
         except InvalidJobError as error:
             raise ScaleError(str(error)) from None
 
@@ -118,7 +119,7 @@ class ElasticScaleOperator(KeepsPlainText, Interruptible):
             raise {"refused": ScaleError, "failed": exceptions.ScaleError}.get(event["kind"], BackendError)(
                 event["error"]
             )
-        return dict(event["sizes"])
+        return _counted(event["sizes"], context)
 
     def _order(self, context: Context, settings: Settings) -> JobOrder | ClusterOrder:
         given = fill_params({name: getattr(self, name) for name in ScaleArguments.model_fields}, context["params"], {})
@@ -185,6 +186,12 @@ class ElasticScaleOperator(KeepsPlainText, Interruptible):
         if least > most:
             raise InvalidJobError(f"workers is {least}, above the maximum of {most} of {compute}. Set max_workers.")
         return ClusterOrder(conn_id=conn_id, compute=compute, least=least, most=most, before=now[:2], deadline=deadline)
+
+
+def _counted(sizes: dict[str, int], context: Context) -> dict[str, int]:
+    if sizes["before"] != sizes["after"]:
+        record_resize(TaskKey.of(context["ti"]))
+    return sizes
 
 
 def _with_first_tries_size(order: ClusterOrder, context: Context) -> ClusterOrder:

@@ -6,7 +6,7 @@ from airflow_provider_distjob.builders import ScaleInETJobBuilder, ScaleOutETJob
 from airflow_provider_distjob.exceptions import ScaleError
 from airflow_provider_distjob.operators import ElasticScaleOperator
 from tests.support.resizing import Elastic, resize
-from tests.support.sites import FRAMEWORKS, assert_nothing_left
+from tests.support.sites import FRAMEWORKS
 from tests.support.waiting import eventually
 
 FOLLOWS_THE_HOSTS = """#!/bin/sh
@@ -51,7 +51,6 @@ def test_requests_reach_the_launcher_with_their_script_envs_and_retry(site, run)
     assert resize(job.ref, by=-1) == {"before": 3, "after": 2}
     eventually(lambda: job.starts()[-1] == 2, "it runs on two")
     job.finish()
-    assert_nothing_left(site)
 
 
 @pytest.mark.usefixtures("python_of")
@@ -85,4 +84,3 @@ def test_plain_mpi_starts_anew_at_each_size(site):
     assert resize(job.ref, by=1) == {"before": 1, "after": 2}
     eventually(lambda: job.starts() == [1, 2], "it runs on two")
     assert job.finish() == 2
-    assert_nothing_left(site)

@@ -21,6 +21,6 @@ def connect(site, monkeypatch):
 @pytest.fixture
 def proxy(site, connect):
     proxy = ApiProxy(site)
-    connect(site.connection_to({"server": proxy.url}, {"token": "for-the-proxy"}))
+    connect(site.connection_through(proxy.url))
     yield proxy
     proxy.close()

@@ -51,7 +51,7 @@ def test_a_new_worker_whose_image_is_missing_is_taken_back_at_once(site, run, co
     job = Elastic(site, kubernetes_kind="PyTorchJob").submit()
     stand_in.image_of_new_pods = "Not An Image"
     ElasticScaleOperator(task_id="job", job=job.ref, by=1)
-    assert "InvalidImageName" in run().failure(ScaleError)
+    assert "the image Not An Image cannot be used" in run().failure(ScaleError)
     assert (job.finish(), job.starts()) == (2, [2])
 
 

@@ -1,9 +1,7 @@
-"""A loopback proxy in front of the test cluster's API server, which misbehaves on request."""
+"""A loopback proxy in front of a site's API, which misbehaves on request."""
 
 import asyncio
-import base64
 import json
-import ssl
 import threading
 
 import aiohttp
@@ -16,7 +14,7 @@ class ApiProxy:
     def __init__(self, site):
         self.requests = []
         self.answer = lambda request: None
-        """Gives the status to answer a request with, in place of passing it on."""
+        """Gives the status to answer a request with, in place of passing it on; or "cut", or "slow"."""
         self.lose_reply = lambda request: False
         self.cut_logs_after = None
         """A number of bytes."""
@@ -42,10 +40,7 @@ class ApiProxy:
         asyncio.run_coroutine_threadsafe(step, self._loop).result()
 
     async def _start(self):
-        tls = ssl.create_default_context(
-            cadata=base64.b64decode(self._site.server["certificate-authority-data"]).decode()
-        )
-        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        self._upstream, self._token, tls = self._site.upstream()
         connector = aiohttp.TCPConnector(ssl=tls, limit=0)
         self._session = aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
         self._runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.1)
@@ -59,11 +54,16 @@ class ApiProxy:
         if status == 410:
             gone = {"type": "ERROR", "object": {"code": 410, "message": "too old resource version"}}
             return web.Response(text=json.dumps(gone) + "\n")
-        if status:
+        if status == "cut":
+            request.transport.abort()
+            return web.Response()
+        if status == "slow":
+            await asyncio.sleep(5)
+        elif status:
             return web.json_response({"message": "as asked"}, status=status, headers={"Retry-After": "1"})
 
-        headers = {"Authorization": f"Bearer {self._site.token}", "Content-Type": request.content_type}
-        url, body = self._site.server["server"] + request.path_qs, await request.content.read()
+        headers = {"Authorization": f"Bearer {self._token}", "Content-Type": request.content_type}
+        url, body = self._upstream + request.path_qs, await request.content.read()
         async with self._session.request(request.method, url, data=body or None, headers=headers) as upstream:
             if self.lose_reply(request):
                 request.transport.abort()

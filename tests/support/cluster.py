@@ -1,10 +1,12 @@
 """A real Kubernetes cluster, on which each test gets a namespace and only the Role that the manual gives."""
 
+import base64
 import contextlib
 import json
 import os
 import re
 import shutil
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -136,6 +138,14 @@ class KubernetesSite(Site):
             "conn_type": "kubernetes",
             "extra": {"kube_config": json.dumps(kubeconfig), "namespace": self.namespace},
         }
+
+    def upstream(self):
+        tls = ssl.create_default_context(cadata=base64.b64decode(self.server["certificate-authority-data"]).decode())
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        return self.server["server"], self.token, tls
+
+    def connection_through(self, url):
+        return self.connection_to({"server": url}, {"token": "for-the-proxy"})
 
     def kubectl(self, *words, given=None):
         return self.cluster.kubectl("--namespace", self.namespace, *words, given=given)

@@ -214,7 +214,7 @@ class Controller(threading.Thread):
         ]
         for request in requests:
             if "status" not in request and all(pod["status"]["phase"] == "Running" for pod in pods):
-                done = json.dumps({"status": {**_conditions("")("ScaleSucceeded", ""), "phase": "ScaleSucceeded"}})
+                done = json.dumps({"status": _et_status("ScaleSucceeded", "")})
                 which = f"{request['kind']}/{request['metadata']['name']}"
                 self.site.kubectl("patch", which, "--subresource=status", "--type=merge", "-p", done)
         roles = {pod["metadata"]["labels"]["role"] for pod in pods}

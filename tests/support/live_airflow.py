@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,6 +13,7 @@ import uuid
 from pathlib import Path
 
 import httpx
+import pendulum
 import psutil
 import pytest
 
@@ -19,6 +21,7 @@ from tests.support.azure.certificates import authority_file
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
+PLANTED = f"planted-{secrets.token_hex(8)}"
 SERVICES = {
     "api-server": [],
     "dag-processor": [],
@@ -38,10 +41,13 @@ class LiveAirflow:
     def __init__(self, home):
         self.home = home
         self.services = {}
-        port, self._password = free_port(), secrets.token_hex(8)
-        url = f"http://127.0.0.1:{port}"
-        (home / "passwords.json").write_text(json.dumps({"admin": self._password}))
+        port, self.password = free_port(), secrets.token_hex(8)
+        self.url = url = f"http://127.0.0.1:{port}"
+        (home / "passwords.json").write_text(json.dumps({"admin": self.password}))
         (home / "loopback.py").write_text("def name():\n    return '127.0.0.1'\n")
+        (home / "dags").mkdir()
+        for path in ("tests/live/dags/jobs.py", "dags_examples/train_digits.py"):
+            shutil.copy(ROOT / path, home / "dags")
         settings = {
             "API__HOST": "127.0.0.1",
             "API__PORT": port,
@@ -49,18 +55,25 @@ class LiveAirflow:
             "API_AUTH__JWT_SECRET": secrets.token_hex(40),
             "CORE__EXECUTION_API_SERVER_URL": f"{url}/execution/",
             "CORE__HOSTNAME_CALLABLE": "loopback.name",
-            "CORE__DAGS_FOLDER": ROOT / "tests/live/dags",
+            "CORE__DAGS_FOLDER": home / "dags",
             "CORE__LOAD_EXAMPLES": False,
             "CORE__DAGS_ARE_PAUSED_AT_CREATION": False,
-            "CORE__PARALLELISM": 3,
+            "CORE__PARALLELISM": 8,
+            "CORE__TEST_CONNECTION": "Enabled",
+            "CORE__MAX_ACTIVE_RUNS_PER_DAG": 64,
+            "CORE__MAX_ACTIVE_TASKS_PER_DAG": 128,
             "CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin",
             "CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": home / "passwords.json",
             "LOGGING__WORKER_LOG_SERVER_PORT": free_port(),
             "LOGGING__TRIGGER_LOG_SERVER_PORT": free_port(),
             "DAG_PROCESSOR__PARSING_PROCESSES": 1,
             "DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": 3600,
-            "SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": 0.2,
-            "WORKERS__MIN_HEARTBEAT_INTERVAL": 1,
+            "SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": 0.5,
+            # So that a killed scheduler's tasks are soon tried again.
+            "SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT": 40,
+            "SCHEDULER__SCHEDULER_HEALTH_CHECK_THRESHOLD": 20,
+            "SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL": 5,
+            "WORKERS__MIN_HEARTBEAT_INTERVAL": 2,
             "TRIGGERER__JOB_HEARTBEAT_SEC": 1,
             "TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": 10,
         }
@@ -68,25 +81,42 @@ class LiveAirflow:
             **{name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")},
             **{f"AIRFLOW__{name}": str(value) for name, value in settings.items()},
             "AIRFLOW_HOME": str(home),
+            "AIRFLOW_VAR_PLANTED": PLANTED,
             "PYTHONPATH": str(home),
             "REQUESTS_CA_BUNDLE": authority_file(),
         }
         self.api = httpx.Client(base_url=url, timeout=60, trust_env=False)
 
     def up(self):
-        subprocess.run(
-            [sys.executable, "-m", "airflow", "db", "migrate"], env=self._env, check=True, capture_output=True
-        )
+        self.command("db", "migrate")
         for name in SERVICES:
             self.start(name)
         token = eventually(self._log_in, "the API server answers", timeout=180)
         self.api.headers["Authorization"] = f"Bearer {token}"
-        eventually(lambda: self.api.get("/api/v2/dags").json()["total_entries"], "the DAGs are parsed")
+        eventually(lambda: self.api.get("/api/v2/dags").json()["total_entries"] > 7, "the DAGs are parsed")
+
+    def command(self, *words):
+        done = subprocess.run([sys.executable, "-m", "airflow", *words], env=self._env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    def said(self, name):
+        return (self.home / f"{name}.log").read_text(errors="replace")
+
+    def until_healthy(self, name):
+        since = pendulum.now().add(seconds=2)
+
+        def has_beaten():
+            return (
+                pendulum.parse(self.call("GET", "/monitor/health")[name][f"latest_{name}_heartbeat"] or "2000") > since
+            )
+
+        eventually(has_beaten, f"the {name} is up", timeout=180, longest_pause=2)
 
     def start(self, name):
         """A second of a kind is named as in "triggerer 2"."""
         kind = name.split()[0]
-        with (self.home / f"{name}.log").open("ab") as log:
+        with (self.home / f"{name}.log").open("ab" if name == kind else "wb") as log:
             self.services[name] = subprocess.Popen(
                 [sys.executable, "-m", "airflow", kind, *SERVICES[kind]],
                 env=self._env,
@@ -115,27 +145,30 @@ class LiveAirflow:
         assert reply.is_success, reply.text
         return reply.json()
 
-    def trigger(self, dag_id, site, **conf):
-        connection = {**site.connection, "extra": json.dumps(site.connection.get("extra", {}))}
-        self.call("POST", "/connections", connection_id=site.conn_id, **connection)
-        run_id = uuid.uuid4().hex
-        conf = {"conn_id": site.conn_id, "checkpoint_root": site.checkpoint_root, **conf}
+    def trigger(self, dag_id, site, connection=None, **conf):
+        run_id, connection = uuid.uuid4().hex, connection or site.connection
+        fields = {**connection, "extra": json.dumps(connection.get("extra", {}))}
+        conn_id = site.conn_id if connection is site.connection else f"other_{run_id}"
+        reply = self.api.post("/api/v2/connections", json={"connection_id": conn_id, **fields})
+        assert reply.status_code in (201, 409), reply.text
+        conf = {"conn_id": conn_id, "checkpoint_root": site.checkpoint_root, **conf}
         self.call("POST", f"/dags/{dag_id}/dagRuns", dag_run_id=run_id, logical_date=None, conf=conf)
-        return LiveTask(self, dag_id, run_id, "job")
+        return LiveTask(self, dag_id, run_id, "job", conn_id)
 
     def _log_in(self):
         with contextlib.suppress(httpx.TransportError):
-            reply = self.api.post("/auth/token", json={"username": "admin", "password": self._password})
+            reply = self.api.post("/auth/token", json={"username": "admin", "password": self.password})
             return reply.json()["access_token"]
 
 
 class LiveTask:
-    def __init__(self, airflow, dag_id, run_id, task_id):
-        self._airflow, self._dag_id, self._run_id, self._task_id = airflow, dag_id, run_id, task_id
+    def __init__(self, airflow, dag_id, run_id, task_id, conn_id=None):
+        self._airflow, self._dag_id, self._task_id = airflow, dag_id, task_id
+        self.run_id, self.conn_id = run_id, conn_id
         self._path = f"/dags/{dag_id}/dagRuns/{run_id}/taskInstances/{task_id}"
 
     def beside(self, task_id):
-        return LiveTask(self._airflow, self._dag_id, self._run_id, task_id)
+        return LiveTask(self._airflow, self._dag_id, self.run_id, task_id)
 
     def details(self):
         return self._airflow.call("GET", self._path)
@@ -152,7 +185,7 @@ class LiveTask:
 
     def log(self, try_number=1):
         """The lines of the worker's and the triggerers' log files, in the order of their times."""
-        folder = self._airflow.home / f"logs/dag_id={self._dag_id}/run_id={self._run_id}/task_id={self._task_id}"
+        folder = self._airflow.home / f"logs/dag_id={self._dag_id}/run_id={self.run_id}/task_id={self._task_id}"
         files = folder.glob(f"attempt={try_number}.log*")
         entries = [json.loads(line) for file in files for line in file.read_text().splitlines(True) if line[-1] == "\n"]
         return [
@@ -161,17 +194,20 @@ class LiveTask:
         ]
 
     def clear(self):
-        body = {"dag_run_id": self._run_id, "task_ids": [self._task_id], "dry_run": False, "only_failed": False}
+        body = {"dag_run_id": self.run_id, "task_ids": [self._task_id], "dry_run": False, "only_failed": False}
         self._airflow.call("POST", f"/dags/{self._dag_id}/clearTaskInstances", **body)
 
     def mark(self, state):
         self._airflow.call("PATCH", self._path, new_state=state)
 
+    def fail_its_run(self):
+        self._airflow.call("PATCH", f"/dags/{self._dag_id}/dagRuns/{self.run_id}", state="failed")
+
     def signal_worker(self, number):
         os.kill(self.details()["pid"], number)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def airflow(tmp_path_factory):
     live = LiveAirflow(tmp_path_factory.mktemp("airflow"))
     try:

@@ -96,6 +96,12 @@ class RaySite(LocalSite):
     def little_room(self, monkeypatch):
         return {"gpu_count": 2, "processes_per_node": 1}
 
+    def upstream(self):
+        return self.cluster.address, self.cluster.token, True
+
+    def connection_through(self, url):
+        return {**self.connection, "host": url}
+
     def record(self, name):
         return self.cluster.call("GET", f"/api/jobs/{name}")
 

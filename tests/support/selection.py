@@ -22,7 +22,7 @@ _SLOW = (
 
 def is_left_out(item):
     folder, given = item.path.parent.name, getattr(getattr(item, "callspec", None), "params", {})
-    is_shared, on_a_cluster = folder in ("conformance", "live"), given.get("site", "local") != "local"
+    is_shared, on_a_cluster = folder in ("conformance", "live", "cli"), given.get("site", "local") != "local"
     if any(re.search(pattern, item.nodeid) for pattern in _SLOW):
         return True
     if given.get("deferrable") is False and (on_a_cluster or not is_shared):

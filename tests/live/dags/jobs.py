@@ -1,9 +1,12 @@
 """Airflow DAGs whose job comes from the run's conf."""
 
+import os
+import signal
 from datetime import timedelta
 
-from airflow.sdk import DAG
+from airflow.sdk import DAG, task
 
+from airflow_provider_distjob.lifecycle.task_job import TaskJob
 from airflow_provider_distjob.operators import DistributedTrainingOperator, ElasticScaleOperator
 from airflow_provider_distjob.sensors import DistributedJobSensor
 
@@ -15,11 +18,39 @@ def job(**arguments):
         conn_id="{{ dag_run.conf.conn_id }}",
         checkpoint_root="{{ dag_run.conf.checkpoint_root }}",
         deferrable="{{ dag_run.conf.deferrable }}",
+        run_timeout="{{ dag_run.conf.get('run_timeout') }}",
         grace_period=5,
         retry_delay=timedelta(0),
         **arguments,
     )
 
+
+def arrange_to_die(context):
+    """In the first try, at the step of the submit that the conf names."""
+    conf, saves, save = context["dag_run"].conf, [], TaskJob._save
+    if conf.get("forgets"):
+        context["task_state_store"].clear()
+
+    def die_if(step):
+        if conf.get("die_at") == step and context["ti"].try_number == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    async def save_or_die(job, record):
+        die_if("after the create" if saves else "before the name is saved")
+        saves.append(await save(job, record))
+        die_if("after the name is saved")
+        return saves[-1]
+
+    def defer_or_die(operator, **arguments):
+        die_if("before deferring")
+        defer(operator, **arguments)
+
+    defer = DistributedTrainingOperator.defer
+    TaskJob._save, DistributedTrainingOperator.defer = save_or_die, defer_or_die
+
+
+with DAG("chaos", render_template_as_native_obj=True):
+    job(retries=20, on_execute_callback=arrange_to_die)
 
 with DAG("retried", render_template_as_native_obj=True):
     job(retries=1)
@@ -38,3 +69,8 @@ with DAG("sensed", render_template_as_native_obj=True):
 with DAG("resized", render_template_as_native_obj=True):
     job()
     ElasticScaleOperator(task_id="grow", job_task_id="job", by=1, deferrable=True)
+
+with DAG("mapped", render_template_as_native_obj=True):
+    DistributedTrainingOperator.partial(task_id="job", conn_id="{{ dag_run.conf.conn_id }}", deferrable=True).expand(
+        command=task(lambda dag_run: dag_run.conf["commands"], task_id="commands")()
+    )

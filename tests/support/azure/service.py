@@ -29,9 +29,10 @@ class Fault:
     pattern: str
     """Of the method and the path."""
     answer: int | str
-    """A status; or "drop", which carries the request out and then cuts the connection."""
+    """A status; "slow"; or "drop", which carries the request out and then cuts the connection."""
     times: float = 1
     retry_after: int | None = None
+    struck: bool = False
 
 
 def refusal(status, message, code="UserError", inner=None, headers=None):
@@ -112,15 +113,17 @@ class AzureService:
         self.connections.add(request.transport and request.transport.get_extra_info("peername"))
         fault = next((one for one in self.faults if one.times > 0 and re.search(one.pattern, line)), None)
         if fault:
-            fault.times -= 1
-            if fault.answer != "drop":
+            fault.times, fault.struck = fault.times - 1, True
+            if fault.answer == "slow":
+                await asyncio.sleep(5)
+            elif fault.answer != "drop":
                 return refusal(
                     fault.answer, "As asked.", headers=fault.retry_after and {"Retry-After": str(fault.retry_after)}
                 )
         reply = self._refusal_at_the_door(request) or await handler(request)
         if request.path.startswith("/subscriptions") and request.method == "GET":
             reply.headers["x-ms-ratelimit-remaining-subscription-reads"] = str(int(self._budget))
-        if fault:
+        if fault and fault.answer == "drop":
             request.transport.abort()
         return reply
 

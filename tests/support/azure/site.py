@@ -1,5 +1,7 @@
 import contextlib
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +29,10 @@ class AzureSite(Site):
     def only_run(self):
         (run,) = self.service.runs.values()
         return run
+
+    def shared_folder(self):
+        folder = tempfile.mkdtemp(dir=self.service.folder)
+        return Path(folder), folder
 
     def little_room(self, monkeypatch):
         self.service.cluster["maxNodeCount"] = 2

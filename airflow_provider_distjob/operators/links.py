@@ -1,0 +1,32 @@
+"""The buttons on a task's page."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from airflow.sdk import BaseOperatorLink
+
+from airflow_provider_distjob.lifecycle.airflow_side import LINKS
+
+
+class _JobLink(BaseOperatorLink):
+    """While the job is followed, its watcher writes the same XCom. An empty one shows no button."""
+
+    @property
+    def xcom_key(self) -> str:
+        return LINKS[self.name]
+
+    def get_link(self, operator: Any, *, ti_key: Any) -> str:
+        return str(operator._links.get(self.name, ""))
+
+
+class RayDashboardLink(_JobLink):
+    name = "Ray dashboard"
+
+
+class AzureMLStudioLink(_JobLink):
+    name = "Azure ML Studio"
+
+
+class TensorBoardLink(_JobLink):
+    name = "TensorBoard"

@@ -1,0 +1,32 @@
+"""Every Airflow service imports this file, so the web application is made only at its first request."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from airflow.plugins_manager import AirflowPlugin
+
+__all__ = ["DistJobPlugin"]
+
+
+class _Files:
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        from airflow_provider_distjob.ui.files import application
+
+        await application(scope, receive, send)
+
+
+class DistJobPlugin(AirflowPlugin):
+    """Adds the Job tab."""
+
+    name = "distjob"
+    fastapi_apps = [{"app": _Files(), "url_prefix": "/distjob", "name": "Distributed jobs"}]
+    external_views = [
+        {
+            "name": "Job",
+            # Relative, for an Airflow that is served under a path.
+            "href": "distjob/job.html?dag={DAG_ID}&run={RUN_ID}&task={TASK_ID}&index={MAP_INDEX}",
+            "url_route": "distjob",
+            "destination": "task_instance",
+        }
+    ]

@@ -1,0 +1,131 @@
+// Shows the XComs job_progress and job_summary. What a job says is only ever set as text.
+const POLL_MS = 3000;
+const ENDED = ["success", "failed", "skipped", "upstream_failed", "removed"];
+const query = new URLSearchParams(location.search);
+const [dag, run, task] = ["dag", "run", "task"].map((name) => encodeURIComponent(query.get(name)));
+const index = /^\d+$/.test(query.get("index")) ? query.get("index") : -1;
+const instance = `../api/v2/dags/${dag}/dagRuns/${run}/taskInstances/${task}`;
+const one = (selector) => document.querySelector(selector);
+const figures = new Map();
+let plotly;
+let shown;
+
+async function read(path) {
+  const reply = await fetch(path);
+  if (reply.status === 404) return null;
+  if ([401, 403].includes(reply.status)) throw new Error("You need to be logged in, and allowed to read this DAG's XComs.");
+  if (!reply.ok) throw new Error(`Airflow answered ${reply.status}. Trying again.`);
+  return reply.json();
+}
+
+async function xcom(key) {
+  const value = (await read(`${instance}/xcomEntries/${key}?map_index=${index}`))?.value;
+  if (typeof value !== "string") return value;
+  if (value.startsWith("{")) return JSON.parse(value);
+  throw new Error("This Airflow keeps XComs outside its database, where this page cannot read them.");
+}
+
+function element(tag, ...children) {
+  const made = document.createElement(tag);
+  made.append(...children);
+  return made;
+}
+
+function fill(section, rows) {
+  const cells = (row) => row.map((text) => element("td", text ?? ""));
+  one(`${section} tbody`).replaceChildren(...rows.map((row) => element("tr", ...cells(row))));
+}
+
+function loadPlotly() {
+  return new Promise((onload, onerror) => {
+    document.head.append(Object.assign(element("script"), { src: "plotly.js", onload, onerror }));
+  });
+}
+
+async function plot(metrics) {
+  one("#plots").hidden = !Object.keys(metrics).length;
+  for (const [name, figure] of figures) {
+    if (!Object.hasOwn(metrics, name)) figures.delete(name) && figure.remove();
+  }
+  const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
+  const axis = () => ({ gridcolor: colour("line"), zeroline: false, automargin: true });
+  for (const [name, { points, last }] of Object.entries(metrics)) {
+    if (!figures.has(name)) {
+      figures.set(name, one("#plots .grid").appendChild(element("figure", element("figcaption"), element("div"))));
+    }
+    const [caption, area] = figures.get(name).children;
+    caption.textContent = `${name}: ${typeof last === "number" && !Number.isInteger(last) ? last.toPrecision(4) : last}`;
+    area.hidden = !points.length;
+    if (!points.length) continue;
+    await (plotly ??= loadPlotly());
+    const [x, y] = [0, 1].map((part) => points.map((point) => point[part]));
+    const layout = {
+      margin: { l: 0, r: 8, t: 8, b: 0 },
+      font: { color: colour("muted") },
+      paper_bgcolor: colour("panel"),
+      plot_bgcolor: colour("panel"),
+      xaxis: { ...axis(), title: { text: "step", standoff: 4 } },
+      yaxis: axis(),
+      uirevision: "kept",
+    };
+    const line = { x, y, mode: points.length > 20 ? "lines" : "lines+markers", line: { color: colour("plot") } };
+    await Plotly.react(area, [line], layout, { displayModeBar: false, responsive: true });
+  }
+}
+
+async function show({ progress, summary, hasEnded }) {
+  const view = progress?.view;
+  one("main").hidden = !view;
+  if (!view) {
+    one("#notice").textContent = hasEnded
+      ? "This task followed no distributed job in its latest try."
+      : "If this task follows a distributed job, it appears here some seconds after the submit.";
+    return;
+  }
+  const state = summary?.state ?? view.state;
+  one("#notice").textContent = hasEnded && !summary && !view.is_finished ? "The task has ended. This is what it last saw." : "";
+  one("#name").textContent = progress.submission;
+  one("#state").textContent = state.replace("_", " ");
+  one("#state").dataset.state = state;
+  one("#reason").textContent = view.reason;
+
+  const [first] = progress.incidents;
+  const cause = first && `${first.rank === null ? first.replica : `rank ${first.rank}`}: ${first.summary}\n${first.detail}`;
+  const failure = state === "failed" ? (summary?.message ?? cause) : state === "stopping" && cause;
+  one("#failure").hidden = !failure;
+  one("#failure pre").textContent = failure || "";
+
+  fill("#ranks", view.nodes);
+  one("#ranks p").textContent = view.more_nodes ? `And ${view.more_nodes} more. Those that failed come first.` : "";
+  fill("#timeline", progress.timeline.map(([time, ...rest]) => [new Date(time * 1000).toLocaleString(), ...rest]));
+  await plot(progress.metrics);
+}
+
+function followTheme() {
+  const airflows = window.parent === window ? null : window.parent.document.documentElement;
+  const apply = () => {
+    const isDark = airflows ? airflows.classList.contains("dark") : matchMedia("(prefers-color-scheme: dark)").matches;
+    document.documentElement.classList.toggle("dark", isDark);
+    if (shown) show(JSON.parse(shown));
+  };
+  if (airflows) new MutationObserver(apply).observe(airflows, { attributeFilter: ["class"] });
+  apply();
+}
+
+async function refresh() {
+  let hasEnded = false;
+  try {
+    hasEnded = ENDED.includes((await read(`${instance}/${index}`))?.state);
+    const progress = await xcom("job_progress");
+    const summary = hasEnded && progress?.view ? await xcom("job_summary") : null;
+    const now = JSON.stringify({ progress, summary, hasEnded });
+    if (now !== shown) await show(JSON.parse((shown = now)));
+  } catch (error) {
+    shown = undefined;
+    one("#notice").textContent = error.message ?? "The page could not load its charts.";
+  }
+  setTimeout(refresh, hasEnded ? 5 * POLL_MS : POLL_MS);
+}
+
+followTheme();
+refresh();

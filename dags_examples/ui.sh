@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Starts Airflow with the examples, on loopback and in a home of its own. Ctrl-C stops it.
+set -euo pipefail
+
+examples=$(cd "$(dirname "$0")" && pwd)
+# Settings meant for another Airflow must not point this one at its database.
+unset "${!AIRFLOW@}"
+export AIRFLOW_HOME=${DEMO_HOME:-$(dirname "$examples")/build/ui}
+url=http://127.0.0.1:${PORT:-8080}
+export AIRFLOW__API__HOST=127.0.0.1 AIRFLOW__API__PORT=${url##*:} AIRFLOW__API__BASE_URL=$url
+export AIRFLOW__CORE__EXECUTION_API_SERVER_URL=$url/execution/ AIRFLOW__CORE__TEST_CONNECTION=Enabled
+export AIRFLOW__CORE__DAGS_FOLDER=$examples AIRFLOW__CORE__LOAD_EXAMPLES=False AIRFLOW__CORE__PARALLELISM=4
+export AIRFLOW__CORE__DAGS_ARE_PAUSED_AT_CREATION=False
+passwords=$AIRFLOW_HOME/simple_auth_manager_passwords.json.generated
+mkdir -p "$AIRFLOW_HOME" && chmod 700 "$AIRFLOW_HOME"
+
+echo "Preparing Airflow in $AIRFLOW_HOME, which also has its logs"
+airflow db migrate >"$AIRFLOW_HOME/migrate.log" 2>&1 || { cat "$AIRFLOW_HOME/migrate.log"; exit 1; }
+services=()
+trap 'kill "${services[@]}" 2>/dev/null; wait' EXIT
+# The log servers would listen on every interface.
+for service in api-server dag-processor "scheduler --skip-serve-logs" "triggerer --skip-serve-logs"; do
+  airflow $service >"$AIRFLOW_HOME/${service%% *}.log" 2>&1 &
+  services+=($!)
+done
+until curl -fs --noproxy '*' -o /dev/null "$url/api/v2/monitor/health" && [[ -s $passwords ]]; do
+  kill -0 "${services[0]}" 2>/dev/null || { tail -n 20 "$AIRFLOW_HOME/api-server.log"; exit 1; }
+  sleep 1
+done
+echo "Open $url and log in with $(cat "$passwords")"
+wait

@@ -1,0 +1,63 @@
+"""Draws cases from a seed, and runs several at a time under one Airflow."""
+
+import contextlib
+import random
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tests.chaos.cases import Case
+from tests.chaos.checker import violations
+from tests.chaos.faults import FAULTS
+from tests.support.azure.service import AzureService
+from tests.support.azure.site import AzureSite
+
+AT_ONCE = 6
+
+
+def draw(seed, count, backends):
+    """Each kind of fault once, then at random. Those that stop a service are rarer, since they strike every case."""
+    chance, weights = random.Random(seed), [0.25 if fault.hits_all else 1 for fault in FAULTS]
+    faults = [*FAULTS, *chance.choices(FAULTS, weights, k=max(0, count - len(FAULTS)))]
+    chance.shuffle(faults)
+    for number, fault in enumerate(faults):
+        backend = chance.choice([one for one in backends if one in fault.backends])
+        deferrable = chance.random() < 0.6 if fault.deferrable is None else fault.deferrable
+        yield Case(f"case{number}", fault, backend, deferrable)
+
+
+def run_all(cases, airflow, site_of, folder):
+    """The violations. What relies on Airflow's services runs after the faults that stop them."""
+    found = []
+    for bears_others in (True, False):
+        chosen = [case for case in cases if case.fault.bears_others == bears_others]
+        for case in chosen:
+            case.airflow, case.site = airflow, None if case.backend == "azure" else site_of(case.backend)
+        with ThreadPoolExecutor(AT_ONCE) as pool:
+            found += [line for lines in pool.map(lambda case: run(case, folder), chosen) for line in lines]
+    return found
+
+
+def run(case, folder):
+    fault, began = case.fault, time.monotonic()
+    with case.leftovers:
+        try:
+            if case.site is None:
+                service = AzureService(Path(tempfile.mkdtemp(dir=folder)))
+                case.site = AzureSite(case.leftovers.enter_context(contextlib.closing(service)))
+            fault.prepare(case)
+            case.start()
+            case.leftovers.callback(case.finish)
+            if fault.name != "timeout":
+                case.until_followed()
+            fault.inject(case)
+            if fault.finishes:
+                case.until_followed(fault.jobs)
+                case.live()
+                case.finish()
+            found = list(violations(case))
+        except Exception as error:
+            found = [f"{type(error).__name__}: {error}"]
+    print(f"{case} ({time.monotonic() - began:.0f} s): {'; '.join(found) or 'ok'}", flush=True)
+    return [f"{case} [{case.task.run_id}]: {line}" for line in found]

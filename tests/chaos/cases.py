@@ -1,0 +1,97 @@
+"""One task under a whole Airflow, whose job keeps a ledger of what it really did."""
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tests.support.waiting import eventually
+
+PATIENCE = 240
+_JOB = """
+note() { echo "$DISTJOB_JOB_ID $RANK $1 $2" >>"$BOARD/ledger"; }
+number=0
+until [ -e "$BOARD/finish" ] && [ $number -gt 0 ]; do
+  if rm "$BOARD/kill-$RANK" 2>/dev/null; then note killed 0; kill -KILL $$; fi
+  echo "$DISTJOB_JOB_ID line $number"
+  [ -z "$PADDING" ] || printf "%${PADDING}s\\n" .
+  note line $number
+  number=$((number + 1))
+  sleep 0.5
+done
+note done $number
+"""
+
+
+class Entry(NamedTuple):
+    job: str
+    rank: str
+    event: str
+    number: str
+
+
+@dataclass
+class Case:
+    name: str
+    fault: object
+    backend: str
+    deferrable: bool
+    site: object = None
+    airflow: object = None
+    connection: dict | None = None
+    """In place of the site's own."""
+    conf: dict = field(default_factory=dict)
+    leftovers: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    most_live: set = field(default_factory=set)
+
+    def __str__(self):
+        return f"{self.name}: {self.fault.name}, on {self.backend}, {'deferred' if self.deferrable else 'waiting'}"
+
+    def start(self):
+        self.board, inside = self.site.shared_folder()
+        job = self.site.described(
+            name=self.name,
+            command=_JOB,
+            worker_count=2,
+            envs={"BOARD": inside, "PADDING": self.conf.pop("padding", "")},
+        )
+        dag_id = "last_try" if self.fault.is_last_try else "chaos"
+        self.task = self.airflow.trigger(
+            dag_id, self.site, self.connection, job=job, deferrable=self.deferrable, **self.conf
+        )
+
+    def ledger(self):
+        path = self.board / "ledger"
+        return [Entry(*line.split()) for line in path.read_text().splitlines()] if path.exists() else []
+
+    def jobs(self):
+        return list(dict.fromkeys(entry.job for entry in self.ledger()))
+
+    def live(self):
+        """As the backend has it."""
+        live = {job for job in self.site.live_jobs() if job.startswith(f"{self.name}-")}
+        self.most_live = max(self.most_live, live, key=len)
+        return live
+
+    def until(self, look, what):
+        return eventually(look, what, PATIENCE, longest_pause=1.5)
+
+    def until_followed(self, jobs=1):
+        """Until the task's log shows both ranks of its newest job."""
+
+        def look():
+            started, details = self.jobs(), self.task.details()
+            if len(started) < jobs or details["state"] != ("deferred" if self.deferrable else "running"):
+                return False
+            log = self.task.log(details["try_number"])
+            return all(f"[rank {rank}] {started[-1]} line 0" in log for rank in (0, 1))
+
+        self.until(look, f"the task follows job number {jobs}")
+        return self.jobs()[-1]
+
+    def finish(self):
+        (self.board / "finish").touch()
+
+    def until_ended(self):
+        return self.until(
+            lambda: (now := self.task.details())["state"] in ("success", "failed") and now, "the task ends"
+        )

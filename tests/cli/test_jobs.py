@@ -1,0 +1,113 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from tests.support.resizing import Elastic
+from tests.support.sites import assert_nothing_left, script
+from tests.support.waiting import eventually
+
+
+def test_a_job_is_run_listed_read_and_cancelled(site, distjob, job_file):
+    here, job = ("-c", site.conn_id), site.described(name="[red]x", command="echo {{ params.word }}; sleep 600")
+    (started,) = distjob("run", job_file(**job), "-d", "--params", '{"word": "up"}', "-o", "json", *here).rows
+    eventually(lambda: distjob("logs", "[red]x", *here).out == "[rank 0] up\n", "its line is shown")
+    (listed,) = (row for row in distjob("list", "-o", "json", *here).rows if row["job"] == started["job"])
+    assert (listed["state"], listed["nodes"], listed["dag_id"]) == ("running", 1, None)
+    assert distjob("gc", "--delete", "-o", "json", *here).rows == []
+    assert "cancelled | 1" in distjob("cancel", started["job"], *here).out
+    assert_nothing_left(site)
+    assert started["job"] not in distjob("list", *here).out
+    assert started["job"] in [row["job"] for row in yaml.safe_load(distjob("list", "-a", "-o", "yaml", *here).out)]
+
+
+def test_run_gives_the_result_or_the_failure(local_site, distjob, job_file):
+    source = "from airflow_provider_distjob import runtime; print('hi'); runtime.set_result([1.5])"
+    good = distjob("run", job_file(command=script(source), worker_count=2), "-c", local_site.conn_id, "-o", "json")
+    assert (good.rows[0]["result"], "[rank 1] hi" in good.err) == ([1.5], True)
+    followed = distjob("logs", good.rows[0]["job"], "-f", "-c", local_site.conn_id)
+    assert sorted(followed.out.splitlines()) == ["[rank 0] hi", "[rank 1] hi"]
+    bad = distjob("run", job_file(command="exit 3"), "-c", local_site.conn_id)
+    assert bad.code.startswith("JobFailedError: job-")
+
+
+def test_ctrl_c_stops_the_job_of_a_connection_in_the_database(local_site, database, job_file, monkeypatch):
+    airflow = [sys.executable, "-m", "airflow"]
+    stored = [*airflow, "connections", "add", "stored", "--conn-json", json.dumps(local_site.connection)]
+    subprocess.run(stored, check=True, capture_output=True)
+    process = subprocess.Popen(
+        [*airflow, "distjob", "run", job_file(command="echo up; sleep 600"), "-c", "stored"],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    assert any("[rank 0] up" in line for line in process.stderr)
+    assert local_site.live_jobs()
+    process.send_signal(signal.SIGINT)
+    process.communicate(timeout=60)
+    assert process.returncode == 130
+    assert_nothing_left(local_site)
+
+
+def test_scale(local_site, distjob):
+    job, here = Elastic(local_site).submit(), ("-c", local_site.conn_id)
+    assert distjob("scale", "job", "--by", "-1", "-o", "json", *here).rows == [
+        {"job": job.ref.name, "before": 2, "after": 1}
+    ]
+    assert "give one of workers and by" in distjob("scale", "job", *here).code
+
+
+def test_gc_stops_only_what_no_task_of_this_airflow_waits_for(local_site, distjob, run, dag, monkeypatch):
+    from airflow.models.taskinstance import TaskInstance
+    from airflow.utils.session import create_session
+
+    from airflow_provider_distjob.lifecycle.stretch import Stretch
+    from airflow_provider_distjob.lifecycle.task_job import TaskJob
+
+    def crash(*_):
+        raise RuntimeError("as if killed")
+
+    monkeypatch.setattr(Stretch, "settle", lambda *_, **__: None)
+    monkeypatch.setattr(TaskJob, "_assignment", crash)
+    for name in ("orphan", "awaited", "foreign"):
+        local_site.task(name, command="sleep 600")
+    local_site.task("detached", command="sleep 600", wait_for_completion=False)
+    run()
+    with create_session() as session:
+        tasks = {one.task_id: one for one in session.query(TaskInstance).filter_by(dag_id=dag.dag_id)}
+        tasks["awaited"].state = "up_for_retry"
+        session.delete(tasks["foreign"])
+
+    listed = distjob("gc", "-c", local_site.conn_id, "-o", "json")
+    assert [(row["task_id"], row["reason"]) for row in listed.rows] == [("orphan", "its task is failed")]
+    assert ("Left alone" in listed.err, len(local_site.live_jobs())) == (True, 4)
+    assert distjob("gc", "-c", local_site.conn_id, "-o", "json", "--delete").rows[0]["state"] == "cancelled"
+    assert {name.partition("-")[0] for name in local_site.live_jobs()} == {"awaited", "foreign", "detached"}
+
+
+@pytest.mark.everywhere
+def test_doctor_says_what_it_reached_and_what_is_free(site, distjob):
+    rows = {row["check"]: row for row in distjob("doctor", "-c", site.conn_id, "-o", "json").rows}
+    assert rows["reach and rights"]["detail"].startswith("Reached ")
+    if site.connection["conn_type"] == "kubernetes":
+        assert "needs a ClusterRole" in rows["free capacity"]["detail"]
+        assert "MPIJob" in rows
+    else:
+        assert "worker(s)" in rows["free capacity"]["detail"]
+
+
+def test_doctor_fails_with_the_mend(distjob):
+    said = distjob("doctor", "-c", "nowhere", "-o", "plain")
+    assert (said.code, "Add it, or leave conn_id out" in said.out) == (1, True)
+
+
+def test_other_commands_import_only_the_declaration(database):
+    source = (
+        "import sys, airflow.cli.cli_parser, airflow.plugins_manager as p; p.get_plugin_info(); print(*sys.modules)"
+    )
+    loaded = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, check=True).stdout.split()
+    own = {name.partition(".")[2] for name in loaded if name.startswith("airflow_provider_distjob.")}
+    assert own == {"provider_info", "cli", "ui", "ui.plugin"}

@@ -1,0 +1,102 @@
+"""Real Chromium, against a whole Airflow. Screenshots go to build/screenshots."""
+
+import re
+
+import httpx
+from playwright.sync_api import expect
+
+from tests.support.sites import script
+from tests.support.waiting import eventually
+from tests.ui.conftest import shoot
+
+MARKUP = "<img src=x onerror=alert(1)>"
+REPORTS_THEN_FAILS = f"""
+    import os, pathlib, time
+    from airflow_provider_distjob import runtime
+    for step in range(5000):
+        runtime.report(step=step, loss=1 / (1 + step), **{{{MARKUP!r}: step}})
+    while runtime.rank() != 1 or not pathlib.Path(os.environ["BOARD"], "finish").exists():
+        time.sleep(0.2)
+    raise ValueError({MARKUP!r})
+"""
+
+
+def choose_type(page, name):
+    page.get_by_role("dialog").get_by_role("combobox").first.fill(name)
+    page.get_by_role("option", name=name).click()
+
+
+def test_a_user_adds_a_connection_and_trains_on_three_nodes(page, airflow, tmp_path):
+    page.goto("/connections")
+    page.get_by_role("button", name="Add Connection").click()
+    form = page.get_by_role("dialog")
+    for name, secret, extra in [("Ray", "Token", "Verify TLS"), ("Azure ML", "Client secret", "Workspace")]:
+        choose_type(page, f"Distributed jobs: {name}")
+        expect(form.get_by_label(secret, exact=True)).to_have_attribute("type", "password")
+        form.get_by_role("button", name="Extra Fields", exact=True).click()
+        expect(form.get_by_text(extra, exact=False).first).to_be_visible()
+        shoot(page, f"connection-{name}")
+        form.get_by_role("button", name="Standard Fields").click()
+    choose_type(page, "Distributed jobs: this machine")
+    form.locator("input[name=connection_id]").fill("my_machine")
+    form.get_by_role("button", name="Extra Fields", exact=True).click()
+    form.locator("[name=element_root]").fill(str(tmp_path))
+    form.get_by_role("button", name="Save").click()
+    page.get_by_role("row", name="my_machine").get_by_role("button", name=re.compile("Test", re.IGNORECASE)).click()
+    expect(page.get_by_text(f"jobs are kept in {tmp_path}")).to_be_visible()
+
+    page.goto("/dags/train_digits")
+    page.get_by_role("button", name="Trigger").first.click()
+    for name, value in {"nodes": "3", "epochs": "6", "conn_id": "my_machine"}.items():
+        form.locator(f"[name=element_{name}]").fill(value)
+    shoot(page, "trigger")
+    form.get_by_role("button", name="Trigger").click()
+    (run,) = eventually(lambda: airflow.call("GET", "/dags/train_digits/dagRuns")["dag_runs"], "a run starts")
+    page.goto(f"/dags/train_digits/runs/{run['dag_run_id']}/tasks/train")
+    page.get_by_role("link", name="Job", exact=True).click()
+    tab = page.frame_locator("iframe")
+    expect(tab.locator("#state")).to_have_text("succeeded")
+    expect(tab.locator("#ranks tbody tr")).to_have_count(3)
+    expect(tab.locator("figure .scatterlayer .point")).to_have_count(6)
+    expect(page.get_by_test_id("header-card").get_by_text("Success").first).to_be_visible()
+    assert list(tmp_path.glob("jobs/train-*"))
+    shoot(page, "job-light")
+
+
+def test_the_tab_is_live_shows_text_as_text_and_needs_a_login(page, airflow, browser, local_site):
+    board, inside = local_site.shared_folder()
+    job = local_site.described(command=script(REPORTS_THEN_FAILS), worker_count=2, envs={"BOARD": inside})
+    task = airflow.trigger("last_try", local_site, job=job, deferrable=True)
+    page.emulate_media(color_scheme="dark")
+    page.goto(f"/dags/last_try/runs/{task.run_id}/tasks/job/plugin/distjob")
+    tab = page.frame_locator("iframe")
+    expect(tab.locator("#state")).to_have_text("running")
+    expect(tab.locator("figcaption")).to_have_text(["loss: 0.0002000", f"{MARKUP}: 4999"])
+    expect(tab.locator("html")).to_have_class("dark")
+    (board / "finish").touch()
+    expect(tab.locator("#failure pre")).to_contain_text(re.compile(r"rank 1 \(worker-1\) failed first"))
+    expect(tab.locator("#failure pre")).to_contain_text(f"ValueError: {MARKUP}")
+    expect(tab.locator("#ranks tbody tr").first).to_contain_text("failed with exit code 1")
+    expect(tab.locator("#timeline")).to_contain_text("running")
+    assert (tab.locator("img").count(), len(str(task.xcom("job_progress"))) < 20_000) == (0, True)
+    assert [url for url in page.requested if not url.startswith((airflow.url, "data:", "blob:"))] == []
+    shoot(page, "job-dark")
+
+    stranger = browser.new_page()
+    stranger.goto(page.frames[1].url)
+    expect(stranger.locator("#notice")).to_contain_text("You need to be logged in")
+    expect(stranger.locator("main")).to_be_hidden()
+    assert httpx.get(f"{airflow.url}/distjob/..%2Fplugin.py", trust_env=False).status_code == 404
+
+
+def test_a_running_task_links_to_its_backend_and_to_nothing_else(page, airflow, azure_site):
+    azure_site.service.hold = "Queued"
+    task = airflow.trigger("last_try", azure_site, job=azure_site.described(command="true"), deferrable=True)
+    page.goto(f"/dags/last_try/runs/{task.run_id}/tasks/job/details")
+    expect(page.get_by_role("link", name="Azure ML Studio")).to_have_attribute("href", re.compile("//studio.invalid/"))
+    expect(page.get_by_role("link", name=re.compile("Ray dashboard|TensorBoard"))).to_have_count(0)
+    page.get_by_role("link", name="Job", exact=True).click()
+    expect(page.frame_locator("iframe").locator("#reason")).to_contain_text("it waits for its nodes")
+    azure_site.service.hold = None
+    task.reaches("success")
+    assert task.xcom("_link_azureml").startswith("https://studio.invalid/")
