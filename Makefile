@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test test-all test-quick test-frameworks chaos lint docs ui bench lock
+.PHONY: setup demo test test-all test-quick test-frameworks chaos lint docs ui bench growth lock
 
 setup: $(READY)
 
@@ -57,6 +57,9 @@ lint: setup
 
 bench: setup
 	$(VENV)/bin/python -m benchmarks
+
+growth: setup
+	$(VENV)/bin/python -m benchmarks growth
 
 lock:
 	$(VENV)/bin/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \

@@ -1,6 +1,9 @@
 """Runs each benchmark beside its peer, prints a table and writes build/bench.json."""
 
+import asyncio
+import importlib
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -105,31 +108,40 @@ def pooling(*arguments):
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 BENCHMARKS = {
-    "import": lambda folder: {**importing(folder), "unit": "s"},
-    "launch": lambda folder: {**launching(folder), "unit": "s"},
-    "resize_pause": lambda folder: {**resizing(folder), "unit": "s"},
-    "pool_noop": lambda _: pooling("pool_noop"),
-    "pool_small": lambda _: pooling("pool_small"),
-    "pool_skewed": lambda _: pooling("pool_skewed"),
-    # Its peer is itself, on a tenth of the items.
-    "pool_memory": lambda _: {"ours": pooling(1_000_000), "peer": pooling(100_000), "unit": "MB"},
+    "import": lambda folder: {"import": {**importing(folder), "unit": "s"}},
+    "launch": lambda folder: {"launch": {**launching(folder), "unit": "s"}},
+    "resize_pause": lambda folder: {"resize_pause": {**resizing(folder), "unit": "s"}},
+    "pools": lambda _: {name: pooling(name) for name in ("pool_noop", "pool_small", "pool_skewed")},
+    "watch": lambda _: asyncio.run(importlib.import_module("benchmarks.watching").watching()),
+}
+GROWTH = {
+    "pool_memory": lambda _: {"pool_memory": {"ours": pooling(1_000_000), "peer": pooling(100_000), "unit": "MB"}},
+    **{
+        name: lambda _, name=name: asyncio.run(getattr(importlib.import_module("benchmarks.growth"), name)())
+        for name in ("waiting", "live_logs", "printing", "computing", "mapping")
+    },
 }
 
 
-def main():
-    results = {}
+def main(names):
+    """With no name, those that have a peer; with `growth`, the loads."""
+    results, is_growth = {}, bool(names) and set(names) <= {"growth", *GROWTH}
     with tempfile.TemporaryDirectory() as folder:
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         os.environ.update(AIRFLOW_HOME=folder, AIRFLOW__LOGGING__LOGGING_LEVEL="WARNING")
-        for name in sys.argv[1:] or BENCHMARKS:
-            results[name] = BENCHMARKS[name](Path(folder))
-    print(f"{'':12}{'ours':>12}{'peer':>12}{'':8}{'times better':>13}")
+        for name in GROWTH if names == ["growth"] else names or BENCHMARKS:
+            results.update({**BENCHMARKS, **GROWTH}[name](Path(folder)))
+    heads = ("tenfold", "usual", "times as much") if is_growth else ("ours", "peer", "times better")
+    print(f"{'':22}{heads[0]:>12}{heads[1]:>12}{'':14}{heads[2]:>13}")
     for name, row in results.items():
-        ratio = row["ours"] / row["peer"] if row["unit"] == "items/s" else row["peer"] / row["ours"]
-        print(f"{name:12}{row['ours']:12.3f}{row['peer']:12.3f} {row['unit']:7}{ratio:13.2f}")
+        above, below = (row["ours"], row["peer"])[:: 1 if is_growth or row["unit"] == "items/s" else -1]
+        ratio = above / below if below else math.inf
+        print(f"{name:22}{row['ours']:12.3f}{row['peer']:12.3f} {row['unit']:13}{ratio:13.2f}")
+    for name in (name for name, row in results.items() if "tuned" in row):
+        print(f"{name}: Ray Data tuned by hand does {results[name]['tuned']:.0f} items/s")
     Path("build").mkdir(exist_ok=True)
-    Path("build/bench.json").write_text(json.dumps(results, indent=2) + "\n")
+    Path("build/growth.json" if is_growth else "build/bench.json").write_text(json.dumps(results, indent=2) + "\n")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

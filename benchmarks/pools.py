@@ -32,6 +32,12 @@ class RowWorker(Worker):
         return dict(zip(("began", "ended"), super().__call__(row["item"]), strict=True))
 
 
+class BatchWorker(Worker):
+    def __call__(self, batch):
+        times = [Worker.__call__(self, float(seconds)) for seconds in batch["item"]]
+        return {"began": [began for began, _ in times], "ended": [ended for _, ended in times]}
+
+
 class Echo:
     def __call__(self, item):
         return item
@@ -69,13 +75,31 @@ def ray_data(items):
     return [(row["began"], row["ended"]) for row in rows.take_all()]
 
 
+def tuned_ray_data(items, blocks):
+    import pools
+    import ray
+
+    pool = {"compute": ray.data.ActorPoolStrategy(size=2), "num_cpus": 1, "batch_size": None}
+    rows = ray.data.from_items(items, override_num_blocks=blocks).map_batches(pools.BatchWorker, **pool)
+    return [(row["began"], row["ended"]) for row in rows.take_all()]
+
+
 def speed(name):
     import ray
 
     ray.init()
     rounds = [[rate(side(WORK[name])) for side in (ours, actor_pool, ray_data)] for _ in range(ROUNDS)]
     own, pool, data = (statistics.median(side) for side in zip(*rounds, strict=True))
-    return {"ours": own, "peer": max(pool, data), "unit": "items/s", "ActorPool": pool, "Ray Data": data}
+    # As someone would tune it: batches, and the best of three numbers of blocks.
+    tuned = max(rate(tuned_ray_data(WORK[name], blocks)) for blocks in (2, 8, 32))
+    return {
+        "ours": own,
+        "peer": max(pool, data),
+        "unit": "items/s",
+        "ActorPool": pool,
+        "Ray Data": data,
+        "tuned": tuned,
+    }
 
 
 def memory(count):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from airflow.cli.cli_config import ARG_OUTPUT, ActionCommand, Arg, GroupCommand, lazy_load_command
+from airflow.cli.cli_config import ARG_OUTPUT, ARG_VERBOSE, ActionCommand, Arg, GroupCommand, lazy_load_command
 
 __all__ = ["commands"]
 
@@ -18,7 +18,9 @@ def _switch(*flags: str, says: str) -> Arg:
 
 
 def _command(name: str, target: str, says: str, *args: Arg) -> ActionCommand:
-    return ActionCommand(name=name, help=says, func=lazy_load_command(f"{__name__}.{target}"), args=(_CONN_ID, *args))
+    return ActionCommand(
+        name=name, help=says, func=lazy_load_command(f"{__name__}.{target}"), args=(_CONN_ID, ARG_VERBOSE, *args)
+    )
 
 
 def commands() -> list[GroupCommand]:

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import functools
 import json
+import os
 import sys
 import traceback
 from argparse import Namespace
@@ -14,6 +15,7 @@ from typing import Any, TextIO
 
 import yaml
 from airflow.cli.simple_table import AirflowConsole
+from airflow.utils.cli import suppress_logs_and_warning
 
 from airflow_provider_distjob.exceptions import DistJobError
 from airflow_provider_distjob.lifecycle import patience
@@ -40,8 +42,11 @@ class Lines:
 
 
 def command(action: Callable[[Namespace], Coroutine[Any, Any, None]]) -> Callable[[Namespace], None]:
+    @suppress_logs_and_warning  # Airflow logs to standard output.
     @functools.wraps(action)
     def run(args: Namespace) -> None:
+        # Otherwise connections and Variables are not looked up in the database.
+        os.environ["_AIRFLOW_PROCESS_CONTEXT"] = "server"
         try:
             args.is_conn_id_given, args.conn_id = args.conn_id is not None, chosen_conn_id(args.conn_id)
             with patience.shortened_to(_PATIENCE_SECONDS), contextlib.suppress(BrokenPipeError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any, ClassVar
 
+import pendulum
 from pydantic import BaseModel, ConfigDict, Field
 
 from airflow_provider_distjob.lifecycle.blame import Incident
@@ -77,12 +78,12 @@ class Progress(Stored):
             if series and series.rank == rank:
                 series.add(step, value)
 
-    def add_event(self, state: str, reason: str) -> bool:
+    def add_event(self, state: str, reason: str, at: pendulum.DateTime | None = None) -> bool:
         """Say whether this is news."""
         event = (state, reason[: 5 * _MAX_TEXT])
         if self.timeline and self.timeline[-1][1:] == event:
             return False
-        self.timeline.append((time.time(), *event))
+        self.timeline.append((at.timestamp() if at else time.time(), *event))
         if len(self.timeline) > MAX_TIMELINE:
             del self.timeline[MAX_TIMELINE // 4]
         return True

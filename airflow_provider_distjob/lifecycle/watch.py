@@ -108,11 +108,15 @@ class Watch:
             self._take_size(status.elastic.size)
         reason, last = status.reason.partition("\n")[0], self._status
         self._status = status
+        if not self._progress.view and status.submitted_at:
+            self._progress.add_event("submitted", self._ref.submission, status.submitted_at)
         if (view := View.of(status)) != self._progress.view:
             self._progress.view = view
             self._journal.note_change()
         is_as_before = last and (last.state, last.reason) == (status.state, status.reason)
-        if not is_as_before and self._progress.add_event(status.state.value, reason):
+        has_begun = status.state is JobState.RUNNING and not reason and not (last and last.state is status.state)
+        at = status.started_at if has_begun else status.finished_at
+        if not is_as_before and self._progress.add_event(status.state.value, reason, at):
             self._journal.note_change()
             if not status.state.is_finished:
                 self._log.info("%s is %s%s", self._ref.submission, status.state.value, f": {reason}" if reason else ".")

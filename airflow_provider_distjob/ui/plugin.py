@@ -6,6 +6,8 @@ from typing import Any
 
 from airflow.plugins_manager import AirflowPlugin
 
+from airflow_provider_distjob.ui.no_port import NoPort
+
 __all__ = ["DistJobPlugin"]
 
 
@@ -21,6 +23,7 @@ class DistJobPlugin(AirflowPlugin):
 
     name = "distjob"
     fastapi_apps = [{"app": _Files(), "url_prefix": "/distjob", "name": "Distributed jobs"}]
+    fastapi_root_middlewares = [{"middleware": NoPort, "name": "Test connections with no port"}]
     external_views = [
         {
             "name": "Job",

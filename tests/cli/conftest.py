@@ -16,12 +16,13 @@ class Said(NamedTuple):
 
 
 @pytest.fixture
-def distjob(database, capsys):
+def distjob(database, capsys, monkeypatch):
     """Runs `airflow distjob` through Airflow's own parser, in this process."""
     from airflow.cli.cli_parser import get_parser
 
     def run(*words):
         capsys.readouterr()
+        monkeypatch.setenv("_AIRFLOW_PROCESS_CONTEXT", "")  # So that it is undone.
         try:
             args = get_parser().parse_args(["distjob", *map(str, words)])
             code = args.func(args)

@@ -53,9 +53,8 @@ def test_what_is_rendered_is_what_a_cluster_takes(kubernetes_site, distjob, job_
     )
 
 
-def test_a_dags_task(distjob, tmp_path, monkeypatch):
-    monkeypatch.setenv("AIRFLOW__CORE__DAGS_FOLDER", str(tmp_path))
-    (tmp_path / "dag.py").write_text(DAG_FILE)
+def test_a_dags_task(distjob, airflow_home):
+    (airflow_home / "dags/rendered.py").write_text(DAG_FILE)
     rows = distjob("render", "--task", "rendered", "train", "--params", '{"nodes": 3}', "-o", "json").rows
     assert [(row["rank"], row["env"]["KEY"], len(row["env"]["DAY"])) for row in rows] == [
         (n, "***", 10) for n in range(3)

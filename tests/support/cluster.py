@@ -51,6 +51,12 @@ def cluster():
         return
     if sys.platform != "linux" or os.geteuid() or not shutil.which("micromamba"):
         cannot_run("a cluster needs Linux, root and micromamba; or set DISTJOB_TEST_KUBECONFIG and DISTJOB_TEST_IMAGE")
+    with kubelab() as own:
+        yield own
+
+
+@contextlib.contextmanager
+def kubelab(**settings):
     # Short, since it holds Unix sockets.
     folder = Path(tempfile.mkdtemp(prefix="kubelab-", dir="/tmp"))
     (folder / "shared").mkdir()
@@ -58,6 +64,7 @@ def cluster():
     programs = os.environ.get("KUBELAB_HOME", os.path.expanduser("~/.cache/kubelab"))
     env = {
         **os.environ,
+        **settings,
         "KUBELAB_HOME": programs,
         "KUBELAB_STATE": str(folder / "state"),
         "KUBELAB_PORT": str(free_port()),
@@ -74,6 +81,12 @@ def cluster():
 
 def _installed_frameworks():
     return [str(path) for path in [FRAMEWORKS, FRAMEWORKS / "tools", *Path("/etc").glob("java-*")] if path.exists()]
+
+
+def tls_of(server):
+    tls = ssl.create_default_context(cadata=base64.b64decode(server["certificate-authority-data"]).decode())
+    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return tls
 
 
 def documented_role(kind="Role"):
@@ -140,9 +153,7 @@ class KubernetesSite(Site):
         }
 
     def upstream(self):
-        tls = ssl.create_default_context(cadata=base64.b64decode(self.server["certificate-authority-data"]).decode())
-        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
-        return self.server["server"], self.token, tls
+        return self.server["server"], self.token, tls_of(self.server)
 
     def connection_through(self, url):
         return self.connection_to({"server": url}, {"token": "for-the-proxy"})

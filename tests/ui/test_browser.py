@@ -89,7 +89,7 @@ def test_the_tab_is_live_shows_text_as_text_and_needs_a_login(page, airflow, bro
     assert httpx.get(f"{airflow.url}/distjob/..%2Fplugin.py", trust_env=False).status_code == 404
 
 
-def test_a_running_task_links_to_its_backend_and_to_nothing_else(page, airflow, azure_site):
+def test_a_running_task_links_to_its_backend_and_to_nothing_else(azure_site, page, airflow):
     azure_site.service.hold = "Queued"
     task = airflow.trigger("last_try", azure_site, job=azure_site.described(command="true"), deferrable=True)
     page.goto(f"/dags/last_try/runs/{task.run_id}/tasks/job/details")

@@ -135,7 +135,12 @@ class KubernetesBackend(Backend):
             await namespace.until_current(tracked)
             changed, jobs, pods = tracked.changed, list(tracked.jobs.values()), list(tracked.pods.values())
             status = status_of(jobs, pods, namespace, time.time())
-            # The watches of Jobs and of pods can each lag, so ask before anything rests on them.
+            if _has_plainly_succeeded(status):
+                self._ended.add(ref.submission)
+                tracked.wake()
+                yield status
+                return
+            # The watches of Jobs and of pods can each lag, so ask before anything else rests on them.
             if (status.state.is_finished or status.bound_to) and confirmed != (changed, status.state, status.bound_to):
                 confirmed = (changed, status.state, status.bound_to)
                 yield await self.status(ref)
@@ -255,3 +260,9 @@ class KubernetesBackend(Backend):
             if status == 404 and resource.group == "scheduling.volcano.sh":
                 text = "scheduler_name is 'volcano', but Volcano is not installed on this cluster."
             raise (InvalidJobError if status in (400, 404, 413, 422) else type(error))(text) from None
+
+
+def _has_plainly_succeeded(status: JobStatus) -> bool:
+    """No later news can undo that. Asking would make the server go through every pod of the namespace."""
+    deciding = [replica for replica in status.replicas if replica.decides]
+    return status.state is JobState.SUCCEEDED and all(one.exit_code == 0 and one.has_output for one in deciding)

@@ -1,0 +1,138 @@
+"""Each load at ten times its usual size, beside itself at that size: `ours` is the large one and `peer` the small."""
+
+import asyncio
+import contextlib
+import fcntl
+import socket
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.api_server import api_server, ref_of
+from benchmarks.triggerer import triggerer
+
+
+def _rows(name, small, large, **units):
+    return {f"{name}_{key}": {"ours": large[key], "peer": small[key], "unit": unit} for key, unit in units.items()}
+
+
+async def waiting():
+    """10,000 queued jobs on a real API server."""
+    found = []
+    async with api_server() as server:
+        for made, count in ((0, 1000), (1000, 10_000)):
+            await server.add(range(made, count), running=False)
+            async with triggerer(server.env) as process:
+                await process.ask("note_stalls")
+                await process.ask("start", "ours", [ref_of(number).to_dict() for number in range(count)], [])
+                start = await process.ask("measure", 0)
+                found.append({**await process.ask("measure", 30), "start_stall": start["stall"]})
+    return _rows("waiting", *found, start_stall="s", stall="s", cpu="s", megabytes="MB")
+
+
+async def live_logs():
+    """200 local jobs whose two ranks each print 5 lines a second. This process writes their folders."""
+    from airflow_provider_distjob.backends.local.home import Home
+    from airflow_provider_distjob.runtime.job_folder import write_json
+    from airflow_provider_distjob.spec import JobRef
+
+    async def at(count, home, files):
+        refs, logs = [], []
+        for number in range(count):
+            folder = home.job(f"job-{number}")
+            folder.path.mkdir(parents=True)
+            fcntl.flock(files.enter_context(folder.lock.open("w")), fcntl.LOCK_EX)
+            replicas = [{"name": f"worker-{rank}", "ranks": [rank], "has_output": True} for rank in (0, 1)]
+            write_json(folder.status, {"state": "running", "replicas": replicas})
+            logs += [files.enter_context(folder.log(one["name"]).open("wb", 0)) for one in replicas]
+            place = {"host": socket.gethostname(), "root": str(home.root)}
+            refs.append(JobRef(name=folder.path.name, backend="local", nonce="00", location=place).to_dict())
+        async with triggerer() as process:
+            await process.ask("note_stalls")
+            await process.ask("start", "ours", refs, None)
+            measuring = asyncio.ensure_future(process.ask("measure", 15))
+            while not measuring.done():
+                for log in logs:
+                    log.write(b"step 1234: loss 0.1234, learning rate 0.001\n")
+                await asyncio.sleep(0.2)
+            return measuring.result()
+
+    found = []
+    for count in (20, 200):
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as files:
+            found.append(await at(count, Home(Path(folder)), files))
+    return _rows("live_logs", *found, stall="s", cpu="s", megabytes="MB")
+
+
+async def printing():
+    """A real local job that prints 1 GB in lines of 1 KB; and one that prints one line of 100 MB."""
+    from airflow_provider_distjob.hooks import DistJobHook
+
+    async def followed(command):
+        ref = await asyncio.to_thread(DistJobHook().submit, {"kind": "pytorch", "command": command})
+        async with triggerer() as process:
+            await process.ask("note_stalls")
+            began = time.time()
+            await process.ask("start", "ours", [ref.to_dict()], None)
+            (ended,) = (await process.ask("fired", 1)).values()
+            return {**await process.ask("measure", 0), "time": ended - began}
+
+    lines = [await followed(f"yes {'x' * 999} | head -c {size}") for size in (10**8, 10**9)]
+    line = [await followed(f"head -c {size} /dev/zero | tr '\\0' x") for size in (10**7, 10**8)]
+    units = {"time": "s", "stall": "s", "megabytes": "MB"}
+    return {**_rows("gigabyte", *lines, **units), **_rows("long_line", *line, **units)}
+
+
+async def computing():
+    """Rendering 1,000 nodes for Kubernetes, and counting what fits on 5,000."""
+    from airflow_provider_distjob.backends.kubernetes.capacity import count
+    from airflow_provider_distjob.spec.size import Need
+    from tests.support.rendering import render_job
+
+    def render(nodes):
+        render_job({"kind": "tensorflow", "image": "a", "command": "true", "worker_count": nodes})
+
+    def size(nodes):
+        each = {"labels": {}, "is_ready": True, "allocatable": {"cpu": "64", "memory": "512Gi", "pods": "110"}}
+        count([{"name": str(number), **each} for number in range(nodes)], {}, [], Need(cpus=0.3, memory=2**30))
+
+    def timed(action, *arguments):
+        action(*arguments)
+        began = time.perf_counter()
+        action(*arguments)
+        return {"time": time.perf_counter() - began}
+
+    return {
+        **_rows("render", timed(render, 100), timed(render, 1000), time="s"),
+        **_rows("sizing", timed(size, 500), timed(size, 5000), time="s"),
+    }
+
+
+def _mapped():
+    from tests.support.live_airflow import LiveAirflow
+    from tests.support.sites import LocalSite
+    from tests.support.waiting import eventually
+
+    def run(count):
+        # Each job ends only once all have started, so they do run at once.
+        board = site.shared_folder()[1]
+        commands = [f"cd {board}; touch {n}; until [ $(ls | wc -l) = {count} ]; do sleep 3; done" for n in range(count)]
+        began, task = time.monotonic(), airflow.trigger("mapped", site, commands=commands)
+        path = f"/dags/mapped/dagRuns/{task.run_id}"
+        eventually(lambda: airflow.call("GET", path)["end_date"], "the run ends", timeout=3600, longest_pause=2)
+        assert airflow.call("GET", path)["state"] == "success"
+        return {"time": time.monotonic() - began}
+
+    with tempfile.TemporaryDirectory() as folder:
+        airflow, site = LiveAirflow(Path(folder)), LocalSite(Path(folder, "jobs"))
+        try:
+            airflow.up()
+            return _rows("mapped", run(10), run(100), time="s")
+        finally:
+            airflow.down()
+            site.clear_away()
+
+
+async def mapping():
+    """100 mapped, deferred tasks under a whole Airflow."""
+    return await asyncio.to_thread(_mapped)

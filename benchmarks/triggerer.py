@@ -1,0 +1,112 @@
+"""Runs triggers in one event loop, as a triggerer does. A benchmark starts it, and asks it for figures."""
+
+import asyncio
+import contextlib
+import json
+import os
+import resource
+import sys
+import time
+
+MEMORY_CAP = 2 * 2**30
+
+
+class Triggerer:
+    def __init__(self, process):
+        self._process = process
+
+    async def ask(self, verb, *arguments):
+        self._process.stdin.write(json.dumps([verb, *arguments]).encode() + b"\n")
+        return json.loads(await self._process.stdout.readline())
+
+
+@contextlib.asynccontextmanager
+async def triggerer(env=None):
+    pipes = dict.fromkeys(["stdin", "stdout"], asyncio.subprocess.PIPE)
+    # At this level, a job's lines are formatted and written, if only to /dev/null.
+    env = {**os.environ, "AIRFLOW__LOGGING__LOGGING_LEVEL": "INFO", **(env or {})}
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "benchmarks.triggerer", env=env, limit=2**24, **pipes
+    )
+    try:
+        yield Triggerer(process)
+    finally:
+        process.kill()
+        await process.wait()
+
+
+class _Loop:
+    def __init__(self):
+        self._tasks, self._fired, self._stall = [], {}, 0
+
+    async def note_stalls(self):
+        """Which itself takes about 1.5 s of CPU a minute."""
+        self._tasks.append(asyncio.create_task(self._tick()))
+
+    async def start(self, side, refs, log_ranks):
+        """Returns once the process has been calm for a moment, or is as calm as it gets."""
+        for ref in refs:
+            self._tasks.append(asyncio.create_task(self._run(ref["name"], _trigger(side, ref, log_ranks))))
+            await asyncio.sleep(0.001)
+        for _ in range(30):
+            if (await self.measure(1, keep=True))["cpu"] < 0.1:
+                break
+
+    async def measure(self, seconds, keep=False):
+        """The stall is the longest since it was last asked for."""
+        before = time.process_time()
+        await asyncio.sleep(seconds)
+        stall, self._stall = self._stall, self._stall * keep
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        return {"cpu": time.process_time() - before, "stall": stall, "megabytes": peak}
+
+    async def fired(self, count):
+        while len(self._fired) < count:
+            await asyncio.sleep(0.2)
+            for task in filter(asyncio.Task.done, self._tasks):
+                task.result()
+        return self._fired
+
+    async def _run(self, name, trigger):
+        async for event in trigger.run():
+            assert event.payload.get("state", event.payload.get("status")) in ("succeeded", "success"), event.payload
+            self._fired[name] = time.time()
+
+    async def _tick(self):
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(0.01)
+            self._stall = max(self._stall, time.monotonic() - before - 0.01)
+
+
+def _trigger(side, ref, log_ranks):
+    from airflow.providers.cncf.kubernetes.triggers.job import KubernetesJobTrigger
+
+    from airflow_provider_distjob.triggers import JobTrigger
+
+    if side == "ours":
+        return JobTrigger(ref, owns_job=True, log_ranks=log_ranks)
+    name, places = f"{ref['name']}-worker", {"job_namespace": "default", "pod_namespace": "default"}
+    pods = {"pod_names": [f"{name}-0", f"{name}-1"], "base_container_name": "main"}
+    return KubernetesJobTrigger(job_name=name, kubernetes_conn_id=ref["conn_id"], get_logs=False, **places, **pods)
+
+
+async def _serve(answers):
+    loop = _Loop()
+    while line := await asyncio.to_thread(sys.stdin.readline):
+        verb, *arguments = json.loads(line)
+        print(json.dumps(await getattr(loop, verb)(*arguments)), file=answers, flush=True)
+
+
+def main():
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    # A triggerer has imported a trigger's class before it runs it.
+    _trigger("peer", {"name": "", "conn_id": None}, None)
+    asyncio.run(_serve(answers))
+
+
+if __name__ == "__main__":
+    main()
