@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -9,7 +10,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_distjob.exceptions import DistJobError
 from airflow_provider_distjob.lifecycle.capacity import Lookout, wait_for_room
-from airflow_provider_distjob.lifecycle.log_channel import until_log_has_room
+from airflow_provider_distjob.triggers.firing import until_safe_to_fire
 
 
 class CapacityTrigger(BaseTrigger):
@@ -26,9 +27,10 @@ class CapacityTrigger(BaseTrigger):
         return "airflow_provider_distjob.triggers.CapacityTrigger", self._lookout.to_dict()
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        began = time.monotonic()
         try:
             event = (await wait_for_room(self._lookout, self.log))._asdict()
         except DistJobError as error:
             event = {"error": str(error)}
-        await until_log_has_room()
+        await until_safe_to_fire(began)
         yield TriggerEvent({"version": 1, **event})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
@@ -12,9 +13,9 @@ from airflow_provider_distjob.lifecycle import actions, airflow_side
 from airflow_provider_distjob.lifecycle.follow import follow
 from airflow_provider_distjob.lifecycle.journal import Journal
 from airflow_provider_distjob.lifecycle.judge import BY_AIRFLOW
-from airflow_provider_distjob.lifecycle.log_channel import until_log_has_room
 from airflow_provider_distjob.lifecycle.verdict import Assignment
 from airflow_provider_distjob.spec import JobState
+from airflow_provider_distjob.triggers.firing import until_safe_to_fire
 
 
 class JobTrigger(BaseTrigger):
@@ -36,6 +37,7 @@ class JobTrigger(BaseTrigger):
         return "airflow_provider_distjob.triggers.JobTrigger", self._assignment.to_dict()
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        began = time.monotonic()
         assignment = self._assignment
         inline = self.task_instance is None and airflow_side.in_test_command()
         self._journal = Journal(assignment, self.log)
@@ -47,7 +49,7 @@ class JobTrigger(BaseTrigger):
                 await actions.request_stop(assignment.job, f"{BY_AIRFLOW}was interrupted", self.log)
             raise
         await self._journal.close()
-        await until_log_has_room()
+        await until_safe_to_fire(began)
         if verdict.state is JobState.MISSING:
             # This host may share the worker's name and not its disk, so the worker looks for itself.
             verdict = verdict.model_copy(update={"out_of_reach": True})

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_distjob.exceptions import DistJobError, InvalidJobError, ScaleError
-from airflow_provider_distjob.lifecycle.log_channel import until_log_has_room
 from airflow_provider_distjob.lifecycle.scaling import ClusterOrder, JobOrder, scale
+from airflow_provider_distjob.triggers.firing import until_safe_to_fire
 
 
 class ScaleTrigger(BaseTrigger):
@@ -26,11 +27,12 @@ class ScaleTrigger(BaseTrigger):
         return "airflow_provider_distjob.triggers.ScaleTrigger", self._order.to_dict()
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
+        began = time.monotonic()
         event: dict[str, Any]
         try:
             event = {"sizes": await scale(self._order, self.log)}
         except DistJobError as error:
             kind = {InvalidJobError: "refused", ScaleError: "failed"}.get(type(error), "unreachable")
             event = {"error": str(error), "kind": kind}
-        await until_log_has_room()
+        await until_safe_to_fire(began)
         yield TriggerEvent({"version": 1, **event})

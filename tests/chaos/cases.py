@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tests.support.waiting import eventually
 
-PATIENCE = 240
+PATIENCE = 150
 _JOB = """
 note() { echo "$DISTJOB_JOB_ID $RANK $1 $2" >>"$BOARD/ledger"; }
 number=0

@@ -26,8 +26,7 @@ def test_a_planted_secret_is_in_no_log_and_not_in_the_database(airflow, site):
 
     login = site.connection.get("password") or getattr(site, "token", PLANTED)
     sought = [PLANTED.encode(), base64.b64encode(PLANTED.encode()), login.encode()]
-    stored = {
-        path.name + str(at): path.read_bytes() for at, path in enumerate(airflow.home.rglob("*")) if path.is_file()
-    }
-    assert any(b"variable:planted" in content for name, content in stored.items() if name.startswith("airflow.db"))
+    files = [path for path in airflow.home.rglob("*") if path.is_file() and "database" not in path.parts]
+    stored = {"the database": airflow.dump(), **{path: path.read_bytes() for path in files}}
+    assert b"variable:planted" in stored["the database"]
     assert [name for name, content in stored.items() if any(one in content for one in sought)] == []

@@ -16,8 +16,10 @@ import httpx
 import pendulum
 import psutil
 import pytest
+import sqlalchemy
 
 from tests.support.azure.certificates import authority_file
+from tests.support.postgres import postgres
 from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
@@ -41,6 +43,7 @@ class LiveAirflow:
     def __init__(self, home):
         self.home = home
         self.services = {}
+        self._database = contextlib.ExitStack()
         port, self.password = free_port(), secrets.token_hex(8)
         self.url = url = f"http://127.0.0.1:{port}"
         (home / "passwords.json").write_text(json.dumps({"admin": self.password}))
@@ -88,6 +91,9 @@ class LiveAirflow:
         self.api = httpx.Client(base_url=url, timeout=60, trust_env=False)
 
     def up(self):
+        self._env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = self._database.enter_context(
+            postgres(self.home / "database")
+        )
         self.command("db", "migrate")
         for name in SERVICES:
             self.start(name)
@@ -99,6 +105,15 @@ class LiveAirflow:
         done = subprocess.run([sys.executable, "-m", "airflow", *words], env=self._env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout
+
+    def dump(self):
+        """Every row of every table."""
+        with sqlalchemy.create_engine(self._env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"]).connect() as connection:
+            tables = sqlalchemy.inspect(connection).get_table_names()
+            rows = [row for name in tables for row in connection.exec_driver_sql(f'SELECT * FROM "{name}"')]
+        return b" ".join(
+            bytes(one) if isinstance(one, memoryview) else str(one).encode() for row in rows for one in row
+        )
 
     def said(self, name):
         return (self.home / f"{name}.log").read_text(errors="replace")
@@ -139,6 +154,7 @@ class LiveAirflow:
         for name in list(self.services):
             self.stop(name)
         self.api.close()
+        self._database.close()
 
     def call(self, method, path, **body):
         reply = self.api.request(method, f"/api/v2{path}", json=body or None)
