@@ -36,7 +36,7 @@ test-frameworks: setup
 	tests/support/framework-envs $(CURDIR)/.frameworks $(CURDIR)/$(VENV)/bin/python
 	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup tests/frameworks
 
-# Every test on every backend, waiting and deferred. It takes over an hour on 2 cores.
+# Every test on every backend, waiting and deferred. It takes about two hours on 2 cores.
 test-all:
 	PYTEST_ADDOPTS=--all-combinations $(MAKE) test test-frameworks
 

@@ -53,6 +53,8 @@ def _lane(item):
         return folder
     if folder in ("azureml", "chaos", "ui") or "[azure" in item.name:
         return "live"
+    if folder == "package":
+        return "ray"
     return "cluster" if "kubernetes" in item.nodeid else "ray" if "[ray" in item.name else "local"
 
 

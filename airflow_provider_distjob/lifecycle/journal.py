@@ -15,6 +15,11 @@ from airflow_provider_distjob.lifecycle.verdict import Assignment
 SAVE_SECONDS = 10
 _FIRST_SAVE_SECONDS = 3
 _LAST_SAVE_SECONDS = 3
+_MOST_TRIGGERERS = 50
+_OVERWRITTEN = (
+    "Airflow starts its log file anew when a triggerer takes up the same try again, so what that one had shown is "
+    "gone. The log of %s is shown from its start."
+)
 
 
 async def start_journal(task: TaskKey) -> None:
@@ -23,7 +28,8 @@ async def start_journal(task: TaskKey) -> None:
 
 
 class Journal:
-    def __init__(self, assignment: Assignment, log: Logger) -> None:
+    def __init__(self, assignment: Assignment, log: Logger, triggerer: int | None = None) -> None:
+        self._triggerer = triggerer
         self._task = assignment.task
         self._try_id = assignment.try_id
         self._log = log
@@ -41,8 +47,15 @@ class Journal:
             self._log.warning("Cannot tell how far the log has been read, so it is shown from the start: %s", error)
 
     def turn_to(self, submission: str) -> Progress:
-        self._progress = self._progress.turned_to(self._try_id, submission)
-        return self._progress
+        progress = self._progress = self._progress.turned_to(self._try_id, submission)
+        triggerer, self._triggerer = self._triggerer, None
+        if triggerer in progress.triggerers:
+            self._log.warning(_OVERWRITTEN, submission)
+            if progress.cursors:
+                progress.cursors, progress.marks, progress.metrics = {}, {}, {}
+        elif triggerer is not None:
+            progress.triggerers = [*progress.triggerers[-_MOST_TRIGGERERS:], triggerer]
+        return progress
 
     def note_change(self) -> None:
         self._unsaved = True

@@ -57,6 +57,8 @@ class Progress(Stored):
     """The result's message, which is saved apart because of its size."""
     size_revision: int = 0
     view: View | None = None
+    triggerers: list[int] = []
+    """Those that have written to this try's log, each to a file of its own."""
     incidents: list[Incident] = []
     metrics: dict[str, Series] = {}
     timeline: list[tuple[float, str, str]] = []
@@ -66,7 +68,11 @@ class Progress(Stored):
         """Another try starts afresh. Another generation keeps the story so far."""
         if (self.try_id, self.submission) == (try_id, submission):
             return self
-        story = {"metrics": self.metrics, "timeline": self.timeline} if self.try_id == try_id else {}
+        story = (
+            {name: getattr(self, name) for name in ("metrics", "timeline", "triggerers")}
+            if self.try_id == try_id
+            else {}
+        )
         return Progress(try_id=try_id, submission=submission).model_copy(update=story)
 
     def add_report(self, rank: int, step: Any, metrics: dict[str, Any]) -> None:

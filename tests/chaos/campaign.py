@@ -13,7 +13,7 @@ from tests.chaos.faults import FAULTS
 from tests.support.azure.service import AzureService
 from tests.support.azure.site import AzureSite
 
-AT_ONCE = 6
+AT_ONCE = 8
 
 
 def draw(seed, count, backends):

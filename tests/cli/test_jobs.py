@@ -2,6 +2,7 @@ import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import yaml
@@ -111,3 +112,13 @@ def test_other_commands_import_only_the_declaration(database):
     loaded = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, check=True).stdout.split()
     own = {name.partition(".")[2] for name in loaded if name.startswith("airflow_provider_distjob.")}
     assert own == {"provider_info", "cli", "ui", "ui.plugin", "ui.no_port"}
+
+
+def test_the_manuals_commands_run(local_site, distjob, tmp_path, monkeypatch):
+    monkeypatch.setenv("AIRFLOW__DISTJOB__DEFAULT_CONN_ID", local_site.conn_id)
+    monkeypatch.chdir(tmp_path)
+    write, *commands = (Path(__file__).parents[2] / "docs/cli.md").read_text().split("```")[1].splitlines()[1:]
+    subprocess.run(write, shell=True, check=True)
+    said = [distjob(*line.split()[2:]) for line in commands]
+    assert [one for one in said if one.code] == []
+    assert_nothing_left(local_site)

@@ -78,7 +78,7 @@ class LiveAirflow:
             "SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL": 5,
             "WORKERS__MIN_HEARTBEAT_INTERVAL": 2,
             "TRIGGERER__JOB_HEARTBEAT_SEC": 1,
-            "TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": 10,
+            "TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": 25,
         }
         self._env = {
             **{name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")},

@@ -127,3 +127,16 @@ def test_parsing_a_dag_imports_no_sdk():
     loaded = set(subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout.split())
     assert "airflow_provider_distjob" in loaded
     assert not loaded & {"kubernetes", "kubernetes_asyncio", "aiohttp", "azure", "ray", "torch"}
+
+
+def test_a_triggerer_whose_file_airflow_overwrites_shows_the_log_again(caplog):
+    def taken_up_by(triggerer, progress):
+        journal = Journal(Assignment(try_id="1"), logging.getLogger(), triggerer)
+        journal._progress = Progress.from_dict(progress.to_dict())
+        return journal.turn_to("job")
+
+    progress = taken_up_by(4, Progress())
+    progress.cursors["worker-0"] = "100"
+    progress = taken_up_by(5, progress)
+    assert (progress.cursors, caplog.text) == ({"worker-0": "100"}, "")
+    assert (taken_up_by(4, progress).cursors, "shown from its start" in caplog.text) == ({}, True)
