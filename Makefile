@@ -27,7 +27,7 @@ ui: setup
 	dags_examples/ui.sh
 
 docs: setup
-	$(VENV)/bin/mkdocs build --strict --quiet
+	$(VENV)/bin/mkdocs build --strict
 
 test: setup
 	$(VENV)/bin/pytest --numprocesses 5 --dist loadgroup --ignore tests/frameworks

@@ -7,7 +7,14 @@ plugins:
   - mkdocstrings:
       handlers:
         python:
-          options: {docstring_style: sphinx, show_source: false, show_root_heading: true, inherited_members: true, show_bases: false}
+          options:
+            docstring_style: sphinx
+            # An operator's docstring also describes the arguments of its base class.
+            docstring_options: {warnings: false}
+            inherited_members: true
+            show_root_heading: true
+            show_bases: false
+            show_source: false
 nav:
   - index.md
   - Writing jobs: [tasks.md, functions.md, builders.md, frameworks.md, resizing.md, pools.md, migrating.md]

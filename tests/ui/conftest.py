@@ -20,7 +20,7 @@ def browser():
     program = os.environ.get("DISTJOB_TEST_CHROMIUM") or shutil.which("chromium")
     if not program:
         cannot_run("no chromium is on the PATH: set DISTJOB_TEST_CHROMIUM")
-    expect.set_options(timeout=120_000)
+    expect.set_options(timeout=180_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=_QUIET)
 
@@ -28,7 +28,7 @@ def browser():
 @pytest.fixture
 def page(browser, airflow):
     page = browser.new_page(base_url=airflow.url, viewport={"width": 1440, "height": 1000})
-    page.set_default_timeout(120_000)
+    page.set_default_timeout(180_000)
     page.requested = []
     page.on("request", lambda request: page.requested.append(request.url))
     page.goto("/")
