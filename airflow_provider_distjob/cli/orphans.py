@@ -50,15 +50,20 @@ async def gc(args: Namespace) -> None:
 
 def _abandonment(ref: JobRef, owner: Owner) -> str | None:
     """Why no task waits for the job. Only the id of the try that submitted it proves that it is this Airflow's."""
-    key = owner.model_dump(exclude={"try_id"})
+    key = owner.model_dump(exclude={"try_id", "max_tries"})
     with create_session() as session:
-        current = session.execute(select(TaskInstance.id, TaskInstance.state).filter_by(**key)).first()
+        current = session.execute(
+            select(TaskInstance.id, TaskInstance.state, TaskInstance.max_tries).filter_by(**key)
+        ).first()
         earlier = session.scalars(select(TaskInstanceHistory.task_instance_id).filter_by(**key))
         if current is None or owner.try_id not in map(str, [current.id, *earlier]):
             raise _NotOursError
         followed = session.scalar(select(XComModel.value).filter_by(**key, key=JOB_REF))
-    if current.state not in STILL_WAITING_STATES:
-        return f"its task is {current.state if current.state not in (None, 'restarting') else 'cleared'}"
+    if current.max_tries != owner.max_tries:
+        return "its task was cleared"
+    # Airflow also takes the state away from the tasks of a scheduler that has died.
+    if current.state not in (None, "restarting", *STILL_WAITING_STATES):
+        return f"its task is {current.state}"
     # The try that submitted it may be about to say so.
     is_replaced = isinstance(followed, dict) and followed.get("name") != ref.name and str(current.id) != owner.try_id
     return "its task follows another job" if is_replaced else None

@@ -21,7 +21,7 @@ async def render(args: Namespace) -> None:
     if args.task and args.code:
         raise InvalidJobError("--code is for a job file. A task has its own.")
     task = task_of_dag(*args.task) if args.task else task_of_file(args.job_file, args.code)
-    spec, conn_id = await asyncio.to_thread(described, task, args.params)
+    spec, conn_id = await asyncio.to_thread(described, task, args.params, is_dry_run=True)
     documents = await by_hand.dry_run(spec, args.conn_id if args.is_conn_id_given else conn_id, Lines())
     if args.output == "json":
         show(documents, args.output)
@@ -32,7 +32,7 @@ async def render(args: Namespace) -> None:
 @command
 async def run(args: Namespace) -> None:
     log = Lines()
-    spec, _ = await asyncio.to_thread(described, task_of_file(args.job_file, args.code), args.params)
+    spec, _ = await asyncio.to_thread(described, task_of_file(args.job_file, args.code), args.params, is_dry_run=False)
     submitting = asyncio.ensure_future(by_hand.submit(spec, args.conn_id, log))
     try:
         ref = await asyncio.shield(submitting)

@@ -57,28 +57,31 @@ def task_of_dag(dag_id: str, task_id: str) -> JobOperator:
     return own[task_id]
 
 
-def described(task: JobOperator, params: str | None) -> tuple[JobSpec, str | None]:
+def described(task: JobOperator, params: str | None, *, is_dry_run: bool) -> tuple[JobSpec, str | None]:
     """Its job and its connection."""
     for field in task.template_fields:
         setattr(task, field, _without_outputs(getattr(task, field)))
-    context = _context(task, params)
+    context = _context(task, params, is_dry_run)
     try:
         task.render_template_fields(context)
-    except jinja2.TemplateError as error:
-        raise InvalidJobError(f"A template cannot be rendered: {error}. Give its value with --params.") from None
+    except (jinja2.TemplateError, TypeError) as error:
+        raise InvalidJobError(
+            f"A template cannot be rendered outside a run: {error}. Give params with --params, and secrets as secret_envs."
+        ) from None
     return task._describe(Settings.of(task, context["params"]), context), chosen_conn_id(task.conn_id)
 
 
-def _context(task: JobOperator, given: str | None) -> Context:
+def _context(task: JobOperator, given: str | None, is_dry_run: bool) -> Context:
     params, now = task.params, pendulum.now("UTC")
     try:
         params.update(conf := dict(json.loads(given or "{}")))
         values = params.validate()  # type: ignore[union-attr]
     except (ValueError, TypeError, ParamValidationError) as error:
         raise InvalidJobError(f"--params is {given!r}, but must be a JSON object of valid params: {error}") from None
+    run = {"run_id": "by-hand", **dict.fromkeys(["logical_date", "data_interval_start", "data_interval_end"], now)}
     context = {
-        **dict.fromkeys(["var", "conn", "ti", "task_instance"], _Unknown()),
-        **dict.fromkeys(["logical_date", "data_interval_start", "data_interval_end"], now),
+        **dict.fromkeys(["var", "conn", "ti", "task_instance"] if is_dry_run else [], _Unknown()),
+        **run,
         "ds": now.to_date_string(),
         "ds_nodash": now.format("YYYYMMDD"),
         "ts": now.isoformat(),
@@ -87,7 +90,7 @@ def _context(task: JobOperator, given: str | None) -> Context:
         "task": task,
         "params": values,
         "run_id": "dry-run",
-        "dag_run": SimpleNamespace(conf=conf, run_id="dry-run"),
+        "dag_run": SimpleNamespace(conf=conf, **run),
     }
     return cast("Context", context)
 

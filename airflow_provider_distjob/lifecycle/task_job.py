@@ -209,7 +209,7 @@ class TaskJob:
                 seed,
                 self._log,
                 conn_id=request.conn_id,
-                owner=Owner(**request.task.to_dict(), try_id=request.try_id),
+                owner=Owner(**request.task.to_dict(), try_id=request.try_id, max_tries=request.max_tries),
                 detached=not request.wait,
                 max_generation=request.max_preemptions if request.wait else 0,
             )

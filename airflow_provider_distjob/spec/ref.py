@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import re
 import unicodedata
-from typing import Annotated, ClassVar
+from collections.abc import Callable, Iterable
+from typing import Annotated, ClassVar, TypeVar
 
 from pydantic import Field
 
+from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec.base import Stored, Value
 
 # With the hash, a generation, a role and a replica's number, this leaves a Kubernetes host name under 64.
 _STEM_LENGTH = 28
 _HASH_LENGTH = 10
+_Item = TypeVar("_Item")
 
 
 class Owner(Value):
@@ -25,6 +29,8 @@ class Owner(Value):
     map_index: int
     try_id: str
     """No other Airflow has a try of this id."""
+    max_tries: int
+    """Airflow raises this on a clear."""
 
 
 class JobRef(Stored):
@@ -58,6 +64,15 @@ class JobRef(Stored):
 
     def next_generation(self) -> JobRef:
         return self.model_copy(update={"generation": self.generation + 1})
+
+
+def readable_refs(stored: Iterable[_Item], read: Callable[[_Item], JobRef | None]) -> list[JobRef]:
+    """A job of a later release, on a cluster that is shared, must not hide the others."""
+    refs = []
+    for item in stored:
+        with contextlib.suppress(InvalidJobError, ValueError):
+            refs.append(read(item))
+    return list(filter(None, refs))
 
 
 def slug(text: str, length: int) -> str:

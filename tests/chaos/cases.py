@@ -1,12 +1,14 @@
 """One task under a whole Airflow, whose job keeps a ledger of what it really did."""
 
 import contextlib
+import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tests.support.waiting import eventually
 
-PATIENCE = 150
+PATIENCE = 300
+_COUNT_SECONDS = 5
 _JOB = """
 note() { echo "$DISTJOB_JOB_ID $RANK $1 $2" >>"$BOARD/ledger"; }
 number=0
@@ -41,6 +43,7 @@ class Case:
     """In place of the site's own."""
     conf: dict = field(default_factory=dict)
     leftovers: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    counted_at: float = 0
     most_live: set = field(default_factory=set)
 
     def __str__(self):
@@ -69,11 +72,17 @@ class Case:
     def live(self):
         """As the backend has it."""
         live = {job for job in self.site.live_jobs() if job.startswith(f"{self.name}-")}
+        self.counted_at = time.monotonic()
         self.most_live = max(self.most_live, live, key=len)
         return live
 
     def until(self, look, what):
-        return eventually(look, what, PATIENCE, longest_pause=1.5)
+        def look_and_count():
+            if time.monotonic() > self.counted_at + _COUNT_SECONDS:
+                self.live()
+            return look()
+
+        return eventually(look_and_count, what, PATIENCE, longest_pause=1.5)
 
     def until_followed(self, jobs=1):
         """Until the task's log shows both ranks of its newest job."""

@@ -4,7 +4,6 @@ import itertools
 import json
 import re
 
-_NOTE_OF_A_LOSS = re.compile(r"log of .* is missing|could not be read, and is missing|no longer on Ray's head")
 _SUMMARY_STATES = {"timeout": "timed_out", "rank killed": "failed"}
 
 
@@ -19,9 +18,12 @@ def violations(case):
 
 def _leftovers(case):
     if case.fault.may_orphan and (live := case.live()):
-        listed = case.airflow.command("distjob", "gc", "-c", case.task.conn_id, "-o", "json", "--delete")
-        if not live <= {row["job"] for row in json.loads(listed)} and case.live():
+        here = ("-c", case.task.conn_id)
+        listed = {row["job"] for row in json.loads(case.airflow.command("distjob", "gc", *here, "-o", "json"))}
+        if not live <= listed and case.live():
             yield f"gc does not find the orphan {live}"
+        # Not gc --delete, which would also clear away what another case has left behind.
+        case.airflow.command("distjob", "cancel", *here, *live)
     try:
         case.until(lambda: not case.live(), "no job is left")
     except AssertionError:
@@ -46,12 +48,16 @@ def _verdict(case, details):
     expected = "succeeded" if fault.finishes else _SUMMARY_STATES.get(fault.name)
     if expected and not (summary.get("state") == expected and last.startswith(summary["name"])):
         yield f"the verdict is {summary.get('message')!r}, but {last} has {expected}"
+    if fault.name.startswith("worker killed") and details["try_number"] < 2:
+        yield "the fault never struck"
     if fault.name == "rank killed" and "rank 1 (" not in summary.get("message", ""):
         yield f"the wrong rank is blamed: {summary.get('message')}"
 
 
 def _lost_lines(case, try_number):
     log, last = case.task.log(try_number), case.jobs()[-1]
-    printed = {f"[rank {e.rank}] {last} line {e.number}" for e in case.ledger() if (e.job, e.event) == (last, "line")}
-    if (lost := printed - set(log)) and not any(map(_NOTE_OF_A_LOSS.search, log)):
-        yield f"{len(lost)} line(s) are lost without a note, such as {min(lost)!r}"
+    for rank in "01":
+        own = (e.number for e in case.ledger() if (e.job, e.rank, e.event) == (last, rank, "line"))
+        is_noted = any(re.search(rf"log of .*worker-{rank}.* is missing", line) for line in log)
+        if (lost := {f"[rank {rank}] {last} line {number}" for number in own} - set(log)) and not is_noted:
+            yield f"{len(lost)} line(s) are lost without a note, such as {min(lost)!r}"

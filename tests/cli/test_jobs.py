@@ -31,6 +31,9 @@ def test_run_gives_the_result_or_the_failure(local_site, distjob, job_file):
     assert (good.rows[0]["result"], "[rank 1] hi" in good.err) == ([1.5], True)
     followed = distjob("logs", good.rows[0]["job"], "-f", "-c", local_site.conn_id)
     assert sorted(followed.out.splitlines()) == ["[rank 0] hi", "[rank 1] hi"]
+    assert "'var' is undefined" in distjob("run", job_file(command="echo {{ var.value.a }}")).code
+    (local_site.root / "jobs" / good.rows[0]["job"] / "ref.json").write_text('{"ref": {"version": 1000}}')
+    assert distjob("list", "-a", "-c", local_site.conn_id, "-o", "json").rows == []
     bad = distjob("run", job_file(command="exit 3"), "-c", local_site.conn_id)
     assert bad.code.startswith("JobFailedError: job-")
 
@@ -73,20 +76,25 @@ def test_gc_stops_only_what_no_task_of_this_airflow_waits_for(local_site, distjo
 
     monkeypatch.setattr(Stretch, "settle", lambda *_, **__: None)
     monkeypatch.setattr(TaskJob, "_assignment", crash)
-    for name in ("orphan", "awaited", "foreign"):
+    for name in ("orphan", "awaited", "foreign", "reset", "cleared"):
         local_site.task(name, command="sleep 600")
     local_site.task("detached", command="sleep 600", wait_for_completion=False)
     run()
     with create_session() as session:
         tasks = {one.task_id: one for one in session.query(TaskInstance).filter_by(dag_id=dag.dag_id)}
         tasks["awaited"].state = "up_for_retry"
+        tasks["reset"].state = tasks["cleared"].state = None
+        tasks["cleared"].max_tries += 1
         session.delete(tasks["foreign"])
 
     listed = distjob("gc", "-c", local_site.conn_id, "-o", "json")
-    assert [(row["task_id"], row["reason"]) for row in listed.rows] == [("orphan", "its task is failed")]
-    assert ("Left alone" in listed.err, len(local_site.live_jobs())) == (True, 4)
+    assert {row["task_id"]: row["reason"] for row in listed.rows} == {
+        "orphan": "its task is failed",
+        "cleared": "its task was cleared",
+    }
+    assert ("Left alone" in listed.err, len(local_site.live_jobs())) == (True, 6)
     assert distjob("gc", "-c", local_site.conn_id, "-o", "json", "--delete").rows[0]["state"] == "cancelled"
-    assert {name.partition("-")[0] for name in local_site.live_jobs()} == {"awaited", "foreign", "detached"}
+    assert {name.partition("-")[0] for name in local_site.live_jobs()} == {"awaited", "foreign", "detached", "reset"}
 
 
 @pytest.mark.everywhere

@@ -66,7 +66,7 @@ def test_a_dags_task(distjob, airflow_home):
     ("options", "words", "problem"),
     [
         ({"worker_count": "x"}, [], "worker_count is 'x'"),
-        ({"command": "{{ params.a }}"}, [], "Give its value with --params"),
+        ({"command": "{{ params.a }}"}, [], "Give params with --params"),
         ({}, ["--params", "[1]"], "must be a JSON object"),
         ({}, ["--task", "a", "b"], "either a job file, or --task"),
     ],

@@ -25,7 +25,9 @@ def spec_of(settings=None, **options):
 
 def rendered(spec, name="job", origin=None, generation=0):
     ref = JobRef(name=name, backend="kubernetes", nonce="00", location={"namespace": "n"}, generation=generation)
-    ref = ref.model_copy(update={"owner": origin and Owner(**origin, dag_id="d", map_index=-1, try_id="1")})
+    ref = ref.model_copy(
+        update={"owner": origin and Owner(**origin, dag_id="d", map_index=-1, try_id="1", max_tries=0)}
+    )
     return render.render(Submission(ref, spec, "key", {"TOKEN": "planted"}), {"start.sh": b""})
 
 

@@ -28,7 +28,7 @@ from airflow_provider_distjob.backends.base import (
 from airflow_provider_distjob.backends.http import without_queries
 from airflow_provider_distjob.exceptions import BackendError, DistJobError, InvalidJobError
 from airflow_provider_distjob.spec.job import JobSpec
-from airflow_provider_distjob.spec.ref import JobRef, name_stem, stem_of
+from airflow_provider_distjob.spec.ref import JobRef, name_stem, readable_refs, stem_of
 from airflow_provider_distjob.spec.size import Need
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
@@ -172,7 +172,7 @@ class AzureMLBackend(Backend):
         for wanted in [f"{render.STEM_KEY}={stem}" for stem in stems] or [render.STEM_KEY]:
             jobs += [job async for job in self._workspace.jobs(wanted)]
         jobs.sort(key=lambda one: one["systemData"]["createdAt"], reverse=True)
-        return list(filter(None, map(state.saved_ref, jobs)))
+        return readable_refs(jobs, state.saved_ref)
 
     async def dry_run(self, submission: Submission) -> DryRun:
         submission = submission.at(self._connection.place)

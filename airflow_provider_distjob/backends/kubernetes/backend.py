@@ -32,7 +32,7 @@ from airflow_provider_distjob.backends.kubernetes.state import depends_on_the_cl
 from airflow_provider_distjob.backends.kubernetes.views import JobView, PodView, Stop
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.spec.job import JobSpec
-from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.ref import JobRef, readable_refs
 from airflow_provider_distjob.spec.size import Need, Size
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
@@ -212,7 +212,7 @@ class KubernetesBackend(Backend):
             with contextlib.suppress(RefusedError):
                 jobs += await list_jobs(self._api, kind, self._extras["namespace"], names.ALL_JOBS)
         jobs.sort(key=lambda job: job.created_at, reverse=True)
-        return [job.record.ref for job in jobs]
+        return readable_refs(jobs, lambda job: job.record.ref)
 
     async def dry_run(self, submission: Submission) -> DryRun:
         submission = submission.at(location := await self.locate(submission.spec))

@@ -37,7 +37,7 @@ from airflow_provider_distjob.runtime.node import owner_mark
 from airflow_provider_distjob.runtime.process_tree import ProcessTree
 from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.job import JobSpec
-from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.ref import JobRef, readable_refs
 from airflow_provider_distjob.spec.size import Need, Size
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
@@ -228,5 +228,5 @@ def _jobs(home: Home) -> list[JobRef]:
     for folder in home.jobs():
         saved, status = read_json(folder.ref), read_json(folder.status)
         if saved and status:
-            found.append((status["submitted_at"], JobRef.from_dict(saved["ref"])))
-    return [ref for _, ref in sorted(found, key=lambda pair: pair[0], reverse=True)]
+            found.append((status["submitted_at"], saved["ref"]))
+    return readable_refs(sorted(found, key=lambda pair: -pair[0]), lambda pair: JobRef.from_dict(pair[1]))

@@ -25,7 +25,7 @@ from airflow_provider_distjob.backends.ray.api import Api, Endpoint
 from airflow_provider_distjob.backends.ray.state import ENDED, status_of
 from airflow_provider_distjob.runtime import ray_files
 from airflow_provider_distjob.spec.job import JobSpec
-from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.ref import JobRef, readable_refs
 from airflow_provider_distjob.spec.size import Elastic, Need, Size
 from airflow_provider_distjob.spec.status import JobState, JobStatus
 
@@ -149,7 +149,7 @@ class RayBackend(Backend):
     async def jobs(self, name: str | None) -> list[JobRef]:
         records = sorted(await self._api.json("GET", "/api/jobs/"), key=lambda one: -(one["start_time"] or 0))
         texts = (one["submission_id"] and (one.get("metadata") or {}).get(render.REF_KEY) for one in records)
-        return [JobRef.from_dict(json.loads(text)) for text in texts if text]
+        return readable_refs(filter(None, texts), lambda text: JobRef.from_dict(json.loads(text)))
 
     async def dry_run(self, submission: Submission) -> DryRun:
         notes = await asyncio.to_thread(support.check, submission.spec)

@@ -1,0 +1,46 @@
+"""Each of the campaign's checks can fail."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.chaos.cases import Case, Entry
+from tests.chaos.checker import violations
+from tests.chaos.faults import BY_NAME
+
+GOOD = [("a", rank, event, "0") for event in ("line", "done") for rank in "01"]
+SHOWN = [f"[rank {rank}] a line 0" for rank in "01"]
+
+
+def found(fault="API 500", ledger=GOOD, log=SHOWN, state="success", verdict="succeeded", live=()):
+    case = Case("case", BY_NAME[fault], "local", deferrable=True)
+    case.ledger, case.live = (lambda: [Entry(*one) for one in ledger]), (lambda: set(live))
+    case.until_ended = lambda: {"state": state, "try_number": 1}
+    case.task = SimpleNamespace(xcom=lambda _: {"name": "a", "state": verdict}, log=lambda _: log)
+
+    def at_once(look, what):
+        assert look()
+
+    case.until = at_once
+    return " ".join(violations(case))
+
+
+def test_a_good_case_has_no_violation():
+    assert found() == ""
+
+
+@pytest.mark.parametrize(
+    ("changes", "violation"),
+    [
+        ({"live": ["a"]}, "a job is left"),
+        ({"ledger": [GOOD[0], ("b", "0", "line", "0"), *GOOD[1:]]}, "two live jobs"),
+        ({"ledger": [("b", "0", "line", "0"), *GOOD]}, "killed, or run twice"),
+        ({"ledger": GOOD[:-1]}, "a healthy job was killed"),
+        ({"state": "failed"}, "ended as failed"),
+        ({"verdict": "failed"}, "but a has succeeded"),
+        ({"log": [SHOWN[0], "Part of the log of worker-0 is missing here"]}, "lost without a note"),
+        ({"fault": "worker killed after the create"}, "the fault never struck"),
+    ],
+)
+def test_a_broken_promise_is_found(changes, violation):
+    assert violation in found(**changes)
