@@ -66,7 +66,7 @@ def described(task: JobOperator, params: str | None, *, is_dry_run: bool) -> tup
         task.render_template_fields(context)
     except (jinja2.TemplateError, TypeError) as error:
         raise InvalidJobError(
-            f"A template cannot be rendered outside a run: {error}. Give params with --params, and secrets as secret_envs."
+            f"A template cannot be rendered here: {error}. Give params with --params, and secrets as secret_envs."
         ) from None
     return task._describe(Settings.of(task, context["params"]), context), chosen_conn_id(task.conn_id)
 
@@ -89,7 +89,6 @@ def _context(task: JobOperator, given: str | None, is_dry_run: bool) -> Context:
         "dag": task.dag,
         "task": task,
         "params": values,
-        "run_id": "dry-run",
         "dag_run": SimpleNamespace(conf=conf, **run),
     }
     return cast("Context", context)

@@ -261,8 +261,9 @@ def test_a_passing_404_is_no_lost_job(site, service):
     service.hold = "Queued"
     ref = site.hook.submit(site.described(command="true"))
     service.faults.append(Fault("GET .*/jobs/", 404))
+    with pytest.raises(BackendError, match="its run history says that it is alive"):
+        site.hook.status(ref)
     assert site.hook.status(ref).state is JobState.QUEUED
-    assert not service.faults[0].times
 
 
 def test_a_secret_in_azures_reason_is_masked(site, service, monkeypatch):
