@@ -30,7 +30,8 @@ docs: setup
 	$(VENV)/bin/mkdocs build --strict
 
 test: setup
-	$(VENV)/bin/pytest --numprocesses 5 --dist loadgroup --ignore tests/frameworks
+	$(VENV)/bin/pytest --numprocesses 4 --dist loadgroup --ignore tests/frameworks --ignore tests/chaos
+	$(VENV)/bin/pytest tests/chaos
 
 test-frameworks: setup
 	tests/support/framework-envs $(CURDIR)/.frameworks $(CURDIR)/$(VENV)/bin/python

@@ -49,13 +49,11 @@ def pytest_collection_modifyitems(config, items):
 def _lane(item):
     """Most tests wait more than they compute, so lanes run side by side, each with its own Airflow and clusters."""
     folder = item.path.parent.name
-    if folder in ("live", "ray") or (folder == "kubernetes" and "controllers" not in item.path.name):
-        return folder
-    if folder in ("azureml", "chaos", "ui") or "[azure" in item.name:
+    if folder in ("live", "ui", "azureml") or "[azure" in item.name:
         return "live"
-    if folder == "package":
-        return "ray"
-    return "cluster" if "kubernetes" in item.nodeid else "ray" if "[ray" in item.name else "local"
+    if folder != "unit" and "kubernetes" in item.nodeid:
+        return "kubernetes"
+    return "ray" if folder in ("ray", "unit", "tasks") or "[ray" in item.name else "local"
 
 
 def pytest_unconfigure():

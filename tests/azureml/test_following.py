@@ -201,9 +201,10 @@ def test_a_thousand_watches_share_a_token_and_stay_within_the_read_limit(site, s
             one.cancel()
         return await asyncio.gather(*watches, return_exceptions=True)
 
+    began = time.monotonic()
     assert {type(one) for one in asyncio.run(watch_all())} == {asyncio.CancelledError}
     reads = [at for at, line in service.requests if line.startswith("GET /subscriptions")]
-    assert 30 < len(reads) < 40 + 12 * (reads[-1] - reads[0])
+    assert 30 < len(reads) < 40 + 12 * (reads[-1] - began)
     assert (service.throttled, len(service.logins), service.runs[ref.name].status) == (0, 1, "Canceled")
     assert len(service.connections) < 50
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tests.support.waiting import eventually
 
-PATIENCE = 300
+PATIENCE = 200
 _COUNT_SECONDS = 5
 _JOB = """
 note() { echo "$DISTJOB_JOB_ID $RANK $1 $2" >>"$BOARD/ledger"; }

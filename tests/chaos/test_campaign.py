@@ -7,11 +7,11 @@ from tests.chaos.cases import Case
 from tests.chaos.faults import BY_NAME
 from tests.support.sites import SITES
 
-# A local job costs a fraction of the others, which the short campaign has no time for.
-MOSTLY_CHEAP = [*["local"] * 8, "kubernetes", "kubernetes", *SITES]
+# A local job costs a fraction of the others, and the short campaign has no time to start a Ray.
+MOSTLY_CHEAP = [*["local"] * 8, "kubernetes", "kubernetes", "azure"]
 
 
-@pytest.mark.timeout(2 * 60 * 60)
+@pytest.mark.timeout(0)  # Each wait has its own limit.
 def test_no_fault_breaks_a_promise(airflow, request, tmp_path):
     seed, count = (request.config.getoption(name) for name in ("--seed", "--faults"))
     cases = list(draw(seed, count, SITES if count else MOSTLY_CHEAP))

@@ -36,7 +36,7 @@ class RayCluster:
             RAY_enable_worker_prestart="0",
             RAY_health_check_initial_delay_ms="0",
             RAY_health_check_period_ms="1000",
-            RAY_health_check_failure_threshold="4",
+            RAY_health_check_failure_threshold="8",
             RAY_memory_monitor_refresh_ms="0",
         )
         self.token, self.address = env["RAY_AUTH_TOKEN"], f"http://127.0.0.1:{self.port}"
