@@ -17,12 +17,20 @@ mkdir -p "$AIRFLOW_HOME" && chmod 700 "$AIRFLOW_HOME"
 echo "Preparing Airflow in $AIRFLOW_HOME, which also has its logs"
 airflow db migrate >"$AIRFLOW_HOME/migrate.log" 2>&1 || { cat "$AIRFLOW_HOME/migrate.log"; exit 1; }
 services=()
-trap 'kill "${services[@]}" 2>/dev/null; wait' EXIT
+stop() {
+  kill "${services[@]}" 2>/dev/null || true
+  for _ in {1..10}; do [[ -n $(jobs -rp) ]] && sleep 1; done
+  # A service does not always heed SIGTERM.
+  for group in "${services[@]}"; do kill -KILL -- "-$group" 2>/dev/null || true; done
+}
+trap stop EXIT
+set -m
 # The log servers would listen on every interface.
 for service in api-server dag-processor "scheduler --skip-serve-logs" "triggerer --skip-serve-logs"; do
-  airflow $service >"$AIRFLOW_HOME/${service%% *}.log" 2>&1 &
+  airflow $service </dev/null >"$AIRFLOW_HOME/${service%% *}.log" 2>&1 &
   services+=($!)
 done
+set +m
 until curl -fs --noproxy '*' -o /dev/null "$url/api/v2/monitor/health" && [[ -s $passwords ]]; do
   kill -0 "${services[0]}" 2>/dev/null || { tail -n 20 "$AIRFLOW_HOME/api-server.log"; exit 1; }
   sleep 1

@@ -43,6 +43,8 @@ from airflow_provider_distjob.spec.status import JobState, JobStatus
 
 _T = TypeVar("_T")
 _DAY = 24 * 60 * 60
+_LOOKS_A_SECOND = 100
+_WATCHING: set[LocalBackend] = set()
 
 
 def create(conn_id: str | None, extras: Mapping[str, Any]) -> LocalBackend:
@@ -77,9 +79,13 @@ class LocalBackend(Backend):
 
     async def watch(self, ref: JobRef) -> AsyncGenerator[JobStatus]:
         began = time.monotonic()
-        while True:
-            yield await self.status(ref)
-            await asyncio.sleep(_pause(began))
+        _WATCHING.add(self)
+        try:
+            while True:
+                yield await self.status(ref)
+                await asyncio.sleep(_pause(began))
+        finally:
+            _WATCHING.discard(self)
 
     async def logs(self, ref: JobRef, replica: str, cursor: str | None) -> AsyncGenerator[LogChunk]:
         folder, offset, began = _folder(ref), int(cursor or 0), time.monotonic()
@@ -148,8 +154,8 @@ async def _off_loop(action: Callable[..., _T], *args: Any) -> _T:
 
 
 def _pause(began: float) -> float:
-    """A short job is looked at often, a long one twice a second."""
-    return min(0.5, max(0.02, (time.monotonic() - began) / 100))
+    """A short job is looked at often, a long one twice a second, and each of very many less often."""
+    return max(min(0.5, (time.monotonic() - began) / 100), 0.02, len(_WATCHING) / _LOOKS_A_SECOND)
 
 
 def _home(ref: JobRef) -> Home:
