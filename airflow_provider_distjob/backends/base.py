@@ -51,7 +51,7 @@ class Submission:
     @property
     def origin(self) -> dict[str, str]:
         """The DAG, task and run that it belongs to."""
-        owner = self.ref.owner.model_dump(exclude={"try_id", "max_tries"}) if self.ref.owner else {}
+        owner = self.ref.owner.task_key if self.ref.owner else {}
         return {name: str(value) for name, value in owner.items()}
 
     def at(self, location: dict[str, str]) -> Submission:

@@ -50,7 +50,7 @@ async def gc(args: Namespace) -> None:
 
 def _abandonment(ref: JobRef, owner: Owner) -> str | None:
     """Why no task waits for the job. Only the id of the try that submitted it proves that it is this Airflow's."""
-    key = owner.model_dump(exclude={"try_id", "max_tries"})
+    key = owner.task_key
     with create_session() as session:
         current = session.execute(
             select(TaskInstance.id, TaskInstance.state, TaskInstance.max_tries).filter_by(**key)

@@ -32,6 +32,11 @@ class Owner(Value):
     max_tries: int
     """Airflow raises this on a clear."""
 
+    @property
+    def task_key(self) -> dict[str, str | int]:
+        """What names the task instance, across its tries."""
+        return self.model_dump(exclude={"try_id", "max_tries"})
+
 
 class JobRef(Stored):
     """Names a job, wherever it runs. Tasks pass it on as a dict: the XCom ``job_ref``. It holds no secret."""
