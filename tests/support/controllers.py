@@ -18,11 +18,17 @@ import pytest
 
 from tests.support.cluster import item
 from tests.support.sites import cannot_run
+from tests.support.waiting import eventually
 
 
 @pytest.fixture(scope="session")
 def install_crd(cluster):
     installed = set()
+
+    def is_established(name):
+        # Not kubectl wait, which fails on a definition that has no conditions yet.
+        conditions = json.loads(cluster.kubectl("get", "crd", name, "-o", "json"))["status"].get("conditions") or []
+        return any((one["type"], one["status"]) == ("Established", "True") for one in conditions)
 
     def install(name):
         if not os.environ.get("DISTJOB_TEST_CRDS"):
@@ -32,7 +38,7 @@ def install_crd(cluster):
         if name not in installed:
             schema = str(Path(os.environ["DISTJOB_TEST_CRDS"], f"{name}.yaml"))
             cluster.kubectl("create", "-f", schema)
-            cluster.kubectl("wait", "--for=condition=Established", "-f", schema)
+            eventually(lambda: is_established(name), f"{name} is served")
             installed.add(name)
 
     return install

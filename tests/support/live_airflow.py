@@ -77,6 +77,8 @@ class LiveAirflow:
             "SCHEDULER__SCHEDULER_HEALTH_CHECK_THRESHOLD": 20,
             "SCHEDULER__ORPHANED_TASKS_CHECK_INTERVAL": 5,
             "WORKERS__MIN_HEARTBEAT_INTERVAL": 2,
+            # Airflow fails a task whose worker gives up on a slow API server.
+            "WORKERS__EXECUTION_API_TIMEOUT": 120,
             "TRIGGERER__JOB_HEARTBEAT_SEC": 1,
             "TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": 25,
         }
@@ -88,7 +90,7 @@ class LiveAirflow:
             "PYTHONPATH": str(home),
             "REQUESTS_CA_BUNDLE": authority_file(),
         }
-        self.api = httpx.Client(base_url=url, timeout=60, trust_env=False)
+        self.api = httpx.Client(base_url=url, timeout=120, trust_env=False)
 
     def up(self):
         self._env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = self._database.enter_context(
@@ -99,6 +101,8 @@ class LiveAirflow:
             self.start(name)
         token = eventually(self._log_in, "the API server answers", timeout=180)
         self.api.headers["Authorization"] = f"Bearer {token}"
+        # The first request builds every version of the workers' API, and holds up all others meanwhile.
+        self.api.get("/execution/health", timeout=240).raise_for_status()
         eventually(lambda: self.api.get("/api/v2/dags").json()["total_entries"] > 7, "the DAGs are parsed")
 
     def command(self, *words):
@@ -194,7 +198,14 @@ class LiveTask:
             details = self.details()
             return details["state"] == state and details["try_number"] == try_number
 
-        eventually(look, f"{self._task_id} is {state} in try {try_number}", timeout=120)
+        try:
+            eventually(look, f"{self._task_id} is {state} in try {try_number}", timeout=180)
+        except AssertionError as error:
+            raise AssertionError(f"{error}. {self.story()}") from None
+
+    def story(self):
+        now = self.details()
+        return "\n".join([f"It is {now['state']} in try {now['try_number']}:", *self.log(now["try_number"])[-30:]])
 
     def xcom(self, key):
         return self._airflow.api.get(f"/api/v2{self._path}/xcomEntries/{key}").json().get("value")

@@ -1,7 +1,7 @@
 import time
 
 
-def eventually(look, what, timeout=90, longest_pause=0.5):
+def eventually(look, what, timeout=180, longest_pause=0.5):
     """Give the first true value of `look`. The timeout only keeps a broken test from hanging."""
     give_up, pause = time.monotonic() + timeout, 0.05
     while not (found := look()):
