@@ -16,7 +16,7 @@ from airflow_provider_distjob.spec.fields import amount
 from airflow_provider_distjob.spec.job import JobSpec, Role
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import Need, Size
-from airflow_provider_distjob.spec.status import JobState, JobStatus
+from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
 TAIL_BYTES = 256 * 1024
 CHUNK_LINES = 100
@@ -158,11 +158,11 @@ class Backend(abc.ABC):
         """Start the job, or finish a submit that was cut short. Gives its checkpoint folder."""
 
     @abc.abstractmethod
-    async def status(self, ref: JobRef) -> JobStatus:
+    async def status(self, ref: JobRef) -> BackendStatus:
         """The job's state now, not from a cache."""
 
     @abc.abstractmethod
-    def watch(self, ref: JobRef) -> AsyncGenerator[JobStatus]:
+    def watch(self, ref: JobRef) -> AsyncGenerator[BackendStatus]:
         """The job's state now, then whenever it may have changed."""
 
     @abc.abstractmethod

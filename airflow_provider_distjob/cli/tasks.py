@@ -12,9 +12,8 @@ from typing import Any, cast
 
 import jinja2
 import pendulum
-from airflow.sdk import DAG, Context, XComArg
+from airflow.sdk import DAG, Context, XComArg, macros
 from airflow.sdk.exceptions import AirflowException, ParamValidationError
-from airflow.sdk.execution_time import macros
 from airflow.utils.cli import get_bagged_dag
 
 from airflow_provider_distjob.builders import load_job

@@ -17,7 +17,7 @@ from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.patience import Backoff, patiently
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, answers_to, digest, job_name, slug
-from airflow_provider_distjob.spec.status import JobState, JobStatus
+from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
 _STOP_POLL_SECONDS = 0.25
 
@@ -56,7 +56,7 @@ async def latest_generation(backend: Backend, ref: JobRef) -> JobRef:
     return ref
 
 
-async def stop_and_wait(backend: Backend, ref: JobRef, reason: str, log: Logger) -> JobStatus:
+async def stop_and_wait(backend: Backend, ref: JobRef, reason: str, log: Logger) -> BackendStatus:
     await patiently(lambda: backend.cancel(ref, reason), log, f"stop {ref.submission}")
     pause = _STOP_POLL_SECONDS
     while not (status := await patiently(lambda: backend.status(ref), log, "see the job")).state.is_finished:

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 
 from airflow_provider_distjob.spec.base import Value
-from airflow_provider_distjob.spec.status import JobStatus, ReplicaStatus
+from airflow_provider_distjob.spec.status import BackendStatus, ReplicaStatus
 
 MAX_INCIDENTS = 6
 _MAX_DETAIL = 8000
@@ -74,7 +74,7 @@ def with_incident(incidents: Iterable[Incident], new: Incident) -> list[Incident
     return sorted(by_process.values(), key=lambda one: (one.lost_a_peer, one.unconfirmed, one.time))[:MAX_INCIDENTS]
 
 
-def failure_message(name: str, status: JobStatus, first: Incident | None, finished_ranks: set[int]) -> str:
+def failure_message(name: str, status: BackendStatus, first: Incident | None, finished_ranks: set[int]) -> str:
     if first is None:
         return f"{name} failed: {status.reason.rstrip('.') or 'the backend gave no reason'}."
     node = first.worker or first.replica

@@ -16,7 +16,7 @@ from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.lifecycle.verdict import Verdict
 from airflow_provider_distjob.spec.job import Limits
 from airflow_provider_distjob.spec.ref import JobRef
-from airflow_provider_distjob.spec.status import JobState, JobStatus, ReplicaStatus
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus
 
 BY_AIRFLOW = "its task "
 """How the reason starts when a task stops its own job."""
@@ -29,7 +29,7 @@ _CLOCK_SKEW_SECONDS = 60
 async def judge(
     backend: Backend,
     ref: JobRef,
-    status: JobStatus,
+    status: BackendStatus,
     output: Output,
     progress: Progress,
     limits: Limits,
@@ -66,7 +66,7 @@ def _failed(replica: ReplicaStatus) -> bool:
     return bool(replica.exit_code) and not replica.stopped
 
 
-async def examine(backend: Backend, ref: JobRef, status: JobStatus, output: Output, progress: Progress) -> None:
+async def examine(backend: Backend, ref: JobRef, status: BackendStatus, output: Output, progress: Progress) -> None:
     """Read the end of the likeliest replicas, whether or not their lines were being shown."""
 
     async def look_at(replica: ReplicaStatus) -> None:
@@ -87,7 +87,7 @@ async def examine(backend: Backend, ref: JobRef, status: JobStatus, output: Outp
         await asyncio.gather(*map(look_at, suspects[start : start + _MAX_EXAMINED]))
 
 
-def _message(ref: JobRef, status: JobStatus, limits: Limits) -> str:
+def _message(ref: JobRef, status: BackendStatus, limits: Limits) -> str:
     if status.state is JobState.TIMED_OUT:
         seconds = getattr(limits, status.limit or "", None)
         what = f"reached its {status.limit}{f' of {duration(seconds)}' if seconds else ''} and was stopped"
@@ -104,7 +104,7 @@ def _message(ref: JobRef, status: JobStatus, limits: Limits) -> str:
     return text if "\n" in text else f"{text.rstrip('.')}."
 
 
-def _summary(ref: JobRef, status: JobStatus, progress: Progress, first: Incident | None) -> dict[str, Any]:
+def _summary(ref: JobRef, status: BackendStatus, progress: Progress, first: Incident | None) -> dict[str, Any]:
     def between(start: pendulum.DateTime | None, end: pendulum.DateTime | None) -> float | None:
         return round((end - start).total_seconds(), 3) if start and end else None
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from airflow_provider_distjob.lifecycle.blame import duration
 from airflow_provider_distjob.lifecycle.output import Output, label_of
 from airflow_provider_distjob.lifecycle.verdict import Assignment
-from airflow_provider_distjob.spec.status import JobState, JobStatus
+from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
 EXECUTION = "execution_timeout"
 STALL = "stall_timeout"
@@ -24,7 +24,7 @@ class Due(NamedTuple):
     limit: str
 
 
-def next_limit(assignment: Assignment, status: JobStatus | None, quiet_since: float) -> Due:
+def next_limit(assignment: Assignment, status: BackendStatus | None, quiet_since: float) -> Due:
     """A limit applies only to the phase that the job is in now. ``quiet_since`` is on the monotonic clock."""
     limits, now = assignment.limits, time.time()
     coming = [Due(assignment.deadline.timestamp() - now if assignment.deadline else math.inf, EXECUTION)]
@@ -42,7 +42,7 @@ def next_limit(assignment: Assignment, status: JobStatus | None, quiet_since: fl
     return min(coming)
 
 
-def stall_report(status: JobStatus, output: Output) -> str:
+def stall_report(status: BackendStatus, output: Output) -> str:
     now = time.monotonic()
     signs = [f"{label} {duration(now - at)} ago" for label, at in sorted(output.last_sign.items(), key=lambda s: s[1])]
     silent = [

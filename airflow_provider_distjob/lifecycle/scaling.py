@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from typing import ClassVar, Literal
 
@@ -10,7 +9,8 @@ from airflow_provider_distjob.backends.base import Backend
 from airflow_provider_distjob.builders.elasticity import WHAT_IS_ELASTIC
 from airflow_provider_distjob.exceptions import InvalidJobError, ScaleError
 from airflow_provider_distjob.lifecycle.actions import latest_generation
-from airflow_provider_distjob.lifecycle.connections import open_backend, open_backend_of
+from airflow_provider_distjob.lifecycle.clusters import ClusterOrder, scale_cluster
+from airflow_provider_distjob.lifecycle.connections import open_backend_of
 from airflow_provider_distjob.lifecycle.follow import is_resubmitted, job_of_task
 from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.patience import patiently
@@ -39,25 +39,13 @@ class JobOrder(Stored):
     notice: Notice | None = None
 
 
-class ClusterOrder(Stored):
-    described_as: ClassVar[str] = "scale trigger"
-
-    conn_id: str | None
-    compute: str
-    least: int
-    most: int
-    before: tuple[int, int]
-    deadline: float
-
-
 Sizes = dict[str, int]
 
 
 async def scale(order: JobOrder | ClusterOrder, log: Logger) -> Sizes:
     """Raises ``InvalidJobError`` for what is refused, and ``ScaleError`` for what did not work."""
     if isinstance(order, ClusterOrder):
-        async with open_backend(order.conn_id) as backend:
-            return await _scale_cluster(backend, order, log)
+        return await scale_cluster(order, log)
     found = order.target.job or await job_of_task(order.target, log)
     if isinstance(found, Verdict):
         raise ScaleError(f"There is no running job to resize. {found.message}")
@@ -196,24 +184,3 @@ class _Scaling:
             change = f"from {own[-1].before} to {own[-1].after} workers was taken back: {own[-1].reason.rstrip('.')}"
             raise ScaleError(f"{self._ref.submission} has ended ({state}). The change {change}.")
         raise ScaleError(f"{self._ref.submission} has ended ({state}), so there is nothing to resize.")
-
-
-async def _scale_cluster(backend: Backend, order: ClusterOrder, log: Logger) -> Sizes:
-    async def set_to(least: int, most: int) -> None:
-        await patiently(lambda: backend.set_cluster(order.compute, least, most), log, "change the cluster")
-
-    await set_to(order.least, order.most)
-    began, said = time.monotonic(), ""
-    while True:
-        cluster = await patiently(lambda: backend.cluster(order.compute), log, "see the cluster")
-        if cluster.description != said:
-            log.info("Azure says that %s.", said := cluster.description)
-        if (cluster.least, cluster.most) == (order.least, order.most) and cluster.nodes >= order.least:
-            return {"before": order.before[0], "after": order.least}
-        if time.time() > order.deadline:
-            await set_to(*order.before)
-            raise ScaleError(
-                f"The cluster did not reach {order.least} nodes in time: {said.rstrip('.')}. "
-                f"Its minimum is back at {order.before[0]}."
-            )
-        await asyncio.sleep(min(15, max(0.5, (time.monotonic() - began) / 10)))

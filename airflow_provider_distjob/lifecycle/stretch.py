@@ -106,6 +106,9 @@ class Interruptible(BaseOperator):
         self._stretch = Stretch(self.log, interrupted=self._killed)
         return self._stretch
 
+    def _run(self, work: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
+        return self._new_stretch().run(work)
+
 
 def postpone_airflows_timeout(grace_period: float) -> None:
     """The watch enforces execution_timeout, grace period included. Airflow's alarm stays as a last resort."""

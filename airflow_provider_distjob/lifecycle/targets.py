@@ -2,24 +2,57 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.lifecycle.actions import find_job
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
 from airflow_provider_distjob.lifecycle.settings import Settings
+from airflow_provider_distjob.lifecycle.stretch import Interruptible
+from airflow_provider_distjob.lifecycle.verdict import Assignment
 from airflow_provider_distjob.spec.fields import nearest
+from airflow_provider_distjob.spec.ref import JobRef
+
+if TYPE_CHECKING:
+    from airflow_provider_distjob.builders.base import Number, Switch, Table, Text
 
 
-def job_task_of(operator: Any, own: TaskKey, settings: Settings) -> TaskKey | None:
-    task_id, tasks = settings.job_task_id, operator.dag.task_dict
-    if task_id is None:
-        return None
-    if task_id not in tasks:
-        raise InvalidJobError(f"job_task_id is {task_id!r}, which is no task of this DAG; {nearest(task_id, tasks)}")
-    if task_id == operator.task_id or task_id in operator.get_flat_relative_ids(upstream=False):
-        raise InvalidJobError(f"job_task_id is {task_id!r}, which cannot start until this task has finished.")
-    is_mapped = tasks[task_id].is_mapped or tasks[task_id].get_closest_mapped_task_group() is not None
-    if is_mapped != (settings.job_map_index >= 0):
-        mend = "is mapped: set job_map_index" if is_mapped else "is not mapped: leave job_map_index out"
-        raise InvalidJobError(f"job_task_id is {task_id!r}, which {mend}.")
-    return own.model_copy(update={"task_id": task_id, "map_index": settings.job_map_index})
+class TargetsAJob(Interruptible):
+    template_fields: Sequence[str] = ("job_task_id", "job_map_index", "job", "conn_id", "deferrable")
+
+    def __init__(
+        self,
+        *,
+        job_task_id: Text | None = None,
+        job_map_index: Number | None = None,
+        job: JobRef | Table | None = None,
+        conn_id: Text | None = None,
+        deferrable: Switch | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.job_task_id = job_task_id
+        self.job_map_index = job_map_index
+        self.job: Any = job.to_dict() if isinstance(job, JobRef) else job
+        self.conn_id: Any = conn_id
+        self.deferrable = deferrable
+
+    def _target(self, job: Any, own: TaskKey, settings: Settings, **rest: Any) -> Assignment:
+        ref = None if job is None else self._run(lambda: find_job(job, self.conn_id, self.log))
+        return Assignment(job=ref, job_task=self._job_task(own, settings), **rest)
+
+    def _job_task(self, own: TaskKey, settings: Settings) -> TaskKey | None:
+        task_id, tasks = settings.job_task_id, self.dag.task_dict
+        if task_id is None:
+            return None
+        if task_id not in tasks:
+            hint = nearest(task_id, tasks)
+            raise InvalidJobError(f"job_task_id is {task_id!r}, which is no task of this DAG; {hint}")
+        if task_id == self.task_id or task_id in self.get_flat_relative_ids(upstream=False):
+            raise InvalidJobError(f"job_task_id is {task_id!r}, which cannot start until this task has finished.")
+        is_mapped = tasks[task_id].is_mapped or tasks[task_id].get_closest_mapped_task_group() is not None
+        if is_mapped != (settings.job_map_index >= 0):
+            mend = "is mapped: set job_map_index" if is_mapped else "is not mapped: leave job_map_index out"
+            raise InvalidJobError(f"job_task_id is {task_id!r}, which {mend}.")
+        return own.model_copy(update={"task_id": task_id, "map_index": settings.job_map_index})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 
 from airflow_provider_distjob.spec.base import Value
-from airflow_provider_distjob.spec.status import JobState, JobStatus, ReplicaStatus
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus
 
 MAX_NODES = 128
 _MAX_REASON = 1000
@@ -21,7 +21,7 @@ class View(Value):
     links: dict[str, str]
 
     @classmethod
-    def of(cls, status: JobStatus) -> View:
+    def of(cls, status: BackendStatus) -> View:
         shown = heapq.nsmallest(MAX_NODES, status.replicas, key=lambda one: one.stopped or not one.exit_code)
         is_finished, change = status.state.is_finished, status.elastic and status.elastic.size.pending
         resizing = f"going from {change.before} to {change.after} workers" if change and not is_finished else ""
@@ -40,7 +40,7 @@ def _span(ranks: tuple[int, ...]) -> str:
     return f"{ranks[0]}-{ranks[-1]}" if len(ranks) > 1 else "".join(map(str, ranks))
 
 
-def _state(replica: ReplicaStatus, job: JobStatus) -> str:
+def _state(replica: ReplicaStatus, job: BackendStatus) -> str:
     if replica.stopped:
         return "stopped" if replica.decides else "released"
     if replica.exit_code:

@@ -22,7 +22,7 @@ from airflow_provider_distjob.lifecycle.view import View
 from airflow_provider_distjob.runtime.redaction import Redactor
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import Size
-from airflow_provider_distjob.spec.status import JobState, JobStatus
+from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
 _STALL_RECHECK_SECONDS = 2
 
@@ -43,7 +43,7 @@ class Watch:
         self._output = Output(ref.nonce, self._progress, redact, log, assignment.log_ranks)
         self._streams = Streams(backend, ref, self._output, self._progress, log, journal.note_change)
         self._reads_output = assignment.log_ranks != () or bool(assignment.limits.stall_timeout)
-        self._status: JobStatus | None = None
+        self._status: BackendStatus | None = None
         self._news = asyncio.Event()
         self._watching_since = time.monotonic()
         self._stop_requested = False
@@ -95,7 +95,7 @@ class Watch:
             except BackendError as error:
                 await backoff.after(error)
 
-    def _accept(self, status: JobStatus) -> None:
+    def _accept(self, status: BackendStatus) -> None:
         status = self._redacted(status)
         if status == self._status or self._has_ended:
             return
@@ -124,7 +124,7 @@ class Watch:
             self._streams.open(status.replicas)
         self._news.set()
 
-    def _redacted(self, status: JobStatus) -> JobStatus:
+    def _redacted(self, status: BackendStatus) -> BackendStatus:
         """A backend's reason can quote what the job printed."""
         reason = self._redact(status.reason)
         return status if reason == status.reason else status.model_copy(update={"reason": reason})
@@ -145,7 +145,7 @@ class Watch:
         self._progress.size_revision = size.revision
         self._journal.note_change()
 
-    async def _wait(self, listener: asyncio.Task[None]) -> JobStatus | None:
+    async def _wait(self, listener: asyncio.Task[None]) -> BackendStatus | None:
         """The status that was waited for, or None if the deadline came first."""
         backoff = Backoff(self._log, f"check the limits of {self._ref.submission}")
         while True:
@@ -185,7 +185,7 @@ class Watch:
                     return None
                 await backoff.after(error)
 
-    async def _help_to_end(self, status: JobStatus, ending: JobState, backoff: Backoff) -> None:
+    async def _help_to_end(self, status: BackendStatus, ending: JobState, backoff: Backoff) -> None:
         try:
             await self._backend.cancel(self._ref, status.reason, ending, status.limit)
             self._stop_requested = True
@@ -193,7 +193,7 @@ class Watch:
             await backoff.after(error)
             self._news.set()
 
-    def _is_answer(self, status: JobStatus) -> bool:
+    def _is_answer(self, status: BackendStatus) -> bool:
         return status.state.is_finished or (self._assignment.until, status.state) == ("running", JobState.RUNNING)
 
     @property
@@ -210,7 +210,7 @@ class Watch:
         quiet_since = max(self._watching_since, max(self._output.last_sign.values(), default=0))
         return limits.next_limit(self._assignment, self._status, quiet_since)
 
-    async def _enforce(self, status: JobStatus) -> None:
+    async def _enforce(self, status: BackendStatus) -> None:
         if self._next_limit().limit == limits.STALL:
             await self._streams.reopen()
             await asyncio.sleep(_STALL_RECHECK_SECONDS)

@@ -14,22 +14,20 @@ from airflow_provider_distjob.builders.job import split_kind, standard_names
 from airflow_provider_distjob.builders.kinds import kind_named
 from airflow_provider_distjob.builders.resolving import fill_params
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
-from airflow_provider_distjob.lifecycle.actions import find_job
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
-from airflow_provider_distjob.lifecycle.connections import chosen_conn_id, open_backend
+from airflow_provider_distjob.lifecycle.clusters import ClusterOrder, cluster_order, with_first_tries_size
+from airflow_provider_distjob.lifecycle.connections import chosen_conn_id
 from airflow_provider_distjob.lifecycle.metrics import record_resize
-from airflow_provider_distjob.lifecycle.patience import patiently
-from airflow_provider_distjob.lifecycle.scaling import ClusterOrder, JobOrder, scale
+from airflow_provider_distjob.lifecycle.scaling import JobOrder, scale
 from airflow_provider_distjob.lifecycle.settings import Settings
-from airflow_provider_distjob.lifecycle.stretch import Interruptible, postpone_airflows_timeout
-from airflow_provider_distjob.lifecycle.targets import job_task_of
+from airflow_provider_distjob.lifecycle.stretch import postpone_airflows_timeout
+from airflow_provider_distjob.lifecycle.targets import TargetsAJob
 from airflow_provider_distjob.lifecycle.templating import KeepsPlainText
-from airflow_provider_distjob.lifecycle.verdict import Assignment
 from airflow_provider_distjob.operators.describing import plain_job
 from airflow_provider_distjob.spec.checking import check_options, refuse
 from airflow_provider_distjob.spec.framework_options import ScaleOptions
 from airflow_provider_distjob.spec.options import AUTO
-from airflow_provider_distjob.spec.ref import JobRef, digest
+from airflow_provider_distjob.spec.ref import digest
 from airflow_provider_distjob.spec.scaling import CLUSTER_SECONDS, JOB_SECONDS, NO_WORKERS, ScaleArguments
 from airflow_provider_distjob.spec.size import Notice
 from airflow_provider_distjob.triggers import ScaleTrigger
@@ -37,10 +35,8 @@ from airflow_provider_distjob.triggers import ScaleTrigger
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_provider_distjob.builders.base import JobBuilder, Number, Switch, Table, Text
+    from airflow_provider_distjob.builders.base import JobBuilder, Number, Table, Text
     from airflow_provider_distjob.operators.base import Duration
-
-_BEFORE_KEY = "distjob_cluster"
 
 
 class ScaleError(exceptions.ScaleError, InvalidJobError, AirflowFailException):
@@ -49,7 +45,7 @@ class ScaleError(exceptions.ScaleError, InvalidJobError, AirflowFailException):
     __module__ = exceptions.__name__
 
 
-class ElasticScaleOperator(KeepsPlainText, Interruptible):
+class ElasticScaleOperator(KeepsPlainText, TargetsAJob):
     """Resizes a running job or actor pool, and returns ``{"before": ..., "after": ...}`` once the new size is real.
 
     It changes the job once, however often it is retried. If the new size cannot be had in time, the job goes on at its
@@ -68,40 +64,27 @@ class ElasticScaleOperator(KeepsPlainText, Interruptible):
     :param deferrable: wait in the triggerer. Default ``[operators] default_deferrable``.
     """
 
-    template_fields: Sequence[str] = (
-        *("job_task_id", "job_map_index", "job", "conn_id", "request", "deferrable"),
-        *ScaleArguments.model_fields,
-    )
+    template_fields: Sequence[str] = (*TargetsAJob.template_fields, "request", *ScaleArguments.model_fields)
     ui_color = "#fbeed5"
 
     def __init__(
         self,
         *,
-        job_task_id: Text | None = None,
-        job_map_index: Number | None = None,
-        job: JobRef | Table | None = None,
-        conn_id: Text | None = None,
         workers: Number | None = None,
         by: Number | None = None,
         request: JobBuilder | Table | None = None,
         compute: Text | None = None,
         max_workers: Number | None = None,
         scale_timeout: Duration | None = None,
-        deferrable: Switch | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.job_task_id = job_task_id
-        self.job_map_index = job_map_index
-        self.job: Any = job.to_dict() if isinstance(job, JobRef) else job
-        self.conn_id: Any = conn_id
         self.workers = workers
         self.by = by
         self.request = plain_job(request)
         self.compute = compute
         self.max_workers = max_workers
         self.scale_timeout = scale_timeout
-        self.deferrable = deferrable
 
     def execute(self, context: Context) -> dict[str, int]:
         try:
@@ -110,7 +93,7 @@ class ElasticScaleOperator(KeepsPlainText, Interruptible):
             if settings.deferrable:
                 self.defer(trigger=ScaleTrigger(**order.to_dict()), method_name="execute_complete")
             postpone_airflows_timeout(0)
-            return _counted(self._new_stretch().run(lambda: scale(order, self.log)), context)
+            return _counted(self._run(lambda: scale(order, self.log)), context)
         except InvalidJobError as error:
             raise ScaleError(str(error)) from None
 
@@ -133,16 +116,11 @@ class ElasticScaleOperator(KeepsPlainText, Interruptible):
         deadline = pendulum.instance(ti.start_date) + pendulum.duration(seconds=allowed) if allowed else None
         if arguments.compute:
             seconds = min(arguments.scale_timeout or CLUSTER_SECONDS, allowed or float("inf"))
-            order = self._new_stretch().run(lambda: self._cluster_order(arguments, time.time() + seconds))
-            return _with_first_tries_size(order, context)
-        target = Assignment(
-            job=None if job is None else self._new_stretch().run(lambda: find_job(job, self.conn_id, self.log)),
-            job_task=job_task_of(self, TaskKey.of(ti), settings),
-            until="running",
-            deadline=deadline,
-        )
+            conn_id, store = chosen_conn_id(self.conn_id), context["task_state_store"]
+            order = self._run(lambda: cluster_order(conn_id, arguments, time.time() + seconds, self.log))
+            return with_first_tries_size(order, store, ti.max_tries)
         return JobOrder(
-            target=target,
+            target=self._target(job, TaskKey.of(ti), settings, until="running", deadline=deadline),
             # Airflow raises max_tries on a clear, which asks for the change anew.
             asker=digest(f"{TaskKey.of(ti).to_dict()} {ti.max_tries}", 16),
             attempt=digest(f"{ti.id} {ti.start_date}"),
@@ -177,28 +155,8 @@ class ElasticScaleOperator(KeepsPlainText, Interruptible):
             arguments.max_workers is not None
         )
 
-    async def _cluster_order(self, arguments: ScaleArguments, deadline: float) -> ClusterOrder:
-        conn_id, compute = chosen_conn_id(self.conn_id), arguments.compute or ""
-        async with open_backend(conn_id) as backend:
-            now = await patiently(lambda: backend.cluster(compute), self.log, "see the cluster")
-        least = now.least if arguments.workers is None else arguments.workers
-        most = now.most if arguments.max_workers is None else arguments.max_workers
-        if least > most:
-            raise InvalidJobError(f"workers is {least}, above the maximum of {most} of {compute}. Set max_workers.")
-        return ClusterOrder(conn_id=conn_id, compute=compute, least=least, most=most, before=now[:2], deadline=deadline)
-
 
 def _counted(sizes: dict[str, int], context: Context) -> dict[str, int]:
     if sizes["before"] != sizes["after"]:
         record_resize(TaskKey.of(context["ti"]))
     return sizes
-
-
-def _with_first_tries_size(order: ClusterOrder, context: Context) -> ClusterOrder:
-    """A retry finds the cluster as an earlier try left it, which is not the size to go back to."""
-    store, run = context["task_state_store"], context["ti"].max_tries
-    saved: Any = store.get(_BEFORE_KEY)
-    if saved and saved["max_tries"] == run:
-        return order.model_copy(update={"before": tuple(saved["before"])})
-    store.set(_BEFORE_KEY, {"version": 1, "max_tries": run, "before": list(order.before)})
-    return order

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_distjob.runtime import collecting, environment, launched, messages
-from airflow_provider_distjob.runtime.jsonable import to_jsonable
+from airflow_provider_distjob.runtime.jsonable import TooManyValuesError, to_jsonable
 from airflow_provider_distjob.runtime.redaction import own_redactor
 
 MAX_RESULT_BYTES = 1024 * 1024
@@ -70,13 +70,15 @@ def set_result(value: Any) -> None:
     """Set what the task returns. Only the master's value counts, and its last one wins."""
     if not is_master():
         return
-    plain = to_jsonable(value, "result")
+    mend = f"the limit is {MAX_RESULT_BYTES:,}. Write it to runtime.checkpoint_dir() and return the path."
+    try:
+        # No value takes less than two bytes.
+        plain = to_jsonable(value, "result", most_values=MAX_RESULT_BYTES / 2)
+    except TooManyValuesError:
+        raise ValueError(f"result is too many bytes of JSON: {mend}") from None
     size = len(json.dumps(plain, ensure_ascii=False).encode(errors="replace"))
     if size > MAX_RESULT_BYTES:
-        raise ValueError(
-            f"result is {size:,} bytes of JSON and the limit is {MAX_RESULT_BYTES:,}. "
-            "Write it to runtime.checkpoint_dir() and return the path."
-        )
+        raise ValueError(f"result is {size:,} bytes of JSON and {mend}")
     if own_redactor()(plain) != plain:
         print("[distjob] The result holds the value of a secret, which the task gets as ***.", file=sys.stderr)
     send("result", value=plain)

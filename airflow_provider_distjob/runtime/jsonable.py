@@ -17,10 +17,19 @@ class NotJsonError(TypeError):
     """A value has no JSON form."""
 
 
-def to_jsonable(value: Any, name: str, *, spell_nan: bool = False) -> Any:
+class TooManyValuesError(ValueError):
+    pass
+
+
+def to_jsonable(value: Any, name: str, *, spell_nan: bool = False, most_values: float = math.inf) -> Any:
     """Give ``value`` as plain JSON data. ``name`` is what an error calls it."""
+    values = 0
 
     def convert(item: Any, path: str, depth: int) -> Any:
+        nonlocal values
+        values += 1
+        if values > most_values:
+            raise TooManyValuesError
         if depth > _MAX_DEPTH:
             raise NotJsonError(f"{name} holds itself, or is nested more than {_MAX_DEPTH} levels deep.")
         if isinstance(item, enum.Enum):
@@ -45,6 +54,9 @@ def to_jsonable(value: Any, name: str, *, spell_nan: bool = False) -> Any:
             return [convert(v, f"{path}[{i}]", depth + 1) for i, v in enumerate(item)]
         # Arrays, tensors and their scalars, without importing numpy or torch.
         if callable(getattr(type(item), "tolist", None)):
+            # As a list, a model's weights would take minutes and many times their memory.
+            if values + _elements(item) > most_values:
+                raise TooManyValuesError
             return convert(item.tolist(), path, depth + 1)
         raise NotJsonError(
             f"{path} is of type {type(item).__name__}, which is not JSON. Use numbers, text, lists and dicts, "
@@ -58,3 +70,8 @@ def to_jsonable(value: Any, name: str, *, spell_nan: bool = False) -> Any:
         return str(plain)
 
     return convert(value, name, 0)
+
+
+def _elements(array: Any) -> int:
+    shape = getattr(array, "shape", None)
+    return math.prod(shape) if isinstance(shape, tuple) else 0

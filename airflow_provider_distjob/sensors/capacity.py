@@ -74,11 +74,11 @@ class ClusterCapacitySensor(Sensor):
 
     def execute(self, context: Context) -> int:
         with invalid_is_final():
-            lookout = self._new_stretch().run(lambda: self._lookout(context))
+            lookout = self._run(lambda: self._lookout(context))
             if Settings.of(self, context["params"]).deferrable:
                 self.defer(trigger=CapacityTrigger(**lookout.to_dict()), method_name="execute_complete")
             this_wait = lookout.model_copy(update={"deadline": pendulum.now()}) if self.reschedule else lookout
-            found = self._new_stretch().run(lambda: wait_for_room(this_wait, self.log))
+            found = self._run(lambda: wait_for_room(this_wait, self.log))
         if found.workers < lookout.workers:
             self._come_back_if_before(lookout.deadline)
         return self._conclude(found, lookout.workers)

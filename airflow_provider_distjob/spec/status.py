@@ -61,10 +61,6 @@ class JobStatus(Value):
     """What it waits for, or why it ended."""
     limit: str | None = None
     """The name of the time limit that ended it."""
-    bound_to: JobState | None = None
-    """How it must end, if that is certain and yet it will not end by itself. Its task then stops it."""
-    is_winding_up: bool = False
-    """Its processes have ended, and the backend is saving what they wrote."""
     submitted_at: Moment | None = None
     placed_at: Moment | None = None
     started_at: Moment | None = None
@@ -72,12 +68,24 @@ class JobStatus(Value):
     replicas: tuple[ReplicaStatus, ...] = ()
     links: dict[str, str] = {}
     """The addresses of what is served beside the job, such as TensorBoard."""
+
+    @property
+    def nodes(self) -> int:
+        """How many it has now, in all roles; for an elastic job, how many workers."""
+        return len({one.name.partition(".")[0] for one in self.replicas})
+
+
+class BackendStatus(JobStatus):
+    """With what only the lifecycle needs, which is not public."""
+
+    bound_to: JobState | None = None
+    """How it must end, if that is certain and yet it will not end by itself. Its task then stops it."""
+    is_winding_up: bool = False
+    """Its processes have ended, and the backend is saving what they wrote."""
     elastic: Elastic | None = None
-    """Set if it can be resized: ``elastic.size`` has its ``workers``, and its range from ``least`` to ``most``."""
+    """Set if it can be resized."""
 
     @property
     def nodes(self) -> int:
         size = self.elastic and self.elastic.size
-        return (size and not size.is_pool and size.workers) or len(
-            {one.name.partition(".")[0] for one in self.replicas}
-        )
+        return (size and not size.is_pool and size.workers) or super().nodes

@@ -9,7 +9,8 @@ from typing import Any
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_distjob.exceptions import DistJobError, InvalidJobError, ScaleError
-from airflow_provider_distjob.lifecycle.scaling import ClusterOrder, JobOrder, scale
+from airflow_provider_distjob.lifecycle.clusters import ClusterOrder
+from airflow_provider_distjob.lifecycle.scaling import JobOrder, scale
 from airflow_provider_distjob.triggers.firing import until_safe_to_fire
 
 

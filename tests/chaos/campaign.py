@@ -13,7 +13,7 @@ from tests.chaos.faults import FAULTS
 from tests.support.azure.service import AzureService
 from tests.support.azure.site import AzureSite
 
-AT_ONCE = 8
+AT_ONCE = 6
 
 
 def draw(seed, count, backends):
@@ -59,5 +59,7 @@ def run(case, folder):
             found = list(violations(case))
         except Exception as error:
             found = [f"{type(error).__name__}: {error}"]
+        if found and case.task:
+            found[-1] += f"\n{case.task.story()}"
     print(f"{case} ({time.monotonic() - began:.0f} s): {'; '.join(found) or 'ok'}", flush=True)
-    return [f"{case} [{case.task.run_id}]: {line}" for line in found]
+    return [f"{case} [{case.task and case.task.run_id}]: {line}" for line in found]

@@ -39,6 +39,7 @@ class Case:
     deferrable: bool
     site: object = None
     airflow: object = None
+    task: object = None
     connection: dict | None = None
     """In place of the site's own."""
     conf: dict = field(default_factory=dict)

@@ -8,13 +8,14 @@ from tests.chaos.faults import BY_NAME
 from tests.support.sites import SITES
 
 # A local job costs a fraction of the others, and the short campaign has no time to start a Ray.
+EVERY_BACKEND = [*SITES, "local"]
 MOSTLY_CHEAP = [*["local"] * 8, "kubernetes", "kubernetes", "azure"]
 
 
 @pytest.mark.timeout(0)  # Each wait has its own limit.
 def test_no_fault_breaks_a_promise(airflow, request, tmp_path):
     seed, count = (request.config.getoption(name) for name in ("--seed", "--faults"))
-    cases = list(draw(seed, count, SITES if count else MOSTLY_CHEAP))
+    cases = list(draw(seed, count, EVERY_BACKEND if count else MOSTLY_CHEAP))
     found = run_all(cases, airflow, lambda backend: request.getfixturevalue(f"{backend}_site"), tmp_path)
     print(f"seed {seed}: {len(cases)} faults, {len(found)} violations")
     assert not found, "\n".join(found)

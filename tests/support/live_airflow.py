@@ -31,6 +31,16 @@ SERVICES = {
     "scheduler": ["--skip-serve-logs"],
     "triggerer": ["--skip-serve-logs"],
 }
+_LOOPBACK = """
+import sys
+
+if "scheduler" in sys.argv:
+    # Its workers are forked from it, and each would spend seconds on these.
+    import azure.ai.ml, azure.identity, kubernetes, kubernetes_asyncio
+
+def name():
+    return "127.0.0.1"
+"""
 
 
 def free_port():
@@ -47,7 +57,7 @@ class LiveAirflow:
         port, self.password = free_port(), secrets.token_hex(8)
         self.url = url = f"http://127.0.0.1:{port}"
         (home / "passwords.json").write_text(json.dumps({"admin": self.password}))
-        (home / "loopback.py").write_text("def name():\n    return '127.0.0.1'\n")
+        (home / "loopback.py").write_text(_LOOPBACK)
         (home / "dags").mkdir()
         for path in ("tests/live/dags/jobs.py", "dags_examples/train_digits.py"):
             shutil.copy(ROOT / path, home / "dags")
@@ -71,7 +81,7 @@ class LiveAirflow:
             "LOGGING__TRIGGER_LOG_SERVER_PORT": free_port(),
             "DAG_PROCESSOR__PARSING_PROCESSES": 1,
             "DAG_PROCESSOR__MIN_FILE_PROCESS_INTERVAL": 3600,
-            "SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": 0.5,
+            "SCHEDULER__SCHEDULER_IDLE_SLEEP_TIME": 1,
             # So that a killed scheduler's tasks are soon tried again.
             "SCHEDULER__TASK_INSTANCE_HEARTBEAT_TIMEOUT": 40,
             "SCHEDULER__SCHEDULER_HEALTH_CHECK_THRESHOLD": 20,
@@ -93,9 +103,9 @@ class LiveAirflow:
         self.api = httpx.Client(base_url=url, timeout=120, trust_env=False)
 
     def up(self):
-        self._env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = self._database.enter_context(
-            postgres(self.home / "database")
-        )
+        url = self._database.enter_context(postgres(self.home / "database"))
+        self._env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"], self.engine = url, sqlalchemy.create_engine(url)
+        self._database.callback(self.engine.dispose)
         self.command("db", "migrate")
         for name in SERVICES:
             self.start(name)
@@ -112,7 +122,7 @@ class LiveAirflow:
 
     def dump(self):
         """Every row of every table."""
-        with sqlalchemy.create_engine(self._env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"]).connect() as connection:
+        with self.engine.connect() as connection:
             tables = sqlalchemy.inspect(connection).get_table_names()
             rows = [row for name in tables for row in connection.exec_driver_sql(f'SELECT * FROM "{name}"')]
         return b" ".join(
@@ -191,7 +201,10 @@ class LiveTask:
         return LiveTask(self._airflow, self._dag_id, self.run_id, task_id)
 
     def details(self):
-        return self._airflow.call("GET", self._path)
+        """From the database, since tests ask often and Airflow's API is slow."""
+        query = sqlalchemy.text("SELECT state, try_number, pid FROM task_instance WHERE run_id=:run AND task_id=:task")
+        with self._airflow.engine.connect() as connection:
+            return connection.execute(query, {"run": self.run_id, "task": self._task_id}).mappings().one()
 
     def reaches(self, state, try_number=1):
         def look():

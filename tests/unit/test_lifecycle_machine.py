@@ -15,7 +15,7 @@ from airflow_provider_distjob.lifecycle import airflow_side, connections
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
 from airflow_provider_distjob.lifecycle.follow import follow
 from airflow_provider_distjob.lifecycle.task_job import Done, Request, TaskJob
-from airflow_provider_distjob.spec import JobState, JobStatus
+from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
 LOG = logging.getLogger("distjob")
 SPEC = resolve({"command": "true"})
@@ -70,7 +70,7 @@ class World:
         self.step()
 
     async def status(self, ref):
-        return JobStatus(state=self.jobs.get(ref.submission, JobState.MISSING))
+        return BackendStatus(state=self.jobs.get(ref.submission, JobState.MISSING))
 
     async def watch(self, ref):
         yield await self.status(ref)

@@ -101,3 +101,9 @@ def test_torchrun_runs_once_per_node(argv, processes, ranks):
     layout = Layout([role], "python", "/lib", {"worker": [Address("a", 1), Address("b", 2)]})
     assert len(pytorch.wire(Replica(role, 1), layout)) == processes
     assert list(pytorch.ranks(Replica(role, 1), [role])) == ranks
+
+
+@pytest.mark.parametrize("weights", [np.broadcast_to(0.5, (10**6, 10**6)), range(10**12)], ids=["array", "sequence"])
+def test_a_result_that_no_memory_could_hold_as_json_is_refused_too(weights):
+    with pytest.raises(ValueError, match=r"the limit is 1,048,576\. Write it to"):
+        runtime.set_result({"weights": weights})

@@ -14,8 +14,9 @@ from airflow_provider_distjob.lifecycle.journal import Journal
 from airflow_provider_distjob.lifecycle.progress import MAX_METRICS, MAX_POINTS, MAX_TIMELINE, Progress
 from airflow_provider_distjob.lifecycle.verdict import Assignment
 from airflow_provider_distjob.runtime.redaction import Redactor
-from airflow_provider_distjob.spec import JobRef, JobState, JobStatus, ReplicaStatus
+from airflow_provider_distjob.spec import JobRef, JobState, ReplicaStatus
 from airflow_provider_distjob.spec.job import Limits
+from airflow_provider_distjob.spec.status import BackendStatus
 
 REF = JobRef(name="job", backend="scripted", nonce="00")
 LONG_AGO = pendulum.now().subtract(hours=1)
@@ -23,7 +24,7 @@ LONG_AGO = pendulum.now().subtract(hours=1)
 
 def status(state, **times):
     replicas = [ReplicaStatus(name="worker-0", ranks=[0], has_output=True)]
-    return JobStatus(state=state, submitted_at=LONG_AGO, replicas=replicas, **times)
+    return BackendStatus(state=state, submitted_at=LONG_AGO, replicas=replicas, **times)
 
 
 class Scripted:
@@ -36,7 +37,7 @@ class Scripted:
             step = self.steps.pop(0)
             if isinstance(step, Exception):
                 raise step
-            if isinstance(step, JobStatus):
+            if isinstance(step, BackendStatus):
                 if step.state.is_finished:
                     self.logs_fail = False
                     self.ended.set()

@@ -30,7 +30,7 @@ from airflow_provider_distjob.exceptions import BackendError, DistJobError, Inva
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, name_stem, readable_refs, stem_of
 from airflow_provider_distjob.spec.size import Need
-from airflow_provider_distjob.spec.status import JobState, JobStatus
+from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
 LATE_DETAILS_SECONDS = 30
 """How long to wait for the run history to catch up with a job that has ended."""
@@ -43,7 +43,7 @@ def create(conn_id: str | None, connection: Mapping[str, Any]) -> AzureMLBackend
 
 
 class _Reading(NamedTuple):
-    status: JobStatus
+    status: BackendStatus
     job: Json = {}
     details: Json = {}
     log_urls: Mapping[str, Mapping[int, str]] = {}
@@ -99,10 +99,10 @@ class AzureMLBackend(Backend):
                     raise
         return render.checkpoint_dir(submission)
 
-    async def status(self, ref: JobRef) -> JobStatus:
+    async def status(self, ref: JobRef) -> BackendStatus:
         return (await self._read(ref)).status
 
-    async def watch(self, ref: JobRef) -> AsyncGenerator[JobStatus]:
+    async def watch(self, ref: JobRef) -> AsyncGenerator[BackendStatus]:
         self._watched.add(ref.submission)
         try:
             give_up = None
@@ -251,7 +251,7 @@ class AzureMLBackend(Backend):
         workspace, last = self._workspace_of(ref), self._readings.get(ref.submission)
         job = await workspace.job(ref.submission, is_poll=is_poll) or await _unless_gone(workspace, ref.submission)
         if not job:
-            self._readings[ref.submission] = reading = _Reading(JobStatus(state=JobState.MISSING))
+            self._readings[ref.submission] = reading = _Reading(BackendStatus(state=JobState.MISSING))
             return reading
         word, details, trouble = job["properties"].get("status"), last.details if last else {}, ""
         is_news = not last or not last.details or word != last.job["properties"].get("status") or word in state.ENDED
@@ -272,8 +272,8 @@ class AzureMLBackend(Backend):
         return reading
 
     async def _explained(
-        self, workspace: Workspace, job: Json, status: JobStatus, listed: Mapping[str, str]
-    ) -> JobStatus:
+        self, workspace: Workspace, job: Json, status: BackendStatus, listed: Mapping[str, str]
+    ) -> BackendStatus:
         compute, more = (job["properties"].get("computeId") or "").rpartition("/")[2], ""
         if job["properties"].get("status") == "Queued" and compute:
             cluster = Cluster.of(await workspace.compute(compute, _CLUSTER_NEWS_SECONDS))

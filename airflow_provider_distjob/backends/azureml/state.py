@@ -16,7 +16,7 @@ from airflow_provider_distjob.backends.azureml.api import Json, explain
 from airflow_provider_distjob.backends.azureml.shape import Shape, log_key
 from airflow_provider_distjob.backends.http import without_queries
 from airflow_provider_distjob.spec.ref import JobRef
-from airflow_provider_distjob.spec.status import JobState, JobStatus, ReplicaStatus
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus
 
 STOP_TAG = "distjob_stop"
 ENDED = ("Completed", "Failed", "Canceled")
@@ -63,7 +63,7 @@ def request_to_stop(job: Json, details: Json) -> Mapping[str, Any] | None:
         return None
 
 
-def status_of(job: Json, details: Json, seen: Seen, now: float) -> JobStatus:
+def status_of(job: Json, details: Json, seen: Seen, now: float) -> BackendStatus:
     """It adds to ``seen``."""
     word, azures_start = str(job["properties"].get("status")), _time(details.get("startTimeUtc"))
     if word in WAITING:
@@ -110,7 +110,7 @@ def status_of(job: Json, details: Json, seen: Seen, now: float) -> JobStatus:
     # In a doubtful state it may have run for days, which no queue_timeout is to end.
     is_known = has_run or word in (*WAITING, *ENDED)
     times = {"submitted_at": is_known and (seen.requeued_at or created), "placed_at": started, "started_at": started}
-    return JobStatus(
+    return BackendStatus(
         **facts,
         **{name: at for name, at in {**times, "finished_at": word in ENDED and ended}.items() if at},
         replicas=_replicas(shape_of(job), word, has_run, error),

@@ -34,7 +34,7 @@ from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, readable_refs
 from airflow_provider_distjob.spec.size import Need, Size
-from airflow_provider_distjob.spec.status import JobState, JobStatus
+from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
 _CLOCK_SECONDS = 5
 
@@ -104,7 +104,7 @@ class KubernetesBackend(Backend):
             raise
         return "none" if submission.spec.options.manifest else pod.checkpoint_dir(submission)
 
-    async def status(self, ref: JobRef) -> JobStatus:
+    async def status(self, ref: JobRef) -> BackendStatus:
         # Pods first, so that whatever made the Job controller delete one is on the Job by the time that is read.
         pods = {one.uid: one for one in await self._objects(ref).pods()}
         jobs = await self._objects(ref).jobs()
@@ -128,7 +128,7 @@ class KubernetesBackend(Backend):
             tracked.wake()
         return status
 
-    async def watch(self, ref: JobRef) -> AsyncGenerator[JobStatus]:
+    async def watch(self, ref: JobRef) -> AsyncGenerator[BackendStatus]:
         namespace, tracked = self._follow(ref)
         confirmed = None
         while True:
@@ -262,7 +262,7 @@ class KubernetesBackend(Backend):
             raise (InvalidJobError if status in (400, 404, 413, 422) else type(error))(text) from None
 
 
-def _has_plainly_succeeded(status: JobStatus) -> bool:
+def _has_plainly_succeeded(status: BackendStatus) -> bool:
     """No later news can undo that. Asking would make the server go through every pod of the namespace."""
     deciding = [replica for replica in status.replicas if replica.decides]
     return status.state is JobState.SUCCEEDED and all(one.exit_code == 0 and one.has_output for one in deciding)

@@ -8,22 +8,15 @@ import shlex
 import time
 
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.api import PODS, SCALE_INS, SCALE_OUTS, Api, Object, RefusedError
-from airflow_provider_distjob.backends.kubernetes.kinds import kind_of
+from airflow_provider_distjob.backends.kubernetes.api import PODS, SCALE_INS, SCALE_OUTS, Object, RefusedError
 from airflow_provider_distjob.backends.kubernetes.kinds.training_job import TrainingJob
+from airflow_provider_distjob.backends.kubernetes.objects import Objects
 from airflow_provider_distjob.backends.kubernetes.render import owned_by
 from airflow_provider_distjob.backends.kubernetes.views import JobView, PodView, conditions_of
-from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import Elastic, Size
 
 
-class Resizing:
-    def __init__(self, api: Api, ref: JobRef) -> None:
-        self._api = api
-        self._kind = kind_of(ref)
-        self._namespace = ref.location["namespace"]
-        self._selector = names.selector(ref.submission)
-
+class Resizing(Objects):
     async def apply(self, wanted: Size) -> None:
         item, job = await self._holder()
         if not (item and job and job.size) or job.stop_text or job.finished_at or job.failure:

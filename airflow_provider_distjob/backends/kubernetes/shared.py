@@ -15,6 +15,7 @@ from airflow_provider_distjob.backends.kubernetes.kinds import Kind
 from airflow_provider_distjob.backends.kubernetes.mirror import Mirror
 from airflow_provider_distjob.backends.kubernetes.views import EventView, JobView, PodView
 
+_WOKEN_AT_ONCE = 10
 _CLUSTERS: dict[tuple[asyncio.AbstractEventLoop, str | None, str], Cluster] = {}
 
 
@@ -43,6 +44,7 @@ class Namespace:
         self._api, self._name = api, name
         self._only: str | None = first
         self._tracked: dict[str, Tracked] = {}
+        self._to_wake: list[Tracked] = []
         self._owners: dict[str, str] = {}
         self._warnings: dict[str, dict[str, EventView]] = {}
         self._query = {"labelSelector": names.selector(first)}
@@ -143,8 +145,17 @@ class Namespace:
             del self._tracked[submission]
 
     def _wake_all(self) -> None:
-        for tracked in self._tracked.values():
+        """A few at a time, since thousands that wake together hold up every other trigger."""
+        was_waking, self._to_wake = bool(self._to_wake), [one for one in self._tracked.values() if one.followers]
+        if not was_waking:
+            self._wake_some()
+
+    def _wake_some(self) -> None:
+        for tracked in self._to_wake[-_WOKEN_AT_ONCE:]:
             tracked.wake()
+        del self._to_wake[-_WOKEN_AT_ONCE:]
+        if self._to_wake:
+            asyncio.get_running_loop().call_soon(self._wake_some)
 
 
 class Cluster:

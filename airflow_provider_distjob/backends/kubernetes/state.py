@@ -7,20 +7,20 @@ from typing import Any
 
 from airflow_provider_distjob.backends.kubernetes import elastic, endings, waiting
 from airflow_provider_distjob.backends.kubernetes.views import JobView, PodView, RoleRecord, Stop
-from airflow_provider_distjob.spec.status import JobState, JobStatus, ReplicaStatus
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus
 
 
 def status_of(
     jobs: Sequence[JobView], every_pod: Sequence[PodView], source: waiting.Warnings | None, now: float
-) -> JobStatus:
+) -> BackendStatus:
     """``every_pod`` includes the deleted ones that were seen."""
     busy = [pod for pod in every_pod if not pod.has_ended and not endings.is_on_silent_node(pod, now)]
     if not jobs:
         if not busy:
-            return JobStatus(state=JobState.MISSING)
+            return BackendStatus(state=JobState.MISSING)
         orphaned = any(pod.delete_due_at is None for pod in busy)
         reason = "its Job was deleted outside Airflow"
-        return JobStatus(state=JobState.STOPPING, reason=reason, bound_to=JobState.CANCELLED if orphaned else None)
+        return BackendStatus(state=JobState.STOPPING, reason=reason, bound_to=JobState.CANCELLED if orphaned else None)
 
     resumed_at = max((job.resumed_at or 0) for job in jobs)
     suspended = any(job.suspended or "Suspended" in job.conditions for job in jobs)
@@ -44,18 +44,20 @@ def status_of(
     if stop and stop.ending is JobState.SUCCEEDED:
         # What still runs, a server or a sidecar, is stopped when the task has read the result, or else stops itself.
         ends = [one.finished_at.timestamp() for one in facts["replicas"] if one.decides and one.finished_at]
-        return JobStatus(state=JobState.SUCCEEDED, finished_at=max(ends, default=jobs[0].finished_at or now), **facts)
+        return BackendStatus(
+            state=JobState.SUCCEEDED, finished_at=max(ends, default=jobs[0].finished_at or now), **facts
+        )
     if stop:
         facts.update(reason=stop.reason, limit=stop.limit)
         if not busy and all(map(_makes_no_more_pods, jobs)):
-            return JobStatus(state=stop.ending, finished_at=max(job.finished_at or now for job in jobs), **facts)
+            return BackendStatus(state=stop.ending, finished_at=max(job.finished_at or now for job in jobs), **facts)
         needs_help = _needs_help(jobs, stop, pods, busy, now)
-        return JobStatus(state=JobState.STOPPING, bound_to=stop.ending if needs_help else None, **facts)
+        return BackendStatus(state=JobState.STOPPING, bound_to=stop.ending if needs_help else None, **facts)
 
     if facts["started_at"]:
-        return JobStatus(state=JobState.RUNNING, **facts)
+        return BackendStatus(state=JobState.RUNNING, **facts)
     wait = waiting.explain(jobs, [pod for pod in current.values() if not pod.gone], source, now)
-    return JobStatus(
+    return BackendStatus(
         state=JobState.STARTING if facts["placed_at"] else JobState.QUEUED,
         reason=wait.reason,
         bound_to=JobState.FAILED if wait.hopeless else None,
@@ -63,7 +65,7 @@ def status_of(
     )
 
 
-def depends_on_the_clock(jobs: Sequence[JobView], pods: Sequence[PodView], status: JobStatus) -> bool:
+def depends_on_the_clock(jobs: Sequence[JobView], pods: Sequence[PodView], status: BackendStatus) -> bool:
     """Whether the status can change with no change to any object."""
     if any(not pod.has_ended and (pod.exit or pod.delete_due_at) for pod in pods):
         return True

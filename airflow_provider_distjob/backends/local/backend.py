@@ -39,7 +39,7 @@ from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, readable_refs
 from airflow_provider_distjob.spec.size import Need, Size
-from airflow_provider_distjob.spec.status import JobState, JobStatus
+from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
 _T = TypeVar("_T")
 _DAY = 24 * 60 * 60
@@ -74,10 +74,10 @@ class LocalBackend(Backend):
         await _off_loop(home.prune, self._retention)
         return await _off_loop(launch, home, submission, self._interpreter(submission.spec))
 
-    async def status(self, ref: JobRef) -> JobStatus:
+    async def status(self, ref: JobRef) -> BackendStatus:
         return await _off_loop(_read_status, ref)
 
-    async def watch(self, ref: JobRef) -> AsyncGenerator[JobStatus]:
+    async def watch(self, ref: JobRef) -> AsyncGenerator[BackendStatus]:
         began = time.monotonic()
         _WATCHING.add(self)
         try:
@@ -166,7 +166,7 @@ def _folder(ref: JobRef) -> JobFolder:
     return _home(ref).job(ref.submission)
 
 
-def _read_status(ref: JobRef) -> JobStatus:
+def _read_status(ref: JobRef) -> BackendStatus:
     folder = _folder(ref)
     # In this order: a supervisor writes its verdict before it lets go of the lock.
     alive, saved = folder.is_alive(), read_json(folder.status)
@@ -177,7 +177,7 @@ def _read_status(ref: JobRef) -> JobStatus:
             newer := read_json(folder.size_revision(elastic["size"]["revision"] + 1))
         ):
             saved["elastic"] = {"size": newer}
-    status = JobStatus.model_validate(saved) if saved else JobStatus(state=JobState.QUEUED)
+    status = BackendStatus.model_validate(saved) if saved else BackendStatus(state=JobState.QUEUED)
     if alive or status.state.is_finished:
         return status
     # Only now does the host matter: a laptop changes its name with its network, and containers share folders.
@@ -188,7 +188,7 @@ def _read_status(ref: JobRef) -> JobStatus:
             "on one machine, or set conn_id to a cluster."
         )
     if not saved or not folder.exists():
-        return JobStatus(state=JobState.MISSING)
+        return BackendStatus(state=JobState.MISSING)
     ProcessTree(owner_mark(ref.nonce)).kill()
     reason = (
         f"its supervisor (process {saved['pid']}) died, so its ranks were ended. "

@@ -27,7 +27,7 @@ from airflow_provider_distjob.runtime import ray_files
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, readable_refs
 from airflow_provider_distjob.spec.size import Elastic, Need, Size
-from airflow_provider_distjob.spec.status import JobState, JobStatus
+from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
 _LOST = b"[distjob] The rest of this log is no longer on Ray's head node.\n"
 
@@ -37,7 +37,7 @@ def create(conn_id: str | None, connection: Mapping[str, Any]) -> RayBackend:
 
 
 class _Reading(NamedTuple):
-    status: JobStatus
+    status: BackendStatus
     node_id: str = ""
     log_bytes: Mapping[str, int] = {}
     taken_at: float = 0
@@ -73,7 +73,7 @@ class RayBackend(Backend):
             await self._create(request)
         return render.checkpoint_dir(submission)
 
-    async def status(self, ref: JobRef) -> JobStatus:
+    async def status(self, ref: JobRef) -> BackendStatus:
         status = (await self._read(ref)).status
         # Its driver may not have seen the newest size yet.
         while status.elastic and (
@@ -96,7 +96,7 @@ class RayBackend(Backend):
         need = super().need(spec)
         return need.model_copy(update={"cpus": need.cpus or 1})
 
-    async def watch(self, ref: JobRef) -> AsyncGenerator[JobStatus]:
+    async def watch(self, ref: JobRef) -> AsyncGenerator[BackendStatus]:
         while True:
             yield (await self._recent(ref)).status
             await asyncio.sleep(self._pause())
@@ -182,7 +182,7 @@ class RayBackend(Backend):
         if record is None:
             is_new = (await self._version()).get("session_name") != ref.location.get("session")
             reason = "Ray's head was replaced, and the job was lost with it" if is_new else ""
-            reading = _Reading(JobStatus(state=JobState.MISSING, reason=reason))
+            reading = _Reading(BackendStatus(state=JobState.MISSING, reason=reason))
         else:
             saved = await self._saved_status(ref, record)
             is_plain = saved and (JobState(saved["state"]).is_finished or record["status"] not in ENDED)

@@ -7,16 +7,16 @@ from typing import Any
 
 from airflow_provider_distjob.runtime import job_folder
 from airflow_provider_distjob.spec.base import check_version
-from airflow_provider_distjob.spec.status import JobState, JobStatus
+from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
 ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 
 
-def status_of(record: Mapping[str, Any], saved: Mapping[str, Any], asked: Mapping[str, str] | None) -> JobStatus:
+def status_of(record: Mapping[str, Any], saved: Mapping[str, Any], asked: Mapping[str, str] | None) -> BackendStatus:
     """``record`` was read first, so if it has ended, ``saved`` is the driver's last word."""
     check_version("Ray job", saved.get("version"), job_folder.VERSION)
     waiting = {"state": JobState.QUEUED, "reason": "Ray is starting its driver"}
-    status = JobStatus.model_validate({**(saved or waiting), "submitted_at": record["start_time"] / 1000})
+    status = BackendStatus.model_validate({**(saved or waiting), "submitted_at": record["start_time"] / 1000})
     has_ended = record["status"] in ENDED
     if status.state.is_finished:
         return status

@@ -78,9 +78,9 @@ class Kind(abc.ABC):
     def api_kind(self) -> str:
         return self.name
 
-    @abc.abstractmethod
     def host(self, job: str, role: str, number: int | str) -> str | None:
-        """The name by which the other pods reach a pod, if it has one."""
+        """The name by which the other pods reach a pod, if it has one. By default, behind the job's one Service."""
+        return f"{job}-{role}-{number}.{job}"
 
     @abc.abstractmethod
     def workloads(self, order: Order) -> list[Workload]:

@@ -15,9 +15,6 @@ class IndexedJobs(Kind):
     resource = JOBS
     resizes = True
 
-    def host(self, job: str, role: str, number: int | str) -> str:
-        return f"{job}-{role}-{number}.{job}"
-
     def workloads(self, order: Order) -> list[Workload]:
         workloads = [
             Workload(f"{order.name}-{role.name}", _job(order, role.replicas, template), role.name)

@@ -27,9 +27,6 @@ class VolcanoJob(Controlled):
     index_field = f"metadata.labels['{names.VOLCANO_INDEX_LABEL}']"
     takes_kueue = has_deadline = False
 
-    def host(self, job: str, role: str, number: int | str) -> str:
-        return f"{job}-{role}-{number}.{job}"
-
     def is_volcano_gang(self, spec: JobSpec) -> bool:
         return True
 
