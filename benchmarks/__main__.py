@@ -118,8 +118,11 @@ GROWTH = {
     "pool_memory": lambda _: {"pool_memory": {"ours": pooling(1_000_000), "peer": pooling(100_000), "unit": "MB"}},
     **{
         name: lambda _, name=name: asyncio.run(getattr(importlib.import_module("benchmarks.growth"), name)())
-        for name in ("waiting", "live_logs", "printing", "computing", "mapping")
+        for name in ("waiting", "live_logs", "printing", "computing")
     },
+    "limits": lambda _: importlib.import_module("benchmarks.limits").refusing(),
+    "mapping": lambda _: importlib.import_module("benchmarks.whole_airflow").mapping(),
+    "loud": lambda _: importlib.import_module("benchmarks.whole_airflow").beside_a_loud_job(),
 }
 
 
@@ -132,11 +135,11 @@ def main(names):
         for name in GROWTH if names == ["growth"] else names or BENCHMARKS:
             results.update({**BENCHMARKS, **GROWTH}[name](Path(folder)))
     heads = ("tenfold", "usual", "times as much") if is_growth else ("ours", "peer", "times better")
-    print(f"{'':22}{heads[0]:>12}{heads[1]:>12}{'':14}{heads[2]:>13}")
+    print(f"{'':28}{heads[0]:>12}{heads[1]:>12}{'':14}{heads[2]:>13}")
     for name, row in results.items():
         above, below = (row["ours"], row["peer"])[:: 1 if is_growth or row["unit"] == "items/s" else -1]
         ratio = above / below if below else math.inf
-        print(f"{name:22}{row['ours']:12.3f}{row['peer']:12.3f} {row['unit']:13}{ratio:13.2f}")
+        print(f"{name:28}{row['ours']:12.3f}{row['peer']:12.3f} {row['unit']:13}{ratio:13.2f}")
     for name in (name for name, row in results.items() if "tuned" in row):
         print(f"{name}: Ray Data tuned by hand does {results[name]['tuned']:.0f} items/s")
     Path("build").mkdir(exist_ok=True)

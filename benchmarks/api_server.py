@@ -40,7 +40,8 @@ def _pod_status(phase, state):
 
 
 class ApiServer:
-    def __init__(self, kubeconfig, session):
+    def __init__(self, cluster, kubeconfig, session):
+        self._cluster = cluster
         extra = {"kube_config": json.dumps(kubeconfig), "namespace": "default"}
         self.env = {f"AIRFLOW_CONN_{CONN_ID.upper()}": json.dumps({"conn_type": "kubernetes", "extra": extra})}
         self._session = session
@@ -64,8 +65,10 @@ class ApiServer:
 
         await asyncio.gather(*map(add_one, numbers))
 
-    async def finish(self, number):
+    async def restart(self):
+        await asyncio.to_thread(self._cluster.restart_api_server)
 
+    async def finish(self, number):
         name, ended = f"job-{number}-worker", {"terminated": {"exitCode": 0, "startedAt": _now(), "finishedAt": _now()}}
         for index in range(2):
             await self.call("PATCH", f"{_PODS}/{name}-{index}/status", {"status": _pod_status("Succeeded", ended)})
@@ -108,4 +111,4 @@ async def api_server():
         server, token = kubeconfig["clusters"][0]["cluster"], kubeconfig["users"][0]["user"]["token"]
         connector, login = aiohttp.TCPConnector(ssl=tls_of(server)), {"Authorization": f"Bearer {token}"}
         async with aiohttp.ClientSession(server["server"], connector=connector, headers=login) as session:
-            yield ApiServer(kubeconfig, session)
+            yield ApiServer(cluster, kubeconfig, session)

@@ -11,13 +11,15 @@ from pathlib import Path
 from benchmarks.api_server import api_server, ref_of
 from benchmarks.triggerer import triggerer
 
+_STALLS = ("stall", "own_stall")
 
-def _rows(name, small, large, **units):
+
+def rows(name, small, large, **units):
     return {f"{name}_{key}": {"ours": large[key], "peer": small[key], "unit": unit} for key, unit in units.items()}
 
 
 async def waiting():
-    """10,000 queued jobs on a real API server."""
+    """10,000 queued jobs on a real API server: as their triggers start, as they wait, and as that server restarts."""
     found = []
     async with api_server() as server:
         for made, count in ((0, 1000), (1000, 10_000)):
@@ -26,8 +28,13 @@ async def waiting():
                 await process.ask("note_stalls")
                 await process.ask("start", "ours", [ref_of(number).to_dict() for number in range(count)], [])
                 start = await process.ask("measure", 0)
-                found.append({**await process.ask("measure", 30), "start_stall": start["stall"]})
-    return _rows("waiting", *found, start_stall="s", stall="s", cpu="s", megabytes="MB")
+                steady = await process.ask("measure", 30)
+                await server.restart()
+                outage = await process.ask("measure", 30)
+                others = {"start": start, "outage": outage}.items()
+                found.append({**steady, **{f"{when}_{key}": one[key] for when, one in others for key in _STALLS}})
+    stalls = {f"{when}{key}": "s" for when in ("", "start_", "outage_") for key in _STALLS}
+    return rows("waiting", *found, **stalls, cpu="s", megabytes="MB")
 
 
 async def live_logs():
@@ -50,18 +57,20 @@ async def live_logs():
         async with triggerer() as process:
             await process.ask("note_stalls")
             await process.ask("start", "ours", refs, None)
-            measuring = asyncio.ensure_future(process.ask("measure", 15))
+            start = await process.ask("measure", 0)
+            measuring = asyncio.ensure_future(process.ask("measure", 30))
             while not measuring.done():
                 for log in logs:
                     log.write(b"step 1234: loss 0.1234, learning rate 0.001\n")
                 await asyncio.sleep(0.2)
-            return measuring.result()
+            return {**measuring.result(), **{f"start_{key}": start[key] for key in _STALLS}}
 
     found = []
     for count in (20, 200):
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as files:
             found.append(await at(count, Home(Path(folder)), files))
-    return _rows("live_logs", *found, stall="s", cpu="s", megabytes="MB")
+    stalls = {f"{when}{key}": "s" for when in ("", "start_") for key in _STALLS}
+    return rows("live_logs", *found, **stalls, cpu="s", megabytes="MB")
 
 
 async def printing():
@@ -80,7 +89,7 @@ async def printing():
     lines = [await followed(f"yes {'x' * 999} | head -c {size}") for size in (10**8, 10**9)]
     line = [await followed(f"head -c {size} /dev/zero | tr '\\0' x") for size in (10**7, 10**8)]
     units = {"time": "s", "stall": "s", "megabytes": "MB"}
-    return {**_rows("gigabyte", *lines, **units), **_rows("long_line", *line, **units)}
+    return {**rows("gigabyte", *lines, **units), **rows("long_line", *line, **units)}
 
 
 async def computing():
@@ -103,36 +112,6 @@ async def computing():
         return {"time": time.perf_counter() - began}
 
     return {
-        **_rows("render", timed(render, 100), timed(render, 1000), time="s"),
-        **_rows("sizing", timed(size, 500), timed(size, 5000), time="s"),
+        **rows("render", timed(render, 100), timed(render, 1000), time="s"),
+        **rows("sizing", timed(size, 500), timed(size, 5000), time="s"),
     }
-
-
-def _mapped():
-    from tests.support.live_airflow import LiveAirflow
-    from tests.support.sites import LocalSite
-    from tests.support.waiting import eventually
-
-    def run(count):
-        # Each job ends only once all have started, so they do run at once.
-        board = site.shared_folder()[1]
-        commands = [f"cd {board}; touch {n}; until [ $(ls | wc -l) = {count} ]; do sleep 3; done" for n in range(count)]
-        began, task = time.monotonic(), airflow.trigger("mapped", site, commands=commands)
-        path = f"/dags/mapped/dagRuns/{task.run_id}"
-        eventually(lambda: airflow.call("GET", path)["end_date"], "the run ends", timeout=3600, longest_pause=2)
-        assert airflow.call("GET", path)["state"] == "success"
-        return {"time": time.monotonic() - began}
-
-    with tempfile.TemporaryDirectory() as folder:
-        airflow, site = LiveAirflow(Path(folder)), LocalSite(Path(folder, "jobs"))
-        try:
-            airflow.up()
-            return _rows("mapped", run(10), run(100), time="s")
-        finally:
-            airflow.down()
-            site.clear_away()
-
-
-async def mapping():
-    """100 mapped, deferred tasks under a whole Airflow."""
-    return await asyncio.to_thread(_mapped)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import json
 import os
 import resource
@@ -37,11 +38,13 @@ async def triggerer(env=None):
 
 class _Loop:
     def __init__(self):
-        self._tasks, self._fired, self._stall = [], {}, 0
+        self._tasks, self._fired = [], {}
+        self._stall = self._own_stall = self._collecting = 0
 
     async def note_stalls(self):
         """Which itself takes about 1.5 s of CPU a minute."""
         self._tasks.append(asyncio.create_task(self._tick()))
+        gc.callbacks.append(self._note_collection)
 
     async def start(self, side, refs, log_ranks):
         """Returns once the process has been calm for a moment, or is as calm as it gets."""
@@ -53,12 +56,14 @@ class _Loop:
                 break
 
     async def measure(self, seconds, keep=False):
-        """The stall is the longest since it was last asked for."""
+        """The stalls are the longest since they were last asked for. `own_stall` leaves out Python's collector."""
         before = time.process_time()
         await asyncio.sleep(seconds)
-        stall, self._stall = self._stall, self._stall * keep
+        stalls = {"stall": self._stall, "own_stall": self._own_stall}
+        if not keep:
+            self._stall = self._own_stall = 0
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        return {"cpu": time.process_time() - before, "stall": stall, "megabytes": peak}
+        return {"cpu": time.process_time() - before, **stalls, "megabytes": peak}
 
     async def fired(self, count):
         while len(self._fired) < count:
@@ -74,9 +79,17 @@ class _Loop:
 
     async def _tick(self):
         while True:
-            before = time.monotonic()
+            before, collecting = time.monotonic(), self._collecting
             await asyncio.sleep(0.01)
-            self._stall = max(self._stall, time.monotonic() - before - 0.01)
+            stall = time.monotonic() - before - 0.01
+            self._stall = max(self._stall, stall)
+            self._own_stall = max(self._own_stall, stall - (self._collecting - collecting))
+
+    def _note_collection(self, phase, details):
+        if phase == "start":
+            self._collection_began = time.monotonic()
+        else:
+            self._collecting += time.monotonic() - self._collection_began
 
 
 def _trigger(side, ref, log_ranks):

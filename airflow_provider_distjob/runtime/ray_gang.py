@@ -114,7 +114,7 @@ class RayGang(Gang):
         if time.monotonic() < self._next_letting_go:
             return
         self._next_letting_go = time.monotonic() + random.uniform(*_PARTLY_PLACED_SECONDS)
-        groups = [group for group, index in self._places.values() if not index]
+        groups = self._groups()
         if len(groups) > 1 and any(self._is_placed(name) for name, (_, index) in self._places.items() if not index):
             for group in groups:
                 ray.util.remove_placement_group(group)

@@ -10,6 +10,10 @@ import pytest
 
 from airflow_provider_distjob.backends.azureml import state
 from airflow_provider_distjob.backends.kubernetes import kinds
+from airflow_provider_distjob.backends.kubernetes.views import Stop
+from airflow_provider_distjob.backends.ray import state as ray_state
+from airflow_provider_distjob.lifecycle.clusters import FirstSize
+from airflow_provider_distjob.spec.size import Size
 from airflow_provider_distjob.exceptions import InvalidJobError, JobFailedError
 from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.lifecycle.task_job import Record
@@ -17,7 +21,7 @@ from airflow_provider_distjob.lifecycle.verdict import Verdict
 from airflow_provider_distjob.spec import JobRef
 from tests.support.rendering import render_job
 
-READERS = {"reference": JobRef, "task state": Record, "verdict": Verdict, "progress": Progress}
+READERS = {"reference": JobRef, "task state": Record, "verdict": Verdict, "progress": Progress, "size": Size, "cluster task state": FirstSize, "kubernetes stop request": Stop,}
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("v*")), ids=lambda path: path.name)
@@ -61,6 +65,17 @@ def test_jobs_on_clusters_are_recognised(samples):
     assert (record.ref.name[:5], record.roles[0].replicas) == ("bert-", 2)
     job = {"properties": {"properties": samples["azure properties"]}}
     assert (holds(state.saved_ref(job).to_dict(), samples["reference"]), state.shape_of(job).nodes) == (True, 2)
+
+
+def test_a_ray_drivers_status_and_a_request_to_stop_give_their_verdicts(samples):
+    saved, record = samples["ray status"], {"status": "SUCCEEDED", "start_time": 1000}
+    status = ray_state.status_of(record, saved, None)
+    assert (status.state, [(one.ranks, one.exit_code) for one in status.replicas]) == ("succeeded", [((0,), 0), ((1,), 0)])
+    assert status.finished_at.timestamp() == pytest.approx(saved["finished_at"], abs=0.001)
+    stopped = ray_state.status_of({**record, "status": "STOPPED"}, {}, samples["ray stop request"])
+    assert (stopped.state, stopped.limit) == ("timed_out", "run_timeout")
+    with pytest.raises(InvalidJobError, match="Upgrade airflow-provider-distjob"):
+        ray_state.status_of(record, {**saved, "version": 1000}, None)
 
 
 def test_local_job_folders_and_the_messages_in_their_logs_give_their_verdicts(folder, local_site):

@@ -56,7 +56,7 @@ class LiveAirflow:
         self._database = contextlib.ExitStack()
         port, self.password = free_port(), secrets.token_hex(8)
         self.url = url = f"http://127.0.0.1:{port}"
-        (home / "passwords.json").write_text(json.dumps({"admin": self.password}))
+        (home / "passwords.json").write_text(json.dumps(dict.fromkeys(["admin", "nobody"], self.password)))
         (home / "loopback.py").write_text(_LOOPBACK)
         (home / "dags").mkdir()
         for path in ("tests/live/dags/jobs.py", "dags_examples/train_digits.py"):
@@ -75,7 +75,7 @@ class LiveAirflow:
             "CORE__TEST_CONNECTION": "Enabled",
             "CORE__MAX_ACTIVE_RUNS_PER_DAG": 64,
             "CORE__MAX_ACTIVE_TASKS_PER_DAG": 128,
-            "CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin",
+            "CORE__SIMPLE_AUTH_MANAGER_USERS": "admin:admin,nobody:",
             "CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE": home / "passwords.json",
             "LOGGING__WORKER_LOG_SERVER_PORT": free_port(),
             "LOGGING__TRIGGER_LOG_SERVER_PORT": free_port(),
@@ -109,7 +109,7 @@ class LiveAirflow:
         self.command("db", "migrate")
         for name in SERVICES:
             self.start(name)
-        token = eventually(self._log_in, "the API server answers", timeout=180)
+        token = eventually(lambda: self.token_of("admin"), "the API server answers", timeout=180)
         self.api.headers["Authorization"] = f"Bearer {token}"
         # The first request builds every version of the workers' API, and holds up all others meanwhile.
         self.api.get("/execution/health", timeout=240).raise_for_status()
@@ -185,9 +185,9 @@ class LiveAirflow:
         self.call("POST", f"/dags/{dag_id}/dagRuns", dag_run_id=run_id, logical_date=None, conf=conf)
         return LiveTask(self, dag_id, run_id, "job", conn_id)
 
-    def _log_in(self):
+    def token_of(self, user):
         with contextlib.suppress(httpx.TransportError):
-            reply = self.api.post("/auth/token", json={"username": "admin", "password": self.password})
+            reply = self.api.post("/auth/token", json={"username": user, "password": self.password})
             return reply.json()["access_token"]
 
 

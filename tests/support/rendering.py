@@ -7,9 +7,9 @@ from airflow_provider_distjob.spec.ref import job_name
 DNS_LABEL = r"[a-z]([a-z0-9-]{0,61}[a-z0-9])?"
 
 
-def render_job(job, generation=0):
+def render_job(job, generation=0, **settings):
     """What would be sent to Kubernetes, after every check that needs no cluster."""
-    spec = resolve(job)
+    spec = resolve(job, **settings)
     kind, namespace = kinds.chosen_for(spec, ""), spec.options.namespace or "default"
     support.check(spec, namespace, kind)
     ref = JobRef(

@@ -1,11 +1,12 @@
 """Real Chromium, against a whole Airflow. Screenshots go to build/screenshots."""
 
+import contextlib
 import re
 
 import httpx
 from playwright.sync_api import expect
 
-from tests.support.sites import script
+from tests.support.sites import FRAMEWORKS, cannot_run, script
 from tests.support.waiting import eventually
 from tests.ui.conftest import shoot
 
@@ -13,9 +14,9 @@ MARKUP = "<img src=x onerror=alert(1)>"
 REPORTS_THEN_FAILS = f"""
     import os, pathlib, time
     from airflow_provider_distjob import runtime
-    for step in range(5000):
+    for step in range(5000 * runtime.is_master()):
         runtime.report(step=step, loss=1 / (1 + step), **{{{MARKUP!r}: step}})
-    while runtime.rank() != 1 or not pathlib.Path(os.environ["BOARD"], "finish").exists():
+    while runtime.rank() != 3 or not pathlib.Path(os.environ["BOARD"], "finish").exists():
         time.sleep(0.2)
     raise ValueError({MARKUP!r})
 """
@@ -63,9 +64,10 @@ def test_a_user_adds_a_connection_and_trains_on_three_nodes(page, airflow, tmp_p
     shoot(page, "job-light")
 
 
-def test_the_tab_is_live_shows_text_as_text_and_needs_a_login(page, airflow, browser, local_site):
+def test_the_tab_is_live_shows_text_as_text_and_needs_the_right_to_read_the_dag(page, airflow, browser, local_site):
     board, inside = local_site.shared_folder()
-    job = local_site.described(command=script(REPORTS_THEN_FAILS), worker_count=2, envs={"BOARD": inside})
+    shape = {"worker_count": 2, "processes_per_node": 2}
+    job = local_site.described(command=script(REPORTS_THEN_FAILS), envs={"BOARD": inside}, **shape)
     task = airflow.trigger("last_try", local_site, job=job, deferrable=True)
     page.emulate_media(color_scheme="dark")
     page.goto(f"/dags/last_try/runs/{task.run_id}/tasks/job/plugin/distjob")
@@ -74,9 +76,11 @@ def test_the_tab_is_live_shows_text_as_text_and_needs_a_login(page, airflow, bro
     expect(tab.locator("figcaption")).to_have_text(["loss: 0.0002000", f"{MARKUP}: 4999"])
     expect(tab.locator("html")).to_have_class("dark")
     (board / "finish").touch()
-    expect(tab.locator("#failure pre")).to_contain_text(re.compile(r"rank 1 \(worker-1\) failed first"))
+    expect(tab.locator("#failure pre")).to_contain_text(re.compile(r"rank 3 \(worker-1\) failed first"))
     expect(tab.locator("#failure pre")).to_contain_text(f"ValueError: {MARKUP}")
-    expect(tab.locator("#ranks tbody tr").first).to_contain_text("failed with exit code 1")
+    expect(tab.locator("#ranks td:first-child")).to_have_text(["2", "3", "0", "1"])
+    states = ["ended with its node", "failed with exit code 1", "stopped", "stopped"]
+    expect(tab.locator("#ranks td:last-child")).to_have_text(states)
     expect(tab.locator("#timeline")).to_contain_text("running")
     assert (tab.locator("img").count(), len(str(task.xcom("job_progress"))) < 20_000) == (0, True)
     assert [url for url in page.requested if not url.startswith((airflow.url, "data:", "blob:"))] == []
@@ -85,6 +89,12 @@ def test_the_tab_is_live_shows_text_as_text_and_needs_a_login(page, airflow, bro
     stranger = browser.new_page()
     stranger.goto(page.frames[1].url)
     expect(stranger.locator("#notice")).to_contain_text("You need to be logged in")
+    expect(stranger.locator("main")).to_be_hidden()
+    stranger.context.add_cookies([{"name": "_token", "value": airflow.token_of("nobody"), "url": airflow.url}])
+    with stranger.expect_response("**/api/v2/**") as answer:
+        stranger.reload()
+    assert answer.value.status == 403
+    expect(stranger.locator("#notice")).to_contain_text("allowed to read this DAG's XComs")
     expect(stranger.locator("main")).to_be_hidden()
     assert httpx.get(f"{airflow.url}/distjob/..%2Fplugin.py", trust_env=False).status_code == 404
 
@@ -100,3 +110,29 @@ def test_a_running_task_links_to_its_backend_and_to_nothing_else(azure_site, pag
     azure_site.service.hold = None
     task.reaches("success")
     assert task.xcom("_link_azureml").startswith("https://studio.invalid/")
+
+
+def test_a_task_on_ray_links_to_its_job_in_the_dashboard(ray_site, page, airflow):
+    task = airflow.trigger("last_try", ray_site, job=ray_site.described(command="true"), deferrable=True)
+    task.reaches("success")
+    page.goto(f"/dags/last_try/runs/{task.run_id}/tasks/job/details")
+    address = f"{ray_site.cluster.address}/#/jobs/{task.xcom('job_ref')['name']}"
+    expect(page.get_by_role("link", name="Ray dashboard")).to_have_attribute("href", address)
+
+
+def test_a_task_links_to_its_tensorboard_while_it_runs(local_site, page, airflow, tmp_path):
+    options = {"enable_tensorboard": True, "log_dir": str(tmp_path), "command": "sleep 600"}
+    python = FRAMEWORKS / "tensorflow/bin/python"
+    if not python.exists():
+        cannot_run("TensorBoard is installed by make test-frameworks")
+    connection = {"conn_type": "distjob_local", "extra": {"root": str(local_site.root), "python": str(python)}}
+    task = airflow.trigger("last_try", local_site, connection, job=local_site.described(**options), deferrable=True)
+    page.goto(f"/dags/last_try/runs/{task.run_id}/tasks/job/details")
+    address = page.get_by_role("link", name="TensorBoard").get_attribute("href")
+
+    def answers():
+        with contextlib.suppress(httpx.TransportError):
+            return "<title>TensorBoard" in httpx.get(address, trust_env=False).text
+
+    eventually(answers, "TensorBoard is behind the link")
+    task.mark("failed")

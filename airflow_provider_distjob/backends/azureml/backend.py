@@ -26,6 +26,7 @@ from airflow_provider_distjob.backends.base import (
     Submission,
 )
 from airflow_provider_distjob.backends.http import without_queries
+from airflow_provider_distjob.backends.polling import Polling
 from airflow_provider_distjob.exceptions import BackendError, DistJobError, InvalidJobError
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, name_stem, readable_refs, stem_of
@@ -36,6 +37,7 @@ LATE_DETAILS_SECONDS = 30
 """How long to wait for the run history to catch up with a job that has ended."""
 
 _CLUSTER_NEWS_SECONDS = 30
+_POLLING = Polling(shortest=0.5, longest=15, share_of_age=1 / 40)
 
 
 def create(conn_id: str | None, connection: Mapping[str, Any]) -> AzureMLBackend:
@@ -112,7 +114,7 @@ class AzureMLBackend(Backend):
                     give_up = give_up or time.monotonic() + LATE_DETAILS_SECONDS
                 if give_up is None or _is_complete(reading) or time.monotonic() > give_up:
                     yield reading.status
-                await asyncio.sleep(2 if give_up else self._pause())
+                await asyncio.sleep(2 if give_up else _POLLING.pause(self._began))
         finally:
             self._watched.discard(ref.submission)
 
@@ -141,7 +143,7 @@ class AzureMLBackend(Backend):
             if not has_more:
                 if over:
                     return
-                await asyncio.sleep(self._pause())
+                await asyncio.sleep(_POLLING.pause(self._began))
 
     async def tail(self, ref: JobRef, replica: str) -> list[bytes]:
         urls = (await self._latest(ref)).log_urls.get(replica)
@@ -283,10 +285,6 @@ class AzureMLBackend(Backend):
                 lines = b"".join((await logs.read_tail(self._access, url))[-20:]).decode(errors="replace")
                 more = f"\nThe image's build ended with:\n{without_queries(lines)[-4000:].rstrip()}"
         return status.model_copy(update={"reason": status.reason + more})
-
-    def _pause(self) -> float:
-        """A short job is looked at often, a long one four times a minute."""
-        return min(15, max(0.5, (time.monotonic() - self._began) / 40))
 
 
 async def _unless_gone(workspace: Workspace, name: str) -> Json:

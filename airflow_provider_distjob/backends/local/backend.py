@@ -30,6 +30,7 @@ from airflow_provider_distjob.backends.local import capacity, support
 from airflow_provider_distjob.backends.local.gpus import visible_gpus
 from airflow_provider_distjob.backends.local.home import Home
 from airflow_provider_distjob.backends.local.launch import launch, processes
+from airflow_provider_distjob.backends.polling import Polling
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.runtime import job_folder
 from airflow_provider_distjob.runtime.job_folder import JobFolder, read_json, write_json
@@ -43,8 +44,7 @@ from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
 _T = TypeVar("_T")
 _DAY = 24 * 60 * 60
-_LOOKS_A_SECOND = 100
-_WATCHING: set[LocalBackend] = set()
+_POLLING = Polling(shortest=0.02, longest=0.5, share_of_age=1 / 100, looks_a_second=100)
 
 
 def create(conn_id: str | None, extras: Mapping[str, Any]) -> LocalBackend:
@@ -79,13 +79,10 @@ class LocalBackend(Backend):
 
     async def watch(self, ref: JobRef) -> AsyncGenerator[BackendStatus]:
         began = time.monotonic()
-        _WATCHING.add(self)
-        try:
+        with _POLLING.one_more():
             while True:
                 yield await self.status(ref)
-                await asyncio.sleep(_pause(began))
-        finally:
-            _WATCHING.discard(self)
+                await asyncio.sleep(_POLLING.pause(began))
 
     async def logs(self, ref: JobRef, replica: str, cursor: str | None) -> AsyncGenerator[LogChunk]:
         folder, offset, began = _folder(ref), int(cursor or 0), time.monotonic()
@@ -98,7 +95,7 @@ class LocalBackend(Backend):
             if not lines:
                 if over:
                     return
-                await asyncio.sleep(_pause(began))
+                await asyncio.sleep(_POLLING.pause(began))
 
     async def tail(self, ref: JobRef, replica: str) -> list[bytes]:
         return await _off_loop(_read_tail, _folder(ref).log(replica))
@@ -151,11 +148,6 @@ async def _off_loop(action: Callable[..., _T], *args: Any) -> _T:
         raise OutOfReachError(f"This account may not use the job's files: {error}") from None
     except OSError as error:
         raise BackendError(f"The job's files on this machine cannot be used: {error}") from None
-
-
-def _pause(began: float) -> float:
-    """A short job is looked at often, a long one twice a second, and each of very many less often."""
-    return max(min(0.5, (time.monotonic() - began) / 100), 0.02, len(_WATCHING) / _LOOKS_A_SECOND)
 
 
 def _home(ref: JobRef) -> Home:

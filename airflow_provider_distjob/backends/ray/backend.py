@@ -20,6 +20,7 @@ from airflow_provider_distjob.backends.base import (
     batches,
     whole_lines,
 )
+from airflow_provider_distjob.backends.polling import Polling
 from airflow_provider_distjob.backends.ray import capacity, render, support
 from airflow_provider_distjob.backends.ray.api import Api, Endpoint
 from airflow_provider_distjob.backends.ray.state import ENDED, status_of
@@ -29,6 +30,7 @@ from airflow_provider_distjob.spec.ref import JobRef, readable_refs
 from airflow_provider_distjob.spec.size import Elastic, Need, Size
 from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
+_POLLING = Polling(shortest=0.5, longest=5, share_of_age=1 / 60, looks_a_second=25)
 _LOST = b"[distjob] The rest of this log is no longer on Ray's head node.\n"
 
 
@@ -97,9 +99,10 @@ class RayBackend(Backend):
         return need.model_copy(update={"cpus": need.cpus or 1})
 
     async def watch(self, ref: JobRef) -> AsyncGenerator[BackendStatus]:
-        while True:
-            yield (await self._recent(ref)).status
-            await asyncio.sleep(self._pause())
+        with _POLLING.one_more():
+            while True:
+                yield (await self._recent(ref)).status
+                await asyncio.sleep(_POLLING.pause(self._began))
 
     async def logs(self, ref: JobRef, replica: str, cursor: str | None) -> AsyncGenerator[LogChunk]:
         offset, unfinished = int(cursor or 0), b""
@@ -119,7 +122,7 @@ class RayBackend(Backend):
                     yield LogChunk(batch, str(offset))
             if over:
                 return
-            await asyncio.sleep(self._pause())
+            await asyncio.sleep(_POLLING.pause(self._began))
 
     async def tail(self, ref: JobRef, replica: str) -> list[bytes]:
         reading = await self._recent(ref)
@@ -174,7 +177,7 @@ class RayBackend(Backend):
         """One reading serves the watch and the logs of every replica."""
         async with self._reading:
             last = self._readings.get(ref.submission)
-            is_good = last and (last.status.state.is_finished or time.monotonic() - last.taken_at < self._pause())
+            is_good = last and (last.status.state.is_finished or time.monotonic() - last.taken_at < _POLLING.pause(self._began))
             return last if last and is_good else await self._read(ref)
 
     async def _read(self, ref: JobRef) -> _Reading:
@@ -218,7 +221,3 @@ class RayBackend(Backend):
         """From ``offset`` to the end of its segment, or of what the status has announced."""
         content = await self._api.file(reading.node_id, ray_files.segment_file(ref.submission, replica, offset))
         return content[offset % ray_files.SEGMENT_BYTES :][: reading.log_bytes[replica] - offset]
-
-    def _pause(self) -> float:
-        """A short job is looked at often, a long one every few seconds."""
-        return min(5, max(0.5, (time.monotonic() - self._began) / 60))

@@ -1,5 +1,6 @@
 // Shows the XComs job_progress and job_summary. What a job says is only ever set as text.
 const POLL_MS = 3000;
+const MOST_RANKS = 1024;
 const ENDED = ["success", "failed", "skipped", "upstream_failed", "removed"];
 const query = new URLSearchParams(location.search);
 const [dag, run, task] = ["dag", "run", "task"].map((name) => encodeURIComponent(query.get(name)));
@@ -73,6 +74,19 @@ async function plot(metrics) {
   }
 }
 
+// A backend knows how a node ended. Which of its ranks was the cause, only the job's own messages say.
+function rankRows([node, span, host, state], incidents) {
+  const [first, last = first] = span.split("-").map(Number);
+  if (first === last) return [[span, node, host, state]];
+  const causes = incidents.filter((incident) => incident.replica === node && !incident.unconfirmed);
+  const isBlamed = state.startsWith("failed") && causes.some((cause) => cause.rank !== null);
+  return Array.from({ length: last - first + 1 }, (_, offset) => {
+    const cause = causes.find(({ rank }) => rank === first + offset);
+    const own = cause?.exit_code ? `failed with exit code ${cause.exit_code}` : cause ? "failed" : "ended with its node";
+    return [String(first + offset), node, host, isBlamed ? own : state];
+  });
+}
+
 async function show({ progress, summary, hasEnded }) {
   const view = progress?.view;
   one("main").hidden = !view;
@@ -95,8 +109,10 @@ async function show({ progress, summary, hasEnded }) {
   one("#failure").hidden = !failure;
   one("#failure pre").textContent = failure || "";
 
-  fill("#ranks", view.nodes);
-  one("#ranks p").textContent = view.more_nodes ? `And ${view.more_nodes} more. Those that failed come first.` : "";
+  const ranks = view.nodes.flatMap((node) => rankRows(node, progress.incidents));
+  fill("#ranks", ranks.slice(0, MOST_RANKS));
+  const isCut = view.more_nodes || ranks.length > MOST_RANKS;
+  one("#ranks p").textContent = isCut ? "There are more. The nodes that failed come first." : "";
   fill("#timeline", progress.timeline.map(([time, ...rest]) => [new Date(time * 1000).toLocaleString(), ...rest]));
   await plot(progress.metrics);
 }
