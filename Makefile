@@ -45,7 +45,7 @@ test-all:
 SEED ?= 1
 FAULTS ?= 200
 chaos: setup
-	$(VENV)/bin/pytest --quiet --capture=no tests/chaos --seed $(SEED) --faults $(FAULTS)
+	CI=1 $(VENV)/bin/pytest --quiet --capture=no tests/chaos --seed $(SEED) --faults $(FAULTS)
 
 test-quick: setup
 	$(VENV)/bin/pytest tests/unit

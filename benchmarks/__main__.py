@@ -118,8 +118,9 @@ GROWTH = {
     "pool_memory": lambda _: {"pool_memory": {"ours": pooling(1_000_000), "peer": pooling(100_000), "unit": "MB"}},
     **{
         name: lambda _, name=name: asyncio.run(getattr(importlib.import_module("benchmarks.growth"), name)())
-        for name in ("waiting", "live_logs", "printing", "computing")
+        for name in ("waiting", "live_logs", "printing")
     },
+    "computing": lambda _: importlib.import_module("benchmarks.growth").computing(),
     "limits": lambda _: importlib.import_module("benchmarks.limits").refusing(),
     "mapping": lambda _: importlib.import_module("benchmarks.whole_airflow").mapping(),
     "loud": lambda _: importlib.import_module("benchmarks.whole_airflow").beside_a_loud_job(),
@@ -129,11 +130,15 @@ GROWTH = {
 def main(names):
     """With no name, those that have a peer; with `growth`, the loads."""
     results, is_growth = {}, bool(names) and set(names) <= {"growth", *GROWTH}
+    Path("build").mkdir(exist_ok=True)
+    saved = Path("build/growth.json" if is_growth else "build/bench.json")
+    earlier = json.loads(saved.read_text()) if saved.exists() else {}
     with tempfile.TemporaryDirectory() as folder:
         os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
         os.environ.update(AIRFLOW_HOME=folder, AIRFLOW__LOGGING__LOGGING_LEVEL="WARNING")
         for name in GROWTH if names == ["growth"] else names or BENCHMARKS:
             results.update({**BENCHMARKS, **GROWTH}[name](Path(folder)))
+            saved.write_text(json.dumps({**earlier, **results}, indent=2) + "\n")
     heads = ("tenfold", "usual", "times as much") if is_growth else ("ours", "peer", "times better")
     print(f"{'':28}{heads[0]:>12}{heads[1]:>12}{'':14}{heads[2]:>13}")
     for name, row in results.items():
@@ -142,8 +147,6 @@ def main(names):
         print(f"{name:28}{row['ours']:12.3f}{row['peer']:12.3f} {row['unit']:13}{ratio:13.2f}")
     for name in (name for name, row in results.items() if "tuned" in row):
         print(f"{name}: Ray Data tuned by hand does {results[name]['tuned']:.0f} items/s")
-    Path("build").mkdir(exist_ok=True)
-    Path("build/growth.json" if is_growth else "build/bench.json").write_text(json.dumps(results, indent=2) + "\n")
 
 
 if __name__ == "__main__":

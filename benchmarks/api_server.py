@@ -3,7 +3,10 @@
 import asyncio
 import contextlib
 import json
+import os
 import re
+import shutil
+import sys
 
 import aiohttp
 import pendulum
@@ -105,6 +108,8 @@ class ApiServer:
 
 @contextlib.asynccontextmanager
 async def api_server():
+    if sys.platform != "linux" or os.geteuid() or not shutil.which("micromamba"):
+        sys.exit("An API server needs Linux, root and micromamba. The figures so far are in build/.")
     with kubelab(KUBELAB_API_ONLY="1") as cluster:
         cluster.kubectl("apply", "-f", "-", given=item("v1", "ServiceAccount", "default"))
         kubeconfig = json.loads(cluster.kubectl("config", "view", "--flatten", "--raw", "-o", "json"))

@@ -7,6 +7,9 @@ import socket
 import tempfile
 import time
 from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
 
 from benchmarks.api_server import api_server, ref_of
 from benchmarks.triggerer import triggerer
@@ -59,10 +62,13 @@ async def live_logs():
             await process.ask("start", "ours", refs, None)
             start = await process.ask("measure", 0)
             measuring = asyncio.ensure_future(process.ask("measure", 30))
+            written = 0
             while not measuring.done():
+                written += len(logs)
                 for log in logs:
                     log.write(b"step 1234: loss 0.1234, learning rate 0.001\n")
                 await asyncio.sleep(0.2)
+            assert (await process.ask("measure", 8))["lines"] == written
             return {**measuring.result(), **{f"start_{key}": start[key] for key in _STALLS}}
 
     found = []
@@ -73,28 +79,43 @@ async def live_logs():
     return rows("live_logs", *found, **stalls, cpu="s", megabytes="MB")
 
 
+def _peak_of_a_jobs_own_processes(ref):
+    """Its supervisor and its node, through which its output passes."""
+    from tests.support.sites import LocalSite
+
+    site, peak = LocalSite(Path(ref.location["root"])), 0
+    while processes := [one for one, name in site.processes().items() if name == ref.name]:
+        with contextlib.suppress(psutil.Error):
+            peak = max(peak, sum(one.memory_info().rss for one in processes if "python" in one.name()))
+        time.sleep(0.2)
+    return peak / 2**20
+
+
 async def printing():
     """A real local job that prints 1 GB in lines of 1 KB; and one that prints one line of 100 MB."""
     from airflow_provider_distjob.hooks import DistJobHook
 
-    async def followed(command):
+    async def followed(command, fewest_lines):
         ref = await asyncio.to_thread(DistJobHook().submit, {"kind": "pytorch", "command": command})
+        job_memory = asyncio.create_task(asyncio.to_thread(_peak_of_a_jobs_own_processes, ref))
         async with triggerer() as process:
             await process.ask("note_stalls")
             began = time.time()
             await process.ask("start", "ours", [ref.to_dict()], None)
             (ended,) = (await process.ask("fired", 1)).values()
-            return {**await process.ask("measure", 0), "time": ended - began}
+            figures = await process.ask("measure", 0)
+            assert figures["lines"] >= fewest_lines
+            return {**figures, "time": ended - began, "job_megabytes": await job_memory}
 
-    lines = [await followed(f"yes {'x' * 999} | head -c {size}") for size in (10**8, 10**9)]
-    line = [await followed(f"head -c {size} /dev/zero | tr '\\0' x") for size in (10**7, 10**8)]
-    units = {"time": "s", "stall": "s", "megabytes": "MB"}
+    lines = [await followed(f"yes {'x' * 999} | head -c {size}; sleep 1", size // 1000) for size in (10**8, 10**9)]
+    line = [await followed(f"head -c {size} /dev/zero | tr '\\0' x; sleep 1", size // 2**15) for size in (10**7, 10**8)]
+    units = {"time": "s", "stall": "s", "megabytes": "MB", "job_megabytes": "MB"}
     return {**rows("gigabyte", *lines, **units), **rows("long_line", *line, **units)}
 
 
-async def computing():
+def computing():
     """Rendering 1,000 nodes for Kubernetes, and counting what fits on 5,000."""
-    from airflow_provider_distjob.backends.kubernetes.capacity import count
+    from airflow_provider_distjob.backends.kubernetes.capacity import read
     from airflow_provider_distjob.spec.size import Need
     from tests.support.rendering import render_job
 
@@ -102,8 +123,20 @@ async def computing():
         render_job({"kind": "tensorflow", "image": "a", "command": "true", "worker_count": nodes})
 
     def size(nodes):
-        each = {"labels": {}, "is_ready": True, "allocatable": {"cpu": "64", "memory": "512Gi", "pods": "110"}}
-        count([{"name": str(number), **each} for number in range(nodes)], {}, [], Need(cpus=0.3, memory=2**30))
+        """With 30 pods on each, from pages in memory."""
+        status = {"allocatable": {"cpu": "64", "memory": "512Gi", "pods": "110"}}
+        status["conditions"] = [{"type": "Ready", "status": "True"}]
+        containers = [{"resources": {"requests": {"cpu": "500m", "memory": "1Gi"}}}]
+        items = {
+            "nodes": ({"metadata": {"name": str(n)}, "status": status} for n in range(nodes)),
+            "pods": ({"spec": {"nodeName": str(n // 30), "containers": containers}} for n in range(30 * nodes)),
+        }
+
+        async def pages(resource, namespace, **query):
+            yield {"items": items.get(resource.name, ())}
+
+        found = asyncio.run(read(SimpleNamespace(pages=pages), "default", Need(cpus=1, memory=2**30)))
+        assert found.workers == 49 * nodes
 
     def timed(action, *arguments):
         action(*arguments)

@@ -9,6 +9,8 @@ import resource
 import sys
 import time
 
+import structlog
+
 MEMORY_CAP = 2 * 2**30
 
 
@@ -39,12 +41,13 @@ async def triggerer(env=None):
 class _Loop:
     def __init__(self):
         self._tasks, self._fired = [], {}
-        self._stall = self._own_stall = self._collecting = 0
+        self._stall = self._own_stall = self._collecting = self._lines = 0
 
     async def note_stalls(self):
         """Which itself takes about 1.5 s of CPU a minute."""
         self._tasks.append(asyncio.create_task(self._tick()))
         gc.callbacks.append(self._note_collection)
+        structlog.get_config()["processors"].insert(0, self._count)
 
     async def start(self, side, refs, log_ranks):
         """Returns once the process has been calm for a moment, or is as calm as it gets."""
@@ -62,15 +65,23 @@ class _Loop:
         stalls = {"stall": self._stall, "own_stall": self._own_stall}
         if not keep:
             self._stall = self._own_stall = 0
+        self._raise_errors()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        return {"cpu": time.process_time() - before, **stalls, "megabytes": peak}
+        return {"cpu": time.process_time() - before, **stalls, "megabytes": peak, "lines": self._lines}
 
     async def fired(self, count):
         while len(self._fired) < count:
             await asyncio.sleep(0.2)
-            for task in filter(asyncio.Task.done, self._tasks):
-                task.result()
+            self._raise_errors()
         return self._fired
+
+    def _raise_errors(self):
+        for task in filter(asyncio.Task.done, self._tasks):
+            task.result()
+
+    def _count(self, logger, level, entry):
+        self._lines += entry["event"].startswith("[rank ")
+        return entry
 
     async def _run(self, name, trigger):
         async for event in trigger.run():

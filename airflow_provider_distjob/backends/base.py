@@ -16,7 +16,7 @@ from airflow_provider_distjob.spec.fields import amount
 from airflow_provider_distjob.spec.job import JobSpec, Role
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import Need, Size
-from airflow_provider_distjob.spec.status import BackendStatus, JobState
+from airflow_provider_distjob.spec.status import BackendStatus, Stop
 
 TAIL_BYTES = 256 * 1024
 CHUNK_LINES = 100
@@ -153,6 +153,10 @@ class Backend(abc.ABC):
     async def locate(self, spec: JobSpec) -> dict[str, str]:
         """Where the job would go: the ``location`` of its reference, which is saved before it is submitted."""
 
+    async def address(self) -> str | None:
+        """Where the connection points now, unless a job's location says where to look for it."""
+        return None
+
     @abc.abstractmethod
     async def submit(self, submission: Submission) -> str:
         """Start the job, or finish a submit that was cut short. Gives its checkpoint folder."""
@@ -174,9 +178,7 @@ class Backend(abc.ABC):
         """The lines in about the last ``TAIL_BYTES`` of a replica's output; none if it is gone."""
 
     @abc.abstractmethod
-    async def cancel(
-        self, ref: JobRef, reason: str, ending: JobState = JobState.CANCELLED, limit: str | None = None
-    ) -> None:
+    async def cancel(self, ref: JobRef, stop: Stop) -> None:
         """Ask a live job to stop, without waiting. It ends in the state, reason and limit of the first request."""
 
     @abc.abstractmethod

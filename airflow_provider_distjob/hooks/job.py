@@ -18,6 +18,7 @@ from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import DistJobError
 from airflow_provider_distjob.lifecycle import actions, by_hand
 from airflow_provider_distjob.lifecycle.connections import chosen_conn_id, open_backend
+from airflow_provider_distjob.lifecycle.settings import chosen_checkpoint_root
 from airflow_provider_distjob.spec import JobRef, JobStatus
 from airflow_provider_distjob.spec.scaling import JOB_SECONDS
 
@@ -55,7 +56,7 @@ class DistJobHook(BaseHook):
             code=None if code is None else os.fspath(code),
             base_folder=Path.cwd(),
             python=python,
-            checkpoint_root=checkpoint_root,
+            checkpoint_root=chosen_checkpoint_root(checkpoint_root),
         )
         return asyncio.run(by_hand.submit(resolved, chosen_conn_id(self.conn_id), self.log))
 

@@ -17,7 +17,7 @@ from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.patience import Backoff, patiently
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, answers_to, digest, job_name, slug
-from airflow_provider_distjob.spec.status import BackendStatus, JobState
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
 _STOP_POLL_SECONDS = 0.25
 
@@ -57,7 +57,7 @@ async def latest_generation(backend: Backend, ref: JobRef) -> JobRef:
 
 
 async def stop_and_wait(backend: Backend, ref: JobRef, reason: str, log: Logger) -> BackendStatus:
-    await patiently(lambda: backend.cancel(ref, reason), log, f"stop {ref.submission}")
+    await patiently(lambda: backend.cancel(ref, Stop(reason=reason)), log, f"stop {ref.submission}")
     pause = _STOP_POLL_SECONDS
     while not (status := await patiently(lambda: backend.status(ref), log, "see the job")).state.is_finished:
         await asyncio.sleep(pause := min(1.2 * pause, 5))
@@ -70,8 +70,9 @@ async def stop_if_task_was_stopped(ref: JobRef, task: TaskKey, log: Logger) -> b
     # Whoever calls this limits its time.
     while True:
         try:
-            state = await airflow_side.state_of(task)
-            waiting = state in airflow_side.STILL_WAITING_STATES
+            state = await airflow_side.state_of(task, if_absent="removed")
+            # A clear takes the state from a deferred task. From a running one, only a scheduler's restart does.
+            waiting = state in airflow_side.STILL_WAITING_STATES or (state is None and not airflow_side.in_triggerer())
             current = await airflow_side.pull(task, airflow_side.JOB_REF) if waiting else None
             break
         except Exception as error:
@@ -86,7 +87,7 @@ async def stop_if_task_was_stopped(ref: JobRef, task: TaskKey, log: Logger) -> b
 
 async def request_stop(ref: JobRef, reason: str, log: Logger) -> None:
     async with open_backend_of(ref) as backend:
-        await patiently(lambda: backend.cancel(ref, reason), log, f"stop {ref.submission}")
+        await patiently(lambda: backend.cancel(ref, Stop(reason=reason)), log, f"stop {ref.submission}")
     log.warning("%s is told to stop: %s.", ref.submission, reason)
 
 

@@ -85,7 +85,7 @@ async def pull(task: TaskKey, key: str) -> Any:
     return await call(XCom.get_one, key=key, **task.to_dict())
 
 
-async def state_of(task: TaskKey) -> str | None:
+async def state_of(task: TaskKey, *, if_absent: str | None = None) -> str | None:
     from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
     states = await call(
@@ -96,5 +96,5 @@ async def state_of(task: TaskKey) -> str | None:
         map_index=task.map_index,
     )
     key = task.task_id if task.map_index < 0 else f"{task.task_id}_{task.map_index}"
-    state = states.get(task.run_id, {}).get(key)
+    state = states.get(task.run_id, {}).get(key, if_absent)
     return None if state is None else str(getattr(state, "value", state))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
 
 from airflow.sdk import BaseHook, conf
 from airflow.sdk.exceptions import AirflowNotFoundException
@@ -16,6 +16,7 @@ from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.airflow_side import call
 from airflow_provider_distjob.spec.ref import JobRef
 
+_T = TypeVar("_T")
 LOOKUP_PAUSES = (1, 2, 4, 8, 15, 30)
 
 
@@ -36,17 +37,22 @@ async def open_backend(conn_id: str | None) -> AsyncIterator[Backend]:
 
 @contextlib.asynccontextmanager
 async def open_backend_of(ref: JobRef) -> AsyncIterator[Backend]:
-    """For a job that exists, whose connection did too. Airflow reports an outage of its own as "not found"."""
-    for pause in (*LOOKUP_PAUSES, None):
-        try:
-            backend = await _create(ref.conn_id)
-            break
-        except InvalidJobError as error:
-            if pause is None:
-                raise OutOfReachError(f"{ref.submission} cannot be reached. {error}") from None
-            await asyncio.sleep(pause)
+    """For a job that exists, whose connection did too."""
+    try:
+        backend = await despite_an_outage(lambda: _create(ref.conn_id))
+    except InvalidJobError as error:
+        raise OutOfReachError(f"{ref.submission} cannot be reached. {error}") from None
     async with contextlib.aclosing(backend):
         yield backend
+
+
+async def despite_an_outage(look_up: Callable[[], Awaitable[_T]]) -> _T:
+    """For a connection or a Variable that was there before. Airflow reports an outage of its own as "not found"."""
+    for pause in LOOKUP_PAUSES:
+        with contextlib.suppress(InvalidJobError):
+            return await look_up()
+        await asyncio.sleep(pause)
+    return await look_up()
 
 
 async def _create(conn_id: str | None) -> Backend:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import time
 from typing import Any
 
 from airflow_provider_distjob.backends.base import Backend, LogStoreError, OutOfReachError
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, JobFailedError
 from airflow_provider_distjob.lifecycle import airflow_side
+from airflow_provider_distjob.lifecycle.actions import latest_generation
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
 from airflow_provider_distjob.lifecycle.connections import open_backend_of
 from airflow_provider_distjob.lifecycle.journal import Journal
@@ -17,9 +19,10 @@ from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.patience import patiently
 from airflow_provider_distjob.lifecycle.secrets import redactor_for
 from airflow_provider_distjob.lifecycle.storable import storable
-from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
+from airflow_provider_distjob.lifecycle.verdict import SUMMARY_VERSION, Assignment, Verdict
 from airflow_provider_distjob.lifecycle.watch import Watch
 from airflow_provider_distjob.runtime.messages import Decoder
+from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState
 
@@ -48,6 +51,11 @@ async def follow(
             await journal.load()
             while True:
                 verdict = await Watch(backend, found, assignment, journal, redact, log).run()
+                if not assignment.owns_job and verdict.state is JobState.MISSING:
+                    latest = await patiently(functools.partial(latest_generation, backend, found), log, "see the job")
+                    if latest != found:
+                        found = latest
+                        continue
                 if assignment.owns_job or verdict.state is not JobState.PREEMPTED:
                     return verdict
                 if not await is_resubmitted(backend, found, assignment):
@@ -75,6 +83,7 @@ async def fetch_result(verdict: Verdict, log: Logger, task: TaskKey | None = Non
     if found is None and is_expected:
         spare = task and await airflow_side.pull(task, airflow_side.JOB_RESULT)
         if spare and spare["at"] == verdict.result_at:
+            check_version("job's saved result", spare["version"], 1)
             return spare["value"]
         if trouble:
             raise BackendError(f"{ref.submission} succeeded, and a retry will only fetch its result. {trouble}")
@@ -121,12 +130,15 @@ async def job_of_task(assignment: Assignment, log: Logger) -> JobRef | Verdict:
 async def _job_of_ended_task(task: TaskKey, state: str) -> JobRef | Verdict:
     # A task that did not run still has the XComs of its try before.
     saved = await airflow_side.pull(task, airflow_side.JOB_REF) if state in ("success", "failed") else None
+    if not saved and state == "success" and await airflow_side.pull(task, airflow_side.RETURN_VALUE) == []:
+        return Verdict(state=JobState.SUCCEEDED, message=f"The pool {task.task_id} had no items.", result_task=task)
     if not saved:
         return Verdict(state=JobState.FAILED, message=f"The task {task.task_id} ended ({state}) without a job.")
     ref = JobRef.from_dict(saved)
     summary = not ref.detached and await airflow_side.pull(task, airflow_side.JOB_SUMMARY)
     if not summary:
         return ref
+    check_version("job's summary", summary["version"], SUMMARY_VERSION)
     # The task has judged the job itself, and the backend may have cleaned it away since.
     return Verdict(job=ref, state=summary["state"], message=summary["message"], result_task=task, summary=summary)
 

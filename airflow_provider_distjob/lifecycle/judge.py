@@ -59,6 +59,7 @@ async def judge(
         message=message,
         result_at=progress.result_at if read_all else dict.fromkeys(may_hold_master),
         summary=_summary(ref, status, progress, first),
+        size=status.elastic.size if status.elastic and status.state is JobState.PREEMPTED else None,
     )
 
 

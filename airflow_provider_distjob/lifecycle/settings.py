@@ -51,3 +51,7 @@ class Settings(Limits):
     @property
     def limits(self) -> Limits:
         return Limits(**{name: getattr(self, name) for name in Limits.model_fields})
+
+
+def chosen_checkpoint_root(given: str | None) -> str | None:
+    return given or conf.get("distjob", "checkpoint_root", fallback="") or None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from airflow_provider_distjob.backends.base import Backend, OutOfReachError, Sub
 from airflow_provider_distjob.exceptions import BackendError, JobFailedError, JobTimeoutError
 from airflow_provider_distjob.lifecycle import actions, airflow_side, metrics
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
-from airflow_provider_distjob.lifecycle.connections import open_backend, open_backend_of
+from airflow_provider_distjob.lifecycle.connections import despite_an_outage, open_backend, open_backend_of
 from airflow_provider_distjob.lifecycle.follow import fetch_result, follow
 from airflow_provider_distjob.lifecycle.journal import start_journal
 from airflow_provider_distjob.lifecycle.judge import BY_AIRFLOW
@@ -23,7 +24,7 @@ from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.patience import patiently
 from airflow_provider_distjob.lifecycle.secrets import resolve_secrets
 from airflow_provider_distjob.lifecycle.sizing import sized, sized_as_before
-from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
+from airflow_provider_distjob.lifecycle.verdict import SUMMARY_VERSION, Assignment, Verdict
 from airflow_provider_distjob.spec.base import Moment, Stored
 from airflow_provider_distjob.spec.job import JobSpec, Limits
 from airflow_provider_distjob.spec.ref import JobRef, Owner
@@ -42,7 +43,9 @@ class Record(Stored):
     ref: JobRef
     try_id: str
     max_tries: int
-    """Airflow raises this on a clear and on nothing else."""
+    """Only a clear changes this, to the tries so far plus the task's retries."""
+    address: str | None = None
+    """Where its connection pointed when it was submitted."""
     jobs_named: int = 1
     checkpoint_key: str
     checkpoint_dir: str | None = None
@@ -73,6 +76,8 @@ class Request:
     max_preemptions: int = 3
     wait: bool = True
     defer: bool = False
+    has_all_retries: bool = False
+    """As the first try after a clear has."""
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,9 @@ class TaskJob:
                 verdict = await follow(self._assignment(record), self._log)
             if verdict.out_of_reach:
                 raise BackendError(verdict.message)
+            if verdict.state is JobState.MISSING:
+                async with open_backend_of(record.ref) as backend:
+                    await self._refuse_if_elsewhere(backend, record)
             metrics.record_ending(request.task, verdict.summary)
             if verdict.state is not JobState.PREEMPTED or record.ref.generation >= record.ref.max_generation:
                 return Done(await self._conclude(record, verdict))
@@ -120,7 +128,13 @@ class TaskJob:
                 self.links = (await backend.status(ref)).links
 
     def _is_retry_of(self, previous: Record) -> bool:
-        return previous.try_id != self._request.try_id and previous.max_tries == self._request.max_tries
+        return previous.try_id != self._request.try_id and not self._was_cleared_since(previous)
+
+    def _was_cleared_since(self, previous: Record) -> bool:
+        request = self._request
+        # With its retries lowered as well, a clear can leave max_tries as it was. No live job is stopped on that guess.
+        seems_so = request.has_all_retries and previous.outcome is JobState.SUCCEEDED
+        return seems_so or previous.max_tries != request.max_tries
 
     async def _repeat_success(self, record: Record, success: dict[str, Any]) -> Any:
         self._log.info("%s, which an earlier try submitted, has succeeded.", record.ref.submission)
@@ -147,7 +161,7 @@ class TaskJob:
             return await self._start(None)
         # `airflow tasks test` can run one try twice.
         run_again = previous.try_id == request.try_id and (previous.outcome is not None or previous.ref.detached)
-        if run_again or previous.max_tries != request.max_tries:
+        if run_again or self._was_cleared_since(previous):
             outcome = previous.outcome or await self._stop_after_clear(previous.ref)
             # Nobody recorded how a detached job ended. Resuming a finished one would pass its result off as new.
             may_have_succeeded = previous.ref.detached and outcome is JobState.MISSING
@@ -176,6 +190,8 @@ class TaskJob:
                 status = await patiently(lambda: backend.status(ref), log, f"see {ref.submission}")
             except OutOfReachError as error:
                 raise BackendError(f"{error} To start anew here, stop it there and clear this task.") from None
+            if status.state is JobState.MISSING:
+                await self._refuse_if_elsewhere(backend, previous)
             record = previous.model_copy(update={"try_id": self._request.try_id, "outcome": None})
             was_cut_short = previous.checkpoint_dir is None and status.state in (
                 JobState.MISSING,
@@ -193,6 +209,15 @@ class TaskJob:
             log.info("Replacing %s, which an earlier try submitted (%s).", ref.submission, status.state.value)
             await self._release(backend, ref)
         return None
+
+    async def _refuse_if_elsewhere(self, backend: Backend, record: Record) -> None:
+        """That another cluster has no such job does not say that it has ended."""
+        now = await patiently(backend.address, self._log, "read the connection")
+        if record.address not in (None, now):
+            raise BackendError(
+                f"{record.ref.submission} was submitted to {record.address}, and the connection {record.ref.conn_id} "
+                f"now points to {now}, which has no such job. Point it back; or stop the job there and clear this task."
+            )
 
     async def _start(self, previous: Record | None, *, fresh_checkpoints: bool = False) -> Record:
         request = self._request
@@ -220,6 +245,7 @@ class TaskJob:
                 ref=ref,
                 try_id=request.try_id,
                 max_tries=request.max_tries,
+                address=await patiently(backend.address, self._log, "read the connection"),
                 jobs_named=jobs_named,
                 workers=spec.workers,
                 size=spec.size,
@@ -232,9 +258,7 @@ class TaskJob:
         ref = record.ref.next_generation()
         self._log.warning("%s Submitting it again (%d of %d).", verdict.message, ref.generation, ref.max_generation)
         async with open_backend_of(ref) as backend:
-            old = record.ref
-            last = record.size and (await patiently(lambda: backend.status(old), self._log, "see the job")).elastic
-            size = last.size.after_preemption() if last else record.size
+            old, size = record.ref, verdict.size.after_preemption() if verdict.size else record.size
             record = record.model_copy(update={"ref": ref, "checkpoint_dir": None, "size": size})
             spec = await self._spec_again(record)
             await self._release(backend, old)
@@ -246,11 +270,12 @@ class TaskJob:
     async def _submit(self, backend: Backend, record: Record, spec: JobSpec) -> Record:
         task = self._request.task
         time_left = max(1, (record.deadline - pendulum.now()).total_seconds()) if record.deadline else None
+        look_up = functools.partial(airflow_side.call, resolve_secrets, spec.options.secret_envs)
         submission = Submission(
             record.ref,
             spec.model_copy(update={"limits": spec.limits.model_copy(update={"execution_timeout": time_left})}),
             record.checkpoint_key,
-            secrets=await airflow_side.call(resolve_secrets, spec.options.secret_envs),
+            secrets=await (despite_an_outage(look_up) if record.ref.generation else look_up()),
         )
         await self._save(record)
         checkpoint_dir = await patiently(lambda: backend.submit(submission), self._log, "submit the job")
@@ -281,6 +306,7 @@ class TaskJob:
         except JobFailedError as error:
             result, verdict = None, verdict.model_copy(update={"state": JobState.FAILED, "message": str(error)})
         summary = {
+            "version": SUMMARY_VERSION,
             **verdict.summary,
             "state": str(verdict.state),
             "message": verdict.message,

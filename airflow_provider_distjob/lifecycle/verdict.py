@@ -15,8 +15,10 @@ from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
 from airflow_provider_distjob.spec.base import Moment, Stored
 from airflow_provider_distjob.spec.job import Limits
 from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.size import Size
 from airflow_provider_distjob.spec.status import JobState
 
+SUMMARY_VERSION = 1
 _ERRORS: dict[JobState | None, type[DistJobError]] = {
     JobState.TIMED_OUT: JobTimeoutError,
     JobState.CANCELLED: JobCancelledError,
@@ -56,6 +58,8 @@ class Verdict(Stored):
     result_task: TaskKey | None = None
     """The task that has already returned the result."""
     summary: dict[str, Any] = {}
+    size: Size | None = None
+    """The last of an elastic job that was preempted, which its backend may no longer have."""
 
     def error(self) -> DistJobError:
         return _ERRORS.get(self.state, JobFailedError)(self.message)

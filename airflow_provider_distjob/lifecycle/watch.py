@@ -22,7 +22,7 @@ from airflow_provider_distjob.lifecycle.view import View
 from airflow_provider_distjob.runtime.redaction import Redactor
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import Size
-from airflow_provider_distjob.spec.status import BackendStatus, JobState
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
 _STALL_RECHECK_SECONDS = 2
 
@@ -187,7 +187,7 @@ class Watch:
 
     async def _help_to_end(self, status: BackendStatus, ending: JobState, backoff: Backoff) -> None:
         try:
-            await self._backend.cancel(self._ref, status.reason, ending, status.limit)
+            await self._backend.cancel(self._ref, Stop(ending=ending, reason=status.reason, limit=status.limit))
             self._stop_requested = True
         except BackendError as error:
             await backoff.after(error)
@@ -219,7 +219,7 @@ class Watch:
         due = self._next_limit()
         if due.seconds_left <= 0:
             reason = limits.stall_report(status, self._output) if due.limit == limits.STALL else status.reason
-            await self._backend.cancel(self._ref, reason, JobState.TIMED_OUT, due.limit)
+            await self._backend.cancel(self._ref, Stop(ending=JobState.TIMED_OUT, reason=reason, limit=due.limit))
             self._stop_requested = True
             self._log.warning("%s has reached its %s, and is told to stop.", self._ref.submission, due.limit)
 

@@ -16,14 +16,15 @@ from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
 from airflow_provider_distjob.lifecycle.connections import chosen_conn_id
 from airflow_provider_distjob.lifecycle.settings import Settings
-from airflow_provider_distjob.lifecycle.stretch import Interruptible, invalid_is_final, postpone_airflows_timeout
 from airflow_provider_distjob.lifecycle.task_job import Done, Request, TaskJob
-from airflow_provider_distjob.lifecycle.templating import KeepsPlainText
 from airflow_provider_distjob.lifecycle.verdict import Verdict
 from airflow_provider_distjob.operators.links import AzureMLStudioLink, RayDashboardLink, TensorBoardLink
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.secrets import literal_secrets
+from airflow_provider_distjob.task_parts.refusals import invalid_is_final
+from airflow_provider_distjob.task_parts.stretch import Interruptible, postpone_airflows_timeout
+from airflow_provider_distjob.task_parts.templating import KeepsPlainText
 from airflow_provider_distjob.triggers import JobTrigger
 
 if TYPE_CHECKING:
@@ -116,7 +117,10 @@ class JobOperator(KeepsPlainText, Interruptible):
             try:
                 outcome = stretch.run(lambda: job.advance(verdict))
             except BaseException as error:
-                was_refused = isinstance(error, InvalidJobError) and job.record and not job.record.checkpoint_dir
+                own = job.record and job.record.try_id == request.try_id
+                was_refused = (
+                    isinstance(error, InvalidJobError) and job.record and own and not job.record.checkpoint_dir
+                )
                 if job.record and job.record.outcome is None and not was_refused:
                     stretch.settle(job.record.ref, request.task, error, runs_again=self._runs_again(context, error))
                 raise
@@ -144,6 +148,7 @@ class JobOperator(KeepsPlainText, Interruptible):
             max_preemptions=settings.max_preemptions,
             wait=settings.wait_for_completion,
             defer=settings.deferrable,
+            has_all_retries=ti.max_tries - (ti.try_number - 1) == (self.retries or 0),
         )
 
     def _runs_again(self, context: Context, error: BaseException) -> bool:

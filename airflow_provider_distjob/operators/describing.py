@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import conf
-
 from airflow_provider_distjob.builders.base import JobBuilder
 from airflow_provider_distjob.builders.job import in_our_terms, split_kind, standard_names
 from airflow_provider_distjob.builders.loading import load_job
@@ -16,7 +14,7 @@ from airflow_provider_distjob.builders.mxnet import MXJob
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.builders.shipping import ship_function
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.lifecycle.settings import Settings
+from airflow_provider_distjob.lifecycle.settings import Settings, chosen_checkpoint_root
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.config import CONFIG_ATTRIBUTE
 from airflow_provider_distjob.spec.job import JobSpec
@@ -73,7 +71,7 @@ def common_settings(task: JobOperator, settings: Settings) -> dict[str, Any]:
         "code": settings.code,
         "base_folder": _dag_folder(task),
         "python": settings.python,
-        "checkpoint_root": settings.checkpoint_root or conf.get("distjob", "checkpoint_root", fallback="") or None,
+        "checkpoint_root": chosen_checkpoint_root(settings.checkpoint_root),
         "limits": settings.limits,
         "grace_period": settings.grace_period,
     }

@@ -7,29 +7,29 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pendulum
-from airflow.sdk.exceptions import AirflowFailException
 
-from airflow_provider_distjob import exceptions
 from airflow_provider_distjob.builders.job import split_kind, standard_names
 from airflow_provider_distjob.builders.kinds import kind_named
 from airflow_provider_distjob.builders.resolving import fill_params
-from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
+from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, ScaleError
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
 from airflow_provider_distjob.lifecycle.clusters import ClusterOrder, cluster_order, with_first_tries_size
 from airflow_provider_distjob.lifecycle.connections import chosen_conn_id
 from airflow_provider_distjob.lifecycle.metrics import record_resize
 from airflow_provider_distjob.lifecycle.scaling import JobOrder, scale
 from airflow_provider_distjob.lifecycle.settings import Settings
-from airflow_provider_distjob.lifecycle.stretch import postpone_airflows_timeout
-from airflow_provider_distjob.lifecycle.targets import TargetsAJob
-from airflow_provider_distjob.lifecycle.templating import KeepsPlainText
 from airflow_provider_distjob.operators.describing import plain_job
+from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.checking import check_options, refuse
 from airflow_provider_distjob.spec.framework_options import ScaleOptions
 from airflow_provider_distjob.spec.options import AUTO
 from airflow_provider_distjob.spec.ref import digest
 from airflow_provider_distjob.spec.scaling import CLUSTER_SECONDS, JOB_SECONDS, NO_WORKERS, ScaleArguments
 from airflow_provider_distjob.spec.size import Notice
+from airflow_provider_distjob.task_parts import refusals
+from airflow_provider_distjob.task_parts.stretch import postpone_airflows_timeout
+from airflow_provider_distjob.task_parts.targets import TargetsAJob
+from airflow_provider_distjob.task_parts.templating import KeepsPlainText
 from airflow_provider_distjob.triggers import ScaleTrigger
 
 if TYPE_CHECKING:
@@ -37,12 +37,6 @@ if TYPE_CHECKING:
 
     from airflow_provider_distjob.builders.base import JobBuilder, Number, Table, Text
     from airflow_provider_distjob.operators.base import Duration
-
-
-class ScaleError(exceptions.ScaleError, InvalidJobError, AirflowFailException):
-    """A resize that was refused, in the form that Airflow does not retry."""
-
-    __module__ = exceptions.__name__
 
 
 class ElasticScaleOperator(KeepsPlainText, TargetsAJob):
@@ -87,21 +81,19 @@ class ElasticScaleOperator(KeepsPlainText, TargetsAJob):
         self.scale_timeout = scale_timeout
 
     def execute(self, context: Context) -> dict[str, int]:
-        try:
+        with refusals.invalid_is_final(refusals.ScaleError):
             settings = Settings.of(self, context["params"])
             order = self._order(context, settings)
             if settings.deferrable:
                 self.defer(trigger=ScaleTrigger(**order.to_dict()), method_name="execute_complete")
             postpone_airflows_timeout(0)
             return _counted(self._run(lambda: scale(order, self.log)), context)
-        except InvalidJobError as error:
-            raise ScaleError(str(error)) from None
 
     def execute_complete(self, context: Context, event: Mapping[str, Any]) -> dict[str, int]:
+        check_version("scale trigger's event", event["version"], 1)
         if "error" in event:
-            raise {"refused": ScaleError, "failed": exceptions.ScaleError}.get(event["kind"], BackendError)(
-                event["error"]
-            )
+            error_type = {"refused": refusals.ScaleError, "failed": ScaleError}.get(event["kind"], BackendError)
+            raise error_type(event["error"])
         return _counted(event["sizes"], context)
 
     def _order(self, context: Context, settings: Settings) -> JobOrder | ClusterOrder:

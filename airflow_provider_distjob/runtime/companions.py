@@ -31,7 +31,7 @@ class Companions:
         if self._sync is None or self._sync.poll() is None:
             return self._sync is None
         redact = Redactor(self._env[name] for name in self._env[environment.SECRET_NAMES].split())
-        said = redact(self._folder.log("sync").read_text(errors="replace")[-2000:].strip())
+        said = redact(self._folder.log("sync").read_text(errors="replace"))[-2000:].strip()
         if self._sync.returncode:
             raise OSError(f"sync_source could not be fetched.\n{said}")
         self._first_log.write_text("".join(f"(sync) {line}\n" for line in said.splitlines() if line))

@@ -7,6 +7,8 @@ import re
 import traceback
 from collections.abc import Iterable
 
+from airflow_provider_distjob.runtime.redaction import own_redactor
+
 _MAX_SUMMARY = 1000
 _MAX_DETAIL = 6000
 _NOT_THE_USERS = re.compile(f"^{re.escape(os.path.dirname(__file__))}|runpy|/ray/util/tracing/")
@@ -28,5 +30,6 @@ def users_frames(frames: Iterable[traceback.FrameSummary]) -> list[traceback.Fra
 
 
 def _shorten(text: str, limit: int) -> str:
-    text = text.rstrip()
+    # Masked first, since half of a secret would not be recognised.
+    text = str(own_redactor()(text)).rstrip()
     return text if len(text) <= limit else f"{text[: limit // 2]}\n[...]\n{text[-limit // 2 :]}"

@@ -20,7 +20,7 @@ class Labeller:
         self._tag = b"" if rank is None else messages.rank_tag(nonce, rank)
         self._marker = messages.marker(nonce)
         self._write = write
-        self._splitter = LineSplitter()
+        self._splitter = LineSplitter(self._masked)
         self._held_since = time.monotonic()
 
     def take(self, data: bytes) -> None:
@@ -42,10 +42,13 @@ class Labeller:
     def _labelled(self, line: bytes) -> bytes:
         if line.endswith(b"\r"):
             line = line[:-1] + messages.REDRAW_ENDING
+        return self._tag + self._masked(line)
+
+    def _masked(self, line: bytes) -> bytes:
         # A message was redacted before it got its checksum.
         text, marker, frame = line.partition(self._marker)
         redacted: bytes = own_redactor()(text)
-        return self._tag + redacted + marker + frame
+        return redacted + marker + frame
 
 
 def identity(descriptor: int) -> str:

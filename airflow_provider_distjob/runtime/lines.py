@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from airflow_provider_distjob.runtime.messages import MAX_FRAME_BYTES
 
 MAX_LINE_BYTES = 16 * 1024
@@ -10,7 +12,9 @@ MAX_LINE_BYTES = 16 * 1024
 class LineSplitter:
     """Each line keeps its ending: a newline, or a lone carriage return where a progress bar redraws itself."""
 
-    def __init__(self) -> None:
+    def __init__(self, mask: Callable[[bytes], bytes] = bytes) -> None:
+        """``mask`` gets a long line before it is cut, since half of a secret would not be recognised."""
+        self._mask = mask
         self._rest = b""
         self._redrawing = False
 
@@ -24,6 +28,8 @@ class LineSplitter:
         self._rest = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
         if lines:
             self._redrawing = lines[-1].endswith(b"\r")
+        if len(self._rest) > MAX_LINE_BYTES + MAX_FRAME_BYTES:
+            self._rest = self._mask(self._rest)
         # What stays behind is long enough to hold any frame that has begun.
         while len(self._rest) > MAX_LINE_BYTES + MAX_FRAME_BYTES:
             lines.append(self._take(character_start(self._rest, MAX_LINE_BYTES)))

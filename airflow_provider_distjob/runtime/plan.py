@@ -11,8 +11,6 @@ from typing import NamedTuple
 from airflow_provider_distjob.frameworks import WIRINGS
 from airflow_provider_distjob.frameworks.base import Address, Layout, Process, Replica, RoleShape, replicas_of
 
-VERSION = 1
-
 
 class Elasticity(NamedTuple):
     role: str
@@ -38,7 +36,6 @@ class Plan(Layout):
     meeting_point: Address | None = None
     """Where the nodes gather before any starts, on the first of them. None if they do not."""
     elastic: Elasticity | None = None
-    version: int = VERSION
 
     @property
     def workers(self) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import random
 import shutil
@@ -37,6 +38,7 @@ _NODE_VERDICT_SECONDS = 40
 _EXPLAIN_AFTER_SECONDS = 2
 _PARTLY_PLACED_SECONDS = (10, 20)
 _SIZE_LOOK_SECONDS = 1
+_REQUEST_LOOK_SECONDS = 2
 _JOB_CONFIG = ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR")
 
 
@@ -67,7 +69,8 @@ class RayGang(Gang):
         self._settings = settings
         self._logs = logs
         self._client = client
-        self._request = self._stop_request()
+        self._request: Ending | None = None
+        self._next_request_look = 0.0
         self._places: dict[str, tuple[Any, int]] = {}
         """Each node's placement group, and its bundle there."""
         self._next_size_look = 0.0
@@ -78,14 +81,20 @@ class RayGang(Gang):
 
     def _stop_request(self) -> Ending | None:
         try:
-            asked = self._client.get_job_info(ray_files.stop_request(self._name)).metadata or {}
-        except (RuntimeError, OSError):
+            stored = self._client.get_job_info(ray_files.stop_request(self._name)).metadata or {}
+        except (RuntimeError, OSError) as error:
+            # The watchers of a job that was cancelled while pending take it for ended, so it must find out.
+            is_answer = "does not exist" in str(error)
+            self._next_request_look = math.inf if is_answer else time.monotonic() + _REQUEST_LOOK_SECONDS
             return None
-        return Ending(asked["ending"], asked["reason"], asked["limit"] or None)
+        asked = json.loads(stored["stop"])
+        return Ending(asked["ending"], asked["reason"], asked["limit"])
 
     def _requested_ending(self) -> Ending | None:
-        if self._signalled and not self._request:
-            self._request = self._stop_request() or Ending("cancelled", "it was stopped on Ray")
+        if not self._request and (self._signalled or time.monotonic() >= self._next_request_look):
+            self._request = self._stop_request()
+        if not self._request and self._signalled:
+            self._request = Ending("cancelled", "it was stopped on Ray")
         if lost := next(
             (name for name, member in self._members.items() if member.is_lost and name not in self._unsettled), None
         ):

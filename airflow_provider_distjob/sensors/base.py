@@ -8,8 +8,8 @@ import pendulum
 from airflow.sdk import BaseSensorOperator
 from airflow.sdk.exceptions import AirflowRescheduleException, AirflowSkipException
 
-from airflow_provider_distjob.lifecycle.stretch import Interruptible
-from airflow_provider_distjob.lifecycle.templating import KeepsPlainText
+from airflow_provider_distjob.task_parts.stretch import Interruptible
+from airflow_provider_distjob.task_parts.templating import KeepsPlainText
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

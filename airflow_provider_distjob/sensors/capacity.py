@@ -14,10 +14,11 @@ from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle.capacity import Lookout, wait_for_room
 from airflow_provider_distjob.lifecycle.connections import chosen_conn_id, open_backend
 from airflow_provider_distjob.lifecycle.settings import Settings
-from airflow_provider_distjob.lifecycle.stretch import invalid_is_final
 from airflow_provider_distjob.sensors.base import Sensor
+from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.checking import check_options, refuse
 from airflow_provider_distjob.spec.scaling import CapacityArguments
+from airflow_provider_distjob.task_parts.refusals import invalid_is_final
 from airflow_provider_distjob.triggers import CapacityTrigger
 
 if TYPE_CHECKING:
@@ -84,6 +85,7 @@ class ClusterCapacitySensor(Sensor):
         return self._conclude(found, lookout.workers)
 
     def execute_complete(self, context: Context, event: Mapping[str, Any]) -> int:
+        check_version("capacity trigger's event", event["version"], 1)
         if "error" in event:
             self._fail(BackendError(event["error"]))
         return self._conclude(Capacity(event["workers"], event["explanation"]), self._wanted(context))

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any
 import pendulum
 from airflow.sdk.exceptions import AirflowSensorTimeout
 
-from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
+from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, JobFailedError
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
 from airflow_provider_distjob.lifecycle.follow import fetch_result, follow
 from airflow_provider_distjob.lifecycle.journal import start_journal
 from airflow_provider_distjob.lifecycle.settings import Settings
-from airflow_provider_distjob.lifecycle.stretch import invalid_is_final
-from airflow_provider_distjob.lifecycle.targets import TargetsAJob
 from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
 from airflow_provider_distjob.sensors.base import Sensor
 from airflow_provider_distjob.spec.status import JobState
+from airflow_provider_distjob.task_parts.refusals import invalid_is_final
+from airflow_provider_distjob.task_parts.targets import TargetsAJob
 from airflow_provider_distjob.triggers import JobTrigger
 
 if TYPE_CHECKING:
@@ -100,7 +100,10 @@ class DistributedJobSensor(TargetsAJob, Sensor):
             error = AirflowSensorTimeout(f"The sensor has timed out. {verdict.message} The job is left as it is.")
         elif verdict.state is JobState.SUCCEEDED:
             self.log.info("%s", verdict.message)
-            return self._run(lambda: fetch_result(verdict, self.log, task))
+            try:
+                return self._run(lambda: fetch_result(verdict, self.log, task))
+            except (BackendError, JobFailedError) as unreadable:
+                error = unreadable
         elif verdict.state is JobState.RUNNING or (settings.until == "finished" and verdict.job):
             self.log.info("%s", verdict.message)
             return None

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import pendulum
-from pydantic import BaseModel, ConfigDict, GetPydanticSchema, ValidationError
+from pydantic import BaseModel, ConfigDict, GetPydanticSchema, ValidationError, field_validator
 from pydantic_core import core_schema
 
 from airflow_provider_distjob.exceptions import InvalidJobError
@@ -43,14 +43,19 @@ class Stored(Value):
     described_as: ClassVar[str]
     version: int = 1
 
+    @field_validator("version")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        check_version(cls.described_as, version, cls.model_fields["version"].default)
+        return version
+
     @classmethod
     def from_dict(cls: type[_Stored], data: Mapping[str, Any]) -> _Stored:
         """Read what :meth:`to_dict` gave, in this release or an earlier one."""
-        check_version(cls.described_as, data.get("version", 1), cls.model_fields["version"].default)
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            fields = ", ".join(sorted({str(problem["loc"][0]) for problem in error.errors()}))
+            fields = ", ".join(sorted({str(part) for problem in error.errors() for part in problem["loc"][:1]}))
             raise InvalidJobError(f"This is not a {cls.described_as}: missing or wrong: {fields}.") from None
 
 

@@ -31,9 +31,6 @@ class Framework(enum.StrEnum):
     VOLCANO = "volcano"
     RAY = "ray"
 
-    def __str__(self) -> str:
-        return self.value
-
     @classmethod
     def _missing_(cls, value: object) -> Framework | None:
         return next((member for member in cls if member.value == str(value).strip().lower()), None)

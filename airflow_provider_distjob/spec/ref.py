@@ -30,7 +30,7 @@ class Owner(Value):
     try_id: str
     """No other Airflow has a try of this id."""
     max_tries: int
-    """Airflow raises this on a clear."""
+    """Only a clear changes this."""
 
     @property
     def task_key(self) -> dict[str, str | int]:
@@ -39,7 +39,10 @@ class Owner(Value):
 
 
 class JobRef(Stored):
-    """Names a job, wherever it runs. Tasks pass it on as a dict: the XCom ``job_ref``. It holds no secret."""
+    """Names a job, wherever it runs. Tasks pass it on as a dict: the XCom ``job_ref``. It holds no secret.
+
+    Public are ``name``, ``backend``, ``conn_id``, ``generation`` and ``submission``. Pass the rest on as it is.
+    """
 
     described_as: ClassVar[str] = "job reference"
 

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import enum
+from typing import ClassVar
 
-from airflow_provider_distjob.spec.base import Moment, Value
+from pydantic import Field
+
+from airflow_provider_distjob.spec.base import Moment, Stored, Value
 from airflow_provider_distjob.spec.size import Elastic
 
 
@@ -24,13 +27,20 @@ class JobState(enum.StrEnum):
     MISSING = "missing"
     """The backend answers, and has no such job."""
 
-    def __str__(self) -> str:
-        return self.value
-
     @property
     def is_finished(self) -> bool:
         """Whether nothing of the job runs, or ever will."""
         return self not in (JobState.QUEUED, JobState.STARTING, JobState.RUNNING, JobState.STOPPING)
+
+
+class Stop(Stored):
+    """Why a job is to end. A request to stop it is kept with the job, so that every watcher gives the same verdict."""
+
+    described_as: ClassVar[str] = "request to stop a job"
+
+    ending: JobState = JobState.CANCELLED
+    reason: str = ""
+    limit: str | None = None
 
 
 class ReplicaStatus(Value):
@@ -78,11 +88,11 @@ class JobStatus(Value):
 class BackendStatus(JobStatus):
     """With what only the lifecycle needs, which is not public."""
 
-    bound_to: JobState | None = None
+    bound_to: JobState | None = Field(default=None, exclude=True)
     """How it must end, if that is certain and yet it will not end by itself. Its task then stops it."""
-    is_winding_up: bool = False
+    is_winding_up: bool = Field(default=False, exclude=True)
     """Its processes have ended, and the backend is saving what they wrote."""
-    elastic: Elastic | None = None
+    elastic: Elastic | None = Field(default=None, exclude=True)
     """Set if it can be resized."""
 
     @property

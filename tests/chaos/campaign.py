@@ -17,14 +17,23 @@ AT_ONCE = 6
 
 
 def draw(seed, count, backends):
-    """Each kind of fault once, then at random. Those that stop a service are rarer, since they strike every case."""
-    chance, weights = random.Random(seed), [0.25 if fault.hits_all else 1 for fault in FAULTS]
-    faults = [*FAULTS, *chance.choices(FAULTS, weights, k=max(0, count - len(FAULTS)))]
-    chance.shuffle(faults)
-    for number, fault in enumerate(faults):
-        backend = chance.choice([one for one in backends if one in fault.backends])
+    """Each kind of fault once; with a count, on each of its backends, and then more at random.
+
+    Those that stop a service are not drawn again, since they strike every other case too.
+    """
+    chance = random.Random(seed)
+
+    def somewhere(fault):
+        return fault, chance.choice([one for one in backends if one in fault.backends])
+
+    pairs = [(fault, one) for fault in FAULTS for one in fault.backends] if count else list(map(somewhere, FAULTS))
+    chance.shuffle(pairs)
+    pairs += map(somewhere, chance.choices([one for one in FAULTS if not one.hits_all], k=max(0, count - len(pairs))))
+    pairs = pairs[: count or None]
+    chance.shuffle(pairs)
+    for number, (fault, backend) in enumerate(pairs):
         deferrable = chance.random() < 0.6 if fault.deferrable is None else fault.deferrable
-        yield Case(f"case{number}", fault, backend, deferrable)
+        yield Case(f"case{number}", fault, backend, deferrable, chance.choice(fault.moments))
 
 
 def run_all(cases, airflow, site_of, folder):
@@ -49,10 +58,10 @@ def run(case, folder):
             fault.prepare(case)
             case.start()
             case.leftovers.callback(case.finish)
-            if fault.name != "timeout":
+            if fault.name != "timeout" and case.moment != "submit":
                 case.until_followed()
             fault.inject(case)
-            if fault.finishes:
+            if fault.finishes and case.moment != "end":
                 case.until_followed(fault.jobs)
                 case.live()
                 case.finish()

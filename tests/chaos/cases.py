@@ -37,6 +37,8 @@ class Case:
     fault: object
     backend: str
     deferrable: bool
+    moment: str = "running"
+    """When an outage begins: at the "submit", while the job is "running", or at its "end"."""
     site: object = None
     airflow: object = None
     task: object = None
@@ -48,9 +50,18 @@ class Case:
     most_live: set = field(default_factory=set)
 
     def __str__(self):
-        return f"{self.name}: {self.fault.name}, on {self.backend}, {'deferred' if self.deferrable else 'waiting'}"
+        moment, mode = (
+            f" at its {self.moment}" * (self.moment != "running"),
+            "deferred" if self.deferrable else "waiting",
+        )
+        return f"{self.name}: {self.fault.name}{moment}, on {self.backend}, {mode}"
+
+    def scheduler_kills(self):
+        """Since it started."""
+        return self.airflow.stops["scheduler"] - self._earlier_kills
 
     def start(self):
+        self._earlier_kills = self.airflow.stops["scheduler"]
         self.board, inside = self.site.shared_folder()
         job = self.site.described(
             name=self.name,

@@ -1,19 +1,24 @@
 """The promises, checked against the backend and the job's own ledger. Nothing here asks the provider, but for `gc`."""
 
+import collections
 import itertools
 import json
 import re
 
 _SUMMARY_STATES = {"timeout": "timed_out", "rank killed": "failed"}
+_NOTE = r"log of .*worker-{0}.* (is missing|breaks off)|^\[rank {0}\] \[distjob\] .*(may be missing|no longer on Ray)"
 
 
 def violations(case):
     details = case.until_ended()
+    logs = [case.task.log(number) for number in range(1, details["try_number"] + 1)]
     yield from _leftovers(case)
     yield from _duplicates(case)
     yield from _verdict(case, details)
-    if case.fault.finishes:
-        yield from _lost_lines(case, details["try_number"])
+    yield from _tries(case, logs)
+    # A task that a person has ended logs no more.
+    if case.fault.finishes or case.fault.name in _SUMMARY_STATES:
+        yield from _lost_lines(case, list(itertools.chain(*logs)))
 
 
 def _leftovers(case):
@@ -31,11 +36,14 @@ def _leftovers(case):
 
 
 def _duplicates(case):
-    turns = [job for job, _ in itertools.groupby(entry.job for entry in case.ledger())]
+    ledger = case.ledger()
+    turns = [job for job, _ in itertools.groupby(entry.job for entry in ledger)]
     if len(case.most_live) > 1 or len(turns) > len(set(turns)):
         yield f"two live jobs: {sorted({*case.most_live, *turns})}"
     elif len(turns) > case.fault.jobs:
         yield f"a healthy job was killed, or run twice: {turns}"
+    if repeated := [entry for entry, times in collections.Counter(ledger).items() if times > 1]:
+        yield f"a job has run twice under one name: {repeated[0]}"
 
 
 def _verdict(case, details):
@@ -48,16 +56,29 @@ def _verdict(case, details):
     expected = "succeeded" if fault.finishes else _SUMMARY_STATES.get(fault.name)
     if expected and not (summary.get("state") == expected and last.startswith(summary["name"])):
         yield f"the verdict is {summary.get('message')!r}, but {last} has {expected}"
-    if fault.name.startswith("worker killed") and details["try_number"] < 2:
-        yield "the fault never struck"
     if fault.name == "rank killed" and "rank 1 (" not in summary.get("message", ""):
         yield f"the wrong rank is blamed: {summary.get('message')}"
 
 
-def _lost_lines(case, try_number):
-    log, last = case.task.log(try_number), case.jobs()[-1]
+def _tries(case, logs):
+    """Retries would hide a task that fails although its job is healthy."""
+    fault, is_alone = case.fault, not case.scheduler_kills()
+    # A killed scheduler takes its workers with it. A login that is refused at the submit fails a try, as it should.
+    is_bounded = is_alone and (fault.name, case.moment) not in (("API 401", "submit"), ("API 401", "end"))
+    if len(logs) < fault.tries:
+        yield "the fault never struck"
+    elif is_bounded and len(logs) > fault.tries:
+        yield f"it took {len(logs)} tries, where {fault.tries} should do: {logs[fault.tries - 1][-4:]}"
+    if is_alone and fault.name == "job deleted" and not any("outside Airflow" in line for line in logs[0]):
+        yield "the first try does not say that its job was ended outside Airflow"
+
+
+def _lost_lines(case, log):
+    last, shown = case.jobs()[-1], set(log)
     for rank in "01":
-        own = (e.number for e in case.ledger() if (e.job, e.rank, e.event) == (last, rank, "line"))
-        is_noted = any(re.search(rf"log of .*worker-{rank}.* is missing", line) for line in log)
-        if (lost := {f"[rank {rank}] {last} line {number}" for number in own} - set(log)) and not is_noted:
-            yield f"{len(lost)} line(s) are lost without a note, such as {min(lost)!r}"
+        own = [e.number for e in case.ledger() if (e.job, e.rank, e.event) == (last, rank, "line")]
+        runs = itertools.groupby(own, lambda number: f"[rank {rank}] {last} line {number}" in shown)  # noqa: B023
+        gaps = [list(numbers) for is_shown, numbers in runs if not is_shown]
+        notes = sum(bool(re.search(_NOTE.format(rank), line)) for line in log)
+        if len(gaps) > notes:
+            yield f"rank {rank} has {len(gaps)} gap(s) and {notes} note(s), so lines are lost without a note: {gaps}"

@@ -1,6 +1,8 @@
 """What is done to a case, and what must come of it."""
 
+import contextlib
 import math
+import re
 import signal
 import subprocess
 import tempfile
@@ -29,6 +31,8 @@ class Fault:
     """In which the task must end."""
     jobs: int = 1
     """How many may ever start."""
+    tries: int = 1
+    moments: tuple = ("running",)
     finishes: bool = True
     """Whether the last of them must be left to finish."""
     may_orphan: bool = False
@@ -82,26 +86,56 @@ def _add_triggerer(case, *, freeze_the_first):
             airflow.stop("triggerer 2", signal.SIGTERM)
 
 
-def _through_a_proxy(case):
-    if case.backend != "azure":
-        case.proxy = ApiProxy(case.site)
-        case.leftovers.callback(case.proxy.close)
-        case.connection = case.site.connection_through(case.proxy.url)
+class _Outage:
+    """Of one case's backend. It strikes the requests that fit a pattern."""
+
+    def __init__(self, case, answer):
+        self._answer, self._pattern, self._has_struck = answer, None, False
+        if case.backend == "azure":
+            self._proxy, self._faults = None, case.site.service.faults
+        else:
+            self._proxy = case.leftovers.enter_context(contextlib.closing(ApiProxy(case.site)))
+            self._proxy.answer = self._answer_to
+            case.connection = case.site.connection_through(self._proxy.url)
+
+    def begin(self, pattern="/subscriptions|/history|/logs|/api"):
+        self._pattern = pattern
+        if self._proxy:
+            self._proxy.cut_streams()
+        else:
+            self._faults.append(AzureFault(pattern, "drop" if self._answer == "cut" else self._answer, math.inf))
+
+    def has_struck(self):
+        return self._has_struck if self._proxy else any(fault.struck for fault in self._faults)
+
+    def end(self):
+        self._pattern = None
+        if not self._proxy:
+            self._faults.clear()
+
+    def _answer_to(self, request):
+        if self._pattern and re.search(self._pattern, f"{request.method} {request.path}"):
+            self._has_struck = True
+            return self._answer
+        return None
 
 
-def _outage(answer, case):
-    if case.backend == "azure":
-        fault = AzureFault("/subscriptions|/history|/logs", "drop" if answer == "cut" else answer, math.inf)
-        case.site.service.faults.append(fault)
-        struck, mend = (lambda: fault.struck), case.site.service.faults.clear
-    else:
-        proxy, before = case.proxy, len(case.proxy.requests)
-        proxy.answer = lambda request: answer
-        proxy.cut_streams()
-        struck, mend = (lambda: len(proxy.requests) > before), partial(setattr, proxy, "answer", _nothing)
-    case.until(struck, "a request meets the outage")
+def _prepare_outage(answer, case):
+    case.outage = _Outage(case, answer)
+    if case.moment == "submit":
+        case.outage.begin("^(POST|PUT) .*/jobs")
+
+
+def _outage(case, meanwhile=_nothing):
+    if case.moment != "submit":
+        case.outage.begin()
+    case.until(case.outage.has_struck, "a request meets the outage")
+    case.outage.begin()
+    if case.moment == "end":
+        case.finish()
+    meanwhile(case)
     time.sleep(_OUTAGE_SECONDS)
-    mend()
+    case.outage.end()
 
 
 def _on_a_small_disk(case):
@@ -133,9 +167,12 @@ def _mark(state, case):
 _cancels = partial(Fault, state="failed", finishes=False)
 _passes = partial(Fault, bears_others=True)
 _CLUSTERS = ("kubernetes", "ray", "azure")
+_MOMENTS = ("submit", "running", "end")
 FAULTS = [
     *(
-        _passes(f"worker killed {step}", _nothing, partial(_die_at, step), deferrable="deferring" in step or None)
+        _passes(
+            f"worker killed {step}", _nothing, partial(_die_at, step), deferrable="deferring" in step or None, tries=2
+        )
         for step in ("before the name is saved", "after the name is saved", "after the create", "before deferring")
     ),
     _passes("triggerer killed", partial(_restart, "triggerer"), deferrable=True, hits_all=True),
@@ -143,11 +180,11 @@ FAULTS = [
     _passes("two triggerers", partial(_add_triggerer, freeze_the_first=False), deferrable=True, hits_all=True),
     _passes("scheduler killed", partial(_restart, "scheduler"), hits_all=True),
     *(
-        _passes(f"API {answer}", partial(_outage, answer), _through_a_proxy, backends=_CLUSTERS)
+        _passes(f"API {answer}", _outage, partial(_prepare_outage, answer), backends=_CLUSTERS, moments=_MOMENTS)
         for answer in ("cut", "slow", 401, 429, 500)
     ),
     _passes("full disk", _fill_and_free, _on_a_small_disk, backends=("local",)),
-    _passes("job deleted", lambda case: case.site.delete_from_outside(case.jobs()[-1]), jobs=2),
+    _passes("job deleted", lambda case: case.site.delete_from_outside(case.jobs()[-1]), jobs=2, tries=2),
     _passes("pod evicted", lambda case: evict(case.site, case.jobs()[-1]), jobs=2, backends=("kubernetes",)),
     _cancels(
         "marked failed with no triggerer",
@@ -157,8 +194,15 @@ FAULTS = [
         hits_all=True,
         bears_others=True,
     ),
-    Fault("cleared", lambda case: case.task.clear(), jobs=2),
+    Fault("cleared", lambda case: case.task.clear(), jobs=2, tries=2),
     _cancels("marked failed", partial(_mark, "failed")),
+    _cancels(
+        "marked failed with the API cut",
+        partial(_outage, meanwhile=partial(_mark, "failed")),
+        partial(_prepare_outage, "cut"),
+        backends=_CLUSTERS,
+        may_orphan=True,
+    ),
     _cancels("marked success", partial(_mark, "success"), state="success"),
     _cancels("run marked failed", lambda case: case.task.fail_its_run()),
     _cancels("timeout", _nothing, lambda case: case.conf.update(run_timeout=10), is_last_try=True),

@@ -68,8 +68,8 @@ def test_gc_stops_only_what_no_task_of_this_airflow_waits_for(local_site, distjo
     from airflow.models.taskinstance import TaskInstance
     from airflow.utils.session import create_session
 
-    from airflow_provider_distjob.lifecycle.stretch import Stretch
     from airflow_provider_distjob.lifecycle.task_job import TaskJob
+    from airflow_provider_distjob.task_parts.stretch import Stretch
 
     def crash(*_):
         raise RuntimeError("as if killed")

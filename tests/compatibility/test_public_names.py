@@ -3,9 +3,16 @@
 import enum
 import importlib
 import inspect
+import itertools
+import re
 from pathlib import Path
 
 MODULES = "operators sensors hooks triggers decorators builders spec sizing runtime exceptions".split()  # noqa: SIM905
+# Airflow calls these; and a reference is passed on whole.
+NOT_PROMISED = re.compile(
+    r"\.(render_template|resume_execution|on_kill|cleanup)\b|(Scale|Capacity)Trigger\("
+    r"|JobRef\.(location|nonce|max_generation|detached|is_function|secrets|owner|next_generation)"
+)
 LISTED = Path(__file__).with_name("public_names.txt")
 
 
@@ -17,7 +24,7 @@ def parameters(path, function):
     """A line for each, so that adding one removes no line."""
     yield path
     for position, one in enumerate(inspect.signature(function).parameters.values()):
-        if one.name not in ("self", "cls"):
+        if position or one.name not in ("self", "cls"):
             place = f"{position}: " if one.kind is one.POSITIONAL_OR_KEYWORD else ""
             yield f"{path}({place}{one.replace(annotation=one.empty)})"
 
@@ -46,7 +53,8 @@ def names():
         module = importlib.import_module(f"airflow_provider_distjob.{module_name}")
         for name in module.__all__:
             thing = getattr(module, name)
-            yield from (members if inspect.isclass(thing) else parameters)(f"{module_name}.{name}", thing)
+            found = (members if inspect.isclass(thing) else parameters)(f"{module_name}.{name}", thing)
+            yield from itertools.filterfalse(NOT_PROMISED.search, found)
     for command in commands()[0].subcommands:
         yield from (f"airflow distjob {command.name} {flag}" for arg in command.args for flag in arg.flags)
 

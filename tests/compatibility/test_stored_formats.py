@@ -1,7 +1,9 @@
 """What a release stored must open, whole. Never edit a sample: add a folder for a new version."""
 
+import asyncio
 import importlib
 import json
+import logging
 import shutil
 import socket
 from pathlib import Path
@@ -10,18 +12,31 @@ import pytest
 
 from airflow_provider_distjob.backends.azureml import state
 from airflow_provider_distjob.backends.kubernetes import kinds
-from airflow_provider_distjob.backends.kubernetes.views import Stop
 from airflow_provider_distjob.backends.ray import state as ray_state
-from airflow_provider_distjob.lifecycle.clusters import FirstSize
-from airflow_provider_distjob.spec.size import Size
 from airflow_provider_distjob.exceptions import InvalidJobError, JobFailedError
+from airflow_provider_distjob.lifecycle import airflow_side
+from airflow_provider_distjob.lifecycle.clusters import FirstSize
+from airflow_provider_distjob.lifecycle.follow import fetch_result, follow
 from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.lifecycle.task_job import Record
-from airflow_provider_distjob.lifecycle.verdict import Verdict
+from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
+from airflow_provider_distjob.operators import ElasticScaleOperator
+from airflow_provider_distjob.sensors import ClusterCapacitySensor
 from airflow_provider_distjob.spec import JobRef
+from airflow_provider_distjob.spec.size import Size
+from airflow_provider_distjob.spec.status import Stop
 from tests.support.rendering import render_job
 
-READERS = {"reference": JobRef, "task state": Record, "verdict": Verdict, "progress": Progress, "size": Size, "cluster task state": FirstSize, "kubernetes stop request": Stop,}
+TASK = airflow_side.TaskKey(dag_id="d", task_id="t", run_id="r")
+READERS = {
+    "reference": JobRef,
+    "task state": Record,
+    "verdict": Verdict,
+    "progress": Progress,
+    "size": Size,
+    "cluster task state": FirstSize,
+    "stop request": Stop,
+}
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("v*")), ids=lambda path: path.name)
@@ -50,6 +65,47 @@ def test_values_open_whole_and_a_later_version_is_refused(samples, name):
         READERS[name].from_dict({**samples[name], "version": 1000})
 
 
+def test_a_later_version_is_refused_inside_another_value_too(samples):
+    with pytest.raises(InvalidJobError, match="This job reference has format version 1000"):
+        Record.from_dict({**samples["task state"], "ref": {**samples["reference"], "version": 1000}})
+
+
+def test_a_sensor_reads_the_summary_of_a_task_that_has_ended(samples, monkeypatch):
+    async def pull(task, key):
+        return samples[{"job_ref": "reference", "job_summary": "summary"}[key]]
+
+    async def state_of(task):
+        return "success"
+
+    monkeypatch.setattr(airflow_side, "pull", pull)
+    monkeypatch.setattr(airflow_side, "state_of", state_of)
+    assignment = Assignment(job_task=TASK)
+    verdict = asyncio.run(follow(assignment, logging.getLogger("distjob")))
+    assert (verdict.state, verdict.summary) == (samples["summary"]["state"], samples["summary"])
+
+
+def test_a_saved_result_stands_in_for_a_log_that_is_gone(samples, local_site, monkeypatch):
+    async def pull(task, key):
+        return samples["saved result"]
+
+    monkeypatch.setattr(airflow_side, "pull", pull)
+    place = {"host": socket.gethostname(), "root": str(local_site.root)}
+    ref = JobRef(name="gone", backend="local", nonce="00", location=place)
+    verdict = Verdict(job=ref, state="succeeded", result_at=samples["saved result"]["at"])
+    assert asyncio.run(fetch_result(verdict, logging.getLogger("distjob"), TASK)) == {"loss": 0.25}
+
+
+@pytest.mark.parametrize(
+    ("name", "operator", "value"),
+    [("scale event", ElasticScaleOperator, {"before": 2, "after": 2}), ("capacity event", ClusterCapacitySensor, 3)],
+)
+def test_events_resume_their_tasks(samples, name, operator, value):
+    task, context = operator(task_id="t"), {"params": {}}
+    assert task.execute_complete(context, samples[name]) == value
+    with pytest.raises(InvalidJobError, match="Upgrade airflow-provider-distjob"):
+        task.execute_complete(context, {**samples[name], "version": 1000})
+
+
 def test_triggers_are_rebuilt(samples):
     for path, arguments in samples["triggers"]:
         module, _, name = path.rpartition(".")
@@ -70,10 +126,14 @@ def test_jobs_on_clusters_are_recognised(samples):
 def test_a_ray_drivers_status_and_a_request_to_stop_give_their_verdicts(samples):
     saved, record = samples["ray status"], {"status": "SUCCEEDED", "start_time": 1000}
     status = ray_state.status_of(record, saved, None)
-    assert (status.state, [(one.ranks, one.exit_code) for one in status.replicas]) == ("succeeded", [((0,), 0), ((1,), 0)])
+    assert (status.state, [(one.ranks, one.exit_code) for one in status.replicas]) == (
+        "succeeded",
+        [((0,), 0), ((1,), 0)],
+    )
     assert status.finished_at.timestamp() == pytest.approx(saved["finished_at"], abs=0.001)
-    stopped = ray_state.status_of({**record, "status": "STOPPED"}, {}, samples["ray stop request"])
+    stopped = ray_state.status_of({**record, "status": "STOPPED"}, {}, Stop.from_dict(samples["stop request"]))
     assert (stopped.state, stopped.limit) == ("timed_out", "run_timeout")
+    assert ray_state.status_of(record, {}, None).state == "succeeded", "also once Ray has let go of its files"
     with pytest.raises(InvalidJobError, match="Upgrade airflow-provider-distjob"):
         ray_state.status_of(record, {**saved, "version": 1000}, None)
 

@@ -8,6 +8,7 @@ from airflow.sdk.exceptions import AirflowSensorTimeout
 from airflow_provider_distjob.exceptions import InvalidJobError, JobCancelledError, JobFailedError
 from airflow_provider_distjob.lifecycle import task_job
 from airflow_provider_distjob.lifecycle.connections import open_backend
+from airflow_provider_distjob.operators import RayActorPoolOperator
 from airflow_provider_distjob.sensors import DistributedJobSensor
 from airflow_provider_distjob.spec import JobState
 from tests.support.crashing import crash_once
@@ -123,3 +124,22 @@ def test_a_sensor_that_times_out_leaves_the_job_running(site, run, deferrable):
     outcome = run()
     assert "left as it is" in outcome.failure(AirflowSensorTimeout, "sense")
     eventually(lambda: site.hook.status(outcome.value()).state is JobState.RUNNING, "it runs on")
+
+
+def test_a_retry_that_is_refused_stops_the_job_of_a_submit_that_was_cut_short(local_site, run, monkeypatch):
+    def refused(*_):
+        raise InvalidJobError("the DAG has changed")
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    holder = local_site.hook.submit(local_site.described(command="sleep 600", gpu_count=1))
+    eventually(lambda: local_site.hook.status(holder).state is JobState.RUNNING, "the GPU is taken")
+    crash_once(monkeypatch, task_job.TaskJob, "_save", call=2, after=False)
+    monkeypatch.setattr(task_job.TaskJob, "_spec_again", refused)
+    local_site.task(command="sleep 600", gpu_count=1, retries=2)
+    run().failure(InvalidJobError)
+    eventually(lambda: local_site.live_jobs() == {holder.name}, "the queued job is stopped", timeout=60)
+
+
+def test_a_sensor_gets_the_result_of_a_pool_with_no_items(run):
+    RayActorPoolOperator(task_id="pool", actor=len, items=[]) >> DistributedJobSensor(task_id="job", job_task_id="pool")
+    assert run().value() == []

@@ -1,3 +1,4 @@
+import os
 import runpy
 import shutil
 import sys
@@ -19,6 +20,14 @@ CASES = {
     "spark_job": ("spark", {"total": 500_500, "executors": ["0", "1"]}),
     "volcano_job": (None, 500_500),
 }
+# The Horovod that installs here has no elastic mode.
+AT_ONE_SIZE = """#!/bin/sh
+while [ "$1" != --host-discovery-script ]; do shift; done
+slots=$("$2" | awk -F: '{ sum += $2 } END { print sum }')
+shift 2
+while [ "${1#-}" != "$1" ]; do shift 2; done
+exec mpirun -np $slots "$@"
+"""
 ONLY = {"ray": ("tensorflow_job", "mxnet_job", "volcano_job"), "azure": ()}
 
 
@@ -46,3 +55,12 @@ def test_an_example_gets_the_answer_that_takes_all_ranks(run_example, python_of,
         cannot_run("DeepSpeed's launcher needs pdsh")
     envs = {"DS_ACCELERATOR": "cpu", "TORCH_EXTENSIONS_DIR": "/tmp/torch-extensions"} if "deep" in dag_id else None
     assert run_example(dag_id, python_of(environment) if environment else sys.executable, envs) == answer
+
+
+@pytest.mark.parametrize("site", ["local"], indirect=True)
+def test_the_elastic_example_gets_its_answer_on_the_hosts_that_its_script_lists(run_example, python_of, tmp_path):
+    python = python_of("horovod")
+    (tmp_path / "horovodrun").write_text(AT_ONE_SIZE)
+    (tmp_path / "horovodrun").chmod(0o755)
+    path = f"{tmp_path}:{Path(python).parent}:{os.environ['PATH']}"
+    assert run_example("elastic_horovod_job", python, {"PATH": path}) == LINE

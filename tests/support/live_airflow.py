@@ -1,5 +1,6 @@
 """A whole Airflow on loopback: API server, scheduler, DAG processor and triggerer."""
 
+import collections
 import contextlib
 import json
 import os
@@ -17,6 +18,7 @@ import pendulum
 import psutil
 import pytest
 import sqlalchemy
+from cryptography.fernet import Fernet
 
 from tests.support.azure.certificates import authority_file
 from tests.support.postgres import postgres
@@ -52,7 +54,7 @@ def free_port():
 class LiveAirflow:
     def __init__(self, home):
         self.home = home
-        self.services = {}
+        self.services, self.stops = {}, collections.Counter()
         self._database = contextlib.ExitStack()
         port, self.password = free_port(), secrets.token_hex(8)
         self.url = url = f"http://127.0.0.1:{port}"
@@ -67,6 +69,7 @@ class LiveAirflow:
             "API__BASE_URL": url,
             "API_AUTH__JWT_SECRET": secrets.token_hex(40),
             "CORE__EXECUTION_API_SERVER_URL": f"{url}/execution/",
+            "CORE__FERNET_KEY": Fernet.generate_key().decode(),
             "CORE__HOSTNAME_CALLABLE": "loopback.name",
             "CORE__DAGS_FOLDER": home / "dags",
             "CORE__LOAD_EXAMPLES": False,
@@ -93,7 +96,7 @@ class LiveAirflow:
             "TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": 25,
         }
         self._env = {
-            **{name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")},
+            **{name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW", "AZURE"))},
             **{f"AIRFLOW__{name}": str(value) for name, value in settings.items()},
             "AIRFLOW_HOME": str(home),
             "AIRFLOW_VAR_PLANTED": PLANTED,
@@ -114,6 +117,8 @@ class LiveAirflow:
         # The first request builds every version of the workers' API, and holds up all others meanwhile.
         self.api.get("/execution/health", timeout=240).raise_for_status()
         eventually(lambda: self.api.get("/api/v2/dags").json()["total_entries"] > 7, "the DAGs are parsed")
+        for name, service in self.services.items():
+            assert service.poll() is None, self.said(name)
 
     def command(self, *words):
         done = subprocess.run([sys.executable, "-m", "airflow", *words], env=self._env, capture_output=True, text=True)
@@ -128,6 +133,12 @@ class LiveAirflow:
         return b" ".join(
             bytes(one) if isinstance(one, memoryview) else str(one).encode() for row in rows for one in row
         )
+
+    def trigger_arguments(self):
+        """Which Airflow stores encrypted."""
+        with self.engine.connect() as connection:
+            rows = connection.exec_driver_sql("SELECT kwargs FROM trigger").scalars().all()
+        return b" ".join(map(Fernet(self._env["AIRFLOW__CORE__FERNET_KEY"]).decrypt, rows))
 
     def said(self, name):
         return (self.home / f"{name}.log").read_text(errors="replace")
@@ -157,6 +168,7 @@ class LiveAirflow:
 
     def stop(self, name, how=signal.SIGKILL):
         service = self.services.pop(name)
+        self.stops[name] += 1
         family = psutil.Process(service.pid).children(recursive=True)
         service.send_signal(how)
         service.wait(60)

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from airflow.sdk import DAG, BaseOperator, task
 
-from airflow_provider_distjob.builders import load_job
 from airflow_provider_distjob import builders, operators
+from airflow_provider_distjob.builders import load_job
 from airflow_provider_distjob.builders.base import JobBuilder
 from airflow_provider_distjob.cli.tasks import described
 from airflow_provider_distjob.operators.base import JobOperator

@@ -7,7 +7,8 @@ import jinja2
 import pytest
 from kubernetes import client
 
-from airflow_provider_distjob.builders import MXJob, Replica, SchedulingPolicy, load_job
+from airflow_provider_distjob.backends.kubernetes import kinds
+from airflow_provider_distjob.builders import MXJob, Replica, SchedulingPolicy, load_job, manifests
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import InvalidJobError
 from tests.support.rendering import pods_of, render_job
@@ -196,3 +197,7 @@ def test_a_bad_manifest_is_refused(load, old, new, complaint):
 def test_a_shortcut_cannot_change_a_manifest(load):
     with pytest.raises(InvalidJobError, match="submitted as written, so image cannot be set"):
         resolve(load(MANIFEST), {"image": "b"})
+
+
+def test_the_manifests_that_load_are_those_that_can_be_submitted():
+    assert set(manifests.FRAMEWORKS) == {(kind.resource.api_version, kind.api_kind) for kind in kinds.CONTROLLED}

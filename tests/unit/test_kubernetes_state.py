@@ -245,3 +245,9 @@ def test_a_log_that_is_cut_anywhere_resumes_with_no_byte_lost_or_repeated(record
 def test_a_log_that_no_longer_has_the_last_line_read_is_said_to_have_a_gap():
     place = Place.parse(read(Reader(Place("pod")), served([(1, b"old")]), 100)[-1].cursor)
     assert read(Reader(place), served([(2, b"new")]), 100)[0].lines == [ROTATED, b"new\n"]
+
+
+def test_the_wait_for_a_pod_that_a_controller_replaces_counts_from_then():
+    waiting = {"phase": "Pending", "scheduled_at": None, "started_at": None, "gathered": False, "node": None}
+    status = status_of([resource(record=AS_WRITTEN)], [pod(0), pod(1, created_at=90_000, **waiting)], None, 90_005)
+    assert (status.state, status.submitted_at.timestamp()) == ("queued", 90_000)

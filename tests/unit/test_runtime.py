@@ -11,9 +11,12 @@ from hypothesis import strategies as st
 from airflow_provider_distjob import frameworks, runtime
 from airflow_provider_distjob.frameworks import pytorch
 from airflow_provider_distjob.frameworks.base import Address, Layout, Replica, RoleShape
-from airflow_provider_distjob.runtime import messages
+from airflow_provider_distjob.runtime import environment, messages
+from airflow_provider_distjob.runtime.errors import describe_exception
 from airflow_provider_distjob.runtime.jsonable import NotJsonError, to_jsonable
+from airflow_provider_distjob.runtime.labelling import Labeller
 from airflow_provider_distjob.runtime.lines import MAX_LINE_BYTES, LineSplitter
+from airflow_provider_distjob.runtime.redaction import own_redactor
 
 NONCE = "0123456789ab"
 
@@ -107,3 +110,24 @@ def test_torchrun_runs_once_per_node(argv, processes, ranks):
 def test_a_result_that_no_memory_could_hold_as_json_is_refused_too(weights):
     with pytest.raises(ValueError, match=r"the limit is 1,048,576\. Write it to"):
         runtime.set_result({"weights": weights})
+
+
+@pytest.fixture
+def secret(monkeypatch):
+    monkeypatch.setenv(environment.SECRET_NAMES, "TOKEN")
+    monkeypatch.setenv("TOKEN", "Q" * 40)
+    own_redactor.cache_clear()
+    yield "Q" * 40
+    own_redactor.cache_clear()
+
+
+def test_no_part_of_a_secret_is_left_where_a_long_text_is_cut(secret):
+    described = describe_exception(ValueError("x" * 465 + secret + "y" * 900))
+    assert "Q" not in described["summary"]
+    assert "***" in described["summary"]
+
+    written = []
+    labeller = Labeller(NONCE, 0, written.extend)
+    labeller.take(("x" * (MAX_LINE_BYTES - 20) + secret + "y" * 2 * MAX_LINE_BYTES).encode())
+    labeller.flush()
+    assert (b"Q" in b"".join(written), b"x***y" in written[0]) == (False, True)

@@ -57,8 +57,8 @@ class Scripted:
         yield LogChunk([], cursor)
         await self.ended.wait()
 
-    async def cancel(self, ref, reason, ending=None, limit=None):
-        self.cancels.append(limit)
+    async def cancel(self, ref, stop):
+        self.cancels.append(stop.limit)
 
 
 def follow(backend, deadline=None, **limits):

@@ -31,7 +31,7 @@ from airflow_provider_distjob.exceptions import BackendError, DistJobError, Inva
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, name_stem, readable_refs, stem_of
 from airflow_provider_distjob.spec.size import Need
-from airflow_provider_distjob.spec.status import BackendStatus, JobState
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
 LATE_DETAILS_SECONDS = 30
 """How long to wait for the run history to catch up with a job that has ended."""
@@ -149,15 +149,13 @@ class AzureMLBackend(Backend):
         urls = (await self._latest(ref)).log_urls.get(replica)
         return await logs.read_tail(self._access, urls[max(urls)]) if urls else []
 
-    async def cancel(
-        self, ref: JobRef, reason: str, ending: JobState = JobState.CANCELLED, limit: str | None = None
-    ) -> None:
+    async def cancel(self, ref: JobRef, stop: Stop) -> None:
         workspace, seen, reading = self._workspace_of(ref), self._seen[ref.submission], await self._read(ref)
         if reading.status.state.is_finished or reading.status.state is JobState.STOPPING:
             return
         if not seen.asked and not state.request_to_stop(reading.job, reading.details):
-            seen.asked = {"ending": ending, "reason": reason, "limit": limit}
-            short = json.dumps({**seen.asked, "reason": reason.partition("\n")[0][:140]})
+            seen.asked = stop
+            short = json.dumps({**stop.to_dict(), "reason": stop.reason.partition("\n")[0][:140]})
             # Without it, other watchers only take the job for cancelled outside Airflow.
             with contextlib.suppress(BackendError, TimeoutError):
                 await asyncio.wait_for(workspace.add_tags(reading.job, {state.STOP_TAG: short}), 10)

@@ -15,8 +15,9 @@ from airflow_provider_distjob.backends.azureml import render
 from airflow_provider_distjob.backends.azureml.api import Json, explain
 from airflow_provider_distjob.backends.azureml.shape import Shape, log_key
 from airflow_provider_distjob.backends.http import without_queries
+from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec.ref import JobRef
-from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus, Stop
 
 STOP_TAG = "distjob_stop"
 ENDED = ("Completed", "Failed", "Canceled")
@@ -39,7 +40,7 @@ class Seen:
     """When it was last seen waiting."""
     running_since: float = 0
     requeued_at: float = 0
-    asked: Mapping[str, Any] | None = None
+    asked: Stop | None = None
     """Its own request to stop."""
 
 
@@ -55,11 +56,12 @@ def shape_of(job: Json) -> Shape:
     return Shape.from_dict(json.loads(saved)) if saved else Shape(distribution="pytorch", roles={"worker": 1})
 
 
-def request_to_stop(job: Json, details: Json) -> Mapping[str, Any] | None:
+def request_to_stop(job: Json, details: Json) -> Stop | None:
+    tags = {**(job["properties"].get("tags") or {}), **(details.get("tags") or {})}
     try:
-        asked = json.loads({**(job["properties"].get("tags") or {}), **(details.get("tags") or {})}[STOP_TAG])
-        return {"ending": JobState(asked["ending"]), "reason": str(asked["reason"]), "limit": asked["limit"]}
-    except (KeyError, TypeError, ValueError):
+        return Stop.from_dict(json.loads(tags[STOP_TAG]))
+    except (KeyError, ValueError, InvalidJobError):
+        # Anyone can edit a tag.
         return None
 
 
@@ -118,9 +120,9 @@ def status_of(job: Json, details: Json, seen: Seen, now: float) -> BackendStatus
     )
 
 
-def _cancellation(asked: Mapping[str, Any] | None, limits: Mapping[str, float], lasted: float) -> dict[str, Any]:
+def _cancellation(asked: Stop | None, limits: Mapping[str, float], lasted: float) -> dict[str, Any]:
     if asked:
-        return {"state": asked["ending"], "reason": asked["reason"], "limit": asked["limit"]}
+        return {"state": asked.ending, "reason": asked.reason, "limit": asked.limit}
     if limits and lasted >= min(limits.values()) - _CLOCK_SLACK_SECONDS:
         return {"state": JobState.TIMED_OUT, "limit": min(limits, key=limits.__getitem__)}
     return {"state": JobState.CANCELLED, "reason": "it was cancelled in Azure"}

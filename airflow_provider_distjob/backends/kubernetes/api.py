@@ -83,6 +83,9 @@ class Api:
     async def close(self) -> None:
         await self._session.close()
 
+    async def address(self) -> str:
+        return (await self._current_login(None)).server
+
     async def call(
         self, verb: str, resource: Resource, namespace: str, name: str = "", body: Object | None = None, **query: str
     ) -> Object:
@@ -186,11 +189,20 @@ class Api:
             wait = reply.headers.get("Retry-After", "")
             if wait.isdecimal():
                 self._not_before = time.monotonic() + min(int(wait), _REQUEST_SECONDS)
-            return PassingError(f"Kubernetes answered {reply.status} to the request to {verb} {subject}: {said[:500]}")
+            return PassingError(
+                f"Kubernetes answered {reply.status} to the request to {verb} {subject}: {_start_of(said, 500)}"
+            )
         if reply.status == 401:
             return RefusedError(f"Kubernetes does not accept the credentials of the connection {self._conn_id}.", 401)
         mend = " Add that to the connection's Role." if reply.status == 403 and f"cannot {verb} " in said else ""
-        return RefusedError(f"Kubernetes refused to {verb} {subject}: {said[:2000].rstrip('.')}.{mend}", reply.status)
+        return RefusedError(
+            f"Kubernetes refused to {verb} {subject}: {_start_of(said, 2000).rstrip('.')}.{mend}", reply.status
+        )
+
+
+def _start_of(text: str, length: int) -> str:
+    """In whole words: a webhook may quote a secret, which is masked later and only if it is whole."""
+    return text if len(text) <= length else f"{text[:length].rpartition(' ')[0]} [...]"
 
 
 def _kept_alive(address: aiohttp.AddrInfoType) -> socket.socket:

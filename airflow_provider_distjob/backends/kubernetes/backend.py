@@ -29,12 +29,12 @@ from airflow_provider_distjob.backends.kubernetes.objects import Objects, list_j
 from airflow_provider_distjob.backends.kubernetes.resizing import Resizing
 from airflow_provider_distjob.backends.kubernetes.shared import Cluster, Namespace, Tracked
 from airflow_provider_distjob.backends.kubernetes.state import depends_on_the_clock, status_of
-from airflow_provider_distjob.backends.kubernetes.views import JobView, PodView, Stop
+from airflow_provider_distjob.backends.kubernetes.views import JobView, PodView
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, readable_refs
 from airflow_provider_distjob.spec.size import Need, Size
-from airflow_provider_distjob.spec.status import BackendStatus, JobState
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
 _CLOCK_SECONDS = 5
 
@@ -82,6 +82,9 @@ class KubernetesBackend(Backend):
     async def locate(self, spec: JobSpec) -> dict[str, str]:
         kind = kinds.chosen_for(spec, self._default_kind)
         return {"namespace": spec.options.namespace or self._extras["namespace"], "kind": kind.name}
+
+    async def address(self) -> str:
+        return await self._api.address()
 
     async def submit(self, submission: Submission) -> str:
         objects, resource = self._objects(submission.ref), kinds.kind_of(submission.ref).resource
@@ -176,10 +179,8 @@ class KubernetesBackend(Backend):
         newest = self._newest_pod(ref, pods, replica)
         return await logs.tail(self._api, ref.location["namespace"], newest) if newest and not newest.gone else []
 
-    async def cancel(
-        self, ref: JobRef, reason: str, ending: JobState = JobState.CANCELLED, limit: str | None = None
-    ) -> None:
-        if deleted := await self._objects(ref).stop(Stop(ending=ending, reason=reason, limit=limit)):
+    async def cancel(self, ref: JobRef, stop: Stop) -> None:
+        if deleted := await self._objects(ref).stop(stop):
             self._deleted[ref.submission] = deleted
 
     async def resize(self, ref: JobRef, size: Size) -> None:

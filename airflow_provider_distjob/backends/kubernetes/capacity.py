@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import collections
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
@@ -51,7 +52,7 @@ async def read(api: Api, namespace: str, need: Need) -> Capacity:
             f"To size from free capacity, the connection needs a ClusterRole that lists nodes, pods and "
             f"resourcequotas. {error}"
         ) from None
-    return count(nodes, used, quotas, need)
+    return await asyncio.to_thread(count, nodes, used, quotas, need)
 
 
 def count(nodes: list[Object], used: Mapping[str, Requests], quotas: list[Object], need: Need) -> Capacity:

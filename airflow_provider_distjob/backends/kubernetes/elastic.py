@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from airflow_provider_distjob.backends.kubernetes import endings, waiting
-from airflow_provider_distjob.backends.kubernetes.views import JobView, PodView, Stop
+from airflow_provider_distjob.backends.kubernetes.views import JobView, PodView
 from airflow_provider_distjob.runtime.node import STOPPED
 from airflow_provider_distjob.spec.size import Elastic, Size
-from airflow_provider_distjob.spec.status import JobState
+from airflow_provider_distjob.spec.status import JobState, Stop
 
 
 def holder(jobs: Sequence[JobView]) -> JobView | None:

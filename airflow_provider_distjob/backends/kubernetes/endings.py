@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from airflow_provider_distjob.backends.kubernetes.views import JobView, PodView, Stop
-from airflow_provider_distjob.spec.status import JobState
+from airflow_provider_distjob.backends.kubernetes.views import JobView, PodView
+from airflow_provider_distjob.spec.status import JobState, Stop
 
 CONTROLLER_SECONDS = 10
 """How long a controller gets to act on what its pods show, before the task does."""

@@ -9,9 +9,9 @@ import time
 from airflow_provider_distjob.backends.kubernetes import names
 from airflow_provider_distjob.backends.kubernetes.api import PODS, Api, Object, RefusedError, Resource
 from airflow_provider_distjob.backends.kubernetes.kinds import Kind, kind_of
-from airflow_provider_distjob.backends.kubernetes.views import JobView, PodView, Stop
+from airflow_provider_distjob.backends.kubernetes.views import JobView, PodView
 from airflow_provider_distjob.spec.ref import JobRef
-from airflow_provider_distjob.spec.status import JobState
+from airflow_provider_distjob.spec.status import JobState, Stop
 
 AFTER_VERDICT_SECONDS = 60 * 60
 """How long a judged job stays: for a retry whose worker died a moment too early, and for a look at its pods."""

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from airflow_provider_distjob.backends.kubernetes import elastic, endings, waiting
-from airflow_provider_distjob.backends.kubernetes.views import JobView, PodView, RoleRecord, Stop
-from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus
+from airflow_provider_distjob.backends.kubernetes.views import JobView, PodView, RoleRecord
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus, Stop
 
 
 def status_of(
@@ -56,6 +56,10 @@ def status_of(
 
     if facts["started_at"]:
         return BackendStatus(state=JobState.RUNNING, **facts)
+    if jobs[0].record.controller_decides and any(pod.started_at for pod in every_pod):
+        # Its controller is replacing a pod of a job that may have run for days, so this wait is a new one.
+        changes = [time for pod in every_pod for time in (pod.created_at, pod.delete_asked_at) if time]
+        facts["submitted_at"] = max(facts["submitted_at"], *changes)
     wait = waiting.explain(jobs, [pod for pod in current.values() if not pod.gone], source, now)
     return BackendStatus(
         state=JobState.STARTING if facts["placed_at"] else JobState.QUEUED,

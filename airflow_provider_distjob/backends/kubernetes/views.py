@@ -12,7 +12,7 @@ from airflow_provider_distjob.backends.kubernetes import names
 from airflow_provider_distjob.spec.base import Stored, Value
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import Size
-from airflow_provider_distjob.spec.status import JobState
+from airflow_provider_distjob.spec.status import Stop
 
 
 class RoleRecord(Value):
@@ -48,16 +48,6 @@ class JobRecord(Stored):
     """The role that is resized, if the job is elastic."""
     fixed_workers: int = 0
     """The nodes of other roles that count as workers."""
-
-
-class Stop(Stored):
-    """Why a job was told to stop."""
-
-    described_as: ClassVar[str] = "Kubernetes job"
-
-    ending: JobState
-    reason: str = ""
-    limit: str | None = None
 
 
 class Condition(NamedTuple):

@@ -40,7 +40,7 @@ from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, readable_refs
 from airflow_provider_distjob.spec.size import Need, Size
-from airflow_provider_distjob.spec.status import BackendStatus, JobState
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
 _T = TypeVar("_T")
 _DAY = 24 * 60 * 60
@@ -100,11 +100,9 @@ class LocalBackend(Backend):
     async def tail(self, ref: JobRef, replica: str) -> list[bytes]:
         return await _off_loop(_read_tail, _folder(ref).log(replica))
 
-    async def cancel(
-        self, ref: JobRef, reason: str, ending: JobState = JobState.CANCELLED, limit: str | None = None
-    ) -> None:
+    async def cancel(self, ref: JobRef, stop: Stop) -> None:
         if not (await self.status(ref)).state.is_finished:
-            await _off_loop(_request_stop, _folder(ref), {"ending": ending.value, "reason": reason, "limit": limit})
+            await _off_loop(_request_stop, _folder(ref), stop.to_dict())
 
     async def capacity(self, need: Need) -> Capacity:
         machine = await _off_loop(capacity.this_machine, Home(self._root))

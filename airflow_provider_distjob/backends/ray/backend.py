@@ -28,7 +28,7 @@ from airflow_provider_distjob.runtime import ray_files
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, readable_refs
 from airflow_provider_distjob.spec.size import Elastic, Need, Size
-from airflow_provider_distjob.spec.status import BackendStatus, JobState
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
 _POLLING = Polling(shortest=0.5, longest=5, share_of_age=1 / 60, looks_a_second=25)
 _LOST = b"[distjob] The rest of this log is no longer on Ray's head node.\n"
@@ -66,6 +66,9 @@ class RayBackend(Backend):
 
     async def locate(self, spec: JobSpec) -> dict[str, str]:
         return {"session": str((await self._version()).get("session_name", ""))}
+
+    async def address(self) -> str:
+        return self._address
 
     async def submit(self, submission: Submission) -> str:
         if await self._api.job(submission.ref.submission) is None:
@@ -132,12 +135,10 @@ class RayBackend(Backend):
             data += more
         return data.splitlines(keepends=True)[1 if start else 0 :]
 
-    async def cancel(
-        self, ref: JobRef, reason: str, ending: JobState = JobState.CANCELLED, limit: str | None = None
-    ) -> None:
+    async def cancel(self, ref: JobRef, stop: Stop) -> None:
         if (await self.status(ref)).state.is_finished:
             return
-        asked = {"ending": ending.value, "reason": reason, "limit": limit or ""}
+        asked = {"stop": json.dumps(stop.to_dict())}
         await self._create(
             {"submission_id": ray_files.stop_request(ref.submission), "entrypoint": "true", "metadata": asked}
         )
@@ -177,7 +178,9 @@ class RayBackend(Backend):
         """One reading serves the watch and the logs of every replica."""
         async with self._reading:
             last = self._readings.get(ref.submission)
-            is_good = last and (last.status.state.is_finished or time.monotonic() - last.taken_at < _POLLING.pause(self._began))
+            is_good = last and (
+                last.status.state.is_finished or time.monotonic() - last.taken_at < _POLLING.pause(self._began)
+            )
             return last if last and is_good else await self._read(ref)
 
     async def _read(self, ref: JobRef) -> _Reading:
@@ -190,7 +193,7 @@ class RayBackend(Backend):
             saved = await self._saved_status(ref, record)
             is_plain = saved and (JobState(saved["state"]).is_finished or record["status"] not in ENDED)
             asked = None if is_plain else await self._api.job(ray_files.stop_request(ref.submission))
-            status = status_of(record, saved, asked and asked["metadata"])
+            status = status_of(record, saved, Stop.from_dict(json.loads(asked["metadata"]["stop"])) if asked else None)
             status = status.model_copy(update={"links": {"Ray dashboard": f"{self._address}/#/jobs/{ref.submission}"}})
             reading = _Reading(status, record.get("driver_node_id") or "", saved.get("log_bytes", {}), time.monotonic())
         self._readings[ref.submission] = reading

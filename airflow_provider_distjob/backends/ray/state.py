@@ -7,12 +7,12 @@ from typing import Any
 
 from airflow_provider_distjob.runtime import job_folder
 from airflow_provider_distjob.spec.base import check_version
-from airflow_provider_distjob.spec.status import BackendStatus, JobState
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
 ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 
 
-def status_of(record: Mapping[str, Any], saved: Mapping[str, Any], asked: Mapping[str, str] | None) -> BackendStatus:
+def status_of(record: Mapping[str, Any], saved: Mapping[str, Any], asked: Stop | None) -> BackendStatus:
     """``record`` was read first, so if it has ended, ``saved`` is the driver's last word."""
     check_version("Ray job", saved.get("version"), job_folder.VERSION)
     waiting = {"state": JobState.QUEUED, "reason": "Ray is starting its driver"}
@@ -20,10 +20,12 @@ def status_of(record: Mapping[str, Any], saved: Mapping[str, Any], asked: Mappin
     has_ended = record["status"] in ENDED
     if status.state.is_finished:
         return status
+    # Ray's record can outlive the driver's files, and a driver exits with 0 only if the job has succeeded.
+    if record["status"] == "SUCCEEDED":
+        return status.model_copy(update={"state": JobState.SUCCEEDED, "reason": ""})
     # A driver looks for the request before it starts anything, so one that has not begun never will.
     if asked and (has_ended or record["status"] == "PENDING"):
-        ending = {"state": JobState(asked["ending"]), "reason": asked["reason"], "limit": asked["limit"] or None}
-        return status.model_copy(update=ending)
+        return status.model_copy(update={"state": asked.ending, "reason": asked.reason, "limit": asked.limit})
     if record["status"] == "STOPPED":
         return status.model_copy(update={"state": JobState.CANCELLED, "reason": "it was stopped on Ray"})
     if has_ended:

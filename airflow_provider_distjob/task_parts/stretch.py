@@ -6,11 +6,11 @@ import asyncio
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 from airflow.sdk import BaseOperator
-from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTimeout
+from airflow.sdk.exceptions import AirflowTaskTimeout
 
 from airflow_provider_distjob import exceptions
 from airflow_provider_distjob.lifecycle import actions, airflow_side
@@ -24,22 +24,8 @@ _LAST_WORD_SECONDS = 60
 _ALARM_MARGIN_SECONDS = 120
 
 
-class InvalidJobError(exceptions.InvalidJobError, AirflowFailException):
-    """The same error, in the form that Airflow does not retry."""
-
-    __module__ = exceptions.__name__
-
-
 class WorkerStoppedError(exceptions.DistJobError):
     """The task's process was told to end."""
-
-
-@contextlib.contextmanager
-def invalid_is_final() -> Iterator[None]:
-    try:
-        yield
-    except exceptions.InvalidJobError as error:
-        raise InvalidJobError(str(error)) from None
 
 
 class Stretch:

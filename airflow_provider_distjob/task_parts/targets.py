@@ -9,10 +9,10 @@ from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.actions import find_job
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
 from airflow_provider_distjob.lifecycle.settings import Settings
-from airflow_provider_distjob.lifecycle.stretch import Interruptible
 from airflow_provider_distjob.lifecycle.verdict import Assignment
 from airflow_provider_distjob.spec.fields import nearest
 from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.task_parts.stretch import Interruptible
 
 if TYPE_CHECKING:
     from airflow_provider_distjob.builders.base import Number, Switch, Table, Text
