@@ -42,6 +42,8 @@ def pytest_collection_modifyitems(config, items):
     left_out = [] if config.getoption("--all-combinations") else [item for item in items if is_left_out(item)]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+    # These need no cluster, and one that has been started costs CPU until its lane ends.
+    items.sort(key=lambda item: item.path.parent.name not in ("unit", "tasks"))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_lane(item)))
 

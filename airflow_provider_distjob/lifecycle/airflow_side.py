@@ -6,6 +6,7 @@ import asyncio
 import contextvars
 import functools
 import os
+import secrets
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -56,6 +57,16 @@ def _pool(process: int, threads: int) -> ThreadPoolExecutor:
 
 def in_triggerer() -> bool:
     return _channel_name() == "TriggerCommsDecoder"
+
+
+def this_triggerer() -> int | None:
+    """Tells one triggerer from another. Airflow has a ``triggerer_job_id`` for that, but never sets it."""
+    return _number_of(os.getpid()) if in_triggerer() else None
+
+
+@functools.cache
+def _number_of(process: int) -> int:
+    return secrets.randbits(48)
 
 
 def _channel_name() -> str:

@@ -87,7 +87,7 @@ class RayGang(Gang):
             is_answer = "does not exist" in str(error)
             self._next_request_look = math.inf if is_answer else time.monotonic() + _REQUEST_LOOK_SECONDS
             return None
-        asked = json.loads(stored["stop"])
+        asked = json.loads(stored["stop"]) if "stop" in stored else {"ending": "cancelled", "reason": "", "limit": None}
         return Ending(asked["ending"], asked["reason"], asked["limit"])
 
     def _requested_ending(self) -> Ending | None:

@@ -40,7 +40,7 @@ class JobTrigger(BaseTrigger):
         began = time.monotonic()
         assignment = self._assignment
         inline = self.task_instance is None and airflow_side.in_test_command()
-        self._journal = Journal(assignment, self.log, getattr(self, "triggerer_job_id", None))
+        self._journal = Journal(assignment, self.log, airflow_side.this_triggerer())
         try:
             verdict = await follow(assignment, self.log, self._journal)
         except (asyncio.CancelledError, KeyboardInterrupt):

@@ -1,3 +1,4 @@
+import os
 import re
 import runpy
 import subprocess
@@ -199,3 +200,8 @@ def test_an_sdk_that_does_not_import_fails_only_a_submit(site, monkeypatch):
 def test_what_azure_cannot_do_is_refused_with_the_alternative(options, problem):
     with pytest.raises(InvalidJobError, match=re.escape(problem)):
         support.check(resolve({"kind": "pytorch", "image": "a", "command": "true", **options}), None)
+
+
+def test_a_submit_leaves_no_cloud_in_the_environment(site):
+    site.hook.submit(site.described(command="true"))
+    assert "AZUREML_CURRENT_CLOUD" not in os.environ

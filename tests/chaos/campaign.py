@@ -37,9 +37,9 @@ def draw(seed, count, backends):
 
 
 def run_all(cases, airflow, site_of, folder):
-    """The violations. What relies on Airflow's services runs after the faults that stop them."""
+    """The violations. What relies on Airflow's services runs before the faults that stop them."""
     found = []
-    for bears_others in (True, False):
+    for bears_others in (False, True):
         chosen = [case for case in cases if case.fault.bears_others == bears_others]
         for case in chosen:
             case.airflow, case.site = airflow, None if case.backend == "azure" else site_of(case.backend)

@@ -147,11 +147,15 @@ def test_a_triggerer_that_wakes_from_a_stall_leaves_the_job_alone(airflow, local
         eventually(lambda: sum("trigger completed" in line for line in task.log()), "the first one lets go")
         assert any("invoking on_kill" in line for line in task.log())
         assert local_site.hook.status(name).state == "running"
+        airflow.stop("triggerer 2", signal.SIGTERM)
+        eventually(lambda: any("starts its log file anew" in line for line in task.log()), "the first one has it again")
+        eventually(lambda: sorted(shown := set(numbers(task, 0))) == list(range(len(shown))), "no line is lost")
         task.mark("failed")
         assert_nothing_left(local_site)
     finally:
         stalled.send_signal(signal.SIGCONT)
-        airflow.stop("triggerer 2")
+        if "triggerer 2" in airflow.services:
+            airflow.stop("triggerer 2")
 
 
 @pytest.mark.parametrize("site", ["local", "kubernetes", "ray"], indirect=True)
@@ -163,6 +167,7 @@ def test_a_scale_task_runs_beside_the_training_task(airflow, site):
     (job.board / "finish").touch()
     task.reaches("success")
     assert (task.xcom("return_value"), task.xcom("job_summary")["resizes"]) == (3, 1)
+    assert len(task.xcom("job_progress")["triggerers"]) == 1
 
 
 def test_a_scale_task_fails_if_the_training_task_has_no_job(airflow, local_site):

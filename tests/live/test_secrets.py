@@ -29,8 +29,8 @@ def test_a_planted_secret_is_in_no_log_and_not_in_the_database(airflow, site):
     task = airflow.trigger("last_try", site, job=job, deferrable=True)
     # A trigger's row goes when it fires, and a try's XComs when the next one starts.
     eventually(lambda: (task.xcom("job_progress") or {}).get("metrics"), "its report is saved")
-    stored = {"while deferred": airflow.dump(), "the triggers' arguments": airflow.trigger_arguments()}
-    assert b"variable:planted" in stored["the triggers' arguments"]
+    stored = {"while deferred": airflow.dump()}
+    assert b'"owns_job": true' in stored["while deferred"], "the trigger's arguments are searched, and not encrypted"
     (board / "finish").touch()
     task.reaches("failed")
     stored["after the failure"] = airflow.dump()

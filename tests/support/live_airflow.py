@@ -18,7 +18,6 @@ import pendulum
 import psutil
 import pytest
 import sqlalchemy
-from cryptography.fernet import Fernet
 
 from tests.support.azure.certificates import authority_file
 from tests.support.postgres import postgres
@@ -69,7 +68,6 @@ class LiveAirflow:
             "API__BASE_URL": url,
             "API_AUTH__JWT_SECRET": secrets.token_hex(40),
             "CORE__EXECUTION_API_SERVER_URL": f"{url}/execution/",
-            "CORE__FERNET_KEY": Fernet.generate_key().decode(),
             "CORE__HOSTNAME_CALLABLE": "loopback.name",
             "CORE__DAGS_FOLDER": home / "dags",
             "CORE__LOAD_EXAMPLES": False,
@@ -133,12 +131,6 @@ class LiveAirflow:
         return b" ".join(
             bytes(one) if isinstance(one, memoryview) else str(one).encode() for row in rows for one in row
         )
-
-    def trigger_arguments(self):
-        """Which Airflow stores encrypted."""
-        with self.engine.connect() as connection:
-            rows = connection.exec_driver_sql("SELECT kwargs FROM trigger").scalars().all()
-        return b" ".join(map(Fernet(self._env["AIRFLOW__CORE__FERNET_KEY"]).decrypt, rows))
 
     def said(self, name):
         return (self.home / f"{name}.log").read_text(errors="replace")

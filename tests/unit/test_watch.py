@@ -9,6 +9,7 @@ import pendulum
 import pytest
 
 from airflow_provider_distjob.backends.base import LogChunk, PassingError
+from airflow_provider_distjob.backends.ray import state as ray_state
 from airflow_provider_distjob.lifecycle import watch
 from airflow_provider_distjob.lifecycle.journal import Journal
 from airflow_provider_distjob.lifecycle.progress import MAX_METRICS, MAX_POINTS, MAX_TIMELINE, Progress
@@ -141,3 +142,8 @@ def test_a_triggerer_whose_file_airflow_overwrites_shows_the_log_again(caplog):
     progress = taken_up_by(5, progress)
     assert (progress.cursors, caplog.text) == ({"worker-0": "100"}, "")
     assert (taken_up_by(4, progress).cursors, "shown from its start" in caplog.text) == ({}, True)
+
+
+def test_a_ray_record_that_has_only_a_status_still_gives_its_verdict():
+    record = {"status": "STOPPED", "start_time": None, "metadata": None}
+    assert ray_state.status_of(record, {}, None).state is JobState.CANCELLED

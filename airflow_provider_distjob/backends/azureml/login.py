@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import threading
 import time
 from typing import Any
@@ -22,6 +23,10 @@ class Login:
     """It is also the credential that the SDK is given."""
 
     def __init__(self, identity: Identity) -> None:
+        # Otherwise each request for a token puts its headers in a task's log.
+        for name in ("azure.identity", "azure.core.pipeline.policies.http_logging_policy"):
+            logger = logging.getLogger(name)
+            logger.setLevel(logger.level or logging.WARNING)
         self._identity = identity
         self._scope = f"{identity.cloud.resource_manager}/.default"
         self._lock = threading.Lock()

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import logging
+import os
 import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from airflow_provider_distjob.backends.http import without_queries
 from airflow_provider_distjob.exceptions import BackendError, DistJobError, InvalidJobError
 from airflow_provider_distjob.spec.ref import digest
 
-# The SDK keeps the cloud that it was last given in the process's environment.
+_CLOUD_VARIABLE = "AZUREML_CURRENT_CLOUD"
 _ONE_AT_A_TIME = threading.Lock()
 
 
@@ -43,7 +45,7 @@ def load() -> Any:
 
 def submit(access: Access, submission: Submission, compute: str | None) -> None:
     sdk, given, place = load(), render.arguments(submission, compute), submission.ref.location
-    with _ONE_AT_A_TIME, tempfile.TemporaryDirectory() as scratch:
+    with _own_cloud(), tempfile.TemporaryDirectory() as scratch:
         folder = _laid_out(render.files(submission), Path(scratch, "job"))
         try:
             client = sdk.MLClient(
@@ -63,6 +65,18 @@ def submit(access: Access, submission: Submission, compute: str | None) -> None:
                 value for name, value in given["environment_variables"].items() if name.startswith(render.ENCODED)
             ]
             raise _translated(error, access, encoded) from None
+
+
+@contextlib.contextmanager
+def _own_cloud() -> Iterator[None]:
+    """The SDK keeps the last cloud in the environment, where a process started later would ask Azure what it is."""
+    with _ONE_AT_A_TIME:
+        before = os.environ.get(_CLOUD_VARIABLE)
+        try:
+            yield
+        finally:
+            os.environ.pop(_CLOUD_VARIABLE, None)
+            os.environ.update({_CLOUD_VARIABLE: before} if before else {})
 
 
 def _laid_out(files: Mapping[str, bytes | Path], folder: Path) -> Path:

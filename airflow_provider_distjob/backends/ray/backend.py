@@ -82,9 +82,9 @@ class RayBackend(Backend):
         status = (await self._read(ref)).status
         # Its driver may not have seen the newest size yet.
         while status.elastic and (
-            newer := await self._api.job(ray_files.size_request(ref.submission, status.elastic.size.revision + 1))
+            newer := await self._held(ray_files.size_request(ref.submission, status.elastic.size.revision + 1), "size")
         ):
-            elastic = Elastic(size=Size.from_dict(json.loads(newer["metadata"]["size"])))
+            elastic = Elastic(size=Size.from_dict(newer))
             status = status.model_copy(update={"elastic": elastic})
         return status
 
@@ -174,6 +174,11 @@ class RayBackend(Backend):
             if await self._api.job(request["submission_id"]) is None:
                 raise
 
+    async def _held(self, request: str, key: str) -> Any:
+        """The value of a job that exists only to hold one. None if there is none."""
+        text = ((await self._api.job(request) or {}).get("metadata") or {}).get(key)
+        return json.loads(text) if text else None
+
     async def _recent(self, ref: JobRef) -> _Reading:
         """One reading serves the watch and the logs of every replica."""
         async with self._reading:
@@ -192,8 +197,8 @@ class RayBackend(Backend):
         else:
             saved = await self._saved_status(ref, record)
             is_plain = saved and (JobState(saved["state"]).is_finished or record["status"] not in ENDED)
-            asked = None if is_plain else await self._api.job(ray_files.stop_request(ref.submission))
-            status = status_of(record, saved, Stop.from_dict(json.loads(asked["metadata"]["stop"])) if asked else None)
+            asked = None if is_plain else await self._held(ray_files.stop_request(ref.submission), "stop")
+            status = status_of(record, saved, Stop.from_dict(asked) if asked else None)
             status = status.model_copy(update={"links": {"Ray dashboard": f"{self._address}/#/jobs/{ref.submission}"}})
             reading = _Reading(status, record.get("driver_node_id") or "", saved.get("log_bytes", {}), time.monotonic())
         self._readings[ref.submission] = reading

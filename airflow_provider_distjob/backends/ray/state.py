@@ -16,7 +16,9 @@ def status_of(record: Mapping[str, Any], saved: Mapping[str, Any], asked: Stop |
     """``record`` was read first, so if it has ended, ``saved`` is the driver's last word."""
     check_version("Ray job", saved.get("version"), job_folder.VERSION)
     waiting = {"state": JobState.QUEUED, "reason": "Ray is starting its driver"}
-    status = BackendStatus.model_validate({**(saved or waiting), "submitted_at": record["start_time"] / 1000})
+    # A record that was deleted while its job ended can come back with nothing but a status.
+    submitted = {"submitted_at": record["start_time"] / 1000} if record.get("start_time") else {}
+    status = BackendStatus.model_validate({**(saved or waiting), **submitted})
     has_ended = record["status"] in ENDED
     if status.state.is_finished:
         return status
