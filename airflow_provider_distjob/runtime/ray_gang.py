@@ -87,8 +87,8 @@ class RayGang(Gang):
             is_answer = "does not exist" in str(error)
             self._next_request_look = math.inf if is_answer else time.monotonic() + _REQUEST_LOOK_SECONDS
             return None
-        asked = json.loads(stored["stop"]) if "stop" in stored else {"ending": "cancelled", "reason": "", "limit": None}
-        return Ending(asked["ending"], asked["reason"], asked["limit"])
+        asked = json.loads(stored.get("stop", "{}"))
+        return Ending(asked.get("ending", "cancelled"), asked.get("reason", ""), asked.get("limit"))
 
     def _requested_ending(self) -> Ending | None:
         if not self._request and (self._signalled or time.monotonic() >= self._next_request_look):
