@@ -8,6 +8,7 @@ import sys
 import uuid
 from dataclasses import dataclass, field
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import structlog
@@ -76,7 +77,7 @@ def run_through_airflow(dag, **conf):
     _register(dag)
     sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        with structlog.testing.capture_logs() as entries:
+        with structlog.testing.capture_logs() as entries, _without_requests_to_mask():
             dag_run = dag.test(run_conf=conf)
     finally:
         signal.signal(signal.SIGTERM, sigterm)
@@ -84,6 +85,18 @@ def run_through_airflow(dag, **conf):
     print(*outcome.log, *map(repr, outcome.errors), sep="\n")
     _read_back(dag_run, outcome)
     return outcome
+
+
+def _without_requests_to_mask():
+    """The channel of `DAG.test` is safe for one thread, and a test's other thread uses it by reading a connection.
+
+    The task and its supervisor share one masker here, so the request adds nothing.
+    """
+    from airflow.sdk.execution_time.comms import MaskSecret
+    from airflow.sdk.execution_time.supervisor import InProcessSupervisorComms as Channel
+
+    send = Channel.send
+    return mock.patch.object(Channel, "send", lambda self, msg: None if type(msg) is MaskSecret else send(self, msg))
 
 
 def _register(dag):
