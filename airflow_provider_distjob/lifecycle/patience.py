@@ -15,6 +15,7 @@ from airflow_provider_distjob.lifecycle.logger import Logger
 
 _T = TypeVar("_T")
 _LONGEST_PAUSE = 15
+_CROWD_TRIES_A_SECOND = 400
 _REMINDER_SECONDS = 300
 PATIENCE_SECONDS = 300
 _SHORTER: contextvars.ContextVar[float] = contextvars.ContextVar("patience")
@@ -46,9 +47,25 @@ class Backoff:
         if time.monotonic() - self._told_at > _REMINDER_SECONDS:
             self._told_at = time.monotonic()
             self._log.warning("Cannot %s for now; trying again. %s", self._doing, error)
-        # Spread out, so that a thousand triggers do not come back in the same instant.
-        await asyncio.sleep(self._pause * random.uniform(0.5, 1))
+        await self._wait(self._pause)
         self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+
+    async def _wait(self, seconds: float) -> None:
+        # Spread out, so that a thousand triggers do not come back in the same instant.
+        await asyncio.sleep(seconds * random.uniform(0.5, 1))
+
+
+class CrowdBackoff(Backoff):
+    """For what every job's watcher does in an outage. The more that wait, the longer, or they would fill the loop."""
+
+    _waiting = 0
+
+    async def _wait(self, seconds: float) -> None:
+        CrowdBackoff._waiting += 1
+        try:
+            await super()._wait(max(seconds, CrowdBackoff._waiting / _CROWD_TRIES_A_SECOND))
+        finally:
+            CrowdBackoff._waiting -= 1
 
 
 async def patiently(action: Callable[[], Awaitable[_T]], log: Logger, doing: str) -> _T:

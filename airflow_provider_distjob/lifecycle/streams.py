@@ -12,7 +12,7 @@ from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle.log_channel import until_log_has_room
 from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.output import Output
-from airflow_provider_distjob.lifecycle.patience import Backoff
+from airflow_provider_distjob.lifecycle.patience import CrowdBackoff
 from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import ReplicaStatus
@@ -79,7 +79,7 @@ class Streams:
         await asyncio.gather(*readers, return_exceptions=True)
 
     async def _read(self, replica: ReplicaStatus) -> None:
-        backoff = Backoff(self._log, f"read the log of {replica.name}")
+        backoff = CrowdBackoff(self._log, f"read the log of {replica.name}")
         while True:
             chunks = self._backend.logs(self._ref, replica.name, self._progress.cursors.get(replica.name))
             try:

@@ -14,7 +14,7 @@ from airflow_provider_distjob.lifecycle.journal import Journal
 from airflow_provider_distjob.lifecycle.judge import examine, judge
 from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.output import Output
-from airflow_provider_distjob.lifecycle.patience import Backoff
+from airflow_provider_distjob.lifecycle.patience import Backoff, CrowdBackoff
 from airflow_provider_distjob.lifecycle.resizer import Resizer
 from airflow_provider_distjob.lifecycle.streams import Streams
 from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
@@ -81,7 +81,7 @@ class Watch:
             self._output.flush()
 
     async def _listen(self) -> None:
-        backoff = Backoff(self._log, f"see {self._ref.submission}")
+        backoff = CrowdBackoff(self._log, f"see {self._ref.submission}")
         while True:
             try:
                 async with contextlib.aclosing(self._backend.watch(self._ref)) as statuses:

@@ -1,0 +1,19 @@
+import asyncio
+from unittest import mock
+
+from airflow_provider_distjob.lifecycle.patience import Backoff, CrowdBackoff
+
+
+def test_a_crowd_spreads_its_tries_and_holds_up_nobody_else(monkeypatch):
+    pauses, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+
+    async def fail_together(*kinds):
+        log = mock.Mock()
+        await asyncio.gather(*(kind(log, "look").after(OSError()) for kind in kinds))
+
+    asyncio.run(fail_together(*[CrowdBackoff] * 4000, Backoff))
+    assert sum(pause < 1 for pause in pauses) <= 800
+    assert pauses[-1] <= 0.5
+    asyncio.run(fail_together(CrowdBackoff))
+    assert pauses[-1] <= 0.5
