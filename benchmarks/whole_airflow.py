@@ -50,7 +50,7 @@ def beside_a_loud_job():
         quiet = defer(f"until [ -e {inside}/finish ]; do sleep 0.1; done; date +%s.%N > {inside}/ended")
         time.sleep(10)
         began, loud, peak = time.time(), defer(f"yes {'x' * 999} | head -c {size}"), 0
-        eventually(lambda: _logged(airflow, loud) > 10**7, "the loud job's lines arrive")
+        eventually(lambda: _logged(airflow, loud) > 10**6, "the loud job's lines arrive")
         (board / "finish").touch()
         eventually(lambda: quiet.details()["state"] != "deferred", "the quiet task wakes", longest_pause=0.1)
         delay = time.time() - float((board / "ended").read_text())

@@ -66,6 +66,19 @@ async def follow(
             return Verdict(job=assignment.job, message=str(error), out_of_reach=True)
 
 
+async def take_over(assignment: Assignment, from_trigger: Verdict, log: Logger) -> Verdict:
+    has_ended = from_trigger.state not in (None, JobState.MISSING)
+    if has_ended:
+        log.info("The job has ended. This worker shows the rest of its log, which is faster than a triggerer.")
+    else:
+        log.warning("This worker takes over from the trigger, which says: %s", from_trigger.message)
+    verdict = await follow(assignment, log)
+    if has_ended and verdict.state in (None, JobState.MISSING):
+        log.warning("The job can no longer be seen, so the end of its log is missing.")
+        return from_trigger.model_copy(update={"out_of_reach": False})
+    return verdict
+
+
 async def fetch_result(verdict: Verdict, log: Logger, task: TaskKey | None = None) -> Any:
     """What the master of a succeeded job returned. ``task`` has a spare copy, if it saw the result go by."""
     if verdict.result_task:

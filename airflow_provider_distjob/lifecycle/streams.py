@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Callable, Iterable
+from typing import Literal
 
 from airflow_provider_distjob.backends.base import Backend
 from airflow_provider_distjob.exceptions import BackendError
@@ -58,8 +59,8 @@ class Streams:
         await self.close()
         self.open(list(self._replicas.values()))
 
-    async def drain(self) -> bool:
-        """Read a finished job's output to its end. Says whether all of it was read."""
+    async def drain(self, seconds: float) -> Literal["read", "unreadable", "unfinished"]:
+        """Read a finished job's output to its end, or for that long."""
         began = self._last_read = time.monotonic()
         while unfinished := {name: reader for name, reader in self._readers.items() if not reader.done()}:
             # The log of a replica that only served the others ends when it is stopped, which may come later.
@@ -68,9 +69,11 @@ class Streams:
                 break
             if time.monotonic() - self._last_read > DRAIN_PATIENCE_SECONDS:
                 self._log.warning("The end of the log of %s could not be read, and is missing.", ", ".join(unfinished))
-                return False
+                return "unreadable"
+            if self._last_read - began > seconds:
+                return "unfinished"
             await asyncio.wait(unfinished.values(), timeout=1)
-        return not any(self._replicas[name].decides for name in self._unconnected)
+        return "unreadable" if any(self._replicas[name].decides for name in self._unconnected) else "read"
 
     async def close(self) -> None:
         readers, self._readers = list(self._readers.values()), {}

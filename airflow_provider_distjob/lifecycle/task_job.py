@@ -17,7 +17,7 @@ from airflow_provider_distjob.exceptions import BackendError, JobFailedError, Jo
 from airflow_provider_distjob.lifecycle import actions, airflow_side, metrics
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
 from airflow_provider_distjob.lifecycle.connections import despite_an_outage, open_backend, open_backend_of
-from airflow_provider_distjob.lifecycle.follow import fetch_result, follow
+from airflow_provider_distjob.lifecycle.follow import fetch_result, follow, take_over
 from airflow_provider_distjob.lifecycle.journal import start_journal
 from airflow_provider_distjob.lifecycle.judge import BY_AIRFLOW
 from airflow_provider_distjob.lifecycle.logger import Logger
@@ -108,10 +108,10 @@ class TaskJob:
         while True:
             if verdict is None and request.defer:
                 return self._assignment(record)
-            if verdict and verdict.out_of_reach:
-                self._log.warning("This worker takes over from the trigger, which says: %s", verdict.message)
-            if verdict is None or verdict.out_of_reach:
+            if verdict is None:
                 verdict = await follow(self._assignment(record), self._log)
+            elif verdict.out_of_reach:
+                verdict = await take_over(self._assignment(record), verdict, self._log)
             if verdict.out_of_reach:
                 raise BackendError(verdict.message)
             if verdict.state is JobState.MISSING:

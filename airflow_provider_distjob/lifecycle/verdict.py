@@ -53,6 +53,7 @@ class Verdict(Stored):
     """None if the watch ended without the answer that it waited for."""
     message: str = ""
     out_of_reach: bool = False
+    """A worker should take over: to see the job or, if there is a state, to show the rest of its log."""
     result_at: dict[str, str | None] = {}
     """The replicas whose output may hold the result, each with a cursor to search from."""
     result_task: TaskKey | None = None

@@ -10,6 +10,7 @@ import time
 from airflow_provider_distjob.backends.base import Backend, OutOfReachError
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle import limits
+from airflow_provider_distjob.lifecycle.airflow_side import in_triggerer
 from airflow_provider_distjob.lifecycle.journal import Journal
 from airflow_provider_distjob.lifecycle.judge import examine, judge
 from airflow_provider_distjob.lifecycle.logger import Logger
@@ -25,6 +26,7 @@ from airflow_provider_distjob.spec.size import Size
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
 _STALL_RECHECK_SECONDS = 2
+_TRIGGERS_DRAIN_SECONDS = 20
 
 
 class Watch:
@@ -57,22 +59,25 @@ class Watch:
             status = await self._wait(listener)
             if status is None:
                 return Verdict(job=self._ref, message=self._last_seen())
-            read_all = self._reads_output and self._has_ended and await self._streams.drain()
+            # A triggerer's log takes a few hundred KB a second, for all its triggers together. A worker's takes more.
+            seconds = _TRIGGERS_DRAIN_SECONDS if self._assignment.task and in_triggerer() else math.inf
+            drained = await self._streams.drain(seconds) if self._reads_output and self._has_ended else None
             self._output.flush()
             cut_off = ", ".join(
                 one.name for one in status.replicas if one.decides and one.name in self._progress.open_ended
             )
-            if read_all and cut_off:
+            if drained == "read" and cut_off:
                 self._log.warning("The log of %s breaks off, so its last lines may be missing here.", cut_off)
-            return await judge(
+            verdict = await judge(
                 self._backend,
                 self._ref,
                 status,
                 self._output,
                 self._progress,
                 self._assignment.limits,
-                read_all=read_all,
+                read_all=drained == "read",
             )
+            return verdict.model_copy(update={"out_of_reach": drained == "unfinished"})
         finally:
             for task in (tasks := [listener, *self._caretakers.values()]):
                 task.cancel()

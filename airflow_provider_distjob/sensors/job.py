@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from airflow.sdk.exceptions import AirflowSensorTimeout
 
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, JobFailedError
 from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
-from airflow_provider_distjob.lifecycle.follow import fetch_result, follow
+from airflow_provider_distjob.lifecycle.follow import fetch_result, follow, take_over
 from airflow_provider_distjob.lifecycle.journal import start_journal
 from airflow_provider_distjob.lifecycle.settings import Settings
 from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
@@ -54,13 +55,14 @@ class DistributedJobSensor(TargetsAJob, Sensor):
     def _advance(self, context: Context, verdict: Verdict | None) -> Any:
         with invalid_is_final():
             settings = Settings.of(self, context["params"])
-            if verdict is None or verdict.out_of_reach:
+            if verdict and verdict.out_of_reach:
+                verdict = self._run(
+                    functools.partial(take_over, self._assignment(context, settings), verdict, self.log)
+                )
+            elif verdict is None:
                 assignment = self._assignment(context, settings)
-                if verdict:
-                    self.log.warning("This worker takes over from the trigger, which says: %s", verdict.message)
-                else:
-                    self._run(lambda: start_journal(TaskKey.of(context["ti"])))
-                if settings.deferrable and not verdict:
+                self._run(lambda: start_journal(TaskKey.of(context["ti"])))
+                if settings.deferrable:
                     return self.defer(trigger=JobTrigger(**assignment.to_dict()), method_name="execute_complete")
                 verdict = self._wait(assignment)
             return self._conclude(verdict, settings, TaskKey.of(context["ti"]))

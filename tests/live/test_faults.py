@@ -103,6 +103,20 @@ def test_a_burst_at_the_very_end_reaches_a_deferred_tasks_log(airflow, local_sit
     assert any("trigger completed" in line for line in task.log())
 
 
+def test_a_worker_shows_the_rest_of_a_log_that_a_triggerer_cannot_keep_up_with(airflow, local_site):
+    source = """
+        from airflow_provider_distjob import runtime
+        for number in range(8000):
+            print("line", number)
+            print("x" * 8000)
+        runtime.set_result(7)
+    """
+    task = airflow.trigger("last_try", local_site, job=local_site.described(command=script(source)), deferrable=True)
+    task.reaches("success")
+    assert any("This worker shows the rest of its log" in line for line in task.log())
+    assert (sorted(numbers(task, 0)), task.xcom("return_value")) == (list(range(8000)), 7)
+
+
 def test_a_worker_stopped_in_the_last_try_stops_the_job(airflow, site):
     task, _ = start(airflow, site, deferrable=False, dag_id="last_try")
     task.signal_worker(signal.SIGTERM)
