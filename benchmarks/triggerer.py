@@ -41,7 +41,7 @@ async def triggerer(env=None):
 class _Loop:
     def __init__(self):
         self._tasks, self._fired = [], {}
-        self._stall = self._own_stall = self._collecting = self._lines = 0
+        self._stall = self._own_stall = self._collecting = self._collection_began = self._lines = 0
 
     async def note_stalls(self):
         """Which itself takes about 1.5 s of CPU a minute."""
@@ -90,17 +90,21 @@ class _Loop:
 
     async def _tick(self):
         while True:
-            before, collecting = time.monotonic(), self._collecting
+            before, collecting = time.monotonic(), self._time_in_collector()
             await asyncio.sleep(0.01)
             stall = time.monotonic() - before - 0.01
             self._stall = max(self._stall, stall)
-            self._own_stall = max(self._own_stall, stall - (self._collecting - collecting))
+            self._own_stall = max(self._own_stall, stall - (self._time_in_collector() - collecting))
+
+    def _time_in_collector(self):
+        """The loop may get its turn before another thread has noted the end of its collection."""
+        return self._collecting + (time.monotonic() - self._collection_began if self._collection_began else 0)
 
     def _note_collection(self, phase, details):
         if phase == "start":
             self._collection_began = time.monotonic()
         else:
-            self._collecting += time.monotonic() - self._collection_began
+            self._collecting, self._collection_began = self._time_in_collector(), 0
 
 
 def _trigger(side, ref, log_ranks):
