@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
@@ -10,11 +11,14 @@ from typing import Any
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_distjob.lifecycle import actions, airflow_side
+from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
 from airflow_provider_distjob.lifecycle.follow import follow
 from airflow_provider_distjob.lifecycle.journal import Journal
 from airflow_provider_distjob.lifecycle.judge import BY_AIRFLOW
+from airflow_provider_distjob.lifecycle.patience import PATIENCE_SECONDS
 from airflow_provider_distjob.lifecycle.verdict import Assignment
-from airflow_provider_distjob.spec import JobState
+from airflow_provider_distjob.spec import JobRef, JobState
+from airflow_provider_distjob.triggers.cancelling import cancelled_once, see_through
 from airflow_provider_distjob.triggers.firing import until_safe_to_fire
 
 
@@ -32,6 +36,7 @@ class JobTrigger(BaseTrigger):
         super().__init__()  # type: ignore[no-untyped-call]
         self._assignment = Assignment.from_dict({"job": job, **settings})
         self._journal: Journal | None = None
+        self._stopping: asyncio.Task[None] | None = None
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         return "airflow_provider_distjob.triggers.JobTrigger", self._assignment.to_dict()
@@ -42,7 +47,7 @@ class JobTrigger(BaseTrigger):
         inline = self.task_instance is None and airflow_side.in_test_command()
         self._journal = Journal(assignment, self.log, airflow_side.this_triggerer())
         try:
-            verdict = await follow(assignment, self.log, self._journal)
+            verdict = await cancelled_once(follow(assignment, self.log, self._journal))
         except (asyncio.CancelledError, KeyboardInterrupt):
             # Ctrl-C in a test command, which calls no on_kill.
             if inline and assignment.owns_job and assignment.job:
@@ -60,8 +65,17 @@ class JobTrigger(BaseTrigger):
             self._journal.discard()
         job, task = self._assignment.job, self._assignment.task
         if self._assignment.owns_job and job and task:
-            await actions.stop_if_task_was_stopped(job, task, self.log)
+            self._stopping = asyncio.create_task(self._stop(job, task))
+            await asyncio.wait([self._stopping])
 
     async def cleanup(self) -> None:
+        if self._stopping:
+            await see_through(self._stopping, math.inf)
         if self._journal:
             await self._journal.close()
+
+    async def _stop(self, job: JobRef, task: TaskKey) -> None:
+        try:
+            await asyncio.wait_for(actions.stop_if_task_was_stopped(job, task, self.log), PATIENCE_SECONDS)
+        except Exception as error:
+            self.log.warning("%s could not be stopped and may still run. %s", job.submission, error)

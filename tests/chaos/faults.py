@@ -196,12 +196,16 @@ FAULTS = [
     ),
     Fault("cleared", lambda case: case.task.clear(), jobs=2, tries=2),
     _cancels("marked failed", partial(_mark, "failed")),
-    _cancels(
-        "marked failed with the API cut",
-        partial(_outage, meanwhile=partial(_mark, "failed")),
-        partial(_prepare_outage, "cut"),
-        backends=_CLUSTERS,
-        may_orphan=True,
+    *(
+        _cancels(
+            f"marked failed with the API {answer} and a {'trigger' if deferrable else 'worker'} waiting",
+            partial(_outage, meanwhile=partial(_mark, "failed")),
+            partial(_prepare_outage, answer),
+            backends=_CLUSTERS,
+            deferrable=deferrable,
+            may_orphan=not deferrable,
+        )
+        for answer, deferrable in (("cut", False), ("cut", True), ("slow", True))
     ),
     _cancels("marked success", partial(_mark, "success"), state="success"),
     _cancels("run marked failed", lambda case: case.task.fail_its_run()),

@@ -104,7 +104,9 @@ class LocalSite(Site):
         os.kill(self.saved_status(name)["pid"], signal.SIGTERM)
 
     def delete_from_outside(self, name):
-        shutil.rmtree(self.root / "jobs" / name)
+        # The job may write a file while its folder is being emptied.
+        while (folder := self.root / "jobs" / name).exists():
+            shutil.rmtree(folder, ignore_errors=True)
 
     def clear_away(self):
         for process in self.processes():

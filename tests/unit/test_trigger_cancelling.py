@@ -1,0 +1,68 @@
+"""A trigger under a triggerer's way of cancelling: again and again, until it has ended."""
+
+import asyncio
+import contextlib
+from unittest import mock
+
+import pytest
+
+from airflow_provider_distjob.lifecycle import actions
+from airflow_provider_distjob.spec import JobRef
+from airflow_provider_distjob.triggers import JobTrigger
+from airflow_provider_distjob.triggers import job as job_module
+
+BY_A_PERSON = "a person's action"
+
+
+def stop_from_the_ui():
+    job, task = JobRef(name="job", backend="local", nonce="00"), {"dag_id": "a", "task_id": "b", "run_id": "c"}
+    trigger = JobTrigger(job.to_dict(), owns_job=True, task=task)
+
+    async def as_in_a_triggerer():
+        try:
+            await anext(trigger.run())
+        except asyncio.CancelledError as error:
+            if error.args == (BY_A_PERSON,):
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait_for(trigger.on_kill(), 30)
+        finally:
+            await trigger.cleanup()
+
+    async def main():
+        running = asyncio.create_task(as_in_a_triggerer())
+        while not (await asyncio.wait([running], timeout=0.02))[0]:
+            running.cancel(BY_A_PERSON)
+
+    asyncio.run(main())
+
+
+@pytest.fixture(autouse=True)
+def slow_to_unwind(monkeypatch):
+    async def follow(*arguments):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0.1)
+            raise asyncio.CancelledError
+
+    monkeypatch.setattr(job_module, "follow", follow)
+
+
+def test_a_stop_that_takes_a_while_is_carried_out(monkeypatch):
+    stopped = []
+
+    async def stop(ref, task, log):
+        await asyncio.sleep(0.2)
+        stopped.append(ref.name)
+
+    monkeypatch.setattr(actions, "stop_if_task_was_stopped", stop)
+    stop_from_the_ui()
+    assert stopped == ["job"]
+
+
+def test_a_stop_that_never_gets_through_is_given_up_with_a_warning(monkeypatch):
+    monkeypatch.setattr(job_module, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(actions, "stop_if_task_was_stopped", lambda *arguments: asyncio.Event().wait())
+    monkeypatch.setattr(JobTrigger, "log", log := mock.Mock())
+    stop_from_the_ui()
+    assert "could not be stopped and may still run" in log.warning.call_args.args[0]
