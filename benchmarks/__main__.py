@@ -129,6 +129,8 @@ GROWTH = {
 
 def main(names):
     """With no name, those that have a peer; with `growth`, the loads."""
+    if not {*names} <= {"growth", *BENCHMARKS, *GROWTH} or ("growth" in names and len(names) > 1):
+        sys.exit(f"Name any of {', '.join(BENCHMARKS)}; or growth; or any of its parts: {', '.join(GROWTH)}.")
     results, is_growth = {}, bool(names) and set(names) <= {"growth", *GROWTH}
     Path("build").mkdir(exist_ok=True)
     saved = Path("build/growth.json" if is_growth else "build/bench.json")

@@ -5,8 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import functools
+import math
 import os
 import secrets
+import signal
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -73,6 +75,11 @@ def _channel_name() -> str:
     from airflow.sdk.execution_time import task_runner
 
     return type(getattr(task_runner, "SUPERVISOR_COMMS", None)).__name__
+
+
+def seconds_to_timeout() -> float:
+    """Until Airflow's alarm for ``execution_timeout`` ends this worker's stretch."""
+    return signal.getitimer(signal.ITIMER_REAL)[0] or math.inf
 
 
 def in_test_command() -> bool:

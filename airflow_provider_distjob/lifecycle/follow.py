@@ -61,6 +61,8 @@ async def follow(
                 if not await is_resubmitted(backend, found, assignment):
                     expired = assignment.deadline and assignment.deadline.is_past()
                     return verdict.model_copy(update={"state": None}) if expired else verdict
+                if verdict.out_of_reach:
+                    log.warning("%s was preempted, and the rest of its log is not shown.", found.submission)
                 found = found.next_generation()
         except (OutOfReachError, InvalidJobError) as error:
             return Verdict(job=assignment.job, message=str(error), out_of_reach=True)
@@ -73,8 +75,13 @@ async def take_over(assignment: Assignment, from_trigger: Verdict, log: Logger) 
     else:
         log.warning("This worker takes over from the trigger, which says: %s", from_trigger.message)
     verdict = await follow(assignment, log)
-    if has_ended and verdict.state in (None, JobState.MISSING):
+    if not has_ended:
+        return verdict
+    if verdict.state in (None, JobState.MISSING):
         log.warning("The job can no longer be seen, so the end of its log is missing.")
+    # What the backend has removed since, such as a failed pod, must not change the verdict.
+    has_lost_blame = from_trigger.summary.get("first_failure") and not verdict.summary.get("first_failure")
+    if verdict.state is not from_trigger.state or has_lost_blame:
         return from_trigger.model_copy(update={"out_of_reach": False})
     return verdict
 
@@ -86,7 +93,8 @@ async def fetch_result(verdict: Verdict, log: Logger, task: TaskKey | None = Non
     ref = verdict.job
     if ref is None:
         return None
-    is_expected, found, trouble = ref.is_function or any(verdict.result_at.values()), None, None
+    is_expected = ref.is_function or verdict.has_result or any(verdict.result_at.values())
+    found, trouble = None, None
     async with open_backend_of(ref) as backend:
         try:
             found = await patiently(lambda: _search(backend, ref, verdict.result_at), log, "read the job's result")

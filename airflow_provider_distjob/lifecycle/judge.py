@@ -53,11 +53,17 @@ async def judge(
         message = _message(ref, status, limits)
 
     may_hold_master = [one.name for one in status.replicas if one.decides and (not one.ranks or 0 in one.ranks)]
+    if status.state is JobState.SUCCEEDED:
+        # The log may be gone by the time that a worker gets to it.
+        for name in [name for name in may_hold_master if name in progress.unread][:_MAX_EXAMINED]:
+            with contextlib.suppress(BackendError):
+                output.look_ahead(name, await backend.tail(ref, name))
     return Verdict(
         job=ref,
         state=status.state,
         message=message,
-        result_at=progress.result_at if read_all else dict.fromkeys(may_hold_master),
+        result_at=progress.result_at or ({} if read_all else dict.fromkeys(may_hold_master)),
+        has_result=bool(progress.result_at),
         summary=_summary(ref, status, progress, first),
         size=status.elastic.size if status.elastic and status.state is JobState.PREEMPTED else None,
     )

@@ -11,7 +11,7 @@ from airflow_provider_distjob.lifecycle.blame import Incident, with_incident
 from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.lifecycle.storable import storable
-from airflow_provider_distjob.runtime.messages import SMALL_PARTS, Decoder, is_redraw
+from airflow_provider_distjob.runtime.messages import SMALL_PARTS, Decoder, Frame, is_redraw
 from airflow_provider_distjob.runtime.redaction import Redactor
 from airflow_provider_distjob.spec.status import ReplicaStatus
 
@@ -19,6 +19,7 @@ REDRAW_SECONDS = 10
 """A progress bar or a report is shown at most this often for each rank, and once more at the end."""
 
 _AFTER_EVERY_RANK = 2**31 - 1
+_RESULT_KINDS = ("result", "returned")
 _ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
 
 
@@ -58,11 +59,9 @@ class Output:
             rank, text, frame = decoder.parse(raw)
             if text or not frame:
                 self._show(replica, rank, text, "bar" if is_redraw(raw) else None)
-            if frame and frame.kind in ("result", "returned"):
-                if frame.kind == "result" or not self._progress.result_at:
-                    if frame.part == 0:
-                        self._progress.result_at = {replica.name: self._progress.cursors.get(replica.name)}
-                    self._progress.unsaved_result = decoder.assemble(frame) if frame.parts <= SMALL_PARTS else None
+            if frame and frame.kind in _RESULT_KINDS:
+                here = {replica.name: self._progress.cursors.get(replica.name)}
+                self._take_result(decoder, frame, self._progress.result_at if frame.part else here)
             elif frame and (body := decoder.assemble(frame)):
                 body = storable(body, huge_number=float)
                 if frame.kind == "report":
@@ -83,6 +82,13 @@ class Output:
             if frame and (body := decoder.assemble(frame)):
                 self._take_evidence(replica, frame.kind, storable(body))
         return [self._redact(printable(text)) for text in texts[-30:]]
+
+    def look_ahead(self, replica: str, last_lines: Sequence[bytes]) -> None:
+        """Take the result from the end of an output that has not been read that far."""
+        decoder = Decoder(self._nonce)
+        for frame in (decoder.parse(raw).frame for raw in last_lines):
+            if frame and frame.kind in _RESULT_KINDS:
+                self._take_result(decoder, frame, {replica: None})
 
     def flush(self) -> None:
         """Show the last state of each progress bar and report."""
@@ -107,6 +113,11 @@ class Output:
             self._held.pop((label, thinned_as), None)
             self._shown_at[label, thinned_as] = now
             self._log.info("[%s] %s", label, text)
+
+    def _take_result(self, decoder: Decoder, frame: Frame, at: dict[str, str | None]) -> None:
+        if frame.kind == "result" or not self._progress.result_at:
+            self._progress.result_at = at
+            self._progress.unsaved_result = decoder.assemble(frame) if frame.parts <= SMALL_PARTS else None
 
     def _take_mark(self, replica: str, number: int) -> None:
         if number > self._progress.marks.get(replica, 0) + 1:

@@ -47,6 +47,8 @@ class Progress(Stored):
     submission: str = ""
     cursors: dict[str, str] = {}
     """How far each replica's output has been shown."""
+    unread: set[str] = set()
+    """The replicas whose output has been opened, and not yet read to its end."""
     marks: dict[str, int] = {}
     """The last of the numbers that each replica puts in its output."""
     open_ended: set[str] = set()

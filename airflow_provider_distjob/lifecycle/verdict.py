@@ -56,6 +56,8 @@ class Verdict(Stored):
     """A worker should take over: to see the job or, if there is a state, to show the rest of its log."""
     result_at: dict[str, str | None] = {}
     """The replicas whose output may hold the result, each with a cursor to search from."""
+    has_result: bool = False
+    """Whether a result was seen. If not, there may still be one in what has not been read."""
     result_task: TaskKey | None = None
     """The task that has already returned the result."""
     summary: dict[str, Any] = {}

@@ -10,14 +10,14 @@ import time
 from airflow_provider_distjob.backends.base import Backend, OutOfReachError
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle import limits
-from airflow_provider_distjob.lifecycle.airflow_side import in_triggerer
+from airflow_provider_distjob.lifecycle.airflow_side import in_triggerer, seconds_to_timeout
 from airflow_provider_distjob.lifecycle.journal import Journal
 from airflow_provider_distjob.lifecycle.judge import examine, judge
 from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.output import Output
 from airflow_provider_distjob.lifecycle.patience import Backoff, CrowdBackoff
 from airflow_provider_distjob.lifecycle.resizer import Resizer
-from airflow_provider_distjob.lifecycle.streams import Streams
+from airflow_provider_distjob.lifecycle.streams import Drained, Streams
 from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
 from airflow_provider_distjob.lifecycle.view import View
 from airflow_provider_distjob.runtime.redaction import Redactor
@@ -59,15 +59,8 @@ class Watch:
             status = await self._wait(listener)
             if status is None:
                 return Verdict(job=self._ref, message=self._last_seen())
-            # A triggerer's log takes a few hundred KB a second, for all its triggers together. A worker's takes more.
-            seconds = _TRIGGERS_DRAIN_SECONDS if self._assignment.task and in_triggerer() else math.inf
-            drained = await self._streams.drain(seconds) if self._reads_output and self._has_ended else None
-            self._output.flush()
-            cut_off = ", ".join(
-                one.name for one in status.replicas if one.decides and one.name in self._progress.open_ended
-            )
-            if drained == "read" and cut_off:
-                self._log.warning("The log of %s breaks off, so its last lines may be missing here.", cut_off)
+            hands_over = bool(self._assignment.task) and in_triggerer()
+            drained = await self._drain(status, hands_over=hands_over)
             verdict = await judge(
                 self._backend,
                 self._ref,
@@ -77,13 +70,29 @@ class Watch:
                 self._assignment.limits,
                 read_all=drained == "read",
             )
-            return verdict.model_copy(update={"out_of_reach": drained == "unfinished"})
+            if self._progress.unsaved_result is not None:
+                self._journal.note_change()
+            return verdict.model_copy(update={"out_of_reach": hands_over and drained == "unfinished"})
         finally:
             for task in (tasks := [listener, *self._caretakers.values()]):
                 task.cancel()
             await self._streams.close()
             await asyncio.gather(*tasks, return_exceptions=True)
             self._output.flush()
+
+    async def _drain(self, status: BackendStatus, *, hands_over: bool) -> Drained | None:
+        # A triggerer's log is slow, and shared by all its triggers. A worker must keep time to fetch the result.
+        seconds = _TRIGGERS_DRAIN_SECONDS if hands_over else seconds_to_timeout() / 2
+        drained = await self._streams.drain(seconds) if self._reads_output and self._has_ended else None
+        self._output.flush()
+        cut_off = ", ".join(
+            one.name for one in status.replicas if one.decides and one.name in self._progress.open_ended
+        )
+        if drained == "read" and cut_off:
+            self._log.warning("The log of %s breaks off, so its last lines may be missing here.", cut_off)
+        elif drained == "unfinished" and not hands_over:
+            self._log.warning("The job has ended. The rest of its log is not shown, since execution_timeout is near.")
+        return drained
 
     async def _listen(self) -> None:
         backoff = CrowdBackoff(self._log, f"see {self._ref.submission}")

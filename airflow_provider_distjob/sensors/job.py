@@ -16,6 +16,7 @@ from airflow_provider_distjob.lifecycle.journal import start_journal
 from airflow_provider_distjob.lifecycle.settings import Settings
 from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
 from airflow_provider_distjob.sensors.base import Sensor
+from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState
 from airflow_provider_distjob.task_parts.refusals import invalid_is_final
 from airflow_provider_distjob.task_parts.targets import TargetsAJob
@@ -56,9 +57,9 @@ class DistributedJobSensor(TargetsAJob, Sensor):
         with invalid_is_final():
             settings = Settings.of(self, context["params"])
             if verdict and verdict.out_of_reach:
-                verdict = self._run(
-                    functools.partial(take_over, self._assignment(context, settings), verdict, self.log)
-                )
+                # By now, a name may mean a later job.
+                assignment = self._assignment(context, settings, verdict.job)
+                verdict = self._run(functools.partial(take_over, assignment, verdict, self.log))
             elif verdict is None:
                 assignment = self._assignment(context, settings)
                 self._run(lambda: start_journal(TaskKey.of(context["ti"])))
@@ -67,12 +68,12 @@ class DistributedJobSensor(TargetsAJob, Sensor):
                 verdict = self._wait(assignment)
             return self._conclude(verdict, settings, TaskKey.of(context["ti"]))
 
-    def _assignment(self, context: Context, settings: Settings) -> Assignment:
+    def _assignment(self, context: Context, settings: Settings, found: JobRef | None = None) -> Assignment:
         if (self.job is None) == (settings.job_task_id is None):
             raise InvalidJobError(f"The task {self.task_id} needs either job_task_id or job, and not both.")
         ti = context["ti"]
         return self._target(
-            self.job,
+            found or self.job,
             TaskKey.of(ti),
             settings,
             until="running" if settings.until == "running" else "finished",

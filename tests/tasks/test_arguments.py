@@ -1,13 +1,10 @@
 """How a task's arguments become a job."""
 
-import asyncio
 import json
 import os
-import shutil
 import subprocess
 import sys
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 from airflow.sdk import literal, task
@@ -19,7 +16,7 @@ from airflow_provider_distjob.builders import PyTorchJobBuilder
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.decorators import distributed_job
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.lifecycle import connections, streams, watch
+from airflow_provider_distjob.lifecycle import connections
 from airflow_provider_distjob.operators import DistributedTrainingOperator
 from airflow_provider_distjob.runtime.redaction import Redactor
 from airflow_provider_distjob.sensors import DistributedJobSensor
@@ -192,29 +189,6 @@ def test_a_trigger_that_crashes_does_not_cost_the_job(run, monkeypatch):
     assert outcome.value() is None
     assert outcome.logged("takes over from the trigger, which says: boom")
     assert outcome.printed("rank 0") == ["done"]
-
-
-@pytest.mark.parametrize("is_removed", [False, True])
-def test_a_worker_goes_on_where_a_trigger_left_a_long_log(local_site, run, monkeypatch, is_removed):
-    resume = DistributedTrainingOperator.execute_complete
-
-    def resume_later(self, context, event):
-        monkeypatch.setattr(watch, "in_triggerer", lambda: False)
-        if is_removed:
-            shutil.rmtree(Path(event["job"]["location"]["root"], "jobs", event["job"]["name"]))
-        return resume(self, context, event)
-
-    monkeypatch.setattr(watch, "in_triggerer", lambda: True)
-    monkeypatch.setattr(watch, "_TRIGGERS_DRAIN_SECONDS", 0)
-    monkeypatch.setattr(streams, "until_log_has_room", lambda: asyncio.sleep(0.7 * watch.in_triggerer()))
-    monkeypatch.setattr(DistributedTrainingOperator, "execute_complete", resume_later)
-    local_site.task(command="seq -f %01000g 5000", deferrable=True)
-    outcome = run()
-    assert outcome.value() is None
-    assert outcome.logged("This worker shows the rest of its log")
-    shown = [int(line) for line in outcome.printed("rank 0")]
-    assert shown == list(range(1, len(shown) + 1))
-    assert (len(shown) < 5000, bool(outcome.logged("the end of its log is missing"))) == (is_removed, is_removed)
 
 
 def test_what_airflow_cannot_store_does_not_reach_it(run):

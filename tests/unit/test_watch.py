@@ -10,8 +10,9 @@ import pytest
 
 from airflow_provider_distjob.backends.base import LogChunk, PassingError
 from airflow_provider_distjob.backends.ray import state as ray_state
-from airflow_provider_distjob.lifecycle import watch
+from airflow_provider_distjob.lifecycle import streams, watch
 from airflow_provider_distjob.lifecycle.journal import Journal
+from airflow_provider_distjob.lifecycle.patience import CrowdBackoff
 from airflow_provider_distjob.lifecycle.progress import MAX_METRICS, MAX_POINTS, MAX_TIMELINE, Progress
 from airflow_provider_distjob.lifecycle.verdict import Assignment
 from airflow_provider_distjob.runtime.redaction import Redactor
@@ -99,6 +100,29 @@ def test_a_log_that_cannot_be_read_is_not_a_stall(monkeypatch, logs_fail, cancel
     backend = Scripted(status("running"), 1, status("succeeded"), fresh=status("running"), logs_fail=logs_fail)
     follow(backend, stall_timeout=0.1)
     assert backend.cancels == cancels
+
+
+def test_a_reader_that_waits_in_a_crowd_is_woken_when_its_job_ends(monkeypatch, caplog):
+    monkeypatch.setattr(CrowdBackoff, "_waiting", 100_000)
+    monkeypatch.setattr(streams, "DRAIN_PATIENCE_SECONDS", 0.5)
+    follow(Scripted(status("running"), 0.1, status("succeeded"), logs_fail=True))
+    assert "Cannot read the log" in caplog.text
+    assert "could not be read" not in caplog.text
+
+
+@pytest.mark.parametrize(("exit_code", "seconds", "is_whole"), [(0, 0, True), (None, 5, True), (None, 0, False)])
+def test_a_servers_backlog_is_shown_or_noted(monkeypatch, caplog, exit_code, seconds, is_whole):
+    class Backlog(Scripted):
+        async def logs(self, ref, replica, cursor):
+            for number in range(15):
+                yield LogChunk([b"line %d" % number], str(number))
+                await asyncio.sleep(0.1)
+
+    monkeypatch.setattr(streams, "_SERVERS_LAST_WORDS_SECONDS", seconds)
+    caplog.set_level(logging.INFO)
+    server = ReplicaStatus(name="ps-0", decides=False, has_output=True, exit_code=exit_code)
+    follow(Backlog(BackendStatus(state="succeeded", replicas=[server])))
+    assert ("[ps-0] line 14" in caplog.text, "of ps-0 is not shown" in caplog.text) == (is_whole, not is_whole)
 
 
 def test_saved_progress_stays_bounded_and_spans_the_run():
