@@ -61,10 +61,9 @@ class ApiServer:
 
         async def add_one(number):
             async with turns:
-                job = render.render(Submission(ref_of(number), self._spec, "key"), {"start.sh": b""})[0]
-                await self.call("POST", _JOBS, job)
+                await self.call("POST", _JOBS, self._manifest(number))
                 if running:
-                    await self._start(job["metadata"]["name"], job["spec"]["template"])
+                    await self.start(number)
 
         await asyncio.gather(*map(add_one, numbers))
 
@@ -94,7 +93,12 @@ class ApiServer:
         )
         return sum(map(float, re.findall(pattern, await self.call("GET", "/metrics"))))
 
-    async def _start(self, name, template):
+    def _manifest(self, number):
+        return render.render(Submission(ref_of(number), self._spec, "key"), {"start.sh": b""})[0]
+
+    async def start(self, number):
+        job = self._manifest(number)
+        name, template = job["metadata"]["name"], job["spec"]["template"]
         for index in range(2):
             marks = {
                 key: {**template["metadata"].get(key, {}), _INDEX: str(index)} for key in ("labels", "annotations")

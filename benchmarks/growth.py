@@ -34,9 +34,10 @@ async def waiting():
                 steady = await process.ask("measure", 30)
                 await server.restart()
                 outage = await process.ask("measure", 30)
-                # Each trigger that outlived the restart must still see its job end.
-                await server.finish(0)
-                await asyncio.wait_for(process.ask("fired", 1), 120)
+                # A trigger that has outlived the restart must still see its job end.
+                await server.start(count - 1)
+                await server.finish(count - 1)
+                await asyncio.wait_for(process.ask("fired", len(found) + 1), 120)
                 others = {"start": start, "outage": outage}.items()
                 found.append({**steady, **{f"{when}_{key}": one[key] for when, one in others for key in _STALLS}})
     stalls = {f"{when}{key}": "s" for when in ("", "start_", "outage_") for key in _STALLS}
