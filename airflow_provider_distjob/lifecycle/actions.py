@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any
 
 from airflow_provider_distjob.backends.base import Backend, OutOfReachError
@@ -79,13 +79,27 @@ async def stop_if_task_was_stopped(ref: JobRef, task: TaskKey, log: Logger) -> b
             await backoff.after(error)
     # After a clear, the next try may be running already. With no reference yet, it decides for itself.
     if waiting and (not current or current.get("name") == ref.name):
+        if state in ("scheduled", "queued"):
+            log.warning("%s is left to the task's next start, which stops it if the task was cleared.", ref.submission)
         return False
     what = f"marked {state}" if state in ("failed", "success", "skipped") else "cleared"
     await request_stop(ref, f"{BY_AIRFLOW}was {what}", log)
     return True
 
 
+async def or_warn_of_orphan(stopping: Awaitable[object], ref: JobRef, seconds: float, log: Logger) -> None:
+    try:
+        await asyncio.wait_for(stopping, seconds)
+    except BaseException as error:
+        why = str(error) or "Time ran out."
+        log.warning("%s could not be stopped and may still run: see `airflow distjob gc`. %s", ref.submission, why)
+        if not isinstance(error, Exception):
+            raise
+
+
 async def request_stop(ref: JobRef, reason: str, log: Logger) -> None:
+    # Airflow may kill this process before there is more to say.
+    log.info("Stopping %s. If the log ends here, look for it with `airflow distjob gc`.", ref.submission)
     async with open_backend_of(ref) as backend:
         await patiently(lambda: backend.cancel(ref, Stop(reason=reason)), log, f"stop {ref.submission}")
     log.warning("%s is told to stop: %s.", ref.submission, reason)

@@ -73,10 +73,7 @@ class Stretch:
             elif not (signalled and await actions.stop_if_task_was_stopped(ref, task, self._log)):
                 self._log.warning("%s is left as it is, for the next try to pick up.", ref.submission)
 
-        try:
-            asyncio.run(asyncio.wait_for(decide(), _LAST_WORD_SECONDS))
-        except Exception as failure:
-            self._log.warning("%s could not be stopped and may still run. %s", ref.submission, failure)
+        asyncio.run(actions.or_warn_of_orphan(decide(), ref, _LAST_WORD_SECONDS, self._log))
 
 
 class Interruptible(BaseOperator):

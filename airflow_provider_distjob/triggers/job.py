@@ -11,13 +11,12 @@ from typing import Any
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_distjob.lifecycle import actions, airflow_side
-from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
 from airflow_provider_distjob.lifecycle.follow import follow
 from airflow_provider_distjob.lifecycle.journal import Journal
 from airflow_provider_distjob.lifecycle.judge import BY_AIRFLOW
 from airflow_provider_distjob.lifecycle.patience import PATIENCE_SECONDS
 from airflow_provider_distjob.lifecycle.verdict import Assignment
-from airflow_provider_distjob.spec import JobRef, JobState
+from airflow_provider_distjob.spec import JobState
 from airflow_provider_distjob.triggers.cancelling import cancelled_once, see_through
 from airflow_provider_distjob.triggers.firing import until_safe_to_fire
 
@@ -48,10 +47,13 @@ class JobTrigger(BaseTrigger):
         self._journal = Journal(assignment, self.log, airflow_side.this_triggerer())
         try:
             verdict = await cancelled_once(follow(assignment, self.log, self._journal))
-        except (asyncio.CancelledError, KeyboardInterrupt):
+        except (asyncio.CancelledError, KeyboardInterrupt) as interruption:
             # Ctrl-C in a test command, which calls no on_kill.
             if inline and assignment.owns_job and assignment.job:
                 await actions.request_stop(assignment.job, f"{BY_AIRFLOW}was interrupted", self.log)
+            elif interruption.args:
+                # Not a shutdown, which gives no message. The next cancel may come before Airflow gets to on_kill.
+                self._begin_to_stop()
             raise
         await self._journal.close()
         await until_safe_to_fire(began)
@@ -61,11 +63,8 @@ class JobTrigger(BaseTrigger):
         yield TriggerEvent(verdict.to_dict())
 
     async def on_kill(self) -> None:
-        if self._journal:
-            self._journal.discard()
-        job, task = self._assignment.job, self._assignment.task
-        if self._assignment.owns_job and job and task:
-            self._stopping = asyncio.create_task(self._stop(job, task))
+        self._begin_to_stop()
+        if self._stopping:
             await asyncio.wait([self._stopping])
 
     async def cleanup(self) -> None:
@@ -74,8 +73,10 @@ class JobTrigger(BaseTrigger):
         if self._journal:
             await self._journal.close()
 
-    async def _stop(self, job: JobRef, task: TaskKey) -> None:
-        try:
-            await asyncio.wait_for(actions.stop_if_task_was_stopped(job, task, self.log), PATIENCE_SECONDS)
-        except Exception as error:
-            self.log.warning("%s could not be stopped and may still run. %s", job.submission, error)
+    def _begin_to_stop(self) -> None:
+        if self._journal:
+            self._journal.discard()
+        job, task = self._assignment.job, self._assignment.task
+        if self._assignment.owns_job and job and task and not self._stopping:
+            stop = actions.stop_if_task_was_stopped(job, task, self.log)
+            self._stopping = asyncio.create_task(actions.or_warn_of_orphan(stop, job, PATIENCE_SECONDS, self.log))

@@ -304,3 +304,11 @@ def test_recorded_errors_and_clusters_are_understood(recorded):
     resizing = "the cluster cpu-cluster has 1 idle and 2 busy of at most 6, and is resizing"
     assert str(Cluster.of(recorded("compute-get")[1])) == resizing
     assert Cluster.of(recorded("compute-update")[0])[2:5] == (0, 0, False)
+
+
+def test_a_cancel_does_not_wait_for_its_reason_to_be_stored(site, service, monkeypatch):
+    ref = site.hook.submit(site.described(command="sleep 600"))
+    monkeypatch.setattr(azureml, "_REASON_SECONDS", 0.5)
+    monkeypatch.setattr(azureml.AzureMLBackend, "_give_reason_if_live", lambda *_: asyncio.Event().wait())
+    site.hook.cancel(ref)
+    assert site.only_run.status == "Canceled"

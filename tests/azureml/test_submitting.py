@@ -1,3 +1,5 @@
+import asyncio
+import logging
 import os
 import re
 import runpy
@@ -12,6 +14,7 @@ from airflow_provider_distjob.backends.azureml import support
 from airflow_provider_distjob.builders import PyTorchJobBuilder, load_job
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.lifecycle import by_hand
 from tests.support.azure.service import CLIENT, WORKSPACE, Fault
 from tests.support.dag_runs import run_through_airflow
 from tests.support.sites import script
@@ -205,3 +208,17 @@ def test_what_azure_cannot_do_is_refused_with_the_alternative(options, problem):
 def test_a_submit_leaves_no_cloud_in_the_environment(site):
     site.hook.submit(site.described(command="true"))
     assert "AZUREML_CURRENT_CLOUD" not in os.environ
+
+
+def test_a_submit_that_is_stopped_during_its_upload_creates_no_job(site, service):
+    service.faults.append(upload := Fault("startPendingUpload", "slow"))
+
+    async def stop_halfway():
+        spec = resolve(site.described(command="sleep 600"))
+        submitting = asyncio.create_task(by_hand.submit(spec, site.conn_id, logging.getLogger(__name__)))
+        while not upload.struck and not submitting.done():
+            await asyncio.sleep(0.05)
+        assert submitting.cancel()
+
+    asyncio.run(stop_halfway())
+    assert not service.runs

@@ -14,7 +14,7 @@ from airflow_provider_distjob.triggers import job as job_module
 BY_A_PERSON = "a person's action"
 
 
-def stop_from_the_ui():
+def stop_from_the_ui(logging_seconds=0):
     job, task = JobRef(name="job", backend="local", nonce="00"), {"dag_id": "a", "task_id": "b", "run_id": "c"}
     trigger = JobTrigger(job.to_dict(), owns_job=True, task=task)
 
@@ -24,6 +24,7 @@ def stop_from_the_ui():
         except asyncio.CancelledError as error:
             if error.args == (BY_A_PERSON,):
                 with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.sleep(logging_seconds)
                     await asyncio.wait_for(trigger.on_kill(), 30)
         finally:
             await trigger.cleanup()
@@ -48,7 +49,8 @@ def slow_to_unwind(monkeypatch):
     monkeypatch.setattr(job_module, "follow", follow)
 
 
-def test_a_stop_that_takes_a_while_is_carried_out(monkeypatch):
+@pytest.mark.parametrize("logging_seconds", [0, 1])
+def test_a_stop_that_takes_a_while_is_carried_out_even_if_on_kill_is_not_reached(monkeypatch, logging_seconds):
     stopped = []
 
     async def stop(ref, task, log):
@@ -56,7 +58,7 @@ def test_a_stop_that_takes_a_while_is_carried_out(monkeypatch):
         stopped.append(ref.name)
 
     monkeypatch.setattr(actions, "stop_if_task_was_stopped", stop)
-    stop_from_the_ui()
+    stop_from_the_ui(logging_seconds)
     assert stopped == ["job"]
 
 

@@ -6,6 +6,7 @@ import asyncio
 import collections
 import contextlib
 import json
+import threading
 import time
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ from airflow_provider_distjob.spec.ref import JobRef, name_stem, readable_refs, 
 from airflow_provider_distjob.spec.size import Need
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
+_REASON_SECONDS = 2
 LATE_DETAILS_SECONDS = 30
 """How long to wait for the run history to catch up with a job that has ended."""
 
@@ -93,12 +95,15 @@ class AzureMLBackend(Backend):
         ref = submission.ref
         if not await self._is_submitted(ref):
             compute = render.compute_of(submission.spec, self._connection.compute)
+            given_up = threading.Event()
             try:
-                await asyncio.to_thread(sdk.submit, self._access, submission, compute)
+                await asyncio.to_thread(sdk.submit, self._access, submission, compute, given_up)
             except DistJobError:
                 # The reply may have been lost, and Azure may refuse the SDK's own second try as a change.
                 if not await self._is_submitted(ref):
                     raise
+            finally:
+                given_up.set()
         return render.checkpoint_dir(submission)
 
     async def status(self, ref: JobRef) -> BackendStatus:
@@ -150,21 +155,30 @@ class AzureMLBackend(Backend):
         return await logs.read_tail(self._access, urls[max(urls)]) if urls else []
 
     async def cancel(self, ref: JobRef, stop: Stop) -> None:
-        workspace, seen, reading = self._workspace_of(ref), self._seen[ref.submission], await self._read(ref)
-        if reading.status.state.is_finished or reading.status.state is JobState.STOPPING:
-            return
-        if not seen.asked and not state.request_to_stop(reading.job, reading.details):
-            seen.asked = stop
-            short = json.dumps({**stop.to_dict(), "reason": stop.reason.partition("\n")[0][:140]})
-            # Without it, other watchers only take the job for cancelled outside Airflow.
-            with contextlib.suppress(BackendError, TimeoutError):
-                await asyncio.wait_for(workspace.add_tags(reading.job, {state.STOP_TAG: short}), 10)
+        workspace = self._workspace_of(ref)
+        # A stopped task's worker has only seconds left. The reason can be spared unless it changes the verdict.
+        seconds = _REASON_SECONDS if stop.ending is JobState.CANCELLED else None
+        with contextlib.suppress(TimeoutError):
+            if not await asyncio.wait_for(self._give_reason_if_live(ref, stop), seconds):
+                return
         try:
             await workspace.cancel(ref.submission)
         except BackendError:
             job = await workspace.job(ref.submission)
             if job and job["properties"].get("status") not in (*state.ENDED, "Finalizing", "CancelRequested"):
                 raise
+
+    async def _give_reason_if_live(self, ref: JobRef, stop: Stop) -> bool:
+        seen, reading = self._seen[ref.submission], await self._read(ref)
+        if reading.status.state.is_finished or reading.status.state is JobState.STOPPING:
+            return False
+        if not seen.asked and not state.request_to_stop(reading.job, reading.details):
+            seen.asked = stop
+            short = json.dumps({**stop.to_dict(), "reason": stop.reason.partition("\n")[0][:140]})
+            # Without it, other watchers only take the job for cancelled outside Airflow.
+            with contextlib.suppress(BackendError, TimeoutError):
+                await asyncio.wait_for(self._workspace_of(ref).add_tags(reading.job, {state.STOP_TAG: short}), 10)
+        return True
 
     async def jobs(self, name: str | None) -> list[JobRef]:
         stems = {name_stem(name), stem_of(name)} - {""} if name else set()

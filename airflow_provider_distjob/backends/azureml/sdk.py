@@ -43,7 +43,12 @@ def load() -> Any:
     return sdk
 
 
-def submit(access: Access, submission: Submission, compute: str | None) -> None:
+def submit(access: Access, submission: Submission, compute: str | None, given_up: threading.Event) -> None:
+    def unless_given_up(request: object) -> None:
+        """A thread cannot be cancelled, and would go on to create the job of a task that has been stopped."""
+        if given_up.is_set():
+            raise BackendError("The submit was given up.")
+
     sdk, given, place = load(), render.arguments(submission, compute), submission.ref.location
     with _own_cloud(), tempfile.TemporaryDirectory() as scratch:
         folder = _laid_out(render.files(submission), Path(scratch, "job"))
@@ -57,6 +62,7 @@ def submit(access: Access, submission: Submission, compute: str | None) -> None:
                 show_progress=False,
                 connection_timeout=30,
                 read_timeout=120,
+                raw_request_hook=unless_given_up,
                 **_cloud(access.connection.identity.cloud),
             )
             client.jobs.create_or_update(sdk.command(code=str(folder), **_in_its_classes(sdk, given)))
