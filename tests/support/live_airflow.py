@@ -238,6 +238,10 @@ class LiveTask:
         ]
 
     def clear(self):
+        if self.details()["state"] in ("success", "failed"):
+            # A clear that comes as the scheduler ends the run is never scheduled.
+            run = f"/dags/{self._dag_id}/dagRuns/{self.run_id}"
+            eventually(lambda: self._airflow.call("GET", run)["end_date"], "its run ends")
         body = {"dag_run_id": self.run_id, "task_ids": [self._task_id], "dry_run": False, "only_failed": False}
         self._airflow.call("POST", f"/dags/{self._dag_id}/clearTaskInstances", **body)
 
