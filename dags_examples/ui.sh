@@ -16,23 +16,31 @@ mkdir -p "$AIRFLOW_HOME" && chmod 700 "$AIRFLOW_HOME"
 
 echo "Preparing Airflow in $AIRFLOW_HOME, which also has its logs"
 airflow db migrate >"$AIRFLOW_HOME/migrate.log" 2>&1 || { cat "$AIRFLOW_HOME/migrate.log"; exit 1; }
-services=()
+# Only services that still run are signalled, since the id of one that has ended may be a stranger's by now.
 stop() {
-  kill "${services[@]}" 2>/dev/null || true
+  for service in $(jobs -rp); do kill "$service" 2>/dev/null || true; done
   for _ in {1..10}; do [[ -n $(jobs -rp) ]] && sleep 1; done
   # A service does not always heed SIGTERM.
-  for group in "${services[@]}"; do kill -KILL -- "-$group" 2>/dev/null || true; done
+  for group in $(jobs -rp); do kill -KILL -- "-$group" 2>/dev/null || true; done
+}
+# Leads a process group of its own, and ends whatever its service leaves behind in it.
+serve() {
+  set +em
+  airflow "$@" &
+  trap 'kill $!; wait $!' TERM
+  wait $!
+  kill -KILL 0
 }
 trap stop EXIT
 set -m
 # The log servers would listen on every interface.
 for service in api-server dag-processor "scheduler --skip-serve-logs" "triggerer --skip-serve-logs"; do
-  airflow $service </dev/null >"$AIRFLOW_HOME/${service%% *}.log" 2>&1 &
-  services+=($!)
+  serve $service </dev/null >"$AIRFLOW_HOME/${service%% *}.log" 2>&1 &
+  api_server=${api_server:-$!}
 done
 set +m
 until curl -fs --noproxy '*' -o /dev/null "$url/api/v2/monitor/health" && [[ -s $passwords ]]; do
-  kill -0 "${services[0]}" 2>/dev/null || { tail -n 20 "$AIRFLOW_HOME/api-server.log"; exit 1; }
+  kill -0 "$api_server" 2>/dev/null || { tail -n 20 "$AIRFLOW_HOME/api-server.log"; exit 1; }
   sleep 1
 done
 echo "Open $url and log in with $(cat "$passwords")"

@@ -65,6 +65,8 @@ class Supervisor(Gang):
         self._nodes: dict[str, subprocess.Popen[bytes]] = {}
         self._lifelines: dict[str, socket.socket] = {}
         self._gpus: dict[str, list[str]] = {}
+        self._abandoned: dict[str, ProcessTree] = {}
+        """The processes of each node that was killed outright. Any other node stops its own ranks."""
         self._status["pid"] = os.getpid()
         write_json(folder.status, self._status)
 
@@ -166,6 +168,8 @@ class Supervisor(Gang):
         if name in self._nodes and "exit_code" not in self._replicas[name]:
             self._nodes[name].terminate()
             return False
+        if name in self._abandoned:
+            self._abandoned.pop(name).kill()
         if self._nodes.pop(name, None):
             self._lifelines.pop(name).close()
         self._leases.release_gpus(self._gpus.pop(name, []))
@@ -179,27 +183,24 @@ class Supervisor(Gang):
             if "exit_code" in self._replicas[name]:
                 continue
             code, warned = node.poll(), False
+            if code == -signal.SIGKILL:
+                # Its process group is looked up at once, before the kernel can give that id to a stranger.
+                self._abandoned[name] = ProcessTree(owner_mark(self._plan.nonce, name), groups=[node.pid])
             with contextlib.suppress(OSError):
                 warned = bool(self._lifelines[name].recv(1, socket.MSG_DONTWAIT))
             self._note(name, code, warned=warned, stopped=stopped)
 
     def _stop_nodes(self, ending: Ending) -> Ending:
-        # A node stops its own ranks. Those of a node that was killed outright are stopped from here.
-        abandoned = [
-            ProcessTree(owner_mark(self._plan.nonce, name), groups=[node.pid])
-            for name, node in self._nodes.items()
-            if node.returncode == -signal.SIGKILL
-        ]
         for node in self._nodes.values():
             node.terminate()
         deadline = time.monotonic() + self._plan.grace_period + NODE_EXIT_SECONDS
         while time.monotonic() < deadline:
-            left = [tree for tree in abandoned if tree.stop_step(force=False)]
             self._note_exits(stopped=True)
+            left = [tree for tree in self._abandoned.values() if tree.stop_step(force=False)]
             if not left and all(node.returncode is not None for node in self._nodes.values()):
                 break
             time.sleep(TICK)
-        for tree in [*abandoned, ProcessTree(owner_mark(self._plan.nonce))]:
+        for tree in [*self._abandoned.values(), ProcessTree(owner_mark(self._plan.nonce))]:
             tree.kill()
         self._note_exits(stopped=True)
         with contextlib.suppress(OSError):

@@ -70,9 +70,10 @@ def test_when_a_launcher_is_killed_the_whole_tree_ends_and_the_task_says_why(loc
         saved = local_site.saved_status(name)
         nodes = [replica["pid"] for replica in saved["replicas"]]
         doomed = {"supervisor": [saved["pid"]], "node": nodes[1:], "supervisor and nodes": [*nodes, saved["pid"]]}
+        processes = [local_site.process(pid) for pid in doomed[victims]]
         for number in (signal.SIGSTOP, signal.SIGKILL):
-            for pid in doomed[victims]:
-                os.kill(pid, number)
+            for process in processes:
+                process.send_signal(number)
 
     local_site.task(command=[*script(ESCAPING), "600"], num_nodes=2, grace_period=1)
     when_running(local_site, kill)
@@ -83,7 +84,7 @@ def test_when_a_launcher_is_killed_the_whole_tree_ends_and_the_task_says_why(loc
 
 def test_ranks_end_with_their_supervisor_although_nobody_looks(local_site):
     ref = submit(local_site, "sleep 600", worker_count=2)
-    os.kill(local_site.saved_status(ref.name)["pid"], signal.SIGKILL)
+    local_site.process(local_site.saved_status(ref.name)["pid"]).kill()
     assert_nothing_left(local_site)
 
 

@@ -149,7 +149,7 @@ class LiveAirflow:
         """A second of a kind is named as in "triggerer 2"."""
         kind = name.split()[0]
         with (self.home / f"{name}.log").open("ab" if name == kind else "wb") as log:
-            self.services[name] = subprocess.Popen(
+            self.services[name] = psutil.Popen(
                 [sys.executable, "-m", "airflow", kind, *SERVICES[kind]],
                 env=self._env,
                 stdin=subprocess.DEVNULL,
@@ -161,8 +161,11 @@ class LiveAirflow:
     def stop(self, name, how=signal.SIGKILL):
         service = self.services.pop(name)
         self.stops[name] += 1
-        family = psutil.Process(service.pid).children(recursive=True)
-        service.send_signal(how)
+        family = []
+        # Unlike a bare id, a psutil.Process never stands for a later process with the same id.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family = service.children(recursive=True)
+            service.send_signal(how)
         service.wait(60)
         for process in family:
             with contextlib.suppress(psutil.Error):
@@ -252,7 +255,8 @@ class LiveTask:
         self._airflow.call("PATCH", f"/dags/{self._dag_id}/dagRuns/{self.run_id}", state="failed")
 
     def signal_worker(self, number):
-        os.kill(self.details()["pid"], number)
+        workers = {one.pid: one for one in self._airflow.services["scheduler"].children(recursive=True)}
+        workers[self.details()["pid"]].send_signal(number)
 
 
 @pytest.fixture(scope="session")

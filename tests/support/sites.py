@@ -6,7 +6,6 @@ import glob
 import json
 import os
 import shutil
-import signal
 import subprocess
 import tempfile
 import textwrap
@@ -84,6 +83,10 @@ class LocalSite(Site):
                     found[process] = env["DISTJOB_JOB_ID"]
         return found
 
+    def process(self, pid):
+        """The process of that id, which must be one of this site's jobs'."""
+        return {one.pid: one for one in self.processes()}[pid]
+
     def live_jobs(self):
         return set(self.processes().values())
 
@@ -101,7 +104,7 @@ class LocalSite(Site):
         return json.loads((self.root / "jobs" / name / "status.json").read_text())
 
     def stop_from_outside(self, name):
-        os.kill(self.saved_status(name)["pid"], signal.SIGTERM)
+        self.process(self.saved_status(name)["pid"]).terminate()
 
     def delete_from_outside(self, name):
         # The job may write a file while its folder is being emptied.
