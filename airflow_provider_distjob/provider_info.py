@@ -82,6 +82,12 @@ def get_provider_info() -> dict[str, Any]:
                     "kubernetes_kind": _option(
                         "What jobs that name no kind are on Kubernetes. Empty is Job.", "native"
                     ),
+                    "stop_orphans": _option(
+                        "Whether schedulers and triggerers stop the jobs whose task will not run again.",
+                        "False",
+                        "True",
+                        "boolean",
+                    ),
                     "local_root": _option("Where local jobs are kept. Empty is $AIRFLOW_HOME/distjob.", "/data/jobs"),
                     "local_retention_days": _option(
                         "How long the logs and state of a finished local job are kept.", "30", "7", "float"

@@ -27,11 +27,11 @@ SUPERVISED_LIMITS = frozenset({"queue_timeout", "startup_timeout", "run_timeout"
 """What `runtime.gang` enforces."""
 
 
-class PassingError(BackendError):
+class TransientBackendError(BackendError):
     """The same request may well work later."""
 
 
-class LogStoreError(PassingError):
+class LogStoreError(TransientBackendError):
     """The job can be seen, but the place that holds its logs cannot."""
 
 
@@ -180,6 +180,17 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     async def cancel(self, ref: JobRef, stop: Stop) -> None:
         """Ask a live job to stop, without waiting. It ends in the state, reason and limit of the first request."""
+
+    async def veto_resubmit(self, ref: JobRef, stop: Stop) -> None:  # noqa: B027
+        """Store a cancel with a job that has ended, in case it was preempted. Only a backend that preempts needs it."""
+
+    async def resubmit_veto(self, ref: JobRef) -> Stop | None:
+        """The cancel that came too late to stop this job, and keeps its task from submitting it again."""
+        return None
+
+    async def generations(self, ref: JobRef) -> list[int]:
+        """The generations of this job that the backend still has."""
+        return [one.generation for one in await self.jobs(ref.name) if one.name == ref.name]
 
     @abc.abstractmethod
     async def jobs(self, name: str | None) -> list[JobRef]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import aiohttp
 from yarl import URL
 
-from airflow_provider_distjob.backends.base import PassingError
+from airflow_provider_distjob.backends.base import TransientBackendError
 from airflow_provider_distjob.exceptions import BackendError
 
 _REQUEST_SECONDS = 120
@@ -38,7 +38,9 @@ class Client:
             raise BackendError(f"The certificate of {error.host} is not trusted: {error.certificate_error}") from None
         except (aiohttp.ClientError, TimeoutError) as error:
             # Only the text: an aiohttp error holds the request, with its token.
-            raise PassingError(f"{service} did not answer: {without_queries(str(error)) or 'timed out'}") from None
+            raise TransientBackendError(
+                f"{service} did not answer: {without_queries(str(error)) or 'timed out'}"
+            ) from None
 
     async def close(self) -> None:
         session, users = _SESSIONS.get(loop := asyncio.get_running_loop(), (None, set()))

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import functools
 import json
-import os
 import sys
 import traceback
 from argparse import Namespace
@@ -17,9 +16,11 @@ import yaml
 from airflow.cli.simple_table import AirflowConsole
 from airflow.utils.cli import suppress_logs_and_warning
 
+from airflow_provider_distjob._airflow.orphans import use_metadata_database
+from airflow_provider_distjob._airflow.services import AirflowServices
+from airflow_provider_distjob._airflow.settings import chosen_conn_id
 from airflow_provider_distjob.exceptions import DistJobError
-from airflow_provider_distjob.lifecycle import patience
-from airflow_provider_distjob.lifecycle.connections import chosen_conn_id
+from airflow_provider_distjob.lifecycle import retry
 
 _PATIENCE_SECONDS = 10
 _INTERRUPTED = 130
@@ -41,15 +42,18 @@ class Lines:
         self.warning("%s\n%s", message % args, traceback.format_exc())
 
 
+def terminal(stream: TextIO | None = None) -> AirflowServices:
+    return AirflowServices(Lines(stream))
+
+
 def command(action: Callable[[Namespace], Coroutine[Any, Any, None]]) -> Callable[[Namespace], None]:
     @suppress_logs_and_warning  # Airflow logs to standard output.
     @functools.wraps(action)
     def run(args: Namespace) -> None:
-        # Otherwise connections and Variables are not looked up in the database.
-        os.environ["_AIRFLOW_PROCESS_CONTEXT"] = "server"
+        use_metadata_database()
         try:
             args.is_conn_id_given, args.conn_id = args.conn_id is not None, chosen_conn_id(args.conn_id)
-            with patience.shortened_to(_PATIENCE_SECONDS), contextlib.suppress(BrokenPipeError):
+            with retry.shortened_to(_PATIENCE_SECONDS), contextlib.suppress(BrokenPipeError):
                 asyncio.run(action(args))
         except DistJobError as error:
             sys.exit(f"{type(error).__name__}: {error}")

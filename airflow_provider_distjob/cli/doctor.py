@@ -7,7 +7,7 @@ from argparse import Namespace
 
 from airflow_provider_distjob.backends.base import Backend, Finding
 from airflow_provider_distjob.builders.resolving import resolve
-from airflow_provider_distjob.cli.console import command, show
+from airflow_provider_distjob.cli.console import command, show, terminal
 from airflow_provider_distjob.exceptions import DistJobError
 from airflow_provider_distjob.lifecycle.connections import open_backend
 
@@ -16,7 +16,7 @@ from airflow_provider_distjob.lifecycle.connections import open_backend
 async def doctor(args: Namespace) -> None:
     findings = []
     try:
-        async with open_backend(args.conn_id) as backend:
+        async with open_backend(args.conn_id, terminal()) as backend:
             findings.append(Finding("reach and rights", "ok", f"Reached {await backend.describe()}."))
             findings += [*await backend.examine(), await _capacity(backend)]
     except DistJobError as error:

@@ -6,8 +6,8 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from airflow_provider_distjob.cli.console import Lines, command, show
-from airflow_provider_distjob.lifecycle import by_hand
+from airflow_provider_distjob.cli.console import command, show, terminal
+from airflow_provider_distjob.lifecycle import client
 from airflow_provider_distjob.lifecycle.actions import find_job
 from airflow_provider_distjob.spec import JobRef, JobStatus
 
@@ -25,24 +25,24 @@ def row_of(ref: JobRef, status: JobStatus) -> dict[str, Any]:
 
 @command
 async def list_jobs(args: Namespace) -> None:
-    found = await by_hand.survey(args.conn_id, Lines())
+    found = await client.survey(args.conn_id, terminal())
     show([row_of(ref, status) for ref, status in found if args.all or not status.state.is_finished], args.output)
 
 
 @command
 async def logs(args: Namespace) -> None:
-    await by_hand.show_log(
-        await find_job(args.job, args.conn_id, Lines()), Lines(sys.stdout), until_the_end=args.follow
+    await client.show_log(
+        await find_job(args.job, args.conn_id, terminal()), terminal(sys.stdout), until_the_end=args.follow
     )
 
 
 @command
 async def scale(args: Namespace) -> None:
-    ref = await find_job(args.job, args.conn_id, Lines())
-    show([{"job": ref.name, **await by_hand.resize(ref, args.workers, args.by, args.timeout, Lines())}], args.output)
+    ref = await find_job(args.job, args.conn_id, terminal())
+    show([{"job": ref.name, **await client.resize(ref, args.workers, args.by, args.timeout, terminal())}], args.output)
 
 
 @command
 async def cancel(args: Namespace) -> None:
-    ref = await find_job(args.job, args.conn_id, Lines())
-    show([row_of(ref, await by_hand.cancel(ref, "stopped with airflow distjob cancel", Lines()))], args.output)
+    ref = await find_job(args.job, args.conn_id, terminal())
+    show([row_of(ref, await client.cancel(ref, "stopped with airflow distjob cancel", terminal()))], args.output)

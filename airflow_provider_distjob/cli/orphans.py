@@ -1,69 +1,38 @@
-"""``gc``: the jobs that Airflow gave their task no chance to stop. It reads the metadata database."""
+"""``gc``: lists the live jobs whose task will not come back for them. It reads the metadata database."""
 
 from __future__ import annotations
 
 import asyncio
 from argparse import Namespace
 
-from airflow.models.taskinstance import TaskInstance
-from airflow.models.taskinstancehistory import TaskInstanceHistory
-from airflow.models.xcom import XComModel
-from airflow.utils.session import create_session
-from sqlalchemy import select
-
-from airflow_provider_distjob.cli.console import Lines, command, show
+from airflow_provider_distjob._airflow import database
+from airflow_provider_distjob._airflow.orphans import stop_orphan
+from airflow_provider_distjob.cli.console import command, show, terminal
 from airflow_provider_distjob.cli.jobs import row_of
-from airflow_provider_distjob.lifecycle import by_hand
-from airflow_provider_distjob.lifecycle.airflow_side import JOB_REF, STILL_WAITING_STATES
-from airflow_provider_distjob.spec import JobRef
-from airflow_provider_distjob.spec.ref import Owner
-
-
-class _NotOursError(Exception):
-    pass
+from airflow_provider_distjob.lifecycle import client
+from airflow_provider_distjob.lifecycle.submission.machine import next_action
+from airflow_provider_distjob.lifecycle.submission.record import Phase
+from airflow_provider_distjob.lifecycle.submission.states import StopJob
 
 
 @command
 async def gc(args: Namespace) -> None:
-    log, rows, strangers = Lines(), [], []
-    for ref, status in await by_hand.survey(args.conn_id, log):
+    services, rows, strangers = terminal(), [], []
+    for ref, status in await client.survey(args.conn_id, services):
         if status.state.is_finished or ref.detached or not ref.owner:
             continue
-        try:
-            why = await asyncio.to_thread(_abandonment, ref, ref.owner)
-        except _NotOursError:
+        task = await asyncio.to_thread(database.task_of_job, ref)
+        if task is None:
             strangers.append(ref.submission)
             continue
-        if why:
-            now = (
-                await by_hand.cancel(ref, f"airflow distjob gc found that {why}", log, tidy=True)
-                if args.delete
-                else status
-            )
-            rows.append({**row_of(ref, now), "reason": why})
+        # The backend has just said that it is live, whatever its record says, and through this very connection.
+        task = task._replace(record=task.record.with_changes(ref=ref, phase=Phase.SUBMITTED))
+        if isinstance(action := next_action(task.record, task.status, None), StopJob):
+            state = await stop_orphan(task, services) if args.delete else None
+            rows.append({**row_of(ref, status), "state": str(state or status.state), "reason": action.stop.reason})
     show(rows, args.output)
     if strangers:
-        log.warning("Left alone, since they are another Airflow's or their run is deleted: %s.", ", ".join(strangers))
+        names = ", ".join(strangers)
+        services.log.warning("Left alone, since they are another Airflow's or their run is deleted: %s.", names)
     if rows and not args.delete:
-        log.warning("Nothing was changed. Add --delete to stop them.")
-
-
-def _abandonment(ref: JobRef, owner: Owner) -> str | None:
-    """Why no task waits for the job. Only the id of the try that submitted it proves that it is this Airflow's."""
-    key = owner.task_key
-    with create_session() as session:
-        current = session.execute(
-            select(TaskInstance.id, TaskInstance.state, TaskInstance.max_tries).filter_by(**key)
-        ).first()
-        earlier = session.scalars(select(TaskInstanceHistory.task_instance_id).filter_by(**key))
-        if current is None or owner.try_id not in map(str, [current.id, *earlier]):
-            raise _NotOursError
-        followed = session.scalar(select(XComModel.value).filter_by(**key, key=JOB_REF))
-    if current.max_tries != owner.max_tries:
-        return "its task was cleared"
-    # Airflow also takes the state away from the tasks of a scheduler that has died.
-    if current.state not in (None, "restarting", *STILL_WAITING_STATES):
-        return f"its task is {current.state}"
-    # The try that submitted it may be about to say so.
-    is_replaced = isinstance(followed, dict) and followed.get("name") != ref.name and str(current.id) != owner.try_id
-    return "its task follows another job" if is_replaced else None
+        services.log.warning("Nothing was changed. Add --delete to stop them.")

@@ -8,10 +8,10 @@ from argparse import Namespace
 
 import yaml
 
-from airflow_provider_distjob.cli.console import Lines, command, show
+from airflow_provider_distjob.cli.console import command, show, terminal
 from airflow_provider_distjob.cli.tasks import described, task_of_dag, task_of_file
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.lifecycle import by_hand
+from airflow_provider_distjob.lifecycle import client
 
 
 @command
@@ -22,7 +22,7 @@ async def render(args: Namespace) -> None:
         raise InvalidJobError("--code is for a job file. A task has its own.")
     task = task_of_dag(*args.task) if args.task else task_of_file(args.job_file, args.code)
     spec, conn_id = await asyncio.to_thread(described, task, args.params, is_dry_run=True)
-    documents = await by_hand.dry_run(spec, args.conn_id if args.is_conn_id_given else conn_id, Lines())
+    documents = await client.dry_run(spec, args.conn_id if args.is_conn_id_given else conn_id, terminal())
     if args.output == "json":
         show(documents, args.output)
     else:
@@ -31,14 +31,14 @@ async def render(args: Namespace) -> None:
 
 @command
 async def run(args: Namespace) -> None:
-    log = Lines()
+    services = terminal()
     spec, _ = await asyncio.to_thread(described, task_of_file(args.job_file, args.code), args.params, is_dry_run=False)
-    submitting = asyncio.ensure_future(by_hand.submit(spec, args.conn_id, log))
+    submitting = asyncio.ensure_future(client.submit(spec, args.conn_id, services))
     try:
         ref = await asyncio.shield(submitting)
-        row = {"job": ref.name} if args.detach else {"job": ref.name, "result": await by_hand.wait(ref, log)}
+        row = {"job": ref.name} if args.detach else {"job": ref.name, "result": await client.wait(ref, services)}
     except asyncio.CancelledError:
-        log.warning("Stopping the job. Ctrl-C once more leaves it as it is.")
-        await by_hand.cancel(await submitting, "its command was interrupted", log)
+        services.log.warning("Stopping the job. Ctrl-C once more leaves it as it is.")
+        await client.cancel(await submitting, "its command was interrupted", services)
         raise
     show([row], args.output)

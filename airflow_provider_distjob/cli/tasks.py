@@ -16,10 +16,9 @@ from airflow.sdk import DAG, Context, XComArg, macros
 from airflow.sdk.exceptions import AirflowException, ParamValidationError
 from airflow.utils.cli import get_bagged_dag
 
+from airflow_provider_distjob._airflow.settings import Settings, chosen_conn_id
 from airflow_provider_distjob.builders import load_job
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.lifecycle.connections import chosen_conn_id
-from airflow_provider_distjob.lifecycle.settings import Settings
 from airflow_provider_distjob.operators import DistributedTrainingOperator
 from airflow_provider_distjob.operators.base import JobOperator
 from airflow_provider_distjob.spec.fields import nearest

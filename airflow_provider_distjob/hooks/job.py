@@ -11,14 +11,15 @@ from typing import Any
 
 from airflow.sdk import BaseHook
 
+from airflow_provider_distjob._airflow.services import AirflowServices
+from airflow_provider_distjob._airflow.settings import chosen_checkpoint_root, chosen_conn_id
 from airflow_provider_distjob.builders import load_job
 from airflow_provider_distjob.builders.base import JobBuilder
 from airflow_provider_distjob.builders.mxnet import MXJob
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import DistJobError
-from airflow_provider_distjob.lifecycle import actions, by_hand
-from airflow_provider_distjob.lifecycle.connections import chosen_conn_id, open_backend
-from airflow_provider_distjob.lifecycle.settings import chosen_checkpoint_root
+from airflow_provider_distjob.lifecycle import actions, client
+from airflow_provider_distjob.lifecycle.connections import open_backend
 from airflow_provider_distjob.spec import JobRef, JobStatus
 from airflow_provider_distjob.spec.scaling import JOB_SECONDS
 
@@ -42,6 +43,10 @@ class DistJobHook(BaseHook):
         super().__init__()
         self.conn_id = conn_id
 
+    @property
+    def _services(self) -> AirflowServices:
+        return AirflowServices(self.log)
+
     def submit(
         self,
         job: JobBuilder | MXJob | Mapping[str, Any] | str | os.PathLike[str],
@@ -58,24 +63,24 @@ class DistJobHook(BaseHook):
             python=python,
             checkpoint_root=chosen_checkpoint_root(checkpoint_root),
         )
-        return asyncio.run(by_hand.submit(resolved, chosen_conn_id(self.conn_id), self.log))
+        return asyncio.run(client.submit(resolved, chosen_conn_id(self.conn_id), self._services))
 
     def find(self, job: JobLike) -> JobRef:
         """The reference of a job. A name that several jobs had means the one that is live, else the newest."""
-        return asyncio.run(actions.find_job(job, self.conn_id, self.log))
+        return asyncio.run(actions.find_job(job, chosen_conn_id(self.conn_id), self._services))
 
     def status(self, job: JobLike) -> JobStatus:
         """The job's state now."""
-        return asyncio.run(by_hand.status(self.find(job)))
+        return asyncio.run(client.status(self.find(job), self._services))
 
     def wait(self, job: JobLike, timeout: float | datetime.timedelta | None = None) -> Any:
         """Log the job's output until it ends; give its result, or raise its failure. A timeout leaves it running."""
         allowed = datetime.timedelta(seconds=timeout) if isinstance(timeout, (int, float)) else timeout
-        return asyncio.run(by_hand.wait(self.find(job), self.log, allowed))
+        return asyncio.run(client.wait(self.find(job), self._services, allowed))
 
     def cancel(self, job: JobLike, reason: str = "stopped through DistJobHook") -> JobStatus:
         """Stop the job and wait until it has ended. A job that has already ended stays as it is."""
-        return asyncio.run(by_hand.cancel(self.find(job), reason, self.log))
+        return asyncio.run(client.cancel(self.find(job), reason, self._services))
 
     def scale(
         self,
@@ -86,13 +91,13 @@ class DistJobHook(BaseHook):
         timeout: float | datetime.timedelta = JOB_SECONDS,
     ) -> dict[str, int]:
         """Resize the job, as ``ElasticScaleOperator`` does. Gives its size ``before`` and ``after``."""
-        return asyncio.run(by_hand.resize(self.find(job), workers, by, timeout, self.log))
+        return asyncio.run(client.resize(self.find(job), workers, by, timeout, self._services))
 
     def test_connection(self) -> tuple[bool, str]:
         """Say what was reached, or what is wrong."""
 
         async def describe() -> str:
-            async with open_backend(chosen_conn_id(self.conn_id)) as backend:
+            async with open_backend(chosen_conn_id(self.conn_id), self._services) as backend:
                 return await backend.describe()
 
         try:

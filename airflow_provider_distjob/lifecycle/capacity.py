@@ -8,9 +8,9 @@ from typing import ClassVar
 import pendulum
 
 from airflow_provider_distjob.backends.base import Capacity
-from airflow_provider_distjob.lifecycle.connections import open_backend
-from airflow_provider_distjob.lifecycle.logger import Logger
-from airflow_provider_distjob.lifecycle.patience import patiently
+from airflow_provider_distjob.lifecycle.connections import reopen_backend
+from airflow_provider_distjob.lifecycle.retry import retry_transient
+from airflow_provider_distjob.lifecycle.services import Services
 from airflow_provider_distjob.spec.base import Moment, Stored
 from airflow_provider_distjob.spec.size import Need
 
@@ -23,14 +23,15 @@ class Lookout(Stored):
     workers: int
     interval: float
     deadline: Moment
+    try_id: str = ""
 
 
-async def wait_for_room(lookout: Lookout, log: Logger) -> Capacity:
+async def wait_for_room(lookout: Lookout, services: Services) -> Capacity:
     """Gives the last reading, which is too small if the deadline came first."""
-    last = None
-    async with open_backend(lookout.conn_id) as backend:
+    last, log = None, services.log
+    async with reopen_backend(lookout.conn_id, services) as backend:
         while True:
-            found = await patiently(lambda: backend.capacity(lookout.need), log, "see what is free")
+            found = await retry_transient(lambda: backend.capacity(lookout.need), log, "see what is free")
             if last is None or found.workers != last.workers:
                 log.info("%d worker(s) are wanted. %s", lookout.workers, (last := found).explanation)
             left = (lookout.deadline - pendulum.now()).total_seconds()

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import time
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from airflow_provider_distjob.exceptions import InvalidJobError, ScaleError
-from airflow_provider_distjob.lifecycle.connections import open_backend
-from airflow_provider_distjob.lifecycle.logger import Logger
-from airflow_provider_distjob.lifecycle.patience import patiently
+from airflow_provider_distjob.lifecycle.connections import open_backend, reopen_backend
+from airflow_provider_distjob.lifecycle.retry import retry_transient
+from airflow_provider_distjob.lifecycle.services import Services
 from airflow_provider_distjob.spec.base import Stored
 from airflow_provider_distjob.spec.scaling import ScaleArguments
-
-_STATE_KEY = "distjob_cluster"
 
 
 class ClusterOrder(Stored):
@@ -25,21 +23,16 @@ class ClusterOrder(Stored):
     most: int
     before: tuple[int, int]
     deadline: float
+    try_id: str = ""
 
 
-class FirstSize(Stored):
-    """Kept in the task state store: the cluster's minimum and maximum as the task's first try found them."""
-
-    described_as: ClassVar[str] = "scale task's state"
-
-    max_tries: int
-    before: tuple[int, int]
-
-
-async def cluster_order(conn_id: str | None, arguments: ScaleArguments, deadline: float, log: Logger) -> ClusterOrder:
+async def cluster_order(
+    conn_id: str | None, arguments: ScaleArguments, deadline: float, services: Services
+) -> ClusterOrder:
+    log = services.log
     compute = arguments.compute or ""
-    async with open_backend(conn_id) as backend:
-        now = await patiently(lambda: backend.cluster(compute), log, "see the cluster")
+    async with open_backend(conn_id, services) as backend:
+        now = await retry_transient(lambda: backend.cluster(compute), log, "see the cluster")
     least = now.least if arguments.workers is None else arguments.workers
     most = now.most if arguments.max_workers is None else arguments.max_workers
     if least > most:
@@ -47,25 +40,17 @@ async def cluster_order(conn_id: str | None, arguments: ScaleArguments, deadline
     return ClusterOrder(conn_id=conn_id, compute=compute, least=least, most=most, before=now[:2], deadline=deadline)
 
 
-def with_first_tries_size(order: ClusterOrder, store: Any, max_tries: int) -> ClusterOrder:
-    """A retry finds the cluster as an earlier try left it, which is not the size to go back to."""
-    saved = store.get(_STATE_KEY)
-    if saved and (first := FirstSize.from_dict(saved)).max_tries == max_tries:
-        return order.model_copy(update={"before": first.before})
-    store.set(_STATE_KEY, FirstSize(max_tries=max_tries, before=order.before).to_dict())
-    return order
-
-
-async def scale_cluster(order: ClusterOrder, log: Logger) -> dict[str, int]:
-    async with open_backend(order.conn_id) as backend:
+async def scale_cluster(order: ClusterOrder, services: Services) -> dict[str, int]:
+    log = services.log
+    async with reopen_backend(order.conn_id, services) as backend:
 
         async def set_to(least: int, most: int) -> None:
-            await patiently(lambda: backend.set_cluster(order.compute, least, most), log, "change the cluster")
+            await retry_transient(lambda: backend.set_cluster(order.compute, least, most), log, "change the cluster")
 
         await set_to(order.least, order.most)
         began, said = time.monotonic(), ""
         while True:
-            cluster = await patiently(lambda: backend.cluster(order.compute), log, "see the cluster")
+            cluster = await retry_transient(lambda: backend.cluster(order.compute), log, "see the cluster")
             if cluster.description != said:
                 log.info("Azure says that %s.", said := cluster.description)
             if (cluster.least, cluster.most) == (order.least, order.most) and cluster.nodes >= order.least:

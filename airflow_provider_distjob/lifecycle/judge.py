@@ -16,10 +16,7 @@ from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.lifecycle.verdict import Verdict
 from airflow_provider_distjob.spec.job import Limits
 from airflow_provider_distjob.spec.ref import JobRef
-from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus
-
-BY_AIRFLOW = "its task "
-"""How the reason starts when a task stops its own job."""
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus, StopOrigin
 
 _MAX_EXAMINED = 32
 _MAX_SEARCHED = 1024
@@ -101,7 +98,7 @@ def _message(ref: JobRef, status: BackendStatus, limits: Limits) -> str:
     else:
         what = {
             JobState.CANCELLED: "was cancelled"
-            if status.reason.startswith(BY_AIRFLOW)
+            if status.origin is StopOrigin.TASK
             else "was cancelled outside Airflow",
             JobState.PREEMPTED: "was preempted",
             JobState.MISSING: "is gone: it was deleted outside Airflow, or its backend lost it",

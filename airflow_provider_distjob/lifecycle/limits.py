@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from airflow_provider_distjob.lifecycle.blame import duration
 from airflow_provider_distjob.lifecycle.output import Output, label_of
-from airflow_provider_distjob.lifecycle.verdict import Assignment
+from airflow_provider_distjob.lifecycle.verdict import WatchRequest
 from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
 EXECUTION = "execution_timeout"
@@ -24,10 +24,10 @@ class Due(NamedTuple):
     limit: str
 
 
-def next_limit(assignment: Assignment, status: BackendStatus | None, quiet_since: float) -> Due:
+def next_limit(request: WatchRequest, status: BackendStatus | None, quiet_since: float) -> Due:
     """A limit applies only to the phase that the job is in now. ``quiet_since`` is on the monotonic clock."""
-    limits, now = assignment.limits, time.time()
-    coming = [Due(assignment.deadline.timestamp() - now if assignment.deadline else math.inf, EXECUTION)]
+    limits, now = request.limits, time.time()
+    coming = [Due(request.deadline.timestamp() - now if request.deadline else math.inf, EXECUTION)]
     if status is not None and not status.is_winding_up:
         phases = {
             JobState.QUEUED: ("queue_timeout", limits.queue_timeout, status.submitted_at),

@@ -68,6 +68,8 @@ class Output:
                     self._take_report(replica, body)
                 elif frame.kind == "mark":
                     self._take_mark(replica.name, body["number"])
+                elif frame.kind == "halted":
+                    self._forget_result(replica.name)
                 self._take_evidence(replica.name, frame.kind, body)
         if cursor is not None:
             self._progress.cursors[replica.name] = cursor
@@ -89,6 +91,8 @@ class Output:
         for frame in (decoder.parse(raw).frame for raw in last_lines):
             if frame and frame.kind in _RESULT_KINDS:
                 self._take_result(decoder, frame, {replica: None})
+            elif frame and frame.kind == "halted":
+                self._forget_result(replica)
 
     def flush(self) -> None:
         """Show the last state of each progress bar and report."""
@@ -118,6 +122,11 @@ class Output:
         if frame.kind == "result" or not self._progress.result_at:
             self._progress.result_at = at
             self._progress.unsaved_result = decoder.assemble(frame) if frame.parts <= SMALL_PARTS else None
+
+    def _forget_result(self, replica: str) -> None:
+        """A resize starts the ranks again, and only what the last of them say counts."""
+        if replica in self._progress.result_at:
+            self._progress.result_at, self._progress.unsaved_result = {}, None
 
     def _take_mark(self, replica: str, number: int) -> None:
         if number > self._progress.marks.get(replica, 0) + 1:

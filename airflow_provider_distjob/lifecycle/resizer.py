@@ -9,7 +9,7 @@ from typing import Any
 from airflow_provider_distjob.backends.base import Backend
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle.logger import Logger
-from airflow_provider_distjob.lifecycle.patience import Backoff, patiently
+from airflow_provider_distjob.lifecycle.retry import Backoff, retry_transient
 from airflow_provider_distjob.runtime.messages import Decoder
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import Elastic, Size
@@ -28,13 +28,13 @@ class Resizer:
         self._began = time.monotonic()
 
     async def store(self, size: Size) -> None:
-        await patiently(lambda: self._backend.resize(self._ref, size), self._log, "resize the job")
+        await retry_transient(lambda: self._backend.resize(self._ref, size), self._log, "resize the job")
 
     async def jobs_word(self, size: Size) -> dict[str, Any]:
         """What the job last said of its size."""
         speaker = size.speaker
         lines = (
-            await patiently(lambda: self._backend.tail(self._ref, speaker), self._log, "read the log")
+            await retry_transient(lambda: self._backend.tail(self._ref, speaker), self._log, "read the log")
             if speaker
             else []
         )

@@ -8,18 +8,19 @@ from typing import ClassVar, Literal
 from airflow_provider_distjob.backends.base import Backend
 from airflow_provider_distjob.builders.elasticity import WHAT_IS_ELASTIC
 from airflow_provider_distjob.exceptions import InvalidJobError, ScaleError
-from airflow_provider_distjob.lifecycle.actions import latest_generation
 from airflow_provider_distjob.lifecycle.clusters import ClusterOrder, scale_cluster
 from airflow_provider_distjob.lifecycle.connections import open_backend_of
-from airflow_provider_distjob.lifecycle.follow import is_resubmitted, job_of_task
+from airflow_provider_distjob.lifecycle.follow import job_of_task
+from airflow_provider_distjob.lifecycle.generations import wait_for_resubmit
 from airflow_provider_distjob.lifecycle.logger import Logger
-from airflow_provider_distjob.lifecycle.patience import patiently
 from airflow_provider_distjob.lifecycle.resizer import Resizer
-from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
+from airflow_provider_distjob.lifecycle.retry import retry_transient
+from airflow_provider_distjob.lifecycle.services import Services
+from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchRequest
 from airflow_provider_distjob.spec.base import Stored
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import Change, Elastic, Notice, Size
-from airflow_provider_distjob.spec.status import JobState
+from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
 _TIDYING_SECONDS = 180
 """How long past a change's deadline to wait for nodes to leave, or for the job to be back at its old size."""
@@ -28,7 +29,7 @@ _TIDYING_SECONDS = 180
 class JobOrder(Stored):
     described_as: ClassVar[str] = "scale trigger"
 
-    target: Assignment
+    target: WatchRequest
     """Its deadline is the task's execution_timeout."""
     asker: str
     attempt: str
@@ -37,29 +38,35 @@ class JobOrder(Stored):
     seconds: float
     tries: int = 1
     notice: Notice | None = None
+    try_id: str = ""
 
 
 Sizes = dict[str, int]
 
 
-async def scale(order: JobOrder | ClusterOrder, log: Logger) -> Sizes:
+async def scale(order: JobOrder | ClusterOrder, services: Services) -> Sizes:
     """Raises ``InvalidJobError`` for what is refused, and ``ScaleError`` for what did not work."""
     if isinstance(order, ClusterOrder):
-        return await scale_cluster(order, log)
-    found = order.target.job or await job_of_task(order.target, log)
+        return await scale_cluster(order, services)
+    found = order.target.job or await job_of_task(order.target, services)
     if isinstance(found, Verdict):
         raise ScaleError(f"There is no running job to resize. {found.message}")
-    ref = found
-    async with open_backend_of(ref) as backend:
+    ref, log = found, services.log
+    async with open_backend_of(ref, services) as backend:
         if obstacle := backend.keeps_its_size(None):
             raise InvalidJobError(f"{ref.submission} cannot be resized: {obstacle}.")
         while True:
-            if sizes := await _Scaling(backend, ref, order, log).run():
-                return sizes
-            latest = await patiently(lambda: latest_generation(backend, ref), log, "see the job")  # noqa: B023
-            if latest == ref and not await is_resubmitted(backend, ref, order.target):
+            scaling = _Scaling(backend, ref, order, log)
+            ending = await scaling.run()
+            if not isinstance(ending, BackendStatus):
+                return ending
+            later = await wait_for_resubmit(backend, ref, ending.state, order.target.deadline, log)
+            if isinstance(later, JobRef):
+                ref = later
+            elif ending.state in (JobState.PREEMPTED, JobState.MISSING):
                 raise ScaleError(f"{ref.submission} was preempted or is gone, and was not submitted again.")
-            ref = ref.next_generation() if latest == ref else latest
+            else:
+                return await scaling.after_the_end(ending.state, ending.elastic)
 
 
 class _Scaling:
@@ -71,15 +78,13 @@ class _Scaling:
         self._resizer = Resizer(backend, ref, log)
         self._idle_since = 0.0
 
-    async def run(self) -> Sizes | None:
-        """None if this generation of the job has been lost."""
+    async def run(self) -> Sizes | BackendStatus:
+        """Gives the job's last status if this generation of it ends first."""
         ref, resizer = self._ref, self._resizer
         while True:
-            status = await patiently(lambda: self._backend.status(ref), self._log, f"see {ref.submission}")
-            if status.state in (JobState.PREEMPTED, JobState.MISSING):
-                return None
+            status = await retry_transient(lambda: self._backend.status(ref), self._log, f"see {ref.submission}")
             if status.state.is_finished:
-                return await self._after_the_end(status.state, status.elastic)
+                return status
             if status.state is not JobState.RUNNING:
                 self._give_up_if_late()
                 resizer.say(f"Waiting for {ref.submission} to run. It is {status.state}.")
@@ -164,7 +169,9 @@ class _Scaling:
             raise InvalidJobError("workers is 'auto', but what a manifest's worker needs is not known. Give a number.")
         if room is None and need:
             alone = need.model_copy(update={"beside": (0, 0, 0)})
-            room, explanation = await patiently(lambda: self._backend.capacity(alone), self._log, "see what is free")
+            room, explanation = await retry_transient(
+                lambda: self._backend.capacity(alone), self._log, "see what is free"
+            )
         after = min(size.most, before + (room or 0))
         self._log.info(
             "workers is auto, which comes to %d: it has %d, %d more fit, and its most is %d. %s",
@@ -172,7 +179,7 @@ class _Scaling:
         )
         return after
 
-    async def _after_the_end(self, state: JobState, elastic: Elastic | None) -> Sizes:
+    async def after_the_end(self, state: JobState, elastic: Elastic | None) -> Sizes:
         own = [one for one in elastic.size.changes if one.asker == self._order.asker] if elastic else []
         if elastic and own and own[-1].state != "undone":
             last = own[-1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from airflow_provider_distjob.backends.base import Backend
 from airflow_provider_distjob.builders.elasticity import first_size
 from airflow_provider_distjob.lifecycle.logger import Logger
-from airflow_provider_distjob.lifecycle.patience import patiently
+from airflow_provider_distjob.lifecycle.retry import retry_transient
 from airflow_provider_distjob.spec.fields import MAX_REPLICAS
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.size import Size
@@ -16,8 +16,10 @@ async def sized(backend: Backend, spec: JobSpec, log: Logger) -> JobSpec:
     if was_auto:
         least, most = options.min_workers or 1, options.max_workers or MAX_REPLICAS
         # What is wrong with the job comes before what is wrong with reading the capacity.
-        await patiently(lambda: backend.check(spec.resized(least)), log, "check the job")
-        fitting, explanation = await patiently(lambda: backend.capacity(backend.need(spec)), log, "see what is free")
+        await retry_transient(lambda: backend.check(spec.resized(least)), log, "check the job")
+        fitting, explanation = await retry_transient(
+            lambda: backend.capacity(backend.need(spec)), log, "see what is free"
+        )
         spec = spec.resized(max(least, min(fitting, most)))
         why = (
             "max_workers allows no more"

@@ -10,11 +10,10 @@ from typing import Literal
 
 from airflow_provider_distjob.backends.base import Backend
 from airflow_provider_distjob.exceptions import BackendError
-from airflow_provider_distjob.lifecycle.log_channel import until_log_has_room
-from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.output import Output
-from airflow_provider_distjob.lifecycle.patience import Backoff, CrowdBackoff
 from airflow_provider_distjob.lifecycle.progress import Progress
+from airflow_provider_distjob.lifecycle.retry import Backoff, LoadAwareBackoff
+from airflow_provider_distjob.lifecycle.services import Services
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import ReplicaStatus
 
@@ -32,14 +31,15 @@ class Streams:
         ref: JobRef,
         output: Output,
         progress: Progress,
-        log: Logger,
+        services: Services,
         on_change: Callable[[], None],
     ) -> None:
         self._backend = backend
         self._ref = ref
         self._output = output
         self._progress = progress
-        self._log = log
+        self._services = services
+        self._log = services.log
         self._on_change = on_change
         self._replicas: dict[str, ReplicaStatus] = {}
         self._readers: dict[str, asyncio.Task[None]] = {}
@@ -56,7 +56,7 @@ class Streams:
             if replica.has_output:
                 self._replicas[replica.name] = replica
                 if replica.name not in self._readers:
-                    self._start(replica.name, CrowdBackoff)
+                    self._start(replica.name, LoadAwareBackoff)
 
     async def reopen(self) -> None:
         """A connection that has silently died looks just like a quiet job."""
@@ -115,7 +115,7 @@ class Streams:
                     async for lines, cursor in chunks:
                         # While it waits its turn, this job's quiet says nothing.
                         self._unconnected.add(replica.name)
-                        await until_log_has_room()
+                        await self._services.until_log_has_room()
                         self._unconnected.discard(replica.name)
                         if lines:
                             self._output.take(replica, lines, cursor)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import enum
 from typing import Any, ClassVar, Literal
+
+from pydantic import computed_field, model_validator
 
 from airflow_provider_distjob.exceptions import (
     DistJobError,
@@ -11,7 +14,7 @@ from airflow_provider_distjob.exceptions import (
     JobPreemptedError,
     JobTimeoutError,
 )
-from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
+from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.spec.base import Moment, Stored
 from airflow_provider_distjob.spec.job import Limits
 from airflow_provider_distjob.spec.ref import JobRef
@@ -27,7 +30,7 @@ _ERRORS: dict[JobState | None, type[DistJobError]] = {
 }
 
 
-class Assignment(Stored):
+class WatchRequest(Stored):
     described_as: ClassVar[str] = "job trigger"
 
     job: JobRef | None = None
@@ -45,15 +48,27 @@ class Assignment(Stored):
     log_ranks: tuple[int, ...] | None = None
 
 
+class WatchProblem(enum.StrEnum):
+    """Why a watch has left work to a worker."""
+
+    OUT_OF_REACH = "out_of_reach"
+    """The job cannot be seen from the process that watched."""
+    LOG_UNFINISHED = "log_unfinished"
+    """The job has ended, and its log is too long for a triggerer to show."""
+    CRASHED = "crashed"
+
+
 class Verdict(Stored):
     described_as: ClassVar[str] = "job verdict"
 
     job: JobRef | None = None
+    """Its generation says which submission this is about."""
+    try_id: str = ""
+    """The try whose trigger says this."""
     state: JobState | None = None
     """None if the watch ended without the answer that it waited for."""
     message: str = ""
-    out_of_reach: bool = False
-    """A worker should take over: to see the job or, if there is a state, to show the rest of its log."""
+    problem: WatchProblem | None = None
     result_at: dict[str, str | None] = {}
     """The replicas whose output may hold the result, each with a cursor to search from."""
     has_result: bool = False
@@ -63,6 +78,25 @@ class Verdict(Stored):
     summary: dict[str, Any] = {}
     size: Size | None = None
     """The last of an elastic job that was preempted, which its backend may no longer have."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_problem(cls, data: Any) -> Any:
+        """The first release had one flag for every problem, which it also set for a job that was missing."""
+        if not isinstance(data, dict) or "problem" in data or not data.get("out_of_reach"):
+            return data
+        by_state = {None: WatchProblem.OUT_OF_REACH, JobState.MISSING.value: None}
+        return {**data, "problem": by_state.get(data.get("state"), WatchProblem.LOG_UNFINISHED)}
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def out_of_reach(self) -> bool:
+        """Only written, for a worker that has not been upgraded yet."""
+        return self.problem is not None or self.state is JobState.MISSING
+
+    @property
+    def has_finished(self) -> bool:
+        return self.state is not None and self.state.is_finished
 
     def error(self) -> DistJobError:
         return _ERRORS.get(self.state, JobFailedError)(self.message)

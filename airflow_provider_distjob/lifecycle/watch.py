@@ -10,15 +10,14 @@ import time
 from airflow_provider_distjob.backends.base import Backend, OutOfReachError
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle import limits
-from airflow_provider_distjob.lifecycle.airflow_side import in_triggerer, seconds_to_timeout
-from airflow_provider_distjob.lifecycle.journal import Journal
 from airflow_provider_distjob.lifecycle.judge import examine, judge
-from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.output import Output
-from airflow_provider_distjob.lifecycle.patience import Backoff, CrowdBackoff
+from airflow_provider_distjob.lifecycle.progress_store import ProgressStore
 from airflow_provider_distjob.lifecycle.resizer import Resizer
+from airflow_provider_distjob.lifecycle.retry import Backoff, LoadAwareBackoff
+from airflow_provider_distjob.lifecycle.services import Services
 from airflow_provider_distjob.lifecycle.streams import Drained, Streams
-from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
+from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchProblem, WatchRequest
 from airflow_provider_distjob.lifecycle.view import View
 from airflow_provider_distjob.runtime.redaction import Redactor
 from airflow_provider_distjob.spec.ref import JobRef
@@ -33,18 +32,25 @@ class Watch:
     """It stops the job only at a limit, and never because it cannot see it."""
 
     def __init__(
-        self, backend: Backend, ref: JobRef, assignment: Assignment, journal: Journal, redact: Redactor, log: Logger
+        self,
+        backend: Backend,
+        ref: JobRef,
+        request: WatchRequest,
+        progress_store: ProgressStore,
+        redact: Redactor,
+        services: Services,
     ) -> None:
         self._backend = backend
         self._ref = ref
-        self._assignment = assignment
-        self._journal = journal
-        self._log = log
-        self._progress = journal.turn_to(ref.submission)
+        self._request = request
+        self._progress_store = progress_store
+        self._services = services
+        self._log = log = services.log
+        self._progress = progress_store.turn_to(ref.submission)
         self._redact = redact
-        self._output = Output(ref.nonce, self._progress, redact, log, assignment.log_ranks)
-        self._streams = Streams(backend, ref, self._output, self._progress, log, journal.note_change)
-        self._reads_output = assignment.log_ranks != () or bool(assignment.limits.stall_timeout)
+        self._output = Output(ref.nonce, self._progress, redact, log, request.log_ranks)
+        self._streams = Streams(backend, ref, self._output, self._progress, services, progress_store.note_change)
+        self._reads_output = request.log_ranks != () or bool(request.limits.stall_timeout)
         self._status: BackendStatus | None = None
         self._news = asyncio.Event()
         self._watching_since = time.monotonic()
@@ -59,7 +65,7 @@ class Watch:
             status = await self._wait(listener)
             if status is None:
                 return Verdict(job=self._ref, message=self._last_seen())
-            hands_over = bool(self._assignment.task) and in_triggerer()
+            hands_over = bool(self._request.task) and self._services.in_triggerer
             drained = await self._drain(status, hands_over=hands_over)
             verdict = await judge(
                 self._backend,
@@ -67,12 +73,14 @@ class Watch:
                 status,
                 self._output,
                 self._progress,
-                self._assignment.limits,
+                self._request.limits,
                 read_all=drained == "read",
             )
             if self._progress.unsaved_result is not None:
-                self._journal.note_change()
-            return verdict.model_copy(update={"out_of_reach": hands_over and drained == "unfinished"})
+                self._progress_store.note_change()
+            if hands_over and drained == "unfinished":
+                return verdict.model_copy(update={"problem": WatchProblem.LOG_UNFINISHED})
+            return verdict
         finally:
             for task in (tasks := [listener, *self._caretakers.values()]):
                 task.cancel()
@@ -82,7 +90,7 @@ class Watch:
 
     async def _drain(self, status: BackendStatus, *, hands_over: bool) -> Drained | None:
         # A triggerer's log is slow, and shared by all its triggers. A worker must keep time to fetch the result.
-        seconds = _TRIGGERS_DRAIN_SECONDS if hands_over else seconds_to_timeout() / 2
+        seconds = _TRIGGERS_DRAIN_SECONDS if hands_over else self._services.seconds_to_timeout() / 2
         drained = await self._streams.drain(seconds) if self._reads_output and self._has_ended else None
         self._output.flush()
         cut_off = ", ".join(
@@ -95,7 +103,7 @@ class Watch:
         return drained
 
     async def _listen(self) -> None:
-        backoff = CrowdBackoff(self._log, f"see {self._ref.submission}")
+        backoff = LoadAwareBackoff(self._log, f"see {self._ref.submission}")
         while True:
             try:
                 async with contextlib.aclosing(self._backend.watch(self._ref)) as statuses:
@@ -126,12 +134,12 @@ class Watch:
             self._progress.add_event("submitted", self._ref.submission, status.submitted_at)
         if (view := View.of(status)) != self._progress.view:
             self._progress.view = view
-            self._journal.note_change()
+            self._progress_store.note_change()
         is_as_before = last and (last.state, last.reason) == (status.state, status.reason)
         has_begun = status.state is JobState.RUNNING and not reason and not (last and last.state is status.state)
         at = status.started_at if has_begun else status.finished_at
         if not is_as_before and self._progress.add_event(status.state.value, reason, at):
-            self._journal.note_change()
+            self._progress_store.note_change()
             if not status.state.is_finished:
                 self._log.info("%s is %s%s", self._ref.submission, status.state.value, f": {reason}" if reason else ".")
         if self._reads_output:
@@ -145,7 +153,7 @@ class Watch:
 
     def _take_size(self, size: Size) -> None:
         change = size.pending
-        if change and self._assignment.owns_job and change.deadline not in self._caretakers:
+        if change and self._request.owns_job and change.deadline not in self._caretakers:
             seeing_to_it = Resizer(self._backend, self._ref, self._log).see_to_abandoned(change.deadline)
             self._caretakers[change.deadline] = asyncio.create_task(seeing_to_it)
         if change or size.revision <= self._progress.size_revision:
@@ -157,7 +165,7 @@ class Watch:
             self._progress.add_event(*event)
             self._log.info("%s was %s %s.", self._ref.submission, *event)
         self._progress.size_revision = size.revision
-        self._journal.note_change()
+        self._progress_store.note_change()
 
     async def _wait(self, listener: asyncio.Task[None]) -> BackendStatus | None:
         """The status that was waited for, or None if the deadline came first."""
@@ -173,7 +181,7 @@ class Watch:
                 self._has_evidence = True
                 await examine(self._backend, self._ref, self._status, self._output, self._progress)
             if self._status and self._status.bound_to and not self._stop_requested:
-                if self._assignment.owns_job:
+                if self._request.owns_job:
                     await self._help_to_end(self._status, self._status.bound_to, backoff)
                 elif self._status.state is not JobState.STOPPING or self._ref.detached:
                     return self._status.model_copy(update={"state": self._status.bound_to})
@@ -189,7 +197,7 @@ class Watch:
                 self._accept(status := self._redacted(await self._backend.status(self._ref)))
                 if self._is_answer(status):
                     return status
-                if not self._assignment.owns_job:
+                if not self._request.owns_job:
                     return None
                 await self._enforce(status)
             except OutOfReachError:
@@ -208,21 +216,21 @@ class Watch:
             self._news.set()
 
     def _is_answer(self, status: BackendStatus) -> bool:
-        return status.state.is_finished or (self._assignment.until, status.state) == ("running", JobState.RUNNING)
+        return status.state.is_finished or (self._request.until, status.state) == ("running", JobState.RUNNING)
 
     @property
     def _has_ended(self) -> bool:
         return self._status is not None and self._status.state.is_finished
 
     def _deadline_has_passed(self) -> bool:
-        return bool(self._assignment.deadline and self._assignment.deadline.is_past())
+        return bool(self._request.deadline and self._request.deadline.is_past())
 
     def _next_limit(self) -> limits.Due:
         stopping = self._stop_requested or (self._status and self._status.state is JobState.STOPPING)
-        if stopping and self._assignment.owns_job:
+        if stopping and self._request.owns_job:
             return limits.Due(math.inf, "")
         quiet_since = max(self._watching_since, max(self._output.last_sign.values(), default=0))
-        return limits.next_limit(self._assignment, self._status, quiet_since)
+        return limits.next_limit(self._request, self._status, quiet_since)
 
     async def _enforce(self, status: BackendStatus) -> None:
         if self._next_limit().limit == limits.STALL:

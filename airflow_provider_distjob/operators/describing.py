@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from airflow_provider_distjob._airflow.settings import Settings, chosen_checkpoint_root
 from airflow_provider_distjob.builders.base import JobBuilder
 from airflow_provider_distjob.builders.job import in_our_terms, split_kind, standard_names
 from airflow_provider_distjob.builders.loading import load_job
@@ -14,7 +15,6 @@ from airflow_provider_distjob.builders.mxnet import MXJob
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.builders.shipping import ship_function
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.lifecycle.settings import Settings, chosen_checkpoint_root
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.config import CONFIG_ATTRIBUTE
 from airflow_provider_distjob.spec.job import JobSpec

@@ -6,7 +6,7 @@ from typing import Any
 
 from airflow.sdk import BaseOperatorLink
 
-from airflow_provider_distjob.lifecycle.airflow_side import LINKS
+from airflow_provider_distjob.lifecycle.services import LINKS
 
 
 class _JobLink(BaseOperatorLink):

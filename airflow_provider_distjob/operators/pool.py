@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from airflow_provider_distjob._airflow.refusals import invalid_is_final
+from airflow_provider_distjob._airflow.settings import Settings
 from airflow_provider_distjob.builders.resolving import fill_params, resolve
 from airflow_provider_distjob.builders.shipping import ship_actor
-from airflow_provider_distjob.lifecycle.settings import Settings
 from airflow_provider_distjob.operators import describing
 from airflow_provider_distjob.operators.base import JobOperator
 from airflow_provider_distjob.spec.checking import check_options, is_template, refuse
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.options import ordered_sizes
 from airflow_provider_distjob.spec.pool import PoolOptions
-from airflow_provider_distjob.task_parts.refusals import invalid_is_final
 
 if TYPE_CHECKING:
     import jinja2

@@ -8,16 +8,22 @@ from typing import TYPE_CHECKING, Any
 
 import pendulum
 
+from airflow_provider_distjob._airflow import refusals, sdk
+from airflow_provider_distjob._airflow.execution import clear_mark_of
+from airflow_provider_distjob._airflow.metrics import record_resize
+from airflow_provider_distjob._airflow.services import TaskStateStore
+from airflow_provider_distjob._airflow.settings import Settings, chosen_conn_id
+from airflow_provider_distjob._airflow.targets import TargetsAJob
+from airflow_provider_distjob._airflow.templating import KeepsPlainText
 from airflow_provider_distjob.builders.job import split_kind, standard_names
 from airflow_provider_distjob.builders.kinds import kind_named
 from airflow_provider_distjob.builders.resolving import fill_params
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, ScaleError
-from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
-from airflow_provider_distjob.lifecycle.clusters import ClusterOrder, cluster_order, with_first_tries_size
-from airflow_provider_distjob.lifecycle.connections import chosen_conn_id
-from airflow_provider_distjob.lifecycle.metrics import record_resize
+from airflow_provider_distjob.lifecycle.clusters import ClusterOrder, cluster_order
+from airflow_provider_distjob.lifecycle.retry import retry_transient
+from airflow_provider_distjob.lifecycle.scale_record import SCALE_RECORD_KEY, ScaleRecord
 from airflow_provider_distjob.lifecycle.scaling import JobOrder, scale
-from airflow_provider_distjob.lifecycle.settings import Settings
+from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.operators.describing import plain_job
 from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.checking import check_options, refuse
@@ -26,10 +32,6 @@ from airflow_provider_distjob.spec.options import AUTO
 from airflow_provider_distjob.spec.ref import digest
 from airflow_provider_distjob.spec.scaling import CLUSTER_SECONDS, JOB_SECONDS, NO_WORKERS, ScaleArguments
 from airflow_provider_distjob.spec.size import Notice
-from airflow_provider_distjob.task_parts import refusals
-from airflow_provider_distjob.task_parts.stretch import postpone_airflows_timeout
-from airflow_provider_distjob.task_parts.targets import TargetsAJob
-from airflow_provider_distjob.task_parts.templating import KeepsPlainText
 from airflow_provider_distjob.triggers import ScaleTrigger
 
 if TYPE_CHECKING:
@@ -81,20 +83,39 @@ class ElasticScaleOperator(KeepsPlainText, TargetsAJob):
         self.scale_timeout = scale_timeout
 
     def execute(self, context: Context) -> dict[str, int]:
-        with refusals.invalid_is_final(refusals.ScaleError):
-            settings = Settings.of(self, context["params"])
-            order = self._order(context, settings)
-            if settings.deferrable:
-                self.defer(trigger=ScaleTrigger(**order.to_dict()), method_name="execute_complete")
-            postpone_airflows_timeout(0)
-            return _counted(self._run(lambda: scale(order, self.log)), context)
+        return self._scale(context, may_defer=True)
 
     def execute_complete(self, context: Context, event: Mapping[str, Any]) -> dict[str, int]:
+        if not self._is_own_event(event, context, "sizes", "kind"):
+            return self._scale(context, may_defer=True)
         check_version("scale trigger's event", event["version"], 1)
         if "error" in event:
             error_type = {"refused": refusals.ScaleError, "failed": ScaleError}.get(event["kind"], BackendError)
             raise error_type(event["error"])
         return _counted(event["sizes"], context)
+
+    def _resume_without_trigger(self, context: Context, cause: str) -> dict[str, int]:
+        self.log.warning("This worker takes over from the trigger, which says: %s", cause)
+        return self._scale(context, may_defer=False)
+
+    def _scale(self, context: Context, *, may_defer: bool) -> dict[str, int]:
+        """Safe to repeat, since the job remembers who has asked for each change."""
+        with refusals.invalid_is_final(refusals.ScaleError):
+            settings = Settings.of(self, context["params"])
+            order = self._order(context, settings)
+            if settings.deferrable and may_defer:
+                self._defer_to(ScaleTrigger(**order.to_dict()), context)
+            sdk.postpone_airflows_timeout(0)
+            return _counted(self._run(lambda: scale(order, self._services)), context)
+
+    async def _record(self, context: Context, cluster_size: tuple[int, int] | None = None) -> ScaleRecord:
+        store = TaskStateStore(context["task_state_store"])
+        saved = await retry_transient(lambda: store.get(SCALE_RECORD_KEY), self.log, "read the task's state")
+        earlier = ScaleRecord.from_dict(saved) if saved else None
+        record = ScaleRecord.for_try(earlier, context["ti"].max_tries, clear_mark_of(context))
+        record = record.model_copy(update={"before": record.before or cluster_size})
+        await retry_transient(lambda: store.set(SCALE_RECORD_KEY, record.to_dict()), self.log, "save the task's state")
+        return record
 
     def _order(self, context: Context, settings: Settings) -> JobOrder | ClusterOrder:
         given = fill_params({name: getattr(self, name) for name in ScaleArguments.model_fields}, context["params"], {})
@@ -105,16 +126,17 @@ class ElasticScaleOperator(KeepsPlainText, TargetsAJob):
         job = self.job if self.job is not None or settings.job_task_id else request.name if request else None
         refuse(f"The task {self.task_id}", self._conflicts(arguments, [job, settings.job_task_id, arguments.compute]))
         allowed = settings.execution_timeout
-        deadline = pendulum.instance(ti.start_date) + pendulum.duration(seconds=allowed) if allowed else None
+        deadline = self._started_at(context) + pendulum.duration(seconds=allowed) if allowed else None
         if arguments.compute:
             seconds = min(arguments.scale_timeout or CLUSTER_SECONDS, allowed or float("inf"))
-            conn_id, store = chosen_conn_id(self.conn_id), context["task_state_store"]
-            order = self._run(lambda: cluster_order(conn_id, arguments, time.time() + seconds, self.log))
-            return with_first_tries_size(order, store, ti.max_tries)
+            conn_id = chosen_conn_id(self.conn_id)
+            order = self._run(lambda: cluster_order(conn_id, arguments, time.time() + seconds, self._services))
+            before = self._run(lambda: self._record(context, order.before)).before
+            return order.model_copy(update={"before": before, "try_id": str(ti.id)})
         return JobOrder(
             target=self._target(job, TaskKey.of(ti), settings, until="running", deadline=deadline),
-            # Airflow raises max_tries on a clear, which asks for the change anew.
-            asker=digest(f"{TaskKey.of(ti).to_dict()} {ti.max_tries}", 16),
+            try_id=str(ti.id),
+            asker=digest(f"{TaskKey.of(ti).to_dict()} {self._run(lambda: self._record(context)).request_id}", 16),
             attempt=digest(f"{ti.id} {ti.start_date}"),
             workers=arguments.workers,
             by=sign * request.count if request else arguments.by or 0,

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from airflow_provider_distjob.lifecycle.settings import Settings
+from airflow_provider_distjob._airflow.settings import Settings
 from airflow_provider_distjob.operators import describing
 from airflow_provider_distjob.operators.base import JobOperator
 from airflow_provider_distjob.spec.job import JobSpec

@@ -22,6 +22,12 @@ class Ending(NamedTuple):
     state: str
     reason: str = ""
     limit: str | None = None
+    origin: str | None = None
+
+    @classmethod
+    def requested(cls, stop: Mapping[str, Any]) -> Ending:
+        """From a stored request to stop."""
+        return cls(stop.get("ending", "cancelled"), stop.get("reason", ""), stop.get("limit"), stop.get("origin"))
 
 
 class Gang(abc.ABC):

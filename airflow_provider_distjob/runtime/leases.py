@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import random
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from airflow_provider_distjob.frameworks.base import LOOPBACK
@@ -19,12 +20,22 @@ class Leases:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self._folder = folder
-        self._ports: list[int] = []
+        self._ports: dict[int, int] = {}
         self._gpus: dict[str, int] = {}
 
-    def descriptors(self, devices: Sequence[str]) -> list[int]:
-        """Whoever inherits these holds the ports and those GPUs."""
-        return [*self._ports, *(self._gpus[device] for device in devices if device in self._gpus)]
+    def descriptors(self, ports: Iterable[int], devices: Sequence[str]) -> list[int]:
+        """Whoever inherits these holds those ports and GPUs."""
+        return [*(self._ports[port] for port in ports), *(self._gpus[one] for one in devices if one in self._gpus)]
+
+    @property
+    def ports(self) -> list[int]:
+        return list(self._ports)
+
+    def release_ports(self, ports: Iterable[int]) -> None:
+        for port in ports:
+            with contextlib.suppress(OSError):
+                self._port_file(port).unlink()
+            os.close(self._ports.pop(port))
 
     def release_gpus(self, devices: Sequence[str]) -> None:
         for device in self._gpus.keys() & {*devices}:
@@ -32,10 +43,14 @@ class Leases:
 
     def take_port(self) -> int:
         for port in random.sample(_PORTS, len(_PORTS)):
-            descriptor = try_lock(self._folder / f"port-{port}") if _is_free(port) else None
-            if descriptor is not None:
-                self._ports.append(descriptor)
+            descriptor = try_lock(self._port_file(port)) if _is_free(port) else None
+            if descriptor is None:
+                continue
+            # Its last holder may have deleted the file between the open and the lock.
+            if os.fstat(descriptor).st_nlink:
+                self._ports[port] = descriptor
                 return port
+            os.close(descriptor)
         raise OSError(f"no port from {_PORTS.start} to {_PORTS.stop - 1} is free")
 
     def take_gpus(self, devices: Sequence[str], count: int) -> list[str]:
@@ -50,6 +65,9 @@ class Leases:
         if len(held) < count:
             self.release_gpus(list(held))
         return list(held)
+
+    def _port_file(self, port: int) -> Path:
+        return self._folder / f"port-{port}"
 
 
 def _is_free(port: int) -> bool:

@@ -313,6 +313,11 @@ class Node:
             ):
                 break
         self._flush()
+        # Each start of a launcher listens anew, and an elastic job starts one for every size.
+        for key in list(self._selector.get_map().values()):
+            if isinstance(key.fileobj, socket.socket):
+                self._selector.unregister(key.fileobj)
+                key.fileobj.close()
 
 
 def own_command(library: Path, module: str) -> list[str]:

@@ -8,11 +8,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import math
 import os
 import random
 import shutil
 import sys
+import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,7 +38,8 @@ _NODE_VERDICT_SECONDS = 40
 _EXPLAIN_AFTER_SECONDS = 2
 _PARTLY_PLACED_SECONDS = (10, 20)
 _SIZE_LOOK_SECONDS = 1
-_REQUEST_LOOK_SECONDS = 2
+_REQUEST_LOOK_SECONDS = 3
+_TIDYING_SECONDS = 10
 _JOB_CONFIG = ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR")
 
 
@@ -70,7 +71,8 @@ class RayGang(Gang):
         self._logs = logs
         self._client = client
         self._request: Ending | None = None
-        self._next_request_look = 0.0
+        self._has_looked = threading.Event()
+        threading.Thread(target=self._look_for_stop_requests, daemon=True).start()
         self._places: dict[str, tuple[Any, int]] = {}
         """Each node's placement group, and its bundle there."""
         self._next_size_look = 0.0
@@ -79,20 +81,26 @@ class RayGang(Gang):
         self._status["log_bytes"] = dict.fromkeys(self._replicas, 0)
         self._next_explanation = time.monotonic() + _EXPLAIN_AFTER_SECONDS
 
-    def _stop_request(self) -> Ending | None:
-        try:
+    def _look_for_stop_requests(self) -> None:
+        """For as long as the job runs, since Ray's own stop may never be sent, or be lost.
+
+        It has a thread of its own, so that a dashboard that hangs does not hold up the supervision.
+        """
+        while not self._request:
+            self._read_stop_request()
+            self._has_looked.set()
+            time.sleep(_REQUEST_LOOK_SECONDS)
+
+    def _read_stop_request(self) -> None:
+        with contextlib.suppress(RuntimeError, OSError, ValueError):
             stored = self._client.get_job_info(ray_files.stop_request(self._name)).metadata or {}
-        except (RuntimeError, OSError) as error:
-            # The watchers of a job that was cancelled while pending take it for ended, so it must find out.
-            is_answer = "does not exist" in str(error)
-            self._next_request_look = math.inf if is_answer else time.monotonic() + _REQUEST_LOOK_SECONDS
-            return None
-        asked = json.loads(stored.get("stop", "{}"))
-        return Ending(asked.get("ending", "cancelled"), asked.get("reason", ""), asked.get("limit"))
+            self._request = Ending.requested(json.loads(stored.get("stop", "{}")))
 
     def _requested_ending(self) -> Ending | None:
-        if not self._request and (self._signalled or time.monotonic() >= self._next_request_look):
-            self._request = self._stop_request()
+        # The watchers of a job that was cancelled while pending take it for ended, so it must start nothing.
+        self._has_looked.wait()
+        if not self._request and self._signalled:
+            self._read_stop_request()
         if not self._request and self._signalled:
             self._request = Ending("cancelled", "it was stopped on Ray")
         if lost := next(
@@ -161,6 +169,16 @@ class RayGang(Gang):
             return None
         size: dict[str, Any] = json.loads(stored["size"])
         return size
+
+    def delete_size_requests(self) -> None:
+        """Only once the job has ended: until then, that Ray refuses an id twice is what settles a race."""
+        give_up = time.monotonic() + _TIDYING_SECONDS
+        for revision in range(1, self._size["revision"] + 1) if self._size else ():
+            name = ray_files.size_request(self._name, revision)
+            with contextlib.suppress(RuntimeError, OSError):
+                while not self._client.get_job_status(name).is_terminal() and time.monotonic() < give_up:
+                    time.sleep(0.5)
+                self._client.delete_job(name)
 
     def _publish_size(self, size: dict[str, Any]) -> None:
         self._members[size["speaker"]].size = size
@@ -316,7 +334,9 @@ def main() -> int:
     context = ray.init(log_to_driver=False)
     logs, client = _log_folder(), JobSubmissionClient(f"http://{context.dashboard_url}")
     _prune(logs)
-    ending = RayGang(json.loads((LIBRARY / ray_files.SETTINGS_FILE).read_bytes()), logs, client).run()
+    gang = RayGang(json.loads((LIBRARY / ray_files.SETTINGS_FILE).read_bytes()), logs, client)
+    ending = gang.run()
+    gang.delete_size_requests()
     print(f"The job has ended: {ending.state}. {ending.reason}\nIts nodes' output is in {logs / ray_files.FOLDER}.")
     return int(ending.state != "succeeded")
 

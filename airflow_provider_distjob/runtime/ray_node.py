@@ -112,4 +112,5 @@ class DistJobNode:
     def end(self) -> None:
         if self._mark:
             ProcessTree(self._mark).kill()
+        self._leases.release_ports(self._leases.ports)
         shutil.rmtree(self._folder, ignore_errors=True)

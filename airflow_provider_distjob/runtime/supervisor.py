@@ -65,6 +65,8 @@ class Supervisor(Gang):
         self._nodes: dict[str, subprocess.Popen[bytes]] = {}
         self._lifelines: dict[str, socket.socket] = {}
         self._gpus: dict[str, list[str]] = {}
+        self._node_ports: dict[str, int] = {}
+        """The port of each node of an elastic job, which is free again when the node leaves."""
         self._abandoned: dict[str, ProcessTree] = {}
         """The processes of each node that was killed outright. Any other node stops its own ranks."""
         self._status["pid"] = os.getpid()
@@ -79,7 +81,7 @@ class Supervisor(Gang):
                 return Ending("cancelled", "it was told to stop while its disk was full")
             request = read_json(self._folder.stop_request)
             if request is not None:
-                return Ending(request["ending"], request["reason"], request["limit"])
+                return Ending.requested(request)
             if not self._folder.exists():
                 return Ending("cancelled", "its folder was deleted")
         return None
@@ -131,7 +133,10 @@ class Supervisor(Gang):
         self._gpus[replica.name], plan_file = gpus or [], self._folder.plan
         if self._plan.elastic:
             plan_file = plan_file.with_name(f"plan-{replica.name}.json")
-            plan_file.write_text(self._plan.with_address(Address(LOOPBACK, self._leases.take_port())).to_json())
+            self._node_ports[replica.name] = port = self._node_ports.get(replica.name) or self._leases.take_port()
+            plan_file.write_text(self._plan.with_address(Address(LOOPBACK, port)).to_json())
+        ports_of_others = {port for name, port in self._node_ports.items() if name != replica.name}
+        ports = set(self._leases.ports) - ports_of_others
         self._lifelines[replica.name], nodes_end = socket.socketpair()
         with nodes_end, self._folder.log(replica.name).open("ab") as log:
             node = subprocess.Popen(
@@ -143,7 +148,7 @@ class Supervisor(Gang):
                 stderr=log,
                 start_new_session=True,
                 # If this process dies, the job stays alive and keeps its GPUs until the last node has stopped.
-                pass_fds=[self._lock, *self._leases.descriptors(gpus or [])],
+                pass_fds=[self._lock, *self._leases.descriptors(ports, gpus or [])],
             )
         self._nodes[replica.name] = node
         self._replicas[replica.name].update(pid=node.pid, has_output=True)
@@ -172,6 +177,8 @@ class Supervisor(Gang):
             self._abandoned.pop(name).kill()
         if self._nodes.pop(name, None):
             self._lifelines.pop(name).close()
+        if name in self._node_ports:
+            self._leases.release_ports([self._node_ports.pop(name)])
         self._leases.release_gpus(self._gpus.pop(name, []))
         return True
 
@@ -203,6 +210,7 @@ class Supervisor(Gang):
         for tree in [*self._abandoned.values(), ProcessTree(owner_mark(self._plan.nonce))]:
             tree.kill()
         self._note_exits(stopped=True)
+        self._leases.release_ports(self._leases.ports)
         with contextlib.suppress(OSError):
             self._folder.reserve.unlink()
         return ending

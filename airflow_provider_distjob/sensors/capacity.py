@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 import pendulum
 from airflow.sdk.exceptions import AirflowSensorTimeout
 
+from airflow_provider_distjob._airflow.refusals import invalid_is_final
+from airflow_provider_distjob._airflow.settings import Settings, chosen_conn_id
 from airflow_provider_distjob.backends.base import Capacity
 from airflow_provider_distjob.builders.resolving import fill_params, resolve
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle.capacity import Lookout, wait_for_room
-from airflow_provider_distjob.lifecycle.connections import chosen_conn_id, open_backend
-from airflow_provider_distjob.lifecycle.settings import Settings
+from airflow_provider_distjob.lifecycle.connections import open_backend
 from airflow_provider_distjob.sensors.base import Sensor
 from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.checking import check_options, refuse
 from airflow_provider_distjob.spec.scaling import CapacityArguments
-from airflow_provider_distjob.task_parts.refusals import invalid_is_final
 from airflow_provider_distjob.triggers import CapacityTrigger
 
 if TYPE_CHECKING:
@@ -74,21 +74,31 @@ class ClusterCapacitySensor(Sensor):
         self.deferrable = deferrable
 
     def execute(self, context: Context) -> int:
-        with invalid_is_final():
-            lookout = self._run(lambda: self._lookout(context))
-            if Settings.of(self, context["params"]).deferrable:
-                self.defer(trigger=CapacityTrigger(**lookout.to_dict()), method_name="execute_complete")
-            this_wait = lookout.model_copy(update={"deadline": pendulum.now()}) if self.reschedule else lookout
-            found = self._run(lambda: wait_for_room(this_wait, self.log))
-        if found.workers < lookout.workers:
-            self._come_back_if_before(lookout.deadline)
-        return self._conclude(found, lookout.workers)
+        return self._wait(context, may_defer=True)
 
     def execute_complete(self, context: Context, event: Mapping[str, Any]) -> int:
+        if not self._is_own_event(event, context, "explanation", "error") or "kind" in event:
+            return self._wait(context, may_defer=True)
         check_version("capacity trigger's event", event["version"], 1)
         if "error" in event:
             self._fail(BackendError(event["error"]))
         return self._conclude(Capacity(event["workers"], event["explanation"]), self._wanted(context))
+
+    def _resume_without_trigger(self, context: Context, cause: str) -> int:
+        self.log.warning("This worker takes over from the trigger, which says: %s", cause)
+        return self._wait(context, may_defer=False)
+
+    def _wait(self, context: Context, *, may_defer: bool) -> int:
+        with invalid_is_final():
+            deadline = self._deadline(context)
+            lookout = self._run(lambda: self._lookout(context, deadline))
+            if Settings.of(self, context["params"]).deferrable and may_defer:
+                self._defer_to(CapacityTrigger(**lookout.to_dict()), context)
+            this_wait = lookout.model_copy(update={"deadline": pendulum.now()}) if self.reschedule else lookout
+            found = self._run(lambda: wait_for_room(this_wait, self._services))
+        if found.workers < lookout.workers:
+            self._come_back_if_before(lookout.deadline)
+        return self._conclude(found, lookout.workers)
 
     def _wanted(self, context: Context) -> int:
         given = fill_params({"workers": self.workers}, context["params"], {})
@@ -96,14 +106,14 @@ class ClusterCapacitySensor(Sensor):
         refuse(f"The task {self.task_id}", problems)
         return CapacityArguments.model_construct(**valid).workers
 
-    async def _lookout(self, context: Context) -> Lookout:
+    async def _lookout(self, context: Context, deadline: pendulum.DateTime) -> Lookout:
         options = {name: getattr(self, name) for name in _OF_A_WORKER}
         job = {**options, "command": "true", "azureml": {"compute": self.compute}}
         spec, conn_id = resolve(job, params=context["params"]), chosen_conn_id(self.conn_id)
-        async with open_backend(conn_id) as backend:
+        async with open_backend(conn_id, self._services) as backend:
             need = backend.need(spec)
-        wait = {"workers": self._wanted(context), "interval": self.poke_interval, "deadline": self._deadline(context)}
-        return Lookout.model_validate({"conn_id": conn_id, "need": need, **wait})
+        wait = {"workers": self._wanted(context), "interval": self.poke_interval, "deadline": deadline}
+        return Lookout.model_validate({"conn_id": conn_id, "need": need, "try_id": str(context["ti"].id), **wait})
 
     def _conclude(self, found: Capacity, wanted: int) -> int:
         if found.workers < wanted:

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pendulum
 from airflow.sdk.exceptions import AirflowSensorTimeout
 
+from airflow_provider_distjob._airflow.refusals import invalid_is_final
+from airflow_provider_distjob._airflow.settings import Settings
+from airflow_provider_distjob._airflow.targets import TargetsAJob
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, JobFailedError
-from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
-from airflow_provider_distjob.lifecycle.follow import fetch_result, follow, take_over
-from airflow_provider_distjob.lifecycle.journal import start_journal
-from airflow_provider_distjob.lifecycle.settings import Settings
-from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
+from airflow_provider_distjob.lifecycle.follow import follow, take_over
+from airflow_provider_distjob.lifecycle.progress_store import start_progress
+from airflow_provider_distjob.lifecycle.results import fetch_result
+from airflow_provider_distjob.lifecycle.services import TaskKey
+from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchProblem, WatchRequest
 from airflow_provider_distjob.sensors.base import Sensor
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState
-from airflow_provider_distjob.task_parts.refusals import invalid_is_final
-from airflow_provider_distjob.task_parts.targets import TargetsAJob
 from airflow_provider_distjob.triggers import JobTrigger
 
 if TYPE_CHECKING:
@@ -48,27 +48,32 @@ class DistributedJobSensor(TargetsAJob, Sensor):
         self.log_ranks = log_ranks
 
     def execute(self, context: Context) -> Any:
+        self._run(lambda: start_progress(TaskKey.of(context["ti"]), self._services))
         return self._advance(context, None)
 
     def execute_complete(self, context: Context, event: Mapping[str, Any]) -> Any:
-        return self._advance(context, Verdict.from_dict(event))
+        if not self._is_own_event(event, context, "result_at"):
+            return self._advance(context, None)
+        # The first release's event names no try, so it could be about any job.
+        return self._advance(context, Verdict.from_dict(event) if event.get("try_id") else Verdict())
 
-    def _advance(self, context: Context, verdict: Verdict | None) -> Any:
+    def _resume_without_trigger(self, context: Context, cause: str) -> Any:
+        return self._advance(context, Verdict(problem=WatchProblem.CRASHED, message=cause))
+
+    def _advance(self, context: Context, event: Verdict | None) -> Any:
         with invalid_is_final():
             settings = Settings.of(self, context["params"])
-            if verdict and verdict.out_of_reach:
-                # By now, a name may mean a later job.
-                assignment = self._assignment(context, settings, verdict.job)
-                verdict = self._run(functools.partial(take_over, assignment, verdict, self.log))
-            elif verdict is None:
-                assignment = self._assignment(context, settings)
-                self._run(lambda: start_journal(TaskKey.of(context["ti"])))
-                if settings.deferrable:
-                    return self.defer(trigger=JobTrigger(**assignment.to_dict()), method_name="execute_complete")
-                verdict = self._wait(assignment)
+            # By now, a name may mean a later job than the one that the trigger watched.
+            request = self._request(context, settings, event.job if event and self.job is not None else None)
+            if event:
+                verdict = self._run(lambda: take_over(request, event, self._services))
+            elif settings.deferrable:
+                self._defer_to(JobTrigger(**request.to_dict()), context)
+            else:
+                verdict = self._wait(request)
             return self._conclude(verdict, settings, TaskKey.of(context["ti"]))
 
-    def _assignment(self, context: Context, settings: Settings, found: JobRef | None = None) -> Assignment:
+    def _request(self, context: Context, settings: Settings, found: JobRef | None = None) -> WatchRequest:
         if (self.job is None) == (settings.job_task_id is None):
             raise InvalidJobError(f"The task {self.task_id} needs either job_task_id or job, and not both.")
         ti = context["ti"]
@@ -83,28 +88,28 @@ class DistributedJobSensor(TargetsAJob, Sensor):
             log_ranks=settings.log_ranks,
         )
 
-    def _wait(self, assignment: Assignment) -> Verdict:
+    def _wait(self, request: WatchRequest) -> Verdict:
         if not self.reschedule:
-            return self._run(lambda: follow(assignment, self.log))
+            return self._run(lambda: follow(request, self._services))
         # Airflow wipes XComs between pokes, and the log's place with them, so only the last look shows it.
-        glance = assignment.model_copy(update={"deadline": pendulum.now(), "log_ranks": ()})
-        verdict = self._run(lambda: follow(glance, self.log))
+        glance = request.model_copy(update={"deadline": pendulum.now(), "log_ranks": ()})
+        verdict = self._run(lambda: follow(glance, self._services))
         if verdict.state is not None and verdict.state.is_finished:
-            return self._run(lambda: follow(assignment, self.log))
-        if verdict.state is None and not verdict.out_of_reach:
-            self._come_back_if_before(assignment.deadline)
+            return self._run(lambda: follow(request, self._services))
+        if verdict.state is None and not verdict.problem:
+            self._come_back_if_before(request.deadline)
         return verdict
 
     def _conclude(self, verdict: Verdict, settings: Settings, task: TaskKey) -> Any:
         error: Exception
-        if verdict.out_of_reach:
+        if verdict.problem:
             error = BackendError(verdict.message)
         elif verdict.state is None:
             error = AirflowSensorTimeout(f"The sensor has timed out. {verdict.message} The job is left as it is.")
         elif verdict.state is JobState.SUCCEEDED:
             self.log.info("%s", verdict.message)
             try:
-                return self._run(lambda: fetch_result(verdict, self.log, task))
+                return self._run(lambda: fetch_result(verdict, self._services, task))
             except (BackendError, JobFailedError) as unreadable:
                 error = unreadable
         elif verdict.state is JobState.RUNNING or (settings.until == "finished" and verdict.job):

@@ -73,6 +73,9 @@ class JobRef(Stored):
     def next_generation(self) -> JobRef:
         return self.model_copy(update={"generation": self.generation + 1})
 
+    def previous_generation(self) -> JobRef:
+        return self.model_copy(update={"generation": self.generation - 1})
+
 
 def readable_refs(stored: Iterable[_Item], read: Callable[[_Item], JobRef | None]) -> list[JobRef]:
     """A job of a later release, on a cluster that is shared, must not hide the others."""

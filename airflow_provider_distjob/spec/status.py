@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import enum
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
@@ -33,6 +34,20 @@ class JobState(enum.StrEnum):
         return self not in (JobState.QUEUED, JobState.STARTING, JobState.RUNNING, JobState.STOPPING)
 
 
+class StopOrigin(enum.StrEnum):
+    TASK = "task"
+    """The job's own task has ended or was cleared."""
+    OUTSIDE = "outside"
+
+
+def _with_origin(saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The first release saved no origin. It began the reason with these words when a task stopped its own job."""
+    if saved.get("origin"):
+        return saved
+    is_by_task = str(saved.get("reason", "")).startswith("its task ")
+    return {**saved, "origin": StopOrigin.TASK if is_by_task else StopOrigin.OUTSIDE}
+
+
 class Stop(Stored):
     """Why a job is to end. A request to stop it is kept with the job, so that every watcher gives the same verdict."""
 
@@ -41,6 +56,16 @@ class Stop(Stored):
     ending: JobState = JobState.CANCELLED
     reason: str = ""
     limit: str | None = None
+    origin: StopOrigin = StopOrigin.OUTSIDE
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Self:
+        return super().from_dict(_with_origin(data))
+
+    @property
+    def status_fields(self) -> dict[str, Any]:
+        """What the status of a job that has ended on this request says."""
+        return {"state": self.ending, "reason": self.reason, "limit": self.limit, "origin": self.origin}
 
 
 class ReplicaStatus(Value):
@@ -94,6 +119,16 @@ class BackendStatus(JobStatus):
     """Its processes have ended, and the backend is saving what they wrote."""
     elastic: Elastic | None = Field(default=None, exclude=True)
     """Set if it can be resized."""
+    origin: StopOrigin = Field(default=StopOrigin.OUTSIDE, exclude=True)
+    """Who stopped it, if it was cancelled."""
+
+    @classmethod
+    def from_status_file(cls, saved: Mapping[str, Any]) -> BackendStatus:
+        """Read what a job's supervisor has written."""
+        return cls.model_validate(_with_origin(saved))
+
+    def stopped_by(self, stop: Stop) -> BackendStatus:
+        return self.model_copy(update=stop.status_fields)
 
     @property
     def nodes(self) -> int:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import AsyncIterator
 from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from airflow_provider_distjob._airflow.firing import Firing
+from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob.exceptions import DistJobError
 from airflow_provider_distjob.lifecycle.capacity import Lookout, wait_for_room
-from airflow_provider_distjob.triggers.firing import until_safe_to_fire
 
 
 class CapacityTrigger(BaseTrigger):
@@ -27,10 +27,9 @@ class CapacityTrigger(BaseTrigger):
         return "airflow_provider_distjob.triggers.CapacityTrigger", self._lookout.to_dict()
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        began = time.monotonic()
+        firing = Firing(self)
         try:
-            event = (await wait_for_room(self._lookout, self.log))._asdict()
+            event = (await wait_for_room(self._lookout, AirflowServices(self.log)))._asdict()
         except DistJobError as error:
             event = {"error": str(error)}
-        await until_safe_to_fire(began)
-        yield TriggerEvent({"version": 1, **event})
+        yield await firing.event({"version": 1, "try_id": self._lookout.try_id, **event})

@@ -4,27 +4,29 @@ from __future__ import annotations
 
 import asyncio
 import math
-import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_provider_distjob.lifecycle import actions, airflow_side
+from airflow_provider_distjob._airflow import sdk
+from airflow_provider_distjob._airflow.cancelling import cancelled_once, see_through
+from airflow_provider_distjob._airflow.firing import Firing
+from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob.lifecycle.follow import follow
-from airflow_provider_distjob.lifecycle.journal import Journal
-from airflow_provider_distjob.lifecycle.judge import BY_AIRFLOW
-from airflow_provider_distjob.lifecycle.patience import PATIENCE_SECONDS
-from airflow_provider_distjob.lifecycle.verdict import Assignment
-from airflow_provider_distjob.spec import JobState
-from airflow_provider_distjob.triggers.cancelling import cancelled_once, see_through
-from airflow_provider_distjob.triggers.firing import until_safe_to_fire
+from airflow_provider_distjob.lifecycle.progress_store import ProgressStore
+from airflow_provider_distjob.lifecycle.retry import PATIENCE_SECONDS
+from airflow_provider_distjob.lifecycle.submission import interruption
+from airflow_provider_distjob.lifecycle.submission.record import TaskRecord
+from airflow_provider_distjob.lifecycle.submission.states import TaskStatus
+from airflow_provider_distjob.lifecycle.verdict import WatchRequest
 
 
 class JobTrigger(BaseTrigger):
     """Follows a job, shows its output in the task's log, and fires once with its verdict.
 
-    The event has ``state`` (None if the wait ended without an answer), ``message`` and ``summary``.
+    The event has ``state`` (None if the wait ended without an answer), ``message`` and ``summary``; and ``job``
+    and ``try_id``, which say whom it is about.
 
     :param job: a job reference, as a dict.
     :param settings: ``until`` (``"running"`` or ``"finished"``), ``deadline`` and ``log_ranks``. The operators
@@ -33,34 +35,31 @@ class JobTrigger(BaseTrigger):
 
     def __init__(self, job: Mapping[str, Any] | None = None, **settings: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._assignment = Assignment.from_dict({"job": job, **settings})
-        self._journal: Journal | None = None
+        self._request = WatchRequest.from_dict({"job": job, **settings})
+        self._progress_store: ProgressStore | None = None
         self._stopping: asyncio.Task[None] | None = None
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return "airflow_provider_distjob.triggers.JobTrigger", self._assignment.to_dict()
+        return "airflow_provider_distjob.triggers.JobTrigger", self._request.to_dict()
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        began = time.monotonic()
-        assignment = self._assignment
-        inline = self.task_instance is None and airflow_side.in_test_command()
-        self._journal = Journal(assignment, self.log, airflow_side.this_triggerer())
+        request, firing, services = self._request, Firing(self), AirflowServices(self.log)
+        is_inline = self.task_instance is None and sdk.in_test_command()
+        self._progress_store = ProgressStore(request, services, sdk.this_triggerer())
         try:
-            verdict = await cancelled_once(follow(assignment, self.log, self._journal))
-        except (asyncio.CancelledError, KeyboardInterrupt) as interruption:
+            verdict = await cancelled_once(follow(request, services, self._progress_store))
+            await self._progress_store.close()
+            event = await firing.event({**verdict.to_dict(), "try_id": request.try_id})
+        except (asyncio.CancelledError, KeyboardInterrupt) as cancellation:
             # Ctrl-C in a test command, which calls no on_kill.
-            if inline and assignment.owns_job and assignment.job:
-                await actions.request_stop(assignment.job, f"{BY_AIRFLOW}was interrupted", self.log)
-            elif interruption.args:
+            if is_inline and request.owns_job and request.job:
+                status = TaskStatus(None, ending="was interrupted")
+                await interruption.stop_if_abandoned(TaskRecord.for_job(request.job), status, services)
+            elif cancellation.args:
                 # Not a shutdown, which gives no message. The next cancel may come before Airflow gets to on_kill.
                 self._begin_to_stop()
             raise
-        await self._journal.close()
-        await until_safe_to_fire(began)
-        if verdict.state is JobState.MISSING:
-            # This host may share the worker's name and not its disk, so the worker looks for itself.
-            verdict = verdict.model_copy(update={"out_of_reach": True})
-        yield TriggerEvent(verdict.to_dict())
+        yield event
 
     async def on_kill(self) -> None:
         self._begin_to_stop()
@@ -70,13 +69,13 @@ class JobTrigger(BaseTrigger):
     async def cleanup(self) -> None:
         if self._stopping:
             await see_through(self._stopping, math.inf)
-        if self._journal:
-            await self._journal.close()
+        if self._progress_store:
+            await self._progress_store.close()
 
     def _begin_to_stop(self) -> None:
-        if self._journal:
-            self._journal.discard()
-        job, task = self._assignment.job, self._assignment.task
-        if self._assignment.owns_job and job and task and not self._stopping:
-            stop = actions.stop_if_task_was_stopped(job, task, self.log)
-            self._stopping = asyncio.create_task(actions.or_warn_of_orphan(stop, job, PATIENCE_SECONDS, self.log))
+        if self._progress_store:
+            self._progress_store.discard()
+        job, task = self._request.job, self._request.task
+        if self._request.owns_job and job and task and not self._stopping:
+            stop = interruption.stop_for_killed_trigger(job, task, AirflowServices(self.log))
+            self._stopping = asyncio.create_task(interruption.or_warn_of_orphan(stop, job, PATIENCE_SECONDS, self.log))

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import AsyncIterator
 from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from airflow_provider_distjob._airflow.firing import Firing
+from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob.exceptions import DistJobError, InvalidJobError, ScaleError
 from airflow_provider_distjob.lifecycle.clusters import ClusterOrder
 from airflow_provider_distjob.lifecycle.scaling import JobOrder, scale
-from airflow_provider_distjob.triggers.firing import until_safe_to_fire
 
 
 class ScaleTrigger(BaseTrigger):
@@ -28,12 +28,11 @@ class ScaleTrigger(BaseTrigger):
         return "airflow_provider_distjob.triggers.ScaleTrigger", self._order.to_dict()
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        began = time.monotonic()
+        firing = Firing(self)
         event: dict[str, Any]
         try:
-            event = {"sizes": await scale(self._order, self.log)}
+            event = {"sizes": await scale(self._order, AirflowServices(self.log))}
         except DistJobError as error:
             kind = {InvalidJobError: "refused", ScaleError: "failed"}.get(type(error), "unreachable")
             event = {"error": str(error), "kind": kind}
-        await until_safe_to_fire(began)
-        yield TriggerEvent({"version": 1, **event})
+        yield await firing.event({"version": 1, "try_id": self._order.try_id, **event})

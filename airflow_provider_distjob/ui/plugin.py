@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from airflow.listeners import hookimpl
 from airflow.plugins_manager import AirflowPlugin
 
 from airflow_provider_distjob.ui.no_port import NoPort
@@ -18,10 +19,21 @@ class _Files:
         await application(scope, receive, send)
 
 
+class _StartsSweeper:
+    @hookimpl
+    def on_starting(self, component: Any) -> None:
+        # Task processes announce themselves here too.
+        if hasattr(component, "job_type"):
+            from airflow_provider_distjob._airflow import sweeper
+
+            sweeper.start(component)
+
+
 class DistJobPlugin(AirflowPlugin):
-    """Adds the Job tab."""
+    """Adds the Job tab, and starts the orphan sweeper."""
 
     name = "distjob"
+    listeners = [_StartsSweeper()]
     fastapi_apps = [{"app": _Files(), "url_prefix": "/distjob", "name": "Distributed jobs"}]
     fastapi_root_middlewares = [{"middleware": NoPort, "name": "Test connections with no port"}]
     external_views = [

@@ -17,9 +17,9 @@ from airflow_provider_distjob.backends.azureml import state
 from airflow_provider_distjob.backends.azureml.api import explain
 from airflow_provider_distjob.backends.azureml.cluster import Cluster
 from airflow_provider_distjob.exceptions import BackendError, JobFailedError, JobTimeoutError
-from airflow_provider_distjob.lifecycle import patience, streams
+from airflow_provider_distjob.lifecycle import retry, streams
 from airflow_provider_distjob.lifecycle.limits import next_limit
-from airflow_provider_distjob.lifecycle.verdict import Assignment
+from airflow_provider_distjob.lifecycle.verdict import WatchRequest
 from airflow_provider_distjob.spec import JobState
 from tests.support.azure.runs import Run
 from tests.support.azure.service import Fault
@@ -151,7 +151,7 @@ def test_a_job_outlasts_expiring_tokens_and_links_and_outages_and_none_is_shown(
 
 @pytest.mark.parametrize("answer", [403, 404])
 def test_storage_that_cannot_be_read_fails_no_command_and_repeats_no_function(site, service, run, monkeypatch, answer):
-    monkeypatch.setattr(patience, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 1)
     monkeypatch.setattr(streams, "DRAIN_PATIENCE_SECONDS", 1)
     service.faults.append(Fault("GET /logs", answer, math.inf))
     site.task("command", command="true")
@@ -247,7 +247,7 @@ def status_of(word, error="", limits=None):
 
 
 def test_no_limit_is_held_against_a_job_in_doubt_or_winding_up():
-    assignment = Assignment(limits={"queue_timeout": 1, "run_timeout": 1, "stall_timeout": 1})
+    assignment = WatchRequest(limits={"queue_timeout": 1, "run_timeout": 1, "stall_timeout": 1})
     left = {
         word: next_limit(assignment, status_of(word), 0).seconds_left for word in ("Queued", "Paused", "Finalizing")
     }

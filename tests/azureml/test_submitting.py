@@ -1,5 +1,4 @@
 import asyncio
-import logging
 import os
 import re
 import runpy
@@ -14,9 +13,10 @@ from airflow_provider_distjob.backends.azureml import support
 from airflow_provider_distjob.builders import PyTorchJobBuilder, load_job
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.lifecycle import by_hand
+from airflow_provider_distjob.lifecycle import client
 from tests.support.azure.service import CLIENT, WORKSPACE, Fault
 from tests.support.dag_runs import run_through_airflow
+from tests.support.services import SERVICES
 from tests.support.sites import script
 
 EXAMPLE = Path(__file__).parents[2] / "dags_examples/train_digits.py"
@@ -215,7 +215,7 @@ def test_a_submit_that_is_stopped_during_its_upload_creates_no_job(site, service
 
     async def stop_halfway():
         spec = resolve(site.described(command="sleep 600"))
-        submitting = asyncio.create_task(by_hand.submit(spec, site.conn_id, logging.getLogger(__name__)))
+        submitting = asyncio.create_task(client.submit(spec, site.conn_id, SERVICES))
         while not upload.struck and not submitting.done():
             await asyncio.sleep(0.05)
         assert submitting.cancel()

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import yaml
@@ -68,14 +69,14 @@ def test_gc_stops_only_what_no_task_of_this_airflow_waits_for(local_site, distjo
     from airflow.models.taskinstance import TaskInstance
     from airflow.utils.session import create_session
 
-    from airflow_provider_distjob.lifecycle.task_job import TaskJob
-    from airflow_provider_distjob.task_parts.stretch import Stretch
+    from airflow_provider_distjob.lifecycle.submission.runner import TaskRunner
+    from airflow_provider_distjob.operators.base import JobOperator
 
     def crash(*_):
         raise RuntimeError("as if killed")
 
-    monkeypatch.setattr(Stretch, "settle", lambda *_, **__: None)
-    monkeypatch.setattr(TaskJob, "_assignment", crash)
+    monkeypatch.setattr(JobOperator, "_stop_if_abandoned", mock.AsyncMock())
+    monkeypatch.setattr(TaskRunner, "_watch_request", crash)
     for name in ("orphan", "awaited", "foreign", "reset", "cleared"):
         local_site.task(name, command="sleep 600")
     local_site.task("detached", command="sleep 600", wait_for_completion=False)

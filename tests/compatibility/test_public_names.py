@@ -11,7 +11,7 @@ MODULES = "operators sensors hooks triggers decorators builders spec sizing runt
 # Airflow calls these; and a reference is passed on whole.
 NOT_PROMISED = re.compile(
     r"\.(render_template|resume_execution|on_kill|cleanup)\b|(Scale|Capacity)Trigger\("
-    r"|JobRef\.(location|nonce|max_generation|detached|is_function|secrets|owner|next_generation)"
+    r"|JobRef\.(location|nonce|max_generation|detached|is_function|secrets|owner|next_generation|previous_generation)"
 )
 LISTED = Path(__file__).with_name("public_names.txt")
 

@@ -3,38 +3,40 @@
 import asyncio
 import importlib
 import json
-import logging
 import shutil
 import socket
 from pathlib import Path
 
 import pytest
 
+from airflow_provider_distjob._airflow import sdk
 from airflow_provider_distjob.backends.azureml import state
 from airflow_provider_distjob.backends.kubernetes import kinds
 from airflow_provider_distjob.backends.ray import state as ray_state
 from airflow_provider_distjob.exceptions import InvalidJobError, JobFailedError
-from airflow_provider_distjob.lifecycle import airflow_side
-from airflow_provider_distjob.lifecycle.clusters import FirstSize
-from airflow_provider_distjob.lifecycle.follow import fetch_result, follow
+from airflow_provider_distjob.lifecycle.follow import follow
 from airflow_provider_distjob.lifecycle.progress import Progress
-from airflow_provider_distjob.lifecycle.task_job import Record
-from airflow_provider_distjob.lifecycle.verdict import Assignment, Verdict
+from airflow_provider_distjob.lifecycle.results import fetch_result
+from airflow_provider_distjob.lifecycle.scale_record import ScaleRecord
+from airflow_provider_distjob.lifecycle.services import TaskKey
+from airflow_provider_distjob.lifecycle.submission.record import TaskRecord
+from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchRequest
 from airflow_provider_distjob.operators import ElasticScaleOperator
 from airflow_provider_distjob.sensors import ClusterCapacitySensor
 from airflow_provider_distjob.spec import JobRef
 from airflow_provider_distjob.spec.size import Size
 from airflow_provider_distjob.spec.status import Stop
 from tests.support.rendering import render_job
+from tests.support.services import SERVICES
 
-TASK = airflow_side.TaskKey(dag_id="d", task_id="t", run_id="r")
+TASK = TaskKey(dag_id="d", task_id="t", run_id="r")
 READERS = {
     "reference": JobRef,
-    "task state": Record,
+    "task state": TaskRecord,
     "verdict": Verdict,
     "progress": Progress,
     "size": Size,
-    "cluster task state": FirstSize,
+    "cluster task state": ScaleRecord,
     "stop request": Stop,
 }
 
@@ -67,20 +69,20 @@ def test_values_open_whole_and_a_later_version_is_refused(samples, name):
 
 def test_a_later_version_is_refused_inside_another_value_too(samples):
     with pytest.raises(InvalidJobError, match="This job reference has format version 1000"):
-        Record.from_dict({**samples["task state"], "ref": {**samples["reference"], "version": 1000}})
+        TaskRecord.from_dict({**samples["task state"], "ref": {**samples["reference"], "version": 1000}})
 
 
 def test_a_sensor_reads_the_summary_of_a_task_that_has_ended(samples, monkeypatch):
     async def pull(task, key):
         return samples[{"job_ref": "reference", "job_summary": "summary"}[key]]
 
-    async def state_of(task):
+    async def state_of(task, if_absent):
         return "success"
 
-    monkeypatch.setattr(airflow_side, "pull", pull)
-    monkeypatch.setattr(airflow_side, "state_of", state_of)
-    assignment = Assignment(job_task=TASK)
-    verdict = asyncio.run(follow(assignment, logging.getLogger("distjob")))
+    monkeypatch.setattr(sdk, "pull_xcom", pull)
+    monkeypatch.setattr(sdk, "task_state", state_of)
+    request = WatchRequest(job_task=TASK)
+    verdict = asyncio.run(follow(request, SERVICES))
     assert (verdict.state, verdict.summary) == (samples["summary"]["state"], samples["summary"])
 
 
@@ -88,11 +90,11 @@ def test_a_saved_result_stands_in_for_a_log_that_is_gone(samples, local_site, mo
     async def pull(task, key):
         return samples["saved result"]
 
-    monkeypatch.setattr(airflow_side, "pull", pull)
+    monkeypatch.setattr(sdk, "pull_xcom", pull)
     place = {"host": socket.gethostname(), "root": str(local_site.root)}
     ref = JobRef(name="gone", backend="local", nonce="00", location=place)
     verdict = Verdict(job=ref, state="succeeded", result_at=samples["saved result"]["at"])
-    assert asyncio.run(fetch_result(verdict, logging.getLogger("distjob"), TASK)) == {"loss": 0.25}
+    assert asyncio.run(fetch_result(verdict, SERVICES, TASK)) == {"loss": 0.25}
 
 
 @pytest.mark.parametrize(

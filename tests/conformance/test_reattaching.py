@@ -6,12 +6,13 @@ import pytest
 from airflow.sdk.exceptions import AirflowSensorTimeout
 
 from airflow_provider_distjob.exceptions import InvalidJobError, JobCancelledError, JobFailedError
-from airflow_provider_distjob.lifecycle import task_job
 from airflow_provider_distjob.lifecycle.connections import open_backend
-from airflow_provider_distjob.operators import RayActorPoolOperator
+from airflow_provider_distjob.lifecycle.submission.runner import TaskRunner
+from airflow_provider_distjob.operators import DistributedTrainingOperator, RayActorPoolOperator
 from airflow_provider_distjob.sensors import DistributedJobSensor
 from airflow_provider_distjob.spec import JobState
 from tests.support.crashing import crash_once
+from tests.support.services import SERVICES
 from tests.support.sites import assert_nothing_left, script
 from tests.support.waiting import eventually
 
@@ -32,11 +33,12 @@ COUNTS_ITS_RUNS = """
         pytest.param("_save", 1, True, id="after the name is saved"),
         pytest.param("_save", 2, False, id="after the create", marks=pytest.mark.everywhere),
         pytest.param("_submit", 1, True, id="before waiting"),
-        pytest.param("_conclude", 1, True, id="after the clean-up"),
+        pytest.param("_conclude", 1, True, id="before the clean-up"),
+        pytest.param("_report", 1, True, id="after the clean-up"),
     ],
 )
 def test_the_job_runs_once_wherever_the_first_try_crashes(site, run, monkeypatch, step, call, after):
-    crash_once(monkeypatch, task_job.TaskJob, step, call=call, after=after)
+    crash_once(monkeypatch, TaskRunner, step, call=call, after=after)
     site.task(command=script(COUNTS_ITS_RUNS), retries=1)
     outcome = run()
     assert outcome.tries["job", -1] == 2
@@ -45,7 +47,7 @@ def test_the_job_runs_once_wherever_the_first_try_crashes(site, run, monkeypatch
 
 @pytest.mark.everywhere
 def test_a_crash_in_the_last_try_stops_the_job(site, run, monkeypatch):
-    crash_once(monkeypatch, task_job.TaskJob, "_submit", after=True)
+    crash_once(monkeypatch, TaskRunner, "_submit", after=True)
     site.task(command="sleep 600")
     outcome = run()
     outcome.failure(RuntimeError)
@@ -60,7 +62,7 @@ def test_a_log_resumes_from_any_cursor(site):
     site.hook.wait(ref)
 
     async def read(cursor):
-        async with open_backend(site.conn_id) as backend:
+        async with open_backend(site.conn_id, SERVICES) as backend:
             return [chunk async for chunk in backend.logs(ref, "worker-0", cursor) if chunk.lines]
 
     chunks = asyncio.run(read(None))
@@ -127,14 +129,19 @@ def test_a_sensor_that_times_out_leaves_the_job_running(site, run, deferrable):
 
 
 def test_a_retry_that_is_refused_stops_the_job_of_a_submit_that_was_cut_short(local_site, run, monkeypatch):
-    def refused(*_):
-        raise InvalidJobError("the DAG has changed")
+    describe, calls = DistributedTrainingOperator._describe, []
+
+    def refused_the_second_time(*arguments):
+        if calls:
+            raise InvalidJobError("the DAG has changed")
+        calls.append(None)
+        return describe(*arguments)
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     holder = local_site.hook.submit(local_site.described(command="sleep 600", gpu_count=1))
     eventually(lambda: local_site.hook.status(holder).state is JobState.RUNNING, "the GPU is taken")
-    crash_once(monkeypatch, task_job.TaskJob, "_save", call=2, after=False)
-    monkeypatch.setattr(task_job.TaskJob, "_spec_again", refused)
+    crash_once(monkeypatch, TaskRunner, "_save", call=2, after=False)
+    monkeypatch.setattr(DistributedTrainingOperator, "_describe", refused_the_second_time)
     local_site.task(command="sleep 600", gpu_count=1, retries=2)
     run().failure(InvalidJobError)
     eventually(lambda: local_site.live_jobs() == {holder.name}, "the queued job is stopped", timeout=60)

@@ -106,8 +106,8 @@ def repository(site, tmp_path):
 @pytest.mark.everywhere
 def test_git_sync_fetches_the_ref_that_was_asked_for(site, run, repository):
     job = {**repository, "sync_mode": "git", "envs": {"GIT_SYNC_BRANCH": "old"}}
-    site.task(job=job, command="cat code/my/note", num_nodes=2)
-    site.task("missing", job={**job, "envs": {"GITSYNC_REF": "nowhere"}}, command="true")
+    missing = site.task("missing", job={**job, "envs": {"GITSYNC_REF": "nowhere"}}, command="true")
+    missing >> site.task(job=job, command="cat code/my/note", num_nodes=2, trigger_rule="all_done")
     outcome = run()
     outcome.value()
     assert [outcome.printed(f"rank {rank}")[-1] for rank in (0, 1)] == ["first", "first"]

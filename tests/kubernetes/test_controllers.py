@@ -7,7 +7,7 @@ import pytest
 
 from airflow_provider_distjob import runtime
 from airflow_provider_distjob.exceptions import InvalidJobError, JobFailedError, JobPreemptedError, JobTimeoutError
-from airflow_provider_distjob.lifecycle.task_job import TaskJob
+from airflow_provider_distjob.lifecycle.submission.runner import TaskRunner
 from airflow_provider_distjob.operators import DistributedTrainingOperator
 from tests.support.crashing import crash_once
 from tests.support.sites import assert_nothing_left, in_background, when_running
@@ -99,7 +99,7 @@ def test_the_first_failure_is_found_and_nothing_is_restarted_for_ever(site, run,
 
 def test_a_limit_stops_it_and_a_retry_finds_it(site, run, controller, monkeypatch):
     stand_in = controller("PyTorchJob")
-    crash_once(monkeypatch, TaskJob, "_submit", after=True)
+    crash_once(monkeypatch, TaskRunner, "_submit", after=True)
     site.task(job={"kubernetes_kind": "native"}, command="sleep 600", run_timeout=3, retries=1)
     outcome = run()
     assert "reached its run_timeout" in outcome.failure(JobTimeoutError)

@@ -52,7 +52,7 @@ def test_a_retry_on_another_host_says_so_and_starts_no_second_job(local_site, ru
         move(monkeypatch, tmp_path)
         raise RuntimeError("the worker is lost")
 
-    monkeypatch.setattr("airflow_provider_distjob.lifecycle.task_job.follow", lose_the_worker)
+    monkeypatch.setattr("airflow_provider_distjob.lifecycle.submission.runner.follow", lose_the_worker)
     local_site.task(command="sleep 600", retries=1)
     assert "and this is elsewhere" in run().failure(BackendError)
     assert len(local_site.live_jobs()) == 1

@@ -18,6 +18,7 @@ from airflow_provider_distjob.exceptions import (
 )
 from airflow_provider_distjob.lifecycle.connections import open_backend
 from tests.support.ray_cluster import RayCluster, RaySite
+from tests.support.services import SERVICES
 from tests.support.sites import assert_nothing_left, script, use, when_running
 from tests.support.waiting import eventually
 
@@ -123,7 +124,7 @@ def test_following_a_log_does_not_download_it_again(site, monkeypatch):
     ref = site.hook.submit(site.described(command=script(source)))
 
     async def read():
-        async with open_backend(site.conn_id) as backend:
+        async with open_backend(site.conn_id, SERVICES) as backend:
             return [line async for chunk in backend.logs(ref, "worker-0", None) for line in chunk.lines]
 
     lines = asyncio.run(read())

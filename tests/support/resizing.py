@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import logging
 
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.scaling import JobOrder, scale
-from airflow_provider_distjob.lifecycle.verdict import Assignment
+from airflow_provider_distjob.lifecycle.verdict import WatchRequest
 from airflow_provider_distjob.spec import JobState
+from tests.support.services import SERVICES
 from tests.support.sites import script
 from tests.support.waiting import eventually
 
@@ -47,12 +47,12 @@ class Elastic:
 
 
 def order(ref, asker="a task", seconds=90, **change):
-    return JobOrder(target=Assignment(job=ref), asker=asker, attempt="1", seconds=seconds, **change)
+    return JobOrder(target=WatchRequest(job=ref), asker=asker, attempt="1", seconds=seconds, **change)
 
 
 def together(*orders):
     async def race():
-        return await asyncio.gather(*(scale(one, logging.getLogger("distjob")) for one in orders))
+        return await asyncio.gather(*(scale(one, SERVICES) for one in orders))
 
     return asyncio.run(asyncio.wait_for(race(), 200))
 

@@ -5,18 +5,19 @@ import os
 import subprocess
 import sys
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 from airflow.sdk import literal, task
 from airflow.triggers.base import TriggerEvent
 
 from airflow_provider_distjob import runtime
+from airflow_provider_distjob._airflow import services
 from airflow_provider_distjob.backends.bundle import library_files
 from airflow_provider_distjob.builders import PyTorchJobBuilder
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.decorators import distributed_job
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.lifecycle import connections
 from airflow_provider_distjob.operators import DistributedTrainingOperator
 from airflow_provider_distjob.runtime.redaction import Redactor
 from airflow_provider_distjob.sensors import DistributedJobSensor
@@ -41,7 +42,7 @@ def test_with_no_connection_the_job_runs_here(run, airflow_home):
 def test_defaults_come_from_the_configuration(run, local_site, monkeypatch):
     monkeypatch.setenv("AIRFLOW__DISTJOB__DEFAULT_CONN_ID", local_site.conn_id)
     monkeypatch.setenv("AIRFLOW__OPERATORS__DEFAULT_DEFERRABLE", "True")
-    monkeypatch.delattr("airflow_provider_distjob.lifecycle.task_job.follow")  # So only a trigger can wait.
+    monkeypatch.delattr("airflow_provider_distjob.lifecycle.submission.runner.follow")  # So only a trigger can wait.
     DistributedTrainingOperator(task_id="job", command="true")
     outcome = run()
     assert outcome.xcom("job_ref")["location"]["root"] == str(local_site.root)
@@ -233,13 +234,13 @@ def test_a_task_that_is_killed_before_it_executes_submits_nothing(run, local_sit
 
 
 def test_a_connection_that_cannot_be_looked_up_for_a_moment_does_not_cost_the_job(run, local_site, monkeypatch):
-    original, calls = connections._read_connection, []
+    original, calls = services._read_connection, []
 
     def flaky(conn_id):
         calls.append(conn_id)
         return original(conn_id if len(calls) % 2 else "as_in_an_outage")
 
-    monkeypatch.setattr(connections, "_read_connection", flaky)
+    monkeypatch.setattr(services, "_read_connection", flaky)
     local_site.task(command="sleep 1", deferrable=True)
     assert run().value() is None
     assert len(calls) > 3
@@ -247,7 +248,9 @@ def test_a_connection_that_cannot_be_looked_up_for_a_moment_does_not_cost_the_jo
 
 def test_a_secret_is_masked_although_the_watcher_cannot_look_it_up(run, local_site, monkeypatch):
     monkeypatch.setenv("AIRFLOW_VAR_TOKEN", "planted-value")
-    monkeypatch.setattr("airflow_provider_distjob.lifecycle.follow.redactor_for", lambda _: Redactor())
+    monkeypatch.setattr(
+        "airflow_provider_distjob.lifecycle.follow.redactor_for", mock.AsyncMock(return_value=Redactor())
+    )
     local_site.task(command='echo "is $TOKEN"; exit 1', secret_envs={"TOKEN": "variable:token"})
     outcome = run()
     assert outcome.printed("rank 0") == ["is ***"]

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 from airflow.sdk import task
 
+from airflow_provider_distjob._airflow import log_channel, sdk
+from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob.hooks import DistJobHook
-from airflow_provider_distjob.lifecycle import streams, watch
+from airflow_provider_distjob.lifecycle import watch
 from airflow_provider_distjob.operators import DistributedTrainingOperator
 from airflow_provider_distjob.sensors import DistributedJobSensor
 
@@ -21,15 +23,15 @@ SET_RESULT = "python -c 'from airflow_provider_distjob import runtime; runtime.s
 @pytest.fixture
 def hand_over(monkeypatch):
     """Makes the trigger slow, and does something to the job's folder before the worker goes on."""
-    monkeypatch.setattr(watch, "in_triggerer", lambda: True)
+    monkeypatch.setattr(AirflowServices, "in_triggerer", True)
     monkeypatch.setattr(watch, "_TRIGGERS_DRAIN_SECONDS", 0)
-    monkeypatch.setattr(streams, "until_log_has_room", lambda: asyncio.sleep(0.7 * watch.in_triggerer()))
+    monkeypatch.setattr(log_channel, "until_log_has_room", lambda: asyncio.sleep(0.7 * AirflowServices.in_triggerer))
 
     def arrange(meanwhile, kind=DistributedTrainingOperator):
         resume = kind.execute_complete
 
         def resume_later(self, context, event):
-            monkeypatch.setattr(watch, "in_triggerer", lambda: False)
+            monkeypatch.setattr(AirflowServices, "in_triggerer", False)
             meanwhile(Path(event["job"]["location"]["root"], "jobs", event["job"]["name"]))
             return resume(self, context, event)
 
@@ -89,8 +91,8 @@ def test_a_sensor_keeps_to_its_job_when_another_takes_the_name(local_site, run, 
 
 
 def test_a_job_that_succeeded_in_time_does_not_time_out_over_its_log(local_site, run, monkeypatch):
-    monkeypatch.setattr(streams, "until_log_has_room", lambda: asyncio.sleep(0.7))
-    monkeypatch.setattr(watch, "seconds_to_timeout", lambda: 0)
+    monkeypatch.setattr(log_channel, "until_log_has_room", lambda: asyncio.sleep(0.7))
+    monkeypatch.setattr(sdk, "seconds_to_timeout", lambda: 0)
     local_site.task(command=f"{PRINT}; {SET_RESULT}")
     outcome = run()
     assert outcome.value() == 7

@@ -5,8 +5,8 @@ from airflow.sdk._shared.observability.metrics import stats
 from airflow.sdk._shared.observability.metrics.statsd_logger import SafeStatsdLogger
 from statsd import StatsClient
 
-from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
-from airflow_provider_distjob.lifecycle.metrics import record_ending
+from airflow_provider_distjob._airflow.metrics import record_ending
+from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.operators import ElasticScaleOperator
 from tests.support.resizing import Elastic
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from airflow_provider_distjob.lifecycle import actions
+from airflow_provider_distjob.lifecycle.submission import interruption
 from airflow_provider_distjob.spec import JobRef
 from airflow_provider_distjob.triggers import JobTrigger
 from airflow_provider_distjob.triggers import job as job_module
@@ -53,18 +53,18 @@ def slow_to_unwind(monkeypatch):
 def test_a_stop_that_takes_a_while_is_carried_out_even_if_on_kill_is_not_reached(monkeypatch, logging_seconds):
     stopped = []
 
-    async def stop(ref, task, log):
+    async def stop(ref, task, services):
         await asyncio.sleep(0.2)
         stopped.append(ref.name)
 
-    monkeypatch.setattr(actions, "stop_if_task_was_stopped", stop)
+    monkeypatch.setattr(interruption, "stop_for_killed_trigger", stop)
     stop_from_the_ui(logging_seconds)
     assert stopped == ["job"]
 
 
 def test_a_stop_that_never_gets_through_is_given_up_with_a_warning(monkeypatch):
     monkeypatch.setattr(job_module, "PATIENCE_SECONDS", 0.1)
-    monkeypatch.setattr(actions, "stop_if_task_was_stopped", lambda *arguments: asyncio.Event().wait())
+    monkeypatch.setattr(interruption, "stop_for_killed_trigger", lambda *arguments: asyncio.Event().wait())
     monkeypatch.setattr(JobTrigger, "log", log := mock.Mock())
     stop_from_the_ui()
     assert "could not be stopped and may still run" in log.warning.call_args.args[0]

@@ -8,17 +8,18 @@ import sys
 import pendulum
 import pytest
 
-from airflow_provider_distjob.backends.base import LogChunk, PassingError
+from airflow_provider_distjob.backends.base import LogChunk, TransientBackendError
 from airflow_provider_distjob.backends.ray import state as ray_state
 from airflow_provider_distjob.lifecycle import streams, watch
-from airflow_provider_distjob.lifecycle.journal import Journal
-from airflow_provider_distjob.lifecycle.patience import CrowdBackoff
 from airflow_provider_distjob.lifecycle.progress import MAX_METRICS, MAX_POINTS, MAX_TIMELINE, Progress
-from airflow_provider_distjob.lifecycle.verdict import Assignment
+from airflow_provider_distjob.lifecycle.progress_store import ProgressStore
+from airflow_provider_distjob.lifecycle.retry import LoadAwareBackoff
+from airflow_provider_distjob.lifecycle.verdict import WatchRequest
 from airflow_provider_distjob.runtime.redaction import Redactor
 from airflow_provider_distjob.spec import JobRef, JobState, ReplicaStatus
 from airflow_provider_distjob.spec.job import Limits
 from airflow_provider_distjob.spec.status import BackendStatus
+from tests.support.services import SERVICES
 
 REF = JobRef(name="job", backend="scripted", nonce="00")
 LONG_AGO = pendulum.now().subtract(hours=1)
@@ -55,7 +56,7 @@ class Scripted:
 
     async def logs(self, ref, replica, cursor):
         if self.logs_fail:
-            raise PassingError("no logs")
+            raise TransientBackendError("no logs")
         yield LogChunk([], cursor)
         await self.ended.wait()
 
@@ -64,9 +65,8 @@ class Scripted:
 
 
 def follow(backend, deadline=None, **limits):
-    assignment = Assignment(job=REF, owns_job=True, limits=Limits(**limits), deadline=deadline)
-    log = logging.getLogger(__name__)
-    return asyncio.run(watch.Watch(backend, REF, assignment, Journal(assignment, log), Redactor(), log).run())
+    request = WatchRequest(job=REF, owns_job=True, limits=Limits(**limits), deadline=deadline)
+    return asyncio.run(watch.Watch(backend, REF, request, ProgressStore(request, SERVICES), Redactor(), SERVICES).run())
 
 
 def test_a_limit_that_has_long_passed_does_not_touch_a_job_that_has_moved_on():
@@ -84,13 +84,15 @@ def test_a_job_that_finished_before_anyone_looked_keeps_its_verdict():
 
 
 def test_a_backend_that_cannot_be_seen_is_waited_for():
-    backend = Scripted(status("running"), PassingError("500"), PassingError("500"), status("succeeded"))
+    backend = Scripted(
+        status("running"), TransientBackendError("500"), TransientBackendError("500"), status("succeeded")
+    )
     assert follow(backend).state is JobState.SUCCEEDED
     assert backend.cancels == []
 
 
 def test_the_deadline_ends_the_wait_for_a_backend_that_never_answers():
-    verdict = follow(Scripted(fresh=PassingError("down")), deadline=pendulum.now())
+    verdict = follow(Scripted(fresh=TransientBackendError("down")), deadline=pendulum.now())
     assert (verdict.state, verdict.message) == (None, "job could not be seen.")
 
 
@@ -103,7 +105,7 @@ def test_a_log_that_cannot_be_read_is_not_a_stall(monkeypatch, logs_fail, cancel
 
 
 def test_a_reader_that_waits_in_a_crowd_is_woken_when_its_job_ends(monkeypatch, caplog):
-    monkeypatch.setattr(CrowdBackoff, "_waiting", 100_000)
+    monkeypatch.setattr(LoadAwareBackoff, "_waiting", 100_000)
     monkeypatch.setattr(streams, "DRAIN_PATIENCE_SECONDS", 0.5)
     follow(Scripted(status("running"), 0.1, status("succeeded"), logs_fail=True))
     assert "Cannot read the log" in caplog.text
@@ -157,9 +159,9 @@ def test_parsing_a_dag_imports_no_sdk():
 
 def test_a_triggerer_whose_file_airflow_overwrites_shows_the_log_again(caplog):
     def taken_up_by(triggerer, progress):
-        journal = Journal(Assignment(try_id="1"), logging.getLogger(), triggerer)
-        journal._progress = Progress.from_dict(progress.to_dict())
-        return journal.turn_to("job")
+        store = ProgressStore(WatchRequest(try_id="1"), SERVICES, triggerer)
+        store._progress = Progress.from_dict(progress.to_dict())
+        return store.turn_to("job")
 
     progress = taken_up_by(4, Progress())
     progress.cursors["worker-0"] = "100"

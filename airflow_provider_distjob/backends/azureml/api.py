@@ -20,7 +20,7 @@ from yarl import URL
 from airflow_provider_distjob.backends.azureml.connection import Connection
 from airflow_provider_distjob.backends.azureml.login import login_of
 from airflow_provider_distjob.backends.azureml.pace import pace_of
-from airflow_provider_distjob.backends.base import LogStoreError, PassingError
+from airflow_provider_distjob.backends.base import LogStoreError, TransientBackendError
 from airflow_provider_distjob.backends.http import Client, Reply, without_queries
 from airflow_provider_distjob.exceptions import BackendError
 
@@ -127,7 +127,9 @@ class Workspace:
             reply = await self._access.send("Azure ML's discovery service", "GET", url)
             base = str(_parsed(reply).get("api", "")).rstrip("/")
             if not base.startswith("https://"):
-                raise PassingError(f"Azure ML's discovery service answered {reply.status}, with no run history.")
+                raise TransientBackendError(
+                    f"Azure ML's discovery service answered {reply.status}, with no run history."
+                )
             return base
 
         return f"{await _remembered(self._url('', _WORKSPACES), 3600, discover)}/history/v1.0{self._path}"
@@ -151,7 +153,7 @@ class Workspace:
         if reply.status >= 300:
             raise refusal(reply.status, explain(_parsed(reply).get("error")), connection)
         if method == "GET" and not (found := _parsed(reply)):
-            raise PassingError("What answered for Azure gave no JSON.")
+            raise TransientBackendError("What answered for Azure gave no JSON.")
         return found if method == "GET" else {}
 
 
@@ -159,7 +161,7 @@ def refusal(status: int, said: str, connection: Connection) -> BackendError:
     text = f"Azure answered {status}: {said or 'no reason given'}"
     if status in (401, 403):
         text += f" The login of the connection {connection.conn_id} needs the role AzureML Data Scientist there."
-    return PassingError(text) if status in (408, 409, 429) or status >= 500 else BackendError(text)
+    return TransientBackendError(text) if status in (408, 409, 429) or status >= 500 else BackendError(text)
 
 
 def explain(error: Any) -> str:

@@ -23,8 +23,8 @@ from airflow_provider_distjob.backends.base import (
     DryRun,
     LogChunk,
     LogStoreError,
-    PassingError,
     Submission,
+    TransientBackendError,
 )
 from airflow_provider_distjob.backends.http import without_queries
 from airflow_provider_distjob.backends.polling import Polling
@@ -174,11 +174,23 @@ class AzureMLBackend(Backend):
             return False
         if not seen.asked and not state.request_to_stop(reading.job, reading.details):
             seen.asked = stop
-            short = json.dumps({**stop.to_dict(), "reason": stop.reason.partition("\n")[0][:140]})
             # Without it, other watchers only take the job for cancelled outside Airflow.
             with contextlib.suppress(BackendError, TimeoutError):
-                await asyncio.wait_for(self._workspace_of(ref).add_tags(reading.job, {state.STOP_TAG: short}), 10)
+                await asyncio.wait_for(self._tag_with_stop(ref, reading.job, stop), 10)
         return True
+
+    async def _tag_with_stop(self, ref: JobRef, job: Json, stop: Stop) -> None:
+        short = json.dumps({**stop.to_dict(), "reason": stop.reason.partition("\n")[0][:140]})
+        await self._workspace_of(ref).add_tags(job, {state.STOP_TAG: short})
+
+    async def veto_resubmit(self, ref: JobRef, stop: Stop) -> None:
+        reading = await self._read(ref)
+        if reading.status.state is JobState.PREEMPTED and not state.request_to_stop(reading.job, reading.details):
+            await self._tag_with_stop(ref, reading.job, stop)
+
+    async def resubmit_veto(self, ref: JobRef) -> Stop | None:
+        reading = await self._read(ref)
+        return state.request_to_stop(reading.job, reading.details) if reading.job else None
 
     async def jobs(self, name: str | None) -> list[JobRef]:
         stems = {name_stem(name), stem_of(name)} - {""} if name else set()
@@ -208,7 +220,7 @@ class AzureMLBackend(Backend):
         if not (name := need.place.get("compute")):
             raise InvalidJobError("Azure does not say how much serverless capacity is free. Name a compute.")
         if (cluster := await self._scaling_cluster(name)).is_updating:
-            raise PassingError(f"The cluster {name} is being changed, and has no counts for now.")
+            raise TransientBackendError(f"The cluster {name} is being changed, and has no counts for now.")
         free = max(0, cluster.most - cluster.busy)
         return Capacity(free, f"{free} worker(s) fit, one on each node of any size: {cluster}.")
 
@@ -303,7 +315,9 @@ async def _unless_gone(workspace: Workspace, name: str) -> Json:
     """A job that counts as gone is replaced, so one 404 is not enough."""
     await workspace.itself()
     if (await workspace.details(name)).get("status") not in (None, *state.ENDED):
-        raise PassingError(f"Azure has no record of {name} just now, but its run history says that it is alive.")
+        raise TransientBackendError(
+            f"Azure has no record of {name} just now, but its run history says that it is alive."
+        )
     await asyncio.sleep(1)
     return await workspace.job(name)
 

@@ -12,7 +12,7 @@ from azure import identity as credentials
 from azure.core.credentials import AccessToken, TokenCredential
 
 from airflow_provider_distjob.backends.azureml.connection import Identity
-from airflow_provider_distjob.backends.base import PassingError
+from airflow_provider_distjob.backends.base import TransientBackendError
 from airflow_provider_distjob.exceptions import BackendError
 
 _RENEW_SECONDS = 240  # Inside the five minutes in which the credentials stop giving out the token that they hold.
@@ -63,7 +63,7 @@ class Login:
             except Exception as error:
                 said = str(error).replace(self._identity.secret or "\0", "***")[:1500]
                 is_final = isinstance(error, (ValueError, credentials.CredentialUnavailableError)) or "AADSTS" in said
-                kind = BackendError if is_final else PassingError
+                kind = BackendError if is_final else TransientBackendError
                 raise kind(f"The login to Azure ({self._identity.auth}) failed: {said}") from None
 
 

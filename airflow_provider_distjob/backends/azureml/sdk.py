@@ -19,7 +19,7 @@ from azure.core.exceptions import AzureError, HttpResponseError
 from airflow_provider_distjob.backends.azureml import render
 from airflow_provider_distjob.backends.azureml.api import Access, explain, refusal
 from airflow_provider_distjob.backends.azureml.connection import Cloud
-from airflow_provider_distjob.backends.base import PassingError, Submission
+from airflow_provider_distjob.backends.base import Submission, TransientBackendError
 from airflow_provider_distjob.backends.http import without_queries
 from airflow_provider_distjob.exceptions import BackendError, DistJobError, InvalidJobError
 from airflow_provider_distjob.spec.ref import digest
@@ -144,13 +144,13 @@ def _translated(error: Exception, access: Access, hidden: list[str]) -> DistJobE
             said = clean(_said(cause))
             if status == 401 and (token := access.login.held_token()):
                 access.login.forget(token)
-                return PassingError(f"Azure no longer takes the token: {said}")
+                return TransientBackendError(f"Azure no longer takes the token: {said}")
             if status in (400, 404) and not re.search("quota|Immutable", said, re.IGNORECASE):
                 hint = " Check the names in azureml's environment and inputs." * (status == 404)
                 return InvalidJobError(f"Azure ML refuses the job: {said}{hint}")
             return refusal(status, said, access.connection)
         if type(cause).__name__.startswith(("ServiceRe", "IncompleteRead")):
-            return PassingError(f"Azure did not answer: {clean(str(cause))}")
+            return TransientBackendError(f"Azure did not answer: {clean(str(cause))}")
         cause = cause.__cause__ or cause.__context__
     is_the_jobs = not isinstance(error, (AzureError, OSError)) or "Validation" in type(error).__name__
     return (InvalidJobError if is_the_jobs else BackendError)(f"azure-ai-ml cannot submit the job: {clean(str(error))}")

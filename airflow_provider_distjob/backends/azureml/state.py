@@ -122,7 +122,7 @@ def status_of(job: Json, details: Json, seen: Seen, now: float) -> BackendStatus
 
 def _cancellation(asked: Stop | None, limits: Mapping[str, float], lasted: float) -> dict[str, Any]:
     if asked:
-        return {"state": asked.ending, "reason": asked.reason, "limit": asked.limit}
+        return asked.status_fields
     if limits and lasted >= min(limits.values()) - _CLOCK_SLACK_SECONDS:
         return {"state": JobState.TIMED_OUT, "limit": min(limits, key=limits.__getitem__)}
     return {"state": JobState.CANCELLED, "reason": "it was cancelled in Azure"}

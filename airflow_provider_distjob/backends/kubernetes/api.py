@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from airflow_provider_distjob.backends.base import PassingError
+from airflow_provider_distjob.backends.base import TransientBackendError
 from airflow_provider_distjob.backends.kubernetes.login import Login, log_in
 from airflow_provider_distjob.exceptions import BackendError
 
@@ -102,7 +102,7 @@ class Api:
         try:
             answer: Object = json.loads(content)
         except ValueError:
-            raise PassingError(f"What answered the request to {verb} {subject} was not Kubernetes.") from None
+            raise TransientBackendError(f"What answered the request to {verb} {subject} was not Kubernetes.") from None
         return answer
 
     async def pages(self, resource: Resource, namespace: str, **query: str) -> AsyncIterator[Object]:
@@ -159,7 +159,7 @@ class Api:
             raise BackendError(f"The certificate of {error.host} is not trusted: {error.certificate_error}") from None
         except (aiohttp.ClientError, TimeoutError) as error:
             # Only the text: an aiohttp error holds the request, with its token.
-            raise PassingError(
+            raise TransientBackendError(
                 f"Kubernetes did not answer the request to {verb} {subject}: {error or 'timed out'}"
             ) from None
 
@@ -189,7 +189,7 @@ class Api:
             wait = reply.headers.get("Retry-After", "")
             if wait.isdecimal():
                 self._not_before = time.monotonic() + min(int(wait), _REQUEST_SECONDS)
-            return PassingError(
+            return TransientBackendError(
                 f"Kubernetes answered {reply.status} to the request to {verb} {subject}: {_start_of(said, 500)}"
             )
         if reply.status == 401:

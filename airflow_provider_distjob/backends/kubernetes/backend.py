@@ -7,6 +7,7 @@ import base64
 import contextlib
 import dataclasses
 import functools
+import json
 import time
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from typing import Any
@@ -19,8 +20,8 @@ from airflow_provider_distjob.backends.base import (
     DryRun,
     Finding,
     LogChunk,
-    PassingError,
     Submission,
+    TransientBackendError,
 )
 from airflow_provider_distjob.backends.kubernetes import capacity, kinds, logs, names, payload, pod, render, support
 from airflow_provider_distjob.backends.kubernetes.api import BY_KIND, Api, Object, RefusedError, Resource
@@ -95,7 +96,7 @@ class KubernetesBackend(Backend):
             [created["metadata"]["uid"]] if created else [job.uid for job in await objects.jobs() if job.name == name]
         )
         if not uids:
-            raise PassingError(f"{name} was deleted while it was being submitted.")
+            raise TransientBackendError(f"{name} was deleted while it was being submitted.")
         try:
             for item in others:
                 await self._create(
@@ -182,6 +183,17 @@ class KubernetesBackend(Backend):
     async def cancel(self, ref: JobRef, stop: Stop) -> None:
         if deleted := await self._objects(ref).stop(stop):
             self._deleted[ref.submission] = deleted
+
+    async def veto_resubmit(self, ref: JobRef, stop: Stop) -> None:
+        await self._objects(ref).veto_resubmit(stop)
+
+    async def resubmit_veto(self, ref: JobRef) -> Stop | None:
+        texts = [job.veto_text for job in await self._objects(ref).jobs() if job.veto_text]
+        return Stop.from_dict(json.loads(texts[0])) if texts else None
+
+    async def generations(self, ref: JobRef) -> list[int]:
+        jobs = await list_jobs(self._api, kinds.kind_of(ref), ref.location["namespace"], names.ALL_JOBS)
+        return [one.generation for one in readable_refs(jobs, lambda job: job.record.ref) if one.name == ref.name]
 
     async def resize(self, ref: JobRef, size: Size) -> None:
         if size.pending:

@@ -13,7 +13,7 @@ from typing import Any
 from airflow.providers.cncf.kubernetes.hooks.kubernetes import AsyncKubernetesHook
 from kubernetes_asyncio.client import Configuration
 
-from airflow_provider_distjob.backends.base import PassingError
+from airflow_provider_distjob.backends.base import TransientBackendError
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.spec.fields import flag
 
@@ -72,7 +72,7 @@ def log_in(conn_id: str | None, extras: Mapping[str, Any]) -> Login:
         is_safe = isinstance(error, OSError) or type(error).__name__ == "ConfigException"
         cause = str(error) if is_safe else f"its kubeconfig is not valid ({type(error).__name__})"
         is_plugins = isinstance(error, TimeoutError) or cause.startswith("exec: process returned")
-        raise (PassingError if is_plugins else BackendError)(
+        raise (TransientBackendError if is_plugins else BackendError)(
             f"The connection {conn_id} cannot log in to Kubernetes: {cause}"
         ) from None
     return Login(
@@ -92,4 +92,6 @@ async def _load(conn_id: str | None, extras: Mapping[str, Any]) -> tuple[Configu
         async with hook.get_conn():
             return configuration, await configuration.get_api_key_with_prefix("BearerToken")
     finally:
-        await hook.close()
+        # The provider's older hooks keep no client, and have no such method.
+        if close := getattr(hook, "close", None):
+            await close()

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Generic, Protocol, TypeVar
 
-from airflow_provider_distjob.backends.base import PassingError
+from airflow_provider_distjob.backends.base import TransientBackendError
 from airflow_provider_distjob.backends.kubernetes.api import Api, Object, RefusedError, Resource
 from airflow_provider_distjob.exceptions import BackendError
 
@@ -74,7 +74,7 @@ class Mirror(Generic[_View]):
                 if is_gone or not isinstance(error, BackendError) or "Too large resource version" in str(error):
                     self._version = None
                 if not is_gone:
-                    self._set_error(error if isinstance(error, BackendError) else PassingError(repr(error)))
+                    self._set_error(error if isinstance(error, BackendError) else TransientBackendError(repr(error)))
             pause = 0.25 if time.monotonic() - began > _LONGEST_PAUSE else min(2 * pause, _LONGEST_PAUSE)
             await asyncio.sleep(pause * random.uniform(0.5, 1))
 

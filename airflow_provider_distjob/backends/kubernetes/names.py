@@ -25,6 +25,7 @@ CONTAINER_ANNOTATION = "distjob/container"
 RECORD_ANNOTATION = "distjob/record"
 SIZE_ANNOTATION = "distjob/size"
 STOP_ANNOTATION = "distjob/stop"
+VETO_ANNOTATION = "distjob/veto"
 
 ALL_JOBS = "=".join(MANAGED_BY)
 

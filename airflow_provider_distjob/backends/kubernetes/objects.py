@@ -58,6 +58,13 @@ class Objects:
             await self._delete_pods(even_finished=not jobs)
         return deleted
 
+    async def veto_resubmit(self, stop: Stop) -> None:
+        """Apart from the request to stop, so that the job still says how it ended."""
+        note = {"metadata": {"annotations": {names.VETO_ANNOTATION: json.dumps(stop.to_dict())}}}
+        for job in await self.jobs():
+            if not job.veto_text:
+                await self._patch(job, note)
+
     async def clean_up(self) -> None:
         jobs = await self.jobs()
         if jobs:

@@ -48,7 +48,7 @@ def status_of(
             state=JobState.SUCCEEDED, finished_at=max(ends, default=jobs[0].finished_at or now), **facts
         )
     if stop:
-        facts.update(reason=stop.reason, limit=stop.limit)
+        facts.update(reason=stop.reason, limit=stop.limit, origin=stop.origin)
         if not busy and all(map(_makes_no_more_pods, jobs)):
             return BackendStatus(state=stop.ending, finished_at=max(job.finished_at or now for job in jobs), **facts)
         needs_help = _needs_help(jobs, stop, pods, busy, now)

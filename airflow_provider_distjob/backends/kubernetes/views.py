@@ -114,6 +114,7 @@ class JobView:
     note: str = ""
     """What its controller says that it waits for."""
     size_text: str | None = None
+    veto_text: str | None = None
 
     @classmethod
     def of(cls, item: dict[str, Any], **read_by_kind: Any) -> JobView:
@@ -128,6 +129,7 @@ class JobView:
             record_text=annotations.get(names.RECORD_ANNOTATION, ""),
             stop_text=annotations.get(names.STOP_ANNOTATION),
             size_text=annotations.get(names.SIZE_ANNOTATION),
+            veto_text=annotations.get(names.VETO_ANNOTATION),
             queue=labels.get(names.KUEUE_LABEL),
             suspended=item["spec"].get("suspend", False),
             deleting="deletionTimestamp" in meta,

@@ -167,7 +167,7 @@ def _read_status(ref: JobRef) -> BackendStatus:
             newer := read_json(folder.size_revision(elastic["size"]["revision"] + 1))
         ):
             saved["elastic"] = {"size": newer}
-    status = BackendStatus.model_validate(saved) if saved else BackendStatus(state=JobState.QUEUED)
+    status = BackendStatus.from_status_file(saved) if saved else BackendStatus(state=JobState.QUEUED)
     if alive or status.state.is_finished:
         return status
     # Only now does the host matter: a laptop changes its name with its network, and containers share folders.

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_distjob.backends.base import PassingError, Submission
+from airflow_provider_distjob.backends.base import Submission, TransientBackendError
 from airflow_provider_distjob.backends.bundle import code_files, library_files
 from airflow_provider_distjob.backends.local.capacity import cpus_of
 from airflow_provider_distjob.backends.local.gpus import share_gpus
@@ -45,7 +45,7 @@ def launch(home: Home, submission: Submission, python: str) -> str:
         lock = try_lock(folder.lock)
         if lock is None:
             if time.monotonic() > give_up:
-                raise PassingError(f"Another process is still starting {submission.ref.submission}.")
+                raise TransientBackendError(f"Another process is still starting {submission.ref.submission}.")
             time.sleep(0.02)
             continue
         try:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 
-from airflow_provider_distjob.backends.base import PassingError
+from airflow_provider_distjob.backends.base import TransientBackendError
 from airflow_provider_distjob.backends.http import Client
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.spec import fields
@@ -86,7 +86,7 @@ class Api:
         try:
             return None if content is None else json.loads(content)
         except ValueError:
-            raise PassingError(f"What answered at {self._endpoint.address} was not Ray's dashboard.") from None
+            raise TransientBackendError(f"What answered at {self._endpoint.address} was not Ray's dashboard.") from None
 
     async def request(
         self,
@@ -113,5 +113,5 @@ class Api:
                 "its password, or empty that if the cluster has no authentication."
             )
         said = content[-1000:].decode(errors="replace").strip().rpartition("\n")[2]
-        error_type = PassingError if status in (404, 408, 429) or status >= 500 else BackendError
+        error_type = TransientBackendError if status in (404, 408, 429) or status >= 500 else BackendError
         raise error_type(f"Ray answered {status} to {method} {path}: {said}")

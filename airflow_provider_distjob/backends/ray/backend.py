@@ -15,8 +15,8 @@ from airflow_provider_distjob.backends.base import (
     Capacity,
     DryRun,
     LogChunk,
-    PassingError,
     Submission,
+    TransientBackendError,
     batches,
     whole_lines,
 )
@@ -138,17 +138,25 @@ class RayBackend(Backend):
     async def cancel(self, ref: JobRef, stop: Stop) -> None:
         if (await self.status(ref)).state.is_finished:
             return
-        asked = {"stop": json.dumps(stop.to_dict())}
-        await self._create(
-            {"submission_id": ray_files.stop_request(ref.submission), "entrypoint": "true", "metadata": asked}
-        )
+        await self._store_stop(ref, stop)
         await self._api.json("POST", f"/api/jobs/{ref.submission}/stop", missing=True)
+
+    async def veto_resubmit(self, ref: JobRef, stop: Stop) -> None:
+        if (await self._read(ref)).status.state is JobState.PREEMPTED:
+            await self._store_stop(ref, stop)
+
+    async def resubmit_veto(self, ref: JobRef) -> Stop | None:
+        asked = await self._held(ray_files.stop_request(ref.submission), "stop")
+        return Stop.from_dict(asked) if asked else None
 
     async def release(self, ref: JobRef) -> None:
         """The driver has written down what the request to stop said. The job itself stays, for the dashboard."""
-        request = ray_files.stop_request(ref.submission)
-        if (await self._read(ref)).log_bytes and (record := await self._api.job(request)) and record["status"] in ENDED:
-            await self._api.json("DELETE", f"/api/jobs/{request}", missing=True)
+        reading, request = await self._read(ref), ray_files.stop_request(ref.submission)
+        if reading.log_bytes:
+            await self._delete_holder(request)
+        # A driver that ends in order has deleted these. One revision may have come too late for it to see.
+        for revision in range(1, reading.status.elastic.size.revision + 2) if reading.status.elastic else ():
+            await self._delete_holder(ray_files.size_request(ref.submission, revision))
 
     async def jobs(self, name: str | None) -> list[JobRef]:
         records = sorted(await self._api.json("GET", "/api/jobs/"), key=lambda one: -(one["start_time"] or 0))
@@ -170,9 +178,18 @@ class RayBackend(Backend):
         """Ray answers 500 to a job that exists already, just as to a fault of its own."""
         try:
             await self._api.json("POST", "/api/jobs/", request)
-        except PassingError:
+        except TransientBackendError:
             if await self._api.job(request["submission_id"]) is None:
                 raise
+
+    async def _store_stop(self, ref: JobRef, stop: Stop) -> None:
+        name, metadata = ray_files.stop_request(ref.submission), {"stop": json.dumps(stop.to_dict())}
+        await self._create({"submission_id": name, "entrypoint": "true", "metadata": metadata})
+
+    async def _delete_holder(self, request: str) -> None:
+        """Ray deletes only a job that has ended."""
+        if (record := await self._api.job(request)) and record["status"] in ENDED:
+            await self._api.json("DELETE", f"/api/jobs/{request}", missing=True)
 
     async def _held(self, request: str, key: str) -> Any:
         """The value of a job that exists only to hold one. None if there is none."""
@@ -209,7 +226,7 @@ class RayBackend(Backend):
             return {}
         try:
             content = await self._api.file(record["driver_node_id"], ray_files.status_file(ref.submission))
-        except PassingError:
+        except TransientBackendError:
             # With external storage, Ray's record outlives the head that had the files.
             if record["status"] in ENDED and not await self._is_alive(record["driver_node_id"]):
                 return {}
@@ -217,7 +234,7 @@ class RayBackend(Backend):
         try:
             saved: dict[str, Any] = json.loads(content or b"{}")
         except ValueError:
-            raise PassingError(f"The status of {ref.submission} was cut short on its way.") from None
+            raise TransientBackendError(f"The status of {ref.submission} was cut short on its way.") from None
         return saved
 
     async def _is_alive(self, node_id: str) -> bool:

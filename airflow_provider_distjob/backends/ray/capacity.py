@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_provider_distjob.backends.base import PassingError
+from airflow_provider_distjob.backends.base import TransientBackendError
 from airflow_provider_distjob.backends.ray.api import Api
 from airflow_provider_distjob.sizing.core import Amounts, Node
 
@@ -23,7 +23,7 @@ async def free_nodes(api: Api, selectors: Mapping[str, str]) -> list[Node]:
     # This text is made for the web page, and is the only reading by node that works with both autoscalers.
     usage = (await api.json("GET", "/nodes?view=summary"))["data"].get("nodeLogicalResources") or {}
     if alive and not usage:
-        raise PassingError("Ray's dashboard does not yet say what its nodes have in use.")
+        raise TransientBackendError("Ray's dashboard does not yet say what its nodes have in use.")
     return [node_of(one, usage.get(one["node_id"], "")) for one in alive]
 
 

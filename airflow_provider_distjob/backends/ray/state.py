@@ -18,7 +18,7 @@ def status_of(record: Mapping[str, Any], saved: Mapping[str, Any], asked: Stop |
     waiting = {"state": JobState.QUEUED, "reason": "Ray is starting its driver"}
     # A record that was deleted while its job ended can come back with nothing but a status.
     submitted = {"submitted_at": record["start_time"] / 1000} if record.get("start_time") else {}
-    status = BackendStatus.model_validate({**(saved or waiting), **submitted})
+    status = BackendStatus.from_status_file({**(saved or waiting), **submitted})
     has_ended = record["status"] in ENDED
     if status.state.is_finished:
         return status
@@ -27,7 +27,7 @@ def status_of(record: Mapping[str, Any], saved: Mapping[str, Any], asked: Stop |
         return status.model_copy(update={"state": JobState.SUCCEEDED, "reason": ""})
     # A driver looks for the request before it starts anything, so one that has not begun never will.
     if asked and (has_ended or record["status"] == "PENDING"):
-        return status.model_copy(update={"state": asked.ending, "reason": asked.reason, "limit": asked.limit})
+        return status.stopped_by(asked)
     if record["status"] == "STOPPED":
         return status.model_copy(update={"state": JobState.CANCELLED, "reason": "it was stopped on Ray"})
     if has_ended:

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 from airflow.sdk import DAG, task
 
-from airflow_provider_distjob.lifecycle.task_job import TaskJob
+from airflow_provider_distjob.lifecycle.submission.runner import TaskRunner
 from airflow_provider_distjob.operators import DistributedTrainingOperator, ElasticScaleOperator
 from airflow_provider_distjob.sensors import DistributedJobSensor
 
@@ -27,7 +27,7 @@ def job(**arguments):
 
 def arrange_to_die(context):
     """In the first try, at the step of the submit that the conf names."""
-    conf, saves, save = context["dag_run"].conf, [], TaskJob._save
+    conf, saves, save = context["dag_run"].conf, [], TaskRunner._save
     if conf.get("forgets"):
         context["task_state_store"].clear()
 
@@ -39,14 +39,13 @@ def arrange_to_die(context):
         die_if("after the create" if saves else "before the name is saved")
         saves.append(await save(job, record))
         die_if("after the name is saved")
-        return saves[-1]
 
     def defer_or_die(operator, **arguments):
         die_if("before deferring")
         defer(operator, **arguments)
 
     defer = DistributedTrainingOperator.defer
-    TaskJob._save, DistributedTrainingOperator.defer = save_or_die, defer_or_die
+    TaskRunner._save, DistributedTrainingOperator.defer = save_or_die, defer_or_die
 
 
 with DAG("chaos", render_template_as_native_obj=True):

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from airflow_provider_distjob._airflow.execution import LifecycleOperator
+from airflow_provider_distjob._airflow.settings import Settings, chosen_conn_id
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.actions import find_job
-from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
-from airflow_provider_distjob.lifecycle.settings import Settings
-from airflow_provider_distjob.lifecycle.verdict import Assignment
+from airflow_provider_distjob.lifecycle.services import TaskKey
+from airflow_provider_distjob.lifecycle.verdict import WatchRequest
 from airflow_provider_distjob.spec.fields import nearest
 from airflow_provider_distjob.spec.ref import JobRef
-from airflow_provider_distjob.task_parts.stretch import Interruptible
 
 if TYPE_CHECKING:
     from airflow_provider_distjob.builders.base import Number, Switch, Table, Text
 
 
-class TargetsAJob(Interruptible):
+class TargetsAJob(LifecycleOperator):
     template_fields: Sequence[str] = ("job_task_id", "job_map_index", "job", "conn_id", "deferrable")
 
     def __init__(
@@ -38,9 +38,9 @@ class TargetsAJob(Interruptible):
         self.conn_id: Any = conn_id
         self.deferrable = deferrable
 
-    def _target(self, job: Any, own: TaskKey, settings: Settings, **rest: Any) -> Assignment:
-        ref = None if job is None else self._run(lambda: find_job(job, self.conn_id, self.log))
-        return Assignment(job=ref, job_task=self._job_task(own, settings), **rest)
+    def _target(self, job: Any, own: TaskKey, settings: Settings, **rest: Any) -> WatchRequest:
+        ref = None if job is None else self._run(lambda: find_job(job, chosen_conn_id(self.conn_id), self._services))
+        return WatchRequest(job=ref, job_task=self._job_task(own, settings), **rest)
 
     def _job_task(self, own: TaskKey, settings: Settings) -> TaskKey | None:
         task_id, tasks = settings.job_task_id, self.dag.task_dict

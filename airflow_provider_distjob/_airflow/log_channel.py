@@ -10,7 +10,7 @@ import time
 
 import structlog
 
-from airflow_provider_distjob.lifecycle.airflow_side import in_triggerer
+from airflow_provider_distjob._airflow.sdk import in_triggerer
 
 _LITTLE_BYTES = 4096
 _PATIENCE_SECONDS = 30

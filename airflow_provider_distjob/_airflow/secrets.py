@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from airflow.sdk import BaseHook, Variable
 from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow.sdk.log import mask_secret
 
-from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.runtime.redaction import Redactor
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.secrets import SecretReference
 
@@ -33,11 +30,6 @@ def resolve_secrets(secret_envs: Mapping[str, str]) -> dict[str, str]:
     return values
 
 
-def masked_secrets(secret_envs: Mapping[str, str]) -> dict[str, str]:
-    """What ``resolve_secrets`` gives, with no value looked up."""
-    return {name: "***" for name, text in secret_envs.items() if SecretReference.parse(text).source != "kubernetes"}
-
-
 def _look_up(reference: SecretReference) -> str | None:
     if reference.source == "variable":
         value = Variable.get(reference.name, default=None)
@@ -49,12 +41,3 @@ def _look_up(reference: SecretReference) -> str | None:
         field, _, key = reference.key.partition(".")
         value = connection.extra_dejson.get(key) if key else getattr(connection, field)
     return value if value is None or isinstance(value, str) else json.dumps(value)
-
-
-def redactor_for(references: Iterable[str]) -> Redactor:
-    """A second guard, for an image with no Python. Elsewhere the job has redacted its output itself."""
-    secrets: list[str] = []
-    for reference in references:
-        with contextlib.suppress(InvalidJobError):
-            secrets += resolve_secrets({"": reference}).values()
-    return Redactor(secrets)

@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow.sdk.observability import stats
 
-from airflow_provider_distjob.lifecycle.airflow_side import TaskKey
+from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.spec.status import JobState
 
 

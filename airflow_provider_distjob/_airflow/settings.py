@@ -9,6 +9,7 @@ from airflow.sdk import conf
 from pydantic import BeforeValidator
 
 from airflow_provider_distjob.builders.resolving import fill_params
+from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec import fields
 from airflow_provider_distjob.spec.checking import check_options, refuse
 from airflow_provider_distjob.spec.fields import Count, FilledText, Flag
@@ -55,3 +56,12 @@ class Settings(Limits):
 
 def chosen_checkpoint_root(given: str | None) -> str | None:
     return given or conf.get("distjob", "checkpoint_root", fallback="") or None
+
+
+def chosen_conn_id(conn_id: str | None) -> str | None:
+    """The connection that a task means. None is this machine."""
+    if conn_id is None:
+        return conf.get("distjob", "default_conn_id", fallback="") or None
+    if not isinstance(conn_id, str) or not conn_id.strip():
+        raise InvalidJobError(f"conn_id is {conn_id!r}. Give a connection's id, or None for the default.")
+    return conn_id

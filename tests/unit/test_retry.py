@@ -1,7 +1,7 @@
 import asyncio
 from unittest import mock
 
-from airflow_provider_distjob.lifecycle.patience import Backoff, CrowdBackoff
+from airflow_provider_distjob.lifecycle.retry import Backoff, LoadAwareBackoff
 
 
 def test_a_crowd_spreads_its_tries_and_holds_up_nobody_else(monkeypatch):
@@ -12,8 +12,8 @@ def test_a_crowd_spreads_its_tries_and_holds_up_nobody_else(monkeypatch):
         log = mock.Mock()
         await asyncio.gather(*(kind(log, "look").after(OSError()) for kind in kinds))
 
-    asyncio.run(fail_together(*[CrowdBackoff] * 4000, Backoff))
+    asyncio.run(fail_together(*[LoadAwareBackoff] * 4000, Backoff))
     assert sum(pause < 1 for pause in pauses) <= 800
     assert pauses[-1] <= 0.5
-    asyncio.run(fail_together(CrowdBackoff))
+    asyncio.run(fail_together(LoadAwareBackoff))
     assert pauses[-1] <= 0.5

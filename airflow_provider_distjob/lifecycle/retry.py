@@ -10,7 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
-from airflow_provider_distjob.backends.base import PassingError
+from airflow_provider_distjob.backends.base import TransientBackendError
 from airflow_provider_distjob.lifecycle.logger import Logger
 
 _T = TypeVar("_T")
@@ -23,7 +23,7 @@ _SHORTER: contextvars.ContextVar[float] = contextvars.ContextVar("patience")
 
 @contextlib.contextmanager
 def shortened_to(seconds: float) -> Iterator[None]:
-    """For a person at a terminal."""
+    """Give up on a transient error sooner, as a person at a terminal would want."""
     token = _SHORTER.set(seconds)
     try:
         yield
@@ -55,25 +55,25 @@ class Backoff:
         await asyncio.sleep(seconds * random.uniform(0.5, 1))
 
 
-class CrowdBackoff(Backoff):
+class LoadAwareBackoff(Backoff):
     """For what every job's watcher does in an outage. The more that wait, the longer, or they would fill the loop."""
 
     _waiting = 0
 
     async def _wait(self, seconds: float) -> None:
-        CrowdBackoff._waiting += 1
+        LoadAwareBackoff._waiting += 1
         try:
-            await super()._wait(max(seconds, CrowdBackoff._waiting / _CROWD_TRIES_A_SECOND))
+            await super()._wait(max(seconds, LoadAwareBackoff._waiting / _CROWD_TRIES_A_SECOND))
         finally:
-            CrowdBackoff._waiting -= 1
+            LoadAwareBackoff._waiting -= 1
 
 
-async def patiently(action: Callable[[], Awaitable[_T]], log: Logger, doing: str) -> _T:
+async def retry_transient(action: Callable[[], Awaitable[_T]], log: Logger, doing: str) -> _T:
     backoff, give_up = Backoff(log, doing), time.monotonic() + _SHORTER.get(PATIENCE_SECONDS)
     while True:
         try:
             return await action()
-        except PassingError as error:
-            if time.monotonic() > give_up:
+        except TransientBackendError as error:
+            if time.monotonic() >= give_up:
                 raise
             await backoff.after(error)

@@ -1,0 +1,177 @@
+"""Reads tasks and their records from Airflow's metadata database, for the orphan sweeper and for ``gc``.
+
+It uses the tables and not the ORM classes, whose names and filters differ between Airflow 3.3 and 3.4.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import datetime
+import json
+import uuid
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import pendulum
+from airflow.models.dagrun import DagRun
+from airflow.models.task_state_store import TaskStateStoreModel
+from airflow.models.taskinstance import TaskInstance
+from airflow.utils.session import create_session
+from sqlalchemy import and_, select, update
+
+from airflow_provider_distjob._airflow.services import OPEN_RECORD_RETENTION
+from airflow_provider_distjob.exceptions import DistJobError, InvalidJobError
+from airflow_provider_distjob.lifecycle.submission.record import RECORD_KEY, ClearMark, TaskRecord
+from airflow_provider_distjob.lifecycle.submission.states import TaskStatus
+from airflow_provider_distjob.spec.ref import JobRef
+
+_OPEN_FROM = datetime.timedelta(days=400)
+"""Far beyond the expiry of other keys in the store, and far short of that of an open record."""
+_BATCH = 500
+
+_states: Any = TaskStateStoreModel.__table__
+_tasks: Any = TaskInstance.__table__
+_runs: Any = DagRun.__table__
+_COORDINATES = [
+    name for name in ("dag_id", "run_id", "task_id", "map_index", "region_id", "region_index") if name in _states.c
+]
+_STATUS = (_tasks.c.state, _tasks.c.max_tries, _tasks.c.context_carrier, _runs.c.clear_number)
+_OF_ITS_RUN = and_(_runs.c.dag_id == _tasks.c.dag_id, _runs.c.run_id == _tasks.c.run_id)
+
+if "working_set" in _tasks.c:
+    # From Airflow 3.4, earlier tries stay in the same table.
+    _IS_CURRENT = [_tasks.c.working_set.is_(True)]
+    _TRY_IDS = [_tasks.c.id]
+else:
+    from airflow.models.taskinstancehistory import TaskInstanceHistory
+
+    _IS_CURRENT = []
+    _TRY_IDS = [_tasks.c.id, TaskInstanceHistory.__table__.c.task_instance_id]
+
+
+class RecordChangedError(DistJobError):
+    """A try of the task has written its record meanwhile, and sees to the job itself."""
+
+
+class OpenRow(NamedTuple):
+    id: int
+    updated_at: datetime.datetime
+    task: TaskStatus | None
+    """None if the task instance is not there."""
+
+
+class DatabaseRecordStore:
+    """One task's record, which is changed only if it is still as it was read. With no row, nothing is saved."""
+
+    def __init__(self, row_id: int | None = None, text: str = "") -> None:
+        self._row_id = row_id
+        self._text = text
+
+    async def save(self, record: TaskRecord) -> None:
+        await asyncio.to_thread(self._write, json.dumps(record.to_dict()), is_open=record.is_open)
+
+    def stop_sweeping(self) -> None:
+        self._write(self._text, is_open=False)
+
+    def _write(self, text: str, *, is_open: bool) -> None:
+        if self._row_id is None:
+            return
+        now = pendulum.now("UTC")
+        change = update(_states).where(_states.c.id == self._row_id, _states.c.value == self._text)
+        change = change.values(value=text, updated_at=now, expires_at=now + OPEN_RECORD_RETENTION if is_open else None)
+        with create_session() as session:
+            if not session.connection().execute(change).rowcount:
+                raise RecordChangedError("Its task has started again, and sees to it.")
+        self._text = text
+
+
+class TaskOfJob(NamedTuple):
+    record: TaskRecord
+    store: DatabaseRecordStore
+    status: TaskStatus
+
+
+def open_rows() -> list[OpenRow]:
+    """Every record whose job may be live. The cost depends on those alone."""
+    is_its_task = and_(*(_tasks.c[name] == _states.c[name] for name in _COORDINATES), *_IS_CURRENT)
+    query = (
+        select(_states.c.id, _states.c.updated_at, *_STATUS)
+        .select_from(_states.join(_runs, _runs.c.id == _states.c.dag_run_id).outerjoin(_tasks, is_its_task))
+        .where(_states.c.expires_at > pendulum.now("UTC") + _OPEN_FROM, _states.c.key == RECORD_KEY)
+    )
+    with create_session() as session:
+        rows = session.execute(query).all()
+    return [OpenRow(row.id, row.updated_at, None if row.max_tries is None else _status_of(row)) for row in rows]
+
+
+def read_records(row_ids: Collection[int]) -> dict[int, TaskRecord | None]:
+    """None for a record that this release cannot read, or that a state store backend keeps elsewhere."""
+    records, wanted = {}, list(row_ids)
+    with create_session() as session:
+        for start in range(0, len(wanted), _BATCH):
+            query = select(_states.c.id, _states.c.value).where(_states.c.id.in_(wanted[start : start + _BATCH]))
+            records.update({row.id: _parse(row.value) for row in session.execute(query)})
+    return records
+
+
+def open_first_release_records() -> None:
+    """The first release saved every record with no expiry. This marks those whose job may still be live."""
+    change = update(_states).where(
+        _states.c.key == RECORD_KEY,
+        _states.c.expires_at.is_(None),
+        _states.c.value.like('%"outcome": null%'),
+        _states.c.value.like('%"detached": false%'),
+        _states.c.value.not_like('%"phase": %'),
+    )
+    with create_session() as session:
+        session.execute(change.values(expires_at=pendulum.now("UTC") + OPEN_RECORD_RETENTION))
+
+
+def task_of_job(ref: JobRef, *, was_seen_here: bool = False) -> TaskOfJob | None:
+    """None unless the job is surely this Airflow's.
+
+    No other Airflow has the id of the try that submitted it. When a run is deleted that id goes too, and the only
+    proof left is that the caller has seen the job's record here before.
+    """
+    if ref.owner is None:
+        return None
+    with create_session() as session:
+        place = _coordinates_of_try(session, ref.owner.try_id)
+        if place is None:
+            run = select(_runs.c.id).filter_by(dag_id=ref.owner.dag_id, run_id=ref.owner.run_id)
+            of_task = select(_states.c.value).filter_by(dag_id=ref.owner.dag_id, run_id=ref.owner.run_id)
+            texts = session.scalars(of_task.filter_by(task_id=ref.owner.task_id, key=RECORD_KEY))
+            # If only the task instance was deleted, Airflow may make it again, and its next try adopts the job.
+            is_on_record = session.scalar(run) and any(ref.name in text for text in texts)
+            if not was_seen_here or is_on_record:
+                return None
+            return TaskOfJob(TaskRecord.for_job(ref), DatabaseRecordStore(), TaskStatus(None, ending="was deleted"))
+        is_the_task = [_tasks.c[name] == value for name, value in place.items()]
+        task = session.execute(select(*_STATUS).where(_OF_ITS_RUN, *is_the_task, *_IS_CURRENT)).first()
+        row = session.execute(select(_states.c.id, _states.c.value).filter_by(**place, key=RECORD_KEY)).first()
+    saved = _parse(row.value) if row else None
+    status = _status_of(task, saved.ref.name if saved else None) if task else TaskStatus("removed")
+    if row and saved and saved.ref.name == ref.name:
+        return TaskOfJob(saved, DatabaseRecordStore(row.id, row.value), status)
+    return TaskOfJob(TaskRecord.for_job(ref), DatabaseRecordStore(), status)
+
+
+def _coordinates_of_try(session: Any, try_id: str) -> dict[str, Any] | None:
+    with contextlib.suppress(ValueError):
+        for column in _TRY_IDS:
+            query = select(*(column.table.c[name] for name in _COORDINATES)).where(column == uuid.UUID(try_id))
+            if found := session.execute(query).first():
+                return dict(found._mapping)
+    return None
+
+
+def _status_of(row: Any, job_name: str | None = None) -> TaskStatus:
+    return TaskStatus(row.state, row.max_tries, ClearMark.of(row.context_carrier, row.clear_number), job_name)
+
+
+def _parse(text: str) -> TaskRecord | None:
+    try:
+        return TaskRecord.from_dict(json.loads(text))
+    except (InvalidJobError, ValueError):
+        return None

@@ -1,0 +1,108 @@
+"""Airflow, as the lifecycle sees it."""
+
+from __future__ import annotations
+
+import asyncio
+import datetime
+from collections.abc import Mapping
+from typing import Any
+
+from airflow.sdk import NEVER_EXPIRE, BaseHook  # type: ignore[attr-defined]
+from airflow.sdk.exceptions import AirflowNotFoundException
+
+from airflow_provider_distjob._airflow import log_channel, metrics, sdk
+from airflow_provider_distjob._airflow.secrets import resolve_secrets
+from airflow_provider_distjob.backends.base import Backend
+from airflow_provider_distjob.backends.registry import LOCAL_TYPE, create_backend
+from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.lifecycle.logger import Logger
+from airflow_provider_distjob.lifecycle.services import TaskKey
+from airflow_provider_distjob.lifecycle.submission.record import RECORD_KEY, RESULT_KEY, TaskRecord
+
+OPEN_RECORD_RETENTION = datetime.timedelta(days=1000)
+"""A record whose job may still be live expires in the far future, and any other never.
+
+The expiry is the one indexed column of the task state store that a task can set. So the orphan sweeper finds the open
+records without reading those of all the tasks that have ended. MySQL cannot store a date after 2038.
+"""
+
+
+class AirflowServices:
+    def __init__(self, log: Logger) -> None:
+        self.log = log
+
+    @property
+    def in_triggerer(self) -> bool:
+        return sdk.in_triggerer()
+
+    async def create_backend(self, conn_id: str | None) -> Backend:
+        conn_type, extras = (LOCAL_TYPE, {}) if conn_id is None else await sdk.call(_read_connection, conn_id)
+        return await asyncio.to_thread(create_backend, conn_id, conn_type, extras)
+
+    async def resolve_secrets(self, secret_envs: Mapping[str, str]) -> dict[str, str]:
+        return await sdk.call(resolve_secrets, secret_envs)
+
+    async def push_xcom(self, task: TaskKey, key: str, value: Any) -> None:
+        await sdk.push_xcom(task, key, value)
+
+    async def pull_xcom(self, task: TaskKey, key: str) -> Any:
+        return await sdk.pull_xcom(task, key)
+
+    async def task_state(self, task: TaskKey, *, if_absent: str | None = None) -> str | None:
+        return await sdk.task_state(task, if_absent=if_absent)
+
+    async def until_log_has_room(self) -> None:
+        await log_channel.until_log_has_room()
+
+    async def loses_earlier_trigger_logs(self) -> bool:
+        return await sdk.call(sdk.uploads_logs_when_finished)
+
+    def seconds_to_timeout(self) -> float:
+        return sdk.seconds_to_timeout()
+
+    def record_ending(self, task: TaskKey, summary: Mapping[str, Any]) -> None:
+        metrics.record_ending(task, summary)
+
+
+class TaskStateStore:
+    """The task state store of the task that runs on this worker."""
+
+    def __init__(self, accessor: Any) -> None:
+        self._accessor = accessor
+
+    async def get(self, key: str) -> Any:
+        with sdk.api_errors():
+            return await sdk.call(self._accessor.get, key)
+
+    async def set(self, key: str, value: Any, **options: Any) -> None:
+        with sdk.api_errors():
+            await sdk.call(self._accessor.set, key, value, **options)
+
+    async def load(self) -> TaskRecord | None:
+        saved = await self.get(RECORD_KEY)
+        return TaskRecord.from_dict(saved) if saved else None
+
+    async def save(self, record: TaskRecord) -> None:
+        await self.set(
+            RECORD_KEY, record.to_dict(), retention=OPEN_RECORD_RETENTION if record.is_open else NEVER_EXPIRE
+        )
+
+    async def load_result(self) -> dict[str, Any] | None:
+        saved: dict[str, Any] | None = await self.get(RESULT_KEY)
+        return saved
+
+    async def save_result(self, result: dict[str, Any]) -> None:
+        await self.set(RESULT_KEY, result)
+
+
+def _read_connection(conn_id: str) -> tuple[str, dict[str, Any]]:
+    try:
+        connection = BaseHook.get_connection(conn_id)
+    except AirflowNotFoundException:
+        raise InvalidJobError(
+            f"conn_id is {conn_id!r}, but Airflow has no such connection. "
+            "Add it, or leave conn_id out to run on this machine."
+        ) from None
+    own = {name: getattr(connection, name) for name in ("host", "port", "schema", "login", "password")}
+    # A connection URI cannot hold an underscore in its scheme.
+    return (connection.conn_type or "").replace("-", "_"), {**own, **connection.extra_dejson}

@@ -1,0 +1,121 @@
+"""What people do with jobs outside a task: through the hook, or from a terminal."""
+
+from __future__ import annotations
+
+import asyncio
+import datetime
+import uuid
+from typing import Any
+
+import pendulum
+
+from airflow_provider_distjob.backends.base import Backend, OutOfReachError, Submission
+from airflow_provider_distjob.exceptions import BackendError, JobTimeoutError
+from airflow_provider_distjob.lifecycle import actions, generations
+from airflow_provider_distjob.lifecycle.connections import masked_secrets, open_backend, open_backend_of, redactor_for
+from airflow_provider_distjob.lifecycle.follow import follow
+from airflow_provider_distjob.lifecycle.output import Output
+from airflow_provider_distjob.lifecycle.progress import Progress
+from airflow_provider_distjob.lifecycle.results import fetch_result
+from airflow_provider_distjob.lifecycle.retry import retry_transient
+from airflow_provider_distjob.lifecycle.scaling import JobOrder, scale
+from airflow_provider_distjob.lifecycle.services import Services
+from airflow_provider_distjob.lifecycle.sizing import sized, with_range
+from airflow_provider_distjob.lifecycle.verdict import WatchRequest
+from airflow_provider_distjob.spec import JobRef, JobState, JobStatus
+from airflow_provider_distjob.spec.checking import check_options, refuse
+from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.scaling import NO_WORKERS, ScaleArguments
+
+_AT_ONCE = 16
+
+
+async def submit(spec: JobSpec, conn_id: str | None, services: Services) -> JobRef:
+    async with open_backend(conn_id, services) as backend:
+        spec = await sized(backend, spec, services.log)
+        ref = await actions.new_ref(backend, spec, str(uuid.uuid4()), services.log, conn_id=conn_id, detached=True)
+        submission = Submission(ref, spec, ref.name, await services.resolve_secrets(spec.options.secret_envs))
+        await retry_transient(lambda: backend.submit(submission), services.log, "submit the job")
+        return ref
+
+
+async def dry_run(spec: JobSpec, conn_id: str | None, services: Services) -> list[dict[str, Any]]:
+    if spec.is_auto:
+        services.log.warning("num_nodes is auto, which depends on what is free. This shows the fewest.")
+        spec = spec.resized(spec.options.min_workers or 1)
+    async with open_backend(conn_id, services) as backend:
+        spec = with_range(backend, spec, services.log)
+        ref = actions.named(backend, spec, "dry run", conn_id=conn_id)
+        notes, documents = await backend.dry_run(
+            Submission(ref, spec, ref.name, masked_secrets(spec.options.secret_envs))
+        )
+    for note in notes:
+        services.log.warning("%s", note)
+    return documents
+
+
+async def status(ref: JobRef, services: Services) -> JobStatus:
+    async with open_backend_of(ref, services) as backend:
+        return (await generations.newest(backend, ref))[1]
+
+
+async def wait(ref: JobRef, services: Services, allowed: datetime.timedelta | None = None) -> Any:
+    verdict = await follow(
+        WatchRequest(job=ref, deadline=None if allowed is None else pendulum.now() + allowed),
+        services,
+        shows_output=True,
+    )
+    if verdict.problem:
+        raise BackendError(verdict.message)
+    if verdict.state is None:
+        raise JobTimeoutError(f"The wait has timed out. {verdict.message} The job is left as it is.")
+    if verdict.state is not JobState.SUCCEEDED:
+        raise verdict.error()
+    return await fetch_result(verdict, services)
+
+
+async def show_log(ref: JobRef, services: Services, *, until_the_end: bool) -> None:
+    """Of a job that still runs, and is not followed to its end, only the end of each replica's."""
+    async with open_backend_of(ref, services) as backend:
+        now = await retry_transient(lambda: backend.status(ref), services.log, "see the job")
+        if until_the_end or now.state.is_finished:
+            services.log.warning("%s", (await follow(WatchRequest(job=ref), services, shows_output=True)).message)
+            return
+        output = Output(ref.nonce, Progress(), await redactor_for(ref.secrets, services), services.log, None)
+        for replica in (one for one in now.replicas if one.has_output):
+            output.take(replica, await backend.tail(ref, replica.name), None)
+        output.flush()
+        services.log.warning("%s is %s%s", ref.submission, now.state, f": {now.reason}" if now.reason else ".")
+
+
+async def cancel(ref: JobRef, reason: str, services: Services) -> JobStatus:
+    async with open_backend_of(ref, services) as backend:
+        return await generations.cancel(backend, ref, reason, services.log)
+
+
+async def resize(ref: JobRef, workers: Any, by: Any, allowed: Any, services: Services) -> dict[str, int]:
+    asked = {"workers": workers, "by": by, "scale_timeout": allowed}
+    given, problems = check_options(ScaleArguments, asked, rendered=True)
+    problems += ["give one of workers and by."] * ((workers is None) == (by is None))
+    refuse("The resize", problems + [NO_WORKERS] * (given.get("workers") == 0))
+    asker, seconds = uuid.uuid4().hex[:16], given.pop("scale_timeout")
+    return await scale(
+        JobOrder(target=WatchRequest(job=ref), asker=asker, attempt=asker, seconds=seconds, **given), services
+    )
+
+
+async def survey(conn_id: str | None, services: Services) -> list[tuple[JobRef, JobStatus]]:
+    """Every job of a connection, newest first."""
+    turns = asyncio.Semaphore(_AT_ONCE)
+
+    async def look(backend: Backend, ref: JobRef) -> tuple[JobRef, JobStatus] | None:
+        try:
+            async with turns:
+                return ref, await retry_transient(lambda: backend.status(ref), services.log, f"see {ref.submission}")
+        except OutOfReachError as error:
+            services.log.warning("%s", error)
+            return None
+
+    async with open_backend(conn_id, services) as backend:
+        refs = await actions.jobs_of(backend, conn_id, None, services.log)
+        return list(filter(None, await asyncio.gather(*(look(backend, ref) for ref in refs))))

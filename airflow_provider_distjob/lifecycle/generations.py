@@ -1,0 +1,99 @@
+"""Finds the newest generation of a job, for a caller whose reference may be from before a preemption."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+
+import pendulum
+
+from airflow_provider_distjob.backends.base import Backend
+from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.lifecycle import actions
+from airflow_provider_distjob.lifecycle.logger import Logger
+from airflow_provider_distjob.lifecycle.retry import retry_transient
+from airflow_provider_distjob.lifecycle.submission.machine import next_action
+from airflow_provider_distjob.lifecycle.submission.record import TaskRecord
+from airflow_provider_distjob.lifecycle.submission.states import (
+    Action,
+    FindNextGeneration,
+    Follower,
+    Observation,
+    StopJob,
+)
+from airflow_provider_distjob.lifecycle.verdict import Verdict
+from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
+
+RESUBMIT_POLL_SECONDS = 3
+RESUBMIT_PATIENCE_SECONDS = 600
+
+
+def follower_action(ref: JobRef, state: JobState, veto: Stop | None = None, *, cancels: bool = False) -> Action:
+    return next_action(TaskRecord.for_job(ref), Follower(cancels), Observation(state=state, veto=veto))
+
+
+async def newest(backend: Backend, ref: JobRef) -> tuple[JobRef, BackendStatus]:
+    """The number of requests depends on the preemptions that there were, not on how many are allowed."""
+    status = await backend.status(ref)
+    while isinstance(follower_action(ref, status.state), FindNextGeneration):
+        later = await _later_generation(backend, ref, status.state)
+        if later is None:
+            veto = await backend.resubmit_veto(ref) if status.state is JobState.PREEMPTED else None
+            return ref, status.stopped_by(veto) if veto else status
+        ref, status = later
+    return ref, status
+
+
+async def wait_for_resubmit(
+    backend: Backend, ref: JobRef, state: JobState, deadline: pendulum.DateTime | None, log: Logger
+) -> JobRef | Stop | None:
+    """The generation that follows one which has ended; or the cancel that forbade it; or None if none comes."""
+    give_up, veto = time.monotonic() + RESUBMIT_PATIENCE_SECONDS, None
+    while isinstance(action := follower_action(ref, state, veto), FindNextGeneration):
+        try:
+            if later := await retry_transient(lambda: _later_generation(backend, ref, state), log, "see the job"):
+                return later[0]
+            veto = await backend.resubmit_veto(ref) if action.is_expected else None
+        except BackendError as error:
+            log.warning("Cannot tell whether %s was submitted again. %s", ref.submission, error)
+        if veto or not action.is_expected or time.monotonic() > give_up or (deadline and deadline.is_past()):
+            break
+        await asyncio.sleep(RESUBMIT_POLL_SECONDS)
+    return veto
+
+
+async def cancel(backend: Backend, ref: JobRef, reason: str, log: Logger) -> BackendStatus:
+    """Stop the newest generation, and make sure that its task submits no further one."""
+    ref, status = await retry_transient(lambda: newest(backend, ref), log, "see the job")
+    stop = Stop(reason=reason)
+    while True:
+        match follower_action(ref, status.state, cancels=True):
+            case StopJob():
+                status = await actions.stop_and_wait(backend, ref, stop, log)
+            case FindNextGeneration(is_expected):
+                # The veto first, and then the look: the task does the two the other way round.
+                await retry_transient(lambda: backend.veto_resubmit(ref, stop), log, "cancel the job")  # noqa: B023
+                later = await retry_transient(lambda: _later_generation(backend, ref, status.state), log, "see the job")  # noqa: B023
+                if later is None:
+                    return status.stopped_by(stop) if is_expected else status
+                ref, status = later
+            case _:
+                return status
+
+
+def as_vetoed(verdict: Verdict, ref: JobRef, veto: Stop) -> Verdict:
+    message = f"{ref.submission} was cancelled outside Airflow after a preemption: {veto.reason.rstrip('.')}."
+    return verdict.model_copy(update={"state": JobState.CANCELLED, "message": message})
+
+
+async def _later_generation(backend: Backend, ref: JobRef, state: JobState) -> tuple[JobRef, BackendStatus] | None:
+    later = ref.next_generation()
+    status = await backend.status(later)
+    if status.state is not JobState.MISSING:
+        return later, status
+    # Old generations expire, so there may be a gap.
+    if state is JobState.MISSING and (number := max(await backend.generations(ref), default=0)) > later.generation:
+        later = ref.model_copy(update={"generation": number})
+        return later, await backend.status(later)
+    return None

@@ -1,0 +1,75 @@
+"""What the lifecycle needs from Airflow. ``_airflow`` provides it, so nothing in this package imports Airflow."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from airflow_provider_distjob.backends.base import Backend, TransientBackendError
+from airflow_provider_distjob.lifecycle.logger import Logger
+from airflow_provider_distjob.spec.base import Value
+
+JOB_REF = "job_ref"
+JOB_SUMMARY = "job_summary"
+JOB_PROGRESS = "job_progress"
+JOB_RESULT = "job_result"
+JOB_TRY = "job_try"
+RETURN_VALUE = "return_value"
+LINKS = {"Ray dashboard": "_link_ray", "Azure ML Studio": "_link_azureml", "TensorBoard": "_link_tensorboard"}
+
+ENDED_TASK_STATES = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
+
+
+class AirflowUnavailableError(TransientBackendError):
+    """A call to Airflow's API failed, and may well work later."""
+
+
+class TryEndedError(Exception):
+    """Airflow refused a call, because the try that made it has been cleared, replaced or deleted."""
+
+
+class TaskKey(Value):
+    """Names a task instance, across its tries."""
+
+    dag_id: str
+    task_id: str
+    run_id: str
+    map_index: int = -1
+
+    @classmethod
+    def of(cls, ti: Any) -> TaskKey:
+        index = -1 if ti.map_index is None else ti.map_index
+        return cls(dag_id=ti.dag_id, task_id=ti.task_id, run_id=ti.run_id, map_index=index)
+
+
+class Services(Protocol):
+    """A call that goes to Airflow's API may raise ``AirflowUnavailableError`` or ``TryEndedError``."""
+
+    @property
+    def log(self) -> Logger: ...
+
+    @property
+    def in_triggerer(self) -> bool: ...
+
+    async def create_backend(self, conn_id: str | None) -> Backend:
+        """Raises ``InvalidJobError`` if there is no such connection. None is this machine."""
+
+    async def resolve_secrets(self, secret_envs: Mapping[str, str]) -> dict[str, str]:
+        """The values that Airflow holds, by variable name. A backend resolves its own kind of reference."""
+
+    async def push_xcom(self, task: TaskKey, key: str, value: Any) -> None: ...
+
+    async def pull_xcom(self, task: TaskKey, key: str) -> Any: ...
+
+    async def task_state(self, task: TaskKey, *, if_absent: str | None = None) -> str | None: ...
+
+    async def until_log_has_room(self) -> None: ...
+
+    async def loses_earlier_trigger_logs(self) -> bool:
+        """True if what another triggerer logged for this try may never reach the task's log."""
+
+    def seconds_to_timeout(self) -> float:
+        """How long until Airflow interrupts this worker for its ``execution_timeout``."""
+
+    def record_ending(self, task: TaskKey, summary: Mapping[str, Any]) -> None:
+        """Send the figures of a submission that has ended to Airflow's metrics."""

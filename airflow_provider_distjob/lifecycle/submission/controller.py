@@ -1,0 +1,105 @@
+"""Carries out the actions that end a job. The task's own try and the clean-up of orphans share them."""
+
+from __future__ import annotations
+
+import contextlib
+
+from airflow_provider_distjob.backends.base import Backend, OutOfReachError
+from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.lifecycle import actions
+from airflow_provider_distjob.lifecycle.connections import open_backend_of
+from airflow_provider_distjob.lifecycle.retry import retry_transient
+from airflow_provider_distjob.lifecycle.services import Services
+from airflow_provider_distjob.lifecycle.submission.machine import next_action
+from airflow_provider_distjob.lifecycle.submission.record import Phase, RecordStore, TaskRecord
+from airflow_provider_distjob.lifecycle.submission.states import (
+    Observation,
+    Obstacle,
+    Release,
+    SaveOutcome,
+    StopJob,
+    TaskStatus,
+)
+from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.status import JobState, Stop
+
+
+class JobController:
+    """Each action is safe to repeat, since the process can die between any two of its effects."""
+
+    def __init__(self, record: TaskRecord | None, store: RecordStore, services: Services) -> None:
+        self.record = record
+        self.seen: Observation | None = None
+        self._record_store = store
+        self._services = services
+        self._log = services.log
+        self._backends: dict[str | None, Backend] = {}
+        self._closing = contextlib.AsyncExitStack()
+
+    async def clean_up(self, task: TaskStatus) -> None:
+        """Stop and release the job if its task will not come back for it. ``seen`` then has any obstacle."""
+        async with self._closing:
+            while record := self.record:
+                match next_action(record, task, self.seen):
+                    case StopJob(stop):
+                        await self._stop(record, stop)
+                    case SaveOutcome():
+                        await self._save_outcome(record)
+                    case Release():
+                        await self._release(record)
+                    case _:
+                        return
+
+    async def _backend_of(self, ref: JobRef) -> Backend:
+        """It stays open for the following actions, since a login can take seconds."""
+        if ref.conn_id not in self._backends:
+            self._backends[ref.conn_id] = await self._closing.enter_async_context(open_backend_of(ref, self._services))
+        return self._backends[ref.conn_id]
+
+    async def _stop(self, record: TaskRecord, stop: Stop) -> None:
+        try:
+            backend = await self._backend_of(record.ref)
+            self._log.info("Making sure that %s has ended: %s.", record.ref.submission, stop.reason)
+            status = await actions.stop_and_wait(backend, record.ref, stop, self._log)
+            self.seen = await self._observation(record, status.state)
+        except OutOfReachError as error:
+            self.seen = Observation(obstacle=Obstacle.OUT_OF_REACH, problem=str(error))
+
+    async def _observation(self, record: TaskRecord, state: JobState) -> Observation:
+        """Raises ``OutOfReachError`` if the job is missing only because another cluster was asked."""
+        ref = record.ref
+        if state is JobState.MISSING:
+            backend = await self._backend_of(ref)
+            now = await retry_transient(backend.address, self._log, "read the connection")
+            if record.address not in (None, now):
+                raise OutOfReachError(
+                    f"{ref.submission} was submitted to {record.address}, and the connection {ref.conn_id} now points "
+                    f"to {now}, which has no such job. Point it back."
+                )
+        return Observation(state=state)
+
+    async def _save_outcome(self, record: TaskRecord, **changes: object) -> None:
+        seen = self.seen or Observation()
+        if seen.obstacle:
+            name = record.ref.submission
+            self._log.warning("%s cannot be stopped from here; if it still runs, stop it. %s", name, seen.problem)
+            await self._save(record.with_changes(phase=Phase.RELEASED))
+            return
+        if record.ref.generation and record.phase is not Phase.SUBMITTED:
+            await self._release_job(record.ref.previous_generation())
+        await self._save(record.with_changes(phase=Phase.FINISHED, outcome=seen.state, **changes))
+
+    async def _release(self, record: TaskRecord) -> None:
+        await self._release_job(record.ref)
+        await self._save(record.with_changes(phase=Phase.RELEASED))
+
+    async def _release_job(self, ref: JobRef) -> None:
+        try:
+            await (await self._backend_of(ref)).release(ref)
+        except BackendError as error:
+            self._log.warning("%s could not be cleaned up, and is left to expire. %s", ref.submission, error)
+
+    async def _save(self, record: TaskRecord) -> None:
+        # First in memory: a save that fails may still have been stored.
+        self.record = record
+        await retry_transient(lambda: self._record_store.save(record), self._log, "save the task's state")

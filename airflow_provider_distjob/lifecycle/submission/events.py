@@ -1,0 +1,29 @@
+"""How much a trigger's event is believed. It is a hint to look, since Airflow can deliver it to the wrong task.
+
+Airflow matches an event to a task by the trigger's id alone, and a database may give a deleted trigger's id to a new
+one. A task that is cleared as it resumes also keeps its event for the next try.
+"""
+
+from __future__ import annotations
+
+from airflow_provider_distjob.lifecycle.verdict import Verdict
+from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.status import JobState
+
+
+def is_about(event: Verdict, try_id: str, ref: JobRef) -> bool:
+    """The first release's events name no try, but no two tasks share a job's name."""
+    return event.try_id in ("", try_id) and event.job is not None and event.job.submission == ref.submission
+
+
+def is_confirmed(event: Verdict, state: JobState | None) -> bool:
+    """True if the backend's present state agrees with an event of this try about this job.
+
+    A backend forgets how a job failed once its pods are gone, and some jobs can be stopped only by deleting them. So
+    the trigger, which saw it happen, may say how the job ended, but never that it ended or succeeded when it did not.
+    """
+    if state is None or event.state in (None, JobState.MISSING) or not state.is_finished:
+        return False
+    if state is JobState.MISSING:
+        return True
+    return event.has_finished and (state is JobState.SUCCEEDED) == (event.state is JobState.SUCCEEDED)

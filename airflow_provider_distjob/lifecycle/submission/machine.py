@@ -1,0 +1,148 @@
+"""Decides what happens to a task's job next. It is pure, so every crash point can be tested in milliseconds."""
+
+from __future__ import annotations
+
+from airflow_provider_distjob.lifecycle.services import ENDED_TASK_STATES
+from airflow_provider_distjob.lifecycle.submission.record import Phase, TaskRecord
+from airflow_provider_distjob.lifecycle.submission.states import (
+    Action,
+    Adopt,
+    Caller,
+    CurrentTry,
+    FindNextGeneration,
+    Follower,
+    Leave,
+    Look,
+    NameJob,
+    NameNextGeneration,
+    Observation,
+    Obstacle,
+    Release,
+    ReleasePreempted,
+    Report,
+    SaveOutcome,
+    StopJob,
+    Submit,
+    TaskStatus,
+    Watch,
+)
+from airflow_provider_distjob.spec.status import JobState, Stop, StopOrigin
+
+_HEALTHY = (JobState.QUEUED, JobState.STARTING, JobState.RUNNING, JobState.SUCCEEDED)
+_POSSIBLY_INCOMPLETE = (JobState.MISSING, JobState.QUEUED, JobState.STARTING)
+
+
+def next_action(record: TaskRecord | None, caller: Caller, seen: Observation | None) -> Action:
+    """``seen`` is None until the backend has been asked about the record's job."""
+    if record is None:
+        return NameJob(keeps_checkpoints=False) if isinstance(caller, CurrentTry) else Leave()
+    if isinstance(caller, Follower):
+        return _follow(record, caller, seen)
+    if isinstance(caller, TaskStatus):
+        return _clean_up(record, caller, seen)
+    if was_cleared(record, caller):
+        return _replace(record, "was cleared", seen)
+    if caller.is_starting or caller.id != record.try_id:
+        return _take_over(record, caller, seen)
+    return _run(record, caller, seen)
+
+
+def was_cleared(record: TaskRecord, task: CurrentTry | TaskStatus) -> bool:
+    """True if a person has asked for the task to start anew since the record's job was named."""
+    if task.max_tries not in (None, record.max_tries):
+        return True
+    if isinstance(task, CurrentTry) and task.is_test_command and task.is_starting and task.id == record.try_id:
+        # `airflow tasks test` runs one try as often as it is asked to.
+        return record.has_finished or record.ref.detached
+    if task.clear_mark and record.clear_mark:
+        return task.clear_mark.shows_a_clear_since(record.clear_mark)
+    # With its retries lowered as well, a clear can leave max_tries as it was. No live job is stopped on that guess.
+    is_like_a_first_try = isinstance(task, CurrentTry) and task.has_all_retries and task.id != record.try_id
+    return is_like_a_first_try and record.outcome is JobState.SUCCEEDED
+
+
+def _run(record: TaskRecord, current: CurrentTry, seen: Observation | None) -> Action:
+    """The job is this try's own."""
+    ref = record.ref
+    if record.has_finished:
+        return Release() if record.phase is Phase.FINISHED else Report()
+    if seen is None:
+        return Look()
+    if seen.obstacle in (Obstacle.OUT_OF_REACH, Obstacle.DEADLINE_PASSED):
+        return Leave()
+    if record.phase is Phase.SUBMITTING:
+        if seen.obstacle:
+            return Leave()
+        return Submit(has_arrived=seen.state not in _POSSIBLY_INCOMPLETE or ref.conn_id != current.conn_id)
+    if record.phase is Phase.RESUBMITTED:
+        return StopJob(seen.veto) if seen.veto and _is_live(seen) else ReleasePreempted()
+    if ref.detached:
+        return Report()
+    if seen.verdict is None:
+        return Watch(in_trigger=current.deferrable and _is_live(seen) and not seen.trigger_has_ended)
+    if seen.state is JobState.PREEMPTED and ref.generation < ref.max_generation and not seen.veto:
+        return NameNextGeneration()
+    return SaveOutcome()
+
+
+def _take_over(record: TaskRecord, current: CurrentTry, seen: Observation | None) -> Action:
+    """The job is an earlier try's. It is kept unless it has failed."""
+    if record.has_finished:
+        return Adopt() if record.outcome is JobState.SUCCEEDED else _replace(record, "was retried", seen)
+    if seen is None:
+        return Look()
+    if seen.obstacle is Obstacle.OUT_OF_REACH:
+        return Leave()
+    was_never_sent = record.phase is Phase.SUBMITTING and seen.state is JobState.MISSING
+    if seen.obstacle or seen.state in _HEALTHY or (was_never_sent and record.ref.conn_id == current.conn_id):
+        return Adopt()
+    return _replace(record, "was retried", seen)
+
+
+def _replace(record: TaskRecord, why: str, seen: Observation | None) -> Action:
+    """The old job ends before a new one is named."""
+    if record.phase is not Phase.RELEASED:
+        return _wind_up(record, why, seen)
+    # Nobody recorded how a detached job ended. Resuming a finished one would pass its result off as new.
+    may_have_succeeded = record.ref.detached and record.outcome is JobState.MISSING
+    return NameJob(keeps_checkpoints=record.outcome is not JobState.SUCCEEDED and not may_have_succeeded)
+
+
+def _clean_up(record: TaskRecord, task: TaskStatus, seen: Observation | None) -> Action:
+    """The task is not running here. Its job ends only if no try will ever come back for it."""
+    if not record.is_open or (seen and seen.obstacle):
+        return Leave()
+    if task.ending:
+        return _wind_up(record, task.ending, seen)
+    if task.state == "restarting" or was_cleared(record, task):
+        return _wind_up(record, "was cleared", seen)
+    if task.state in ENDED_TASK_STATES:
+        return _wind_up(record, f"is {task.state}", seen)
+    if task.job_name not in (None, record.ref.name):
+        return _wind_up(record, "follows another job", seen)
+    return Leave()
+
+
+def _wind_up(record: TaskRecord, why: str, seen: Observation | None) -> Action:
+    if record.phase is Phase.FINISHED:
+        return Release()
+    # A clear is a person's decision, and the only way on once the old host or connection is gone for good.
+    if seen and (seen.obstacle is Obstacle.OUT_OF_REACH or not _is_live(seen)):
+        return SaveOutcome()
+    return StopJob(Stop(reason=f"its task {why}", origin=StopOrigin.TASK))
+
+
+def _follow(record: TaskRecord, follower: Follower, seen: Observation | None) -> Action:
+    if seen is None:
+        return Look()
+    if _is_live(seen):
+        return StopJob(Stop(origin=StopOrigin.OUTSIDE)) if follower.cancels else Watch()
+    # Once its pods are gone, a job that was preempted can look failed, cancelled or missing.
+    if seen.state is not JobState.SUCCEEDED and record.ref.generation < record.ref.max_generation:
+        return FindNextGeneration(is_expected=seen.state is JobState.PREEMPTED and not seen.veto)
+    return Report()
+
+
+def _is_live(seen: Observation) -> bool:
+    """A job that cannot be seen counts as live."""
+    return seen.state is None or not seen.state.is_finished

@@ -1,0 +1,85 @@
+"""What a task returns or raises for a job that has finished, and how a success is kept for a later try."""
+
+from __future__ import annotations
+
+import json
+from typing import Any, NamedTuple
+
+from airflow_provider_distjob.exceptions import JobFailedError
+from airflow_provider_distjob.lifecycle.follow import follow
+from airflow_provider_distjob.lifecycle.generations import as_vetoed
+from airflow_provider_distjob.lifecycle.logger import Logger
+from airflow_provider_distjob.lifecycle.results import fetch_result
+from airflow_provider_distjob.lifecycle.retry import retry_transient
+from airflow_provider_distjob.lifecycle.services import Services, TaskKey
+from airflow_provider_distjob.lifecycle.submission.record import TaskRecord, TaskStore
+from airflow_provider_distjob.lifecycle.verdict import SUMMARY_VERSION, Verdict, WatchRequest
+from airflow_provider_distjob.spec.base import check_version
+from airflow_provider_distjob.spec.status import JobState, Stop
+
+_MAX_BYTES_IN_RECORD = 32 * 1024
+_RESULT_VERSION = 1
+
+
+class Outcome(NamedTuple):
+    state: JobState | None
+    result: Any
+    summary: dict[str, Any]
+
+    def raise_if_failed(self) -> None:
+        if self.state is not JobState.SUCCEEDED:
+            raise Verdict(state=self.state, message=self.summary["message"]).error()
+
+
+async def conclude(
+    record: TaskRecord, verdict: Verdict, veto: Stop | None, task: TaskKey, services: Services
+) -> Outcome:
+    result = None
+    if verdict.state is JobState.PREEMPTED and veto:
+        verdict = as_vetoed(verdict, record.ref, veto)
+    elif verdict.state is JobState.PREEMPTED:
+        budget = f" That is one more than max_preemptions ({record.ref.max_generation}) allows."
+        verdict = verdict.model_copy(update={"message": verdict.message + budget})
+    elif verdict.state is JobState.SUCCEEDED:
+        try:
+            result = await fetch_result(verdict, services, task)
+        except JobFailedError as error:
+            verdict = verdict.model_copy(update={"state": JobState.FAILED, "message": str(error)})
+    summary = {
+        "version": SUMMARY_VERSION,
+        **verdict.summary,
+        "state": str(verdict.state),
+        "message": verdict.message,
+        "checkpoint_dir": record.checkpoint_dir,
+    }
+    return Outcome(verdict.state, result, summary)
+
+
+async def keep_success(record: TaskRecord, outcome: Outcome, store: TaskStore, log: Logger) -> dict[str, Any] | None:
+    """Gives what goes into the record. A large result is saved apart, where it expires, before the job is released."""
+    if outcome.state is not JobState.SUCCEEDED:
+        return None
+    success = {"result": outcome.result, "summary": outcome.summary}
+    if len(json.dumps(success)) <= _MAX_BYTES_IN_RECORD:
+        return success
+    saved = {"version": _RESULT_VERSION, "submission": record.ref.submission, **success}
+    await retry_transient(lambda: store.save_result(saved), log, "save the job's result")
+    return None
+
+
+async def saved_success(record: TaskRecord, request: WatchRequest, store: TaskStore, services: Services) -> Outcome:
+    """The outcome of a job whose success is on record. It is never run again, even if its result is lost."""
+    name, success = record.ref.submission, record.success
+    if success is None:
+        saved = await retry_transient(store.load_result, services.log, "read the job's result")
+        if saved and saved["submission"] == name:
+            check_version("job's saved result", saved["version"], _RESULT_VERSION)
+            success = saved
+    if success is not None:
+        return Outcome(JobState.SUCCEEDED, success["result"], success["summary"])
+    verdict = await follow(request.model_copy(update={"task": None}), services)
+    if verdict.state is JobState.SUCCEEDED and request.task:
+        return await conclude(record, verdict, None, request.task, services)
+    raise JobFailedError(
+        f"{name} has succeeded, but its result can no longer be read. Clear this task to run the job again."
+    )

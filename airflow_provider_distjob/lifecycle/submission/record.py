@@ -1,0 +1,115 @@
+"""What a task saves about its job. It is kept in the task state store, which outlasts retries and clears."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, ClassVar, Protocol, Self
+
+from pydantic import model_validator
+
+from airflow_provider_distjob.spec.base import Moment, Stored, Value
+from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.size import Size
+from airflow_provider_distjob.spec.status import JobState
+
+RECORD_KEY = "distjob"
+RESULT_KEY = "distjob_result"
+
+
+class Phase(enum.StrEnum):
+    SUBMITTING = "submitting"
+    """The job's name is saved. The backend may have all of the job, part of it, or none."""
+    RESUBMITTED = "resubmitted"
+    """The backend has a new generation, and still has the one that was preempted."""
+    SUBMITTED = "submitted"
+    FINISHED = "finished"
+    """The outcome is saved, and the backend has yet to clean up."""
+    RELEASED = "released"
+
+
+class ClearMark(Value):
+    """Two values that both change when this task is cleared, and at no other time.
+
+    ``max_tries`` is not enough: Airflow leaves it as it was if the scheduler dies while it restarts a cleared task.
+    """
+
+    trace: str
+    """The task instance's trace context, which Airflow renews on a clear even when tracing is off."""
+    clears_of_run: int
+    """Clearing any other task of the run changes this too."""
+
+    @classmethod
+    def of(cls, context_carrier: dict[str, Any] | None, clear_number: int | None) -> Self | None:
+        trace = (context_carrier or {}).get("traceparent")
+        return cls(trace=trace, clears_of_run=clear_number or 0) if trace else None
+
+    def shows_a_clear_since(self, earlier: ClearMark) -> bool:
+        return self.trace != earlier.trace and self.clears_of_run != earlier.clears_of_run
+
+
+class TaskRecord(Stored):
+    described_as: ClassVar[str] = "task state"
+
+    ref: JobRef
+    phase: Phase
+    try_id: str
+    """The try that submitted the job, or has adopted it since."""
+    max_tries: int
+    clear_mark: ClearMark | None = None
+    address: str | None = None
+    """Where its connection pointed when it was submitted."""
+    jobs_named: int = 1
+    checkpoint_key: str
+    checkpoint_dir: str | None = None
+    deadline: Moment | None = None
+    workers: int | None = None
+    size: Size | None = None
+    """The size with which this generation was submitted."""
+    outcome: JobState | None = None
+    """None in a finished phase means that the job was out of reach, and was given up."""
+    success: dict[str, Any] | None = None
+    """The result and its summary, if they are small. Larger ones are saved under ``RESULT_KEY``."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _add_phase(cls, data: Any) -> Any:
+        """The first release saved no phase."""
+        if not isinstance(data, dict) or "phase" in data:
+            return data
+        if data.get("outcome"):
+            phase = Phase.FINISHED if data["outcome"] == JobState.SUCCEEDED else Phase.RELEASED
+        else:
+            phase = Phase.SUBMITTING if data.get("checkpoint_dir") is None else Phase.SUBMITTED
+        return {**data, "phase": phase}
+
+    @classmethod
+    def for_job(cls, ref: JobRef) -> TaskRecord:
+        """All that the reference itself says, for a caller that cannot read the task's record."""
+        try_id, max_tries = (ref.owner.try_id, ref.owner.max_tries) if ref.owner else ("", 0)
+        return cls(ref=ref, phase=Phase.SUBMITTED, try_id=try_id, max_tries=max_tries, checkpoint_key="")
+
+    @property
+    def has_finished(self) -> bool:
+        return self.phase in (Phase.FINISHED, Phase.RELEASED)
+
+    @property
+    def is_open(self) -> bool:
+        """True while the job would be left behind if its task ended now."""
+        return self.phase is not Phase.RELEASED and not self.ref.detached
+
+    def with_changes(self, **changes: Any) -> TaskRecord:
+        return self.model_copy(update=changes)
+
+
+class RecordStore(Protocol):
+    async def save(self, record: TaskRecord) -> None: ...
+
+
+class TaskStore(RecordStore, Protocol):
+    """The task state store, as the task's own try sees it."""
+
+    async def load(self) -> TaskRecord | None: ...
+
+    async def load_result(self) -> dict[str, Any] | None: ...
+
+    async def save_result(self, result: dict[str, Any]) -> None: ...

@@ -1,0 +1,148 @@
+"""The inputs and outputs of the state machine: who asks, what the backend said, and what to do next."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+
+from airflow_provider_distjob.lifecycle.submission.record import ClearMark
+from airflow_provider_distjob.lifecycle.verdict import Verdict
+from airflow_provider_distjob.spec.status import JobState, Stop
+
+
+@dataclass(frozen=True)
+class CurrentTry:
+    """The task's own try, on a worker."""
+
+    id: str
+    max_tries: int
+    clear_mark: ClearMark | None = None
+    conn_id: str | None = None
+    deferrable: bool = False
+    is_starting: bool = True
+    """False when it resumes from a deferral, and once it has named or adopted a job."""
+    has_all_retries: bool = False
+    """True when no retry has been used yet, which is also the case just after a clear."""
+    is_test_command: bool = False
+
+
+@dataclass(frozen=True)
+class TaskStatus:
+    """What Airflow says of a task that may have left its job behind. A field that is None is not known."""
+
+    state: str | None
+    max_tries: int | None = None
+    clear_mark: ClearMark | None = None
+    job_name: str | None = None
+    """The job that the task follows now."""
+    ending: str | None = None
+    """How the task has ended, if the caller saw that happen. It completes "its task ..."."""
+
+
+@dataclass(frozen=True)
+class Follower:
+    """A sensor, a scale task, the hook or a command: anyone who has a reference to another's job."""
+
+    cancels: bool = False
+
+
+Caller = CurrentTry | TaskStatus | Follower
+
+
+class Obstacle(enum.Enum):
+    NO_ANSWER = "the backend does not answer"
+    OUT_OF_REACH = "the job cannot be seen from here, and waiting will not change that"
+    DEADLINE_PASSED = "execution_timeout ran out while the backend did not answer"
+
+
+@dataclass(frozen=True)
+class Observation:
+    """The backend's answer about the record's job: a state, or the obstacle to getting one."""
+
+    state: JobState | None = None
+    obstacle: Obstacle | None = None
+    problem: str = ""
+    verdict: Verdict | None = None
+    """Set once the job has finished, and its log has been read and judged."""
+    veto: Stop | None = None
+    """A cancel that came after the preemption, and forbids the next generation."""
+    trigger_has_ended: bool = False
+    """True if this try's trigger for this job has fired or crashed, so another would do no better."""
+
+
+@dataclass(frozen=True)
+class Look:
+    """Ask the backend about the job."""
+
+
+@dataclass(frozen=True)
+class NameJob:
+    """Check a new job and save its name, in the phase SUBMITTING."""
+
+    keeps_checkpoints: bool
+
+
+@dataclass(frozen=True)
+class Adopt:
+    """Make an earlier try's job this try's."""
+
+
+@dataclass(frozen=True)
+class Submit:
+    """Send the job, unless it is known to have arrived whole, and leave the phase SUBMITTING."""
+
+    has_arrived: bool
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Wait for the job to finish."""
+
+    in_trigger: bool = False
+
+
+@dataclass(frozen=True)
+class NameNextGeneration:
+    """The job was preempted: go back to the phase SUBMITTING."""
+
+
+@dataclass(frozen=True)
+class ReleasePreempted:
+    """Clean up the generation before this one, and go to the phase SUBMITTED."""
+
+
+@dataclass(frozen=True)
+class FindNextGeneration:
+    """The job's task may have submitted it again."""
+
+    is_expected: bool
+
+
+@dataclass(frozen=True)
+class StopJob:
+    stop: Stop
+
+
+@dataclass(frozen=True)
+class SaveOutcome:
+    """Go to the phase FINISHED, with the result if there is one."""
+
+
+@dataclass(frozen=True)
+class Release:
+    """Let the backend clean up, and go to the phase RELEASED."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """Return the job's result, or raise its failure."""
+
+
+@dataclass(frozen=True)
+class Leave:
+    """Do nothing more to the job. For the task's own try, that is an error."""
+
+
+Action = (Look | NameJob | Adopt | Submit | Watch | NameNextGeneration | ReleasePreempted | FindNextGeneration) | (
+    StopJob | SaveOutcome | Release | Report | Leave
+)

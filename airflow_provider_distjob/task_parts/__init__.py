@@ -1,1 +1,0 @@
-"""What the operators and the sensors are made of."""
