@@ -34,7 +34,8 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--all-combinations", action="store_true", help="run every test on every backend, in both modes")
     parser.addoption("--faults", type=int, default=0, help="how many the campaign has; by default one of each kind")
-    parser.addoption("--seed", type=int, default=1, help="of the campaign")
+    parser.addoption("--sequences", type=int, default=500, help="how many the state machine's model runs")
+    parser.addoption("--seed", type=int, default=1, help="of the campaign and of the model")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -43,7 +44,7 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
     # These need no cluster, and one that has been started costs CPU until its lane ends.
-    items.sort(key=lambda item: item.path.parent.name not in ("unit", "tasks"))
+    items.sort(key=lambda item: item.path.parent.name not in ("unit", "model", "tasks"))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(_lane(item)))
 
@@ -55,7 +56,7 @@ def _lane(item):
         return "live"
     if folder != "unit" and "kubernetes" in item.nodeid:
         return "kubernetes"
-    return "ray" if folder in ("ray", "unit", "tasks") or "[ray" in item.name else "local"
+    return "ray" if folder in ("ray", "unit", "model", "tasks") or "[ray" in item.name else "local"
 
 
 def pytest_unconfigure():

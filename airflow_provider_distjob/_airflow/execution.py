@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import pendulum
 from airflow.sdk import BaseOperator
@@ -15,8 +15,8 @@ from airflow_provider_distjob._airflow import sdk
 from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob.lifecycle.retry import retry_transient
 from airflow_provider_distjob.lifecycle.services import JOB_REF, JOB_RESULT, JOB_SUMMARY, JOB_TRY, RETURN_VALUE, TaskKey
+from airflow_provider_distjob.lifecycle.submission.events import DeferredTry
 from airflow_provider_distjob.lifecycle.submission.record import ClearMark
-from airflow_provider_distjob.spec.base import Moment, Stored
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -28,15 +28,6 @@ _TRIGGER_FAILED = "__fail__"
 
 class WorkerStoppedError(exceptions.DistJobError):
     """The task's process was told to end."""
-
-
-class DeferredTry(Stored):
-    """The XCom ``job_try``: the try that deferred last. Only workers write it, so triggers can trust it."""
-
-    described_as: ClassVar[str] = "deferred try"
-
-    try_id: str
-    started_at: Moment
 
 
 class WorkerExecution:

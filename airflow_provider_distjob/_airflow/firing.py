@@ -15,8 +15,10 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_distjob._airflow import sdk
 from airflow_provider_distjob._airflow.log_channel import until_log_has_room
+from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob.lifecycle.logger import Logger
-from airflow_provider_distjob.lifecycle.services import JOB_TRY, AirflowUnavailableError, TaskKey, TryEndedError
+from airflow_provider_distjob.lifecycle.services import TaskKey
+from airflow_provider_distjob.lifecycle.submission.events import has_moved_on
 
 _MARGIN_SECONDS = 2
 _CANCEL_SECONDS = 20
@@ -45,25 +47,13 @@ class Firing:
             await asyncio.sleep(self._began + settling - time.monotonic())
             await _api_server().until_it_answers(log)
             await until_log_has_room()
-            if await has_moved_on(TaskKey.of(ti), str(ti.id)):
+            if await has_moved_on(TaskKey.of(ti), str(ti.id), AirflowServices(log)):
                 # This trigger's id may be another's by now, whose task has only just deferred. If no cancel comes,
                 # that task depends on this event to wake up, and can bear it by then.
                 log.info("The task no longer waits for this trigger, so its event is held back.")
                 await asyncio.sleep(settling + _CANCEL_SECONDS)
         try_id = payload.get("try_id") or (str(ti.id) if ti else "")
         return TriggerEvent({**payload, "try_id": try_id})
-
-
-async def has_moved_on(task: TaskKey, try_id: str) -> bool:
-    """True if the task is not deferred, or a later try has deferred."""
-    try:
-        if await sdk.task_state(task) != "deferred":
-            return True
-        deferred = await sdk.pull_xcom(task, JOB_TRY)
-    except (TryEndedError, AirflowUnavailableError):
-        # Holding an event back costs only a moment.
-        return True
-    return bool(deferred) and deferred.get("try_id") != try_id
 
 
 class ApiServer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import time
 
 import pendulum
@@ -37,7 +38,7 @@ async def newest(backend: Backend, ref: JobRef) -> tuple[JobRef, BackendStatus]:
     """The number of requests depends on the preemptions that there were, not on how many are allowed."""
     status = await backend.status(ref)
     while isinstance(follower_action(ref, status.state), FindNextGeneration):
-        later = await _later_generation(backend, ref, status.state)
+        later = await _later_generation(backend, ref, may_have_expired=status.state is JobState.MISSING)
         if later is None:
             veto = await backend.resubmit_veto(ref) if status.state is JobState.PREEMPTED else None
             return ref, status.stopped_by(veto) if veto else status
@@ -50,9 +51,10 @@ async def wait_for_resubmit(
 ) -> JobRef | Stop | None:
     """The generation that follows one which has ended; or the cancel that forbade it; or None if none comes."""
     give_up, veto = time.monotonic() + RESUBMIT_PATIENCE_SECONDS, None
+    look = functools.partial(_later_generation, backend, ref, may_have_expired=state is JobState.MISSING)
     while isinstance(action := follower_action(ref, state, veto), FindNextGeneration):
         try:
-            if later := await retry_transient(lambda: _later_generation(backend, ref, state), log, "see the job"):
+            if later := await retry_transient(look, log, "see the job"):
                 return later[0]
             veto = await backend.resubmit_veto(ref) if action.is_expected else None
         except BackendError as error:
@@ -67,14 +69,18 @@ async def cancel(backend: Backend, ref: JobRef, reason: str, log: Logger) -> Bac
     """Stop the newest generation, and make sure that its task submits no further one."""
     ref, status = await retry_transient(lambda: newest(backend, ref), log, "see the job")
     stop = Stop(reason=reason)
+
+    async def veto_and_look() -> tuple[JobRef, BackendStatus] | None:
+        # The task submits first and looks for a veto then, so one of the two sees the other.
+        await backend.veto_resubmit(ref, stop)
+        return await _later_generation(backend, ref, may_have_expired=True)
+
     while True:
         match follower_action(ref, status.state, cancels=True):
             case StopJob():
                 status = await actions.stop_and_wait(backend, ref, stop, log)
             case FindNextGeneration(is_expected):
-                # The veto first, and then the look: the task does the two the other way round.
-                await retry_transient(lambda: backend.veto_resubmit(ref, stop), log, "cancel the job")  # noqa: B023
-                later = await retry_transient(lambda: _later_generation(backend, ref, status.state), log, "see the job")  # noqa: B023
+                later = await retry_transient(veto_and_look, log, "cancel the job")
                 if later is None:
                     return status.stopped_by(stop) if is_expected else status
                 ref, status = later
@@ -87,13 +93,15 @@ def as_vetoed(verdict: Verdict, ref: JobRef, veto: Stop) -> Verdict:
     return verdict.model_copy(update={"state": JobState.CANCELLED, "message": message})
 
 
-async def _later_generation(backend: Backend, ref: JobRef, state: JobState) -> tuple[JobRef, BackendStatus] | None:
+async def _later_generation(
+    backend: Backend, ref: JobRef, *, may_have_expired: bool
+) -> tuple[JobRef, BackendStatus] | None:
     later = ref.next_generation()
     status = await backend.status(later)
     if status.state is not JobState.MISSING:
         return later, status
-    # Old generations expire, so there may be a gap.
-    if state is JobState.MISSING and (number := max(await backend.generations(ref), default=0)) > later.generation:
+    # If this generation is gone, the next may be gone too, while a still later one runs.
+    if may_have_expired and (number := max(await backend.generations(ref), default=0)) > ref.generation:
         later = ref.model_copy(update={"generation": number})
         return later, await backend.status(later)
     return None

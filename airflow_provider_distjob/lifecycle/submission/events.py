@@ -6,9 +6,40 @@ one. A task that is cleared as it resumes also keeps its event for the next try.
 
 from __future__ import annotations
 
+from typing import ClassVar
+
+from airflow_provider_distjob.lifecycle.services import (
+    JOB_TRY,
+    AirflowUnavailableError,
+    Services,
+    TaskKey,
+    TryEndedError,
+)
 from airflow_provider_distjob.lifecycle.verdict import Verdict
+from airflow_provider_distjob.spec.base import Moment, Stored
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState
+
+
+class DeferredTry(Stored):
+    """The XCom ``job_try``: the try that deferred last. Only workers write it, so triggers can trust it."""
+
+    described_as: ClassVar[str] = "deferred try"
+
+    try_id: str
+    started_at: Moment
+
+
+async def has_moved_on(task: TaskKey, try_id: str, services: Services) -> bool:
+    """True if the task no longer waits for the trigger of this try, whose event could then only hit another."""
+    try:
+        if await services.task_state(task) != "deferred":
+            return True
+        deferred = await services.pull_xcom(task, JOB_TRY)
+    except (TryEndedError, AirflowUnavailableError):
+        # Holding an event back costs only a moment.
+        return True
+    return bool(deferred) and deferred.get("try_id") != try_id
 
 
 def is_about(event: Verdict, try_id: str, ref: JobRef) -> bool:

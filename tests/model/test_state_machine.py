@@ -1,0 +1,128 @@
+"""The lifecycle against a model of Airflow, through seeded sequences of faults. `make chaos` runs 100,000."""
+
+import asyncio
+import dataclasses
+
+import pytest
+
+from airflow_provider_distjob.lifecycle import follow, generations
+from airflow_provider_distjob.lifecycle.submission import events, machine, outcome, runner
+from airflow_provider_distjob.lifecycle.submission.record import ClearMark
+from tests.model.backend import Backend
+from tests.model.processes import pause
+from tests.model.world import FAULTS, World
+
+SEARCH_LIMIT = 20_000
+
+
+@pytest.fixture
+def first_violation(monkeypatch):
+    current = None
+    monkeypatch.setattr(asyncio, "sleep", pause)
+    for module in (follow, runner, outcome):
+        monkeypatch.setattr(module, "follow", lambda *arguments: current.backend.follow(*arguments))
+    monkeypatch.setattr(outcome, "fetch_result", lambda *arguments: current.backend.fetch_result(*arguments))
+    monkeypatch.setattr(outcome, "_MAX_BYTES_IN_RECORD", usual := outcome._MAX_BYTES_IN_RECORD)
+
+    def search(seed, count, **options):
+        nonlocal current
+        for number in range(count):
+            current = World(f"{seed} {number}", **options)
+            outcome._MAX_BYTES_IN_RECORD = 0 if current.has_large_results else usual
+            if broken := current.run():
+                return broken, "\n".join([f"Sequence {number} of seed {seed} breaks: {broken}", *current.story])
+        return None, ""
+
+    return search
+
+
+@pytest.mark.timeout(0)
+def test_no_sequence_of_faults_breaks_a_promise(first_violation, request):
+    seed, count = (request.config.getoption(name) for name in ("--seed", "--sequences"))
+    broken, story = first_violation(seed, count)
+    assert broken is None, story
+    print(f"seed {seed}: {count} sequences, 0 violations")
+
+
+def believe_any_event(patch):
+    patch.setattr(events, "is_about", lambda *_: True)
+    patch.setattr(events, "is_confirmed", lambda *_: True)
+
+
+def believe_an_event_about_any_job(patch):
+    patch.setattr(events, "is_about", lambda *_: True)
+
+
+def believe_an_event_without_looking(patch):
+    patch.setattr(events, "is_confirmed", lambda *_: True)
+
+
+def fire_although_the_task_has_moved_on(patch):
+    async def never(*_):
+        return False
+
+    patch.setattr(events, "has_moved_on", never)
+
+
+def have_no_sweeper(patch):
+    patch.setattr(World, "looks_orphaned", lambda *_: False)
+
+
+def take_a_resumed_try_for_the_one_that_deferred(patch):
+    def next_action(record, caller, seen):
+        if record and not caller.is_starting:
+            caller = dataclasses.replace(caller, id=record.try_id, max_tries=record.max_tries, clear_mark=None)
+        return machine.next_action(record, caller, seen)
+
+    patch.setattr(runner, "next_action", next_action)
+
+
+def see_a_clear_only_in_max_tries(patch):
+    patch.setattr(ClearMark, "shows_a_clear_since", lambda *_: False)
+
+
+def see_a_clear_in_any_clear_of_the_run(patch):
+    patch.setattr(ClearMark, "shows_a_clear_since", lambda now, then: now.clears_of_run != then.clears_of_run)
+
+
+def keep_no_veto(patch):
+    async def nothing(*_):
+        return None
+
+    patch.setattr(Backend, "veto_resubmit", nothing)
+
+
+def look_for_no_later_generation_after_a_veto(patch):
+    async def nothing(*_, **__):
+        return None
+
+    patch.setattr(generations, "_later_generation", nothing)
+
+
+WRONG_VERDICT = {"the verdict is this try's", "a clear starts anew"}
+SAFEGUARDS = [
+    # What is taken out, the faults that may strike, the number of tasks, and the promises of which one must break.
+    (believe_any_event, ["clear"], 1, WRONG_VERDICT),
+    (believe_any_event, ["mark"], 2, WRONG_VERDICT),
+    (believe_an_event_about_any_job, ["misdeliver_event", "fail_job"], 2, WRONG_VERDICT),
+    (believe_an_event_without_looking, ["blind_trigger"], 1, WRONG_VERDICT),
+    (fire_although_the_task_has_moved_on, ["clear"], 1, {"no stale event fails a try"}),
+    (have_no_sweeper, ["misdeliver_event"], 2, {"no job is left after the end"}),
+    (take_a_resumed_try_for_the_one_that_deferred, ["clear"], 1, {"a clear starts anew"}),
+    (see_a_clear_only_in_max_tries, ["clear", "restart_scheduler"], 1, {"a clear starts anew"}),
+    (see_a_clear_in_any_clear_of_the_run, FAULTS, 1, {"no healthy job is killed", "no finished job runs again"}),
+    (keep_no_veto, ["preempt_job", "cancel_by_hand"], 1, {"a cancel is not lost"}),
+    (look_for_no_later_generation_after_a_veto, ["preempt_job", "cancel_by_hand"], 1, {"a cancel is not lost"}),
+]
+
+
+@pytest.mark.parametrize(
+    ("take_out", "faults", "tasks", "promises"), SAFEGUARDS, ids=[f"{one[0].__name__}-{one[2]}" for one in SAFEGUARDS]
+)
+def test_the_model_notices_when_a_safeguard_is_taken_out(
+    first_violation, monkeypatch, take_out, faults, tasks, promises
+):
+    take_out(monkeypatch)
+    broken, story = first_violation(1, SEARCH_LIMIT, faults=faults, tasks=tasks)
+    assert broken in promises, story
+    print(story)
