@@ -41,14 +41,16 @@ test-frameworks: setup
 test-all:
 	PYTEST_ADDOPTS=--all-combinations $(MAKE) test test-frameworks
 
-# Faults under a whole Airflow, on every backend.
+# Sequences of faults against a model of Airflow; then faults under a whole Airflow, on every backend.
 SEED ?= 1
-FAULTS ?= 200
+SEQUENCES ?= 100000
+FAULTS ?= 170
 chaos: setup
+	$(VENV)/bin/pytest --quiet --capture=no tests/model -k no_sequence --seed $(SEED) --sequences $(SEQUENCES)
 	CI=1 $(VENV)/bin/pytest --quiet --capture=no tests/chaos --seed $(SEED) --faults $(FAULTS)
 
 test-quick: setup
-	$(VENV)/bin/pytest tests/unit
+	$(VENV)/bin/pytest tests/unit tests/model
 
 lint: setup
 	$(VENV)/bin/ruff check .

@@ -9,41 +9,53 @@ from pathlib import Path
 
 from tests.chaos.cases import Case
 from tests.chaos.checker import violations
-from tests.chaos.faults import FAULTS
+from tests.chaos.faults import FAULTS, PAIRS
 from tests.support.azure.service import AzureService
 from tests.support.azure.site import AzureSite
 
 AT_ONCE = 6
 
 
-def draw(seed, count, backends):
-    """Each kind of fault once; with a count, on each of its backends, and then more at random.
+def draw(seed, count, backends, database):
+    """Each kind of fault once, and three pairs; with a count, each kind on each of its backends, and then more pairs.
 
-    Those that stop a service are not drawn again, since they strike every other case too.
+    A fault that needs Airflow to itself is drawn only once, since nothing else runs meanwhile.
     """
-    chance = random.Random(seed)
+    chance = random.Random(f"{seed} {database}")
+    faults = [fault for fault in FAULTS if database in fault.databases]
 
     def somewhere(fault):
         return fault, chance.choice([one for one in backends if one in fault.backends])
 
-    pairs = [(fault, one) for fault in FAULTS for one in fault.backends] if count else list(map(somewhere, FAULTS))
-    chance.shuffle(pairs)
-    pairs += map(somewhere, chance.choices([one for one in FAULTS if not one.hits_all], k=max(0, count - len(pairs))))
-    pairs = pairs[: count or None]
-    chance.shuffle(pairs)
-    for number, (fault, backend) in enumerate(pairs):
+    def can_run(fault):
+        return not set(fault.backends).isdisjoint(backends)
+
+    drawn = [somewhere(fault) for fault in faults if can_run(fault)]
+    if count:
+        repeatable = [fault for fault in faults if not fault.is_alone]
+        others = [(fault, one) for fault in repeatable for one in fault.backends if (fault, one) not in drawn]
+        drawn += chance.sample(others, len(others))
+    drawn += map(somewhere, chance.choices([*filter(can_run, PAIRS)], k=max(3, count - len(drawn))))
+    drawn = drawn[: count or None]
+    chance.shuffle(drawn)
+    for number, (fault, backend) in enumerate(drawn):
         deferrable = chance.random() < 0.6 if fault.deferrable is None else fault.deferrable
-        yield Case(f"case{number}", fault, backend, deferrable, chance.choice(fault.moments))
+        yield Case(f"{database[:3]}{number}", fault, backend, deferrable, chance.choice(fault.moments))
 
 
 def run_all(cases, airflow, site_of, folder):
     """The violations. What relies on Airflow's services runs before the faults that stop them."""
+    for case in cases:
+        case.airflow, case.site = airflow, None if case.backend == "azure" else site_of(case.backend)
+    together = [case for case in cases if not case.fault.is_alone]
+    rounds = [
+        ([case for case in together if not case.fault.bears_others], AT_ONCE),
+        ([case for case in cases if case.fault.is_alone], 1),
+        ([case for case in together if case.fault.bears_others], AT_ONCE),
+    ]
     found = []
-    for bears_others in (False, True):
-        chosen = [case for case in cases if case.fault.bears_others == bears_others]
-        for case in chosen:
-            case.airflow, case.site = airflow, None if case.backend == "azure" else site_of(case.backend)
-        with ThreadPoolExecutor(AT_ONCE) as pool:
+    for chosen, at_once in rounds:
+        with ThreadPoolExecutor(at_once) as pool:
             found += [line for lines in pool.map(lambda case: run(case, folder), chosen) for line in lines]
     return found
 
@@ -58,7 +70,7 @@ def run(case, folder):
             fault.prepare(case)
             case.start()
             case.leftovers.callback(case.finish)
-            if fault.name != "timeout" and case.moment != "submit":
+            if fault.follows_first and case.moment != "submit":
                 case.until_followed()
             fault.inject(case)
             if fault.finishes and case.moment != "end":

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tests.support.waiting import eventually
 
 PATIENCE = 200
+ENDED = ("success", "failed", "skipped", "deleted")
 _COUNT_SECONDS = 5
 _JOB = """
 note() { echo "$DISTJOB_JOB_ID $RANK $1 $2" >>"$BOARD/ledger"; }
@@ -69,9 +70,8 @@ class Case:
             worker_count=2,
             envs={"BOARD": inside, "PADDING": self.conf.pop("padding", "")},
         )
-        dag_id = "last_try" if self.fault.is_last_try else "chaos"
         self.task = self.airflow.trigger(
-            dag_id, self.site, self.connection, job=job, deferrable=self.deferrable, **self.conf
+            self.fault.dag_id, self.site, self.connection, job=job, deferrable=self.deferrable, **self.conf
         )
 
     def ledger(self):
@@ -88,13 +88,13 @@ class Case:
         self.most_live = max(self.most_live, live, key=len)
         return live
 
-    def until(self, look, what):
+    def until(self, look, what, seconds=PATIENCE):
         def look_and_count():
             if time.monotonic() > self.counted_at + _COUNT_SECONDS:
                 self.live()
             return look()
 
-        return eventually(look_and_count, what, PATIENCE, longest_pause=1.5)
+        return eventually(look_and_count, what, seconds, longest_pause=1.5)
 
     def until_followed(self, jobs=1):
         """Until the task's log shows both ranks of its newest job."""
@@ -113,6 +113,4 @@ class Case:
         (self.board / "finish").touch()
 
     def until_ended(self):
-        return self.until(
-            lambda: (now := self.task.details())["state"] in ("success", "failed") and now, "the task ends"
-        )
+        return self.until(lambda: (now := self.task.details())["state"] in ENDED and now, "the task ends")

@@ -1,10 +1,10 @@
-"""The promises, checked against the backend and the job's own ledger. Nothing here asks the provider, but for `gc`."""
+"""The promises, checked against the backend and the job's own ledger. Nothing here asks the provider."""
 
 import collections
 import itertools
-import json
 import re
 
+ORPHAN_SECONDS = 120
 _SUMMARY_STATES = {"timeout": "timed_out", "rank killed": "failed"}
 _NOTE = r"log of .*worker-{0}.* (is missing|breaks off)|^\[rank {0}\] \[distjob\] .*(may be missing|no longer on Ray)"
 
@@ -22,15 +22,8 @@ def violations(case):
 
 
 def _leftovers(case):
-    if case.fault.may_orphan and (live := case.live()):
-        here = ("-c", case.task.conn_id)
-        listed = {row["job"] for row in json.loads(case.airflow.command("distjob", "gc", *here, "-o", "json"))}
-        if not live <= listed and case.live():
-            yield f"gc does not find the orphan {live}"
-        # Not gc --delete, which would also clear away what another case has left behind.
-        case.airflow.command("distjob", "cancel", *here, *live)
     try:
-        case.until(lambda: not case.live(), "no job is left")
+        case.until(lambda: not case.live(), "no job is left", ORPHAN_SECONDS)
     except AssertionError:
         yield f"a job is left after its task has ended: {case.live()}"
 
@@ -42,6 +35,8 @@ def _duplicates(case):
         yield f"two live jobs: {sorted({*case.most_live, *turns})}"
     elif len(turns) > case.fault.jobs:
         yield f"a healthy job was killed, or run twice: {turns}"
+    elif len(turns) < case.fault.jobs:
+        yield f"no new job was started: {turns}"
     if repeated := [entry for entry, times in collections.Counter(ledger).items() if times > 1]:
         yield f"a job has run twice under one name: {repeated[0]}"
 
@@ -65,9 +60,9 @@ def _tries(case, logs):
     fault, is_alone = case.fault, not case.scheduler_kills()
     # A killed scheduler takes its workers with it. A login that is refused at the submit fails a try, as it should.
     is_bounded = is_alone and (fault.name, case.moment) not in (("API 401", "submit"), ("API 401", "end"))
-    if len(logs) < fault.tries:
+    if len(logs) < fault.tries and fault.state != "deleted":
         yield "the fault never struck"
-    elif is_bounded and len(logs) > fault.tries:
+    elif is_bounded and len(logs) > fault.tries + fault.spare_tries:
         yield f"it took {len(logs)} tries, where {fault.tries} should do: {logs[fault.tries - 1][-4:]}"
     if is_alone and fault.name == "job deleted" and not any("outside Airflow" in line for line in logs[0]):
         yield "the first try does not say that its job was ended outside Airflow"

@@ -7,6 +7,7 @@ import pytest
 from tests.chaos.campaign import draw, run, run_all
 from tests.chaos.cases import Case
 from tests.chaos.faults import BY_NAME
+from tests.support.live_airflow import running_airflow
 from tests.support.sites import SITES, cannot_run
 
 # A local job costs a fraction of the others, and the short campaign has no time to start a Ray.
@@ -15,13 +16,24 @@ MOSTLY_CHEAP = [*["local"] * 8, "kubernetes", "kubernetes", "azure"]
 
 
 @pytest.mark.timeout(0)  # Each wait has its own limit.
+def test_no_fault_breaks_a_promise_on_sqlite(local_site, request, tmp_path_factory):
+    """It comes first, so that only one Airflow runs at a time. The short campaign has only the clears."""
+    seed, count = (request.config.getoption(name) for name in ("--seed", "--faults"))
+    cases = [case for case in draw(seed, 0, ["local"], "sqlite") if count or case.fault.name.startswith("cleared")]
+    with running_airflow(tmp_path_factory.mktemp("sqlite"), database="sqlite") as airflow:
+        found = run_all(cases, airflow, lambda _: local_site, tmp_path_factory.mktemp("cases"))
+    print(f"seed {seed}, SQLite: {len(cases)} faults, {len(found)} violations")
+    assert not found, "\n".join(found)
+
+
+@pytest.mark.timeout(0)
 def test_no_fault_breaks_a_promise(airflow, request, tmp_path):
     if os.geteuid():
         cannot_run("filling a small disk needs root")
     seed, count = (request.config.getoption(name) for name in ("--seed", "--faults"))
-    cases = list(draw(seed, count, EVERY_BACKEND if count else MOSTLY_CHEAP))
+    cases = list(draw(seed, count, EVERY_BACKEND if count else MOSTLY_CHEAP, "postgresql"))
     found = run_all(cases, airflow, lambda backend: request.getfixturevalue(f"{backend}_site"), tmp_path)
-    print(f"seed {seed}: {len(cases)} faults, {len(found)} violations")
+    print(f"seed {seed}, PostgreSQL: {len(cases)} faults, {len(found)} violations")
     assert not found, "\n".join(found)
 
 

@@ -51,8 +51,9 @@ def free_port():
 
 
 class LiveAirflow:
-    def __init__(self, home):
-        self.home = home
+    def __init__(self, home, database="postgresql", python=sys.executable, **overrides):
+        """``overrides`` are settings, named as in CORE__PARALLELISM."""
+        self.home, self.database, self._python = home, database, python
         self.services, self.stops = {}, collections.Counter()
         self._database = contextlib.ExitStack()
         port, self.password = free_port(), secrets.token_hex(8)
@@ -93,9 +94,9 @@ class LiveAirflow:
             "TRIGGERER__JOB_HEARTBEAT_SEC": 1,
             "TRIGGERER__TRIGGERER_HEALTH_CHECK_THRESHOLD": 25,
         }
-        self._env = {
+        self.env = {
             **{name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW", "AZURE"))},
-            **{f"AIRFLOW__{name}": str(value) for name, value in settings.items()},
+            **{f"AIRFLOW__{name}": str(value) for name, value in {**settings, **overrides}.items()},
             "AIRFLOW_HOME": str(home),
             "AIRFLOW_VAR_PLANTED": PLANTED,
             "PYTHONPATH": str(home),
@@ -104,22 +105,45 @@ class LiveAirflow:
         self.api = httpx.Client(base_url=url, timeout=120, trust_env=False)
 
     def up(self):
-        url = self._database.enter_context(postgres(self.home / "database"))
-        self._env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"], self.engine = url, sqlalchemy.create_engine(url)
+        if self.database == "sqlite":
+            url, options = f"sqlite:///{self.home}/airflow.db", {"timeout": 60}
+        else:
+            url, options = self._database.enter_context(postgres(self.home / "database")), {}
+        self.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] = url
+        self.engine = sqlalchemy.create_engine(url, connect_args=options)
         self._database.callback(self.engine.dispose)
         self.command("db", "migrate")
         for name in SERVICES:
             self.start(name)
         token = eventually(lambda: self.token_of("admin"), "the API server answers", timeout=180)
         self.api.headers["Authorization"] = f"Bearer {token}"
-        # The first request builds every version of the workers' API, and holds up all others meanwhile.
-        self.api.get("/execution/health", timeout=240).raise_for_status()
-        eventually(lambda: self.api.get("/api/v2/dags").json()["total_entries"] > 7, "the DAGs are parsed")
+        self.until_api_answers()
+        eventually(lambda: self.api.get("/api/v2/dags").json()["total_entries"] > 8, "the DAGs are parsed")
         for name, service in self.services.items():
             assert service.poll() is None, self.said(name)
 
+    def until_api_answers(self):
+        def answers():
+            with contextlib.suppress(httpx.TransportError):
+                # The first request builds every version of the workers' API, and holds up all others meanwhile.
+                return self.api.get("/execution/health", timeout=240).is_success
+
+        eventually(answers, "the API server answers")
+
+    def sql(self, text, **values):
+        with self.engine.begin() as connection:
+            result = connection.execute(sqlalchemy.text(text), values)
+            return result.mappings().all() if result.returns_rows else result.rowcount
+
+    def freeze(self, name):
+        """A service and its workers hear of nothing more, until `stop` kills them."""
+        service = self.services[name]
+        for process in [service, *service.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                process.suspend()
+
     def command(self, *words):
-        done = subprocess.run([sys.executable, "-m", "airflow", *words], env=self._env, capture_output=True, text=True)
+        done = subprocess.run([self._python, "-m", "airflow", *words], env=self.env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout
 
@@ -150,8 +174,8 @@ class LiveAirflow:
         kind = name.split()[0]
         with (self.home / f"{name}.log").open("ab" if name == kind else "wb") as log:
             self.services[name] = psutil.Popen(
-                [sys.executable, "-m", "airflow", kind, *SERVICES[kind]],
-                env=self._env,
+                [self._python, "-m", "airflow", kind, *SERVICES[kind]],
+                env=self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -209,9 +233,16 @@ class LiveTask:
 
     def details(self):
         """From the database, since tests ask often and Airflow's API is slow."""
-        query = sqlalchemy.text("SELECT state, try_number, pid FROM task_instance WHERE run_id=:run AND task_id=:task")
-        with self._airflow.engine.connect() as connection:
-            return connection.execute(query, {"run": self.run_id, "task": self._task_id}).mappings().one()
+        query = "SELECT * FROM task_instance WHERE run_id=:run AND task_id=:task ORDER BY try_number DESC"
+        rows = self._airflow.sql(query, run=self.run_id, task=self._task_id)
+        return rows[0] if rows else {"state": "deleted", "try_number": 0}
+
+    def send_event(self, payload):
+        """What the triggerer does with an event that bears the id of this task's trigger. False if it is not deferred."""
+        change = "state='scheduled', trigger_id=NULL, next_kwargs=:event"
+        where = "run_id=:run AND task_id=:task AND state='deferred'"
+        values = {"event": json.dumps({"event": payload}), "run": self.run_id, "task": self._task_id}
+        return bool(self._airflow.sql(f"UPDATE task_instance SET {change} WHERE {where}", **values))
 
     def reaches(self, state, try_number=1):
         def look():
@@ -254,16 +285,25 @@ class LiveTask:
     def fail_its_run(self):
         self._airflow.call("PATCH", f"/dags/{self._dag_id}/dagRuns/{self.run_id}", state="failed")
 
+    def delete_its_run(self):
+        self._airflow.api.delete(f"/api/v2/dags/{self._dag_id}/dagRuns/{self.run_id}").raise_for_status()
+
     def signal_worker(self, number):
         workers = {one.pid: one for one in self._airflow.services["scheduler"].children(recursive=True)}
         workers[self.details()["pid"]].send_signal(number)
 
 
-@pytest.fixture(scope="session")
-def airflow(tmp_path_factory):
-    live = LiveAirflow(tmp_path_factory.mktemp("airflow"))
+@contextlib.contextmanager
+def running_airflow(home, **options):
+    live = LiveAirflow(home, **options)
     try:
         live.up()
         yield live
     finally:
         live.down()
+
+
+@pytest.fixture(scope="session")
+def airflow(tmp_path_factory):
+    with running_airflow(tmp_path_factory.mktemp("airflow")) as live:
+        yield live

@@ -1,4 +1,4 @@
-"""A PostgreSQL for a whole Airflow. With SQLite, one frozen service would lock out all the others."""
+"""A PostgreSQL for a whole Airflow. With SQLite, a frozen service can lock out all the others."""
 
 import contextlib
 import fcntl

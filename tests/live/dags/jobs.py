@@ -2,11 +2,12 @@
 
 import os
 import signal
+import time
 from datetime import timedelta
+from pathlib import Path
 
 from airflow.sdk import DAG, task
 
-from airflow_provider_distjob.lifecycle.submission.runner import TaskRunner
 from airflow_provider_distjob.operators import DistributedTrainingOperator, ElasticScaleOperator
 from airflow_provider_distjob.sensors import DistributedJobSensor
 
@@ -20,13 +21,14 @@ def job(**arguments):
         deferrable="{{ dag_run.conf.deferrable }}",
         run_timeout="{{ dag_run.conf.get('run_timeout') }}",
         grace_period=5,
-        retry_delay=timedelta(0),
-        **arguments,
+        **{"retry_delay": timedelta(0), **arguments},
     )
 
 
 def arrange_to_die(context):
     """In the first try, at the step of the submit that the conf names."""
+    from airflow_provider_distjob.lifecycle.submission.runner import TaskRunner
+
     conf, saves, save = context["dag_run"].conf, [], TaskRunner._save
     if conf.get("forgets"):
         context["task_state_store"].clear()
@@ -48,11 +50,23 @@ def arrange_to_die(context):
     TaskRunner._save, DistributedTrainingOperator.defer = save_or_die, defer_or_die
 
 
+def linger_on_resuming(context):
+    """So that a test can clear the first try while its worker resumes. It tells the test through a file."""
+    signal_file = context["dag_run"].conf.get("linger_file")
+    if signal_file and context["ti"].try_number == 1 and context["ti"].xcom_pull(task_ids="job", key="job_ref"):
+        Path(signal_file).touch()
+        while not context["task"]._killed:
+            time.sleep(0.1)
+
+
 with DAG("chaos", render_template_as_native_obj=True):
-    job(retries=20, on_execute_callback=arrange_to_die)
+    job(retries=20, on_execute_callback=[arrange_to_die, linger_on_resuming])
 
 with DAG("retried", render_template_as_native_obj=True):
     job(retries=1)
+
+with DAG("retried_late", render_template_as_native_obj=True):
+    job(retries=1, retry_delay=timedelta(hours=1))
 
 with DAG("last_try", render_template_as_native_obj=True):
     job()
