@@ -103,6 +103,7 @@ class Sweeper:
     def _give_up(self, ref: JobRef) -> None:
         log.warning("%s could not be stopped for a day, and is left to `airflow distjob gc`.", ref.submission)
         del self._suspects[ref.name]
+        self._records = {key: one for key, one in self._records.items() if not one or one.ref.name != ref.name}
         if task := database.task_of_job(ref):
             task.store.stop_sweeping()
 

@@ -13,7 +13,8 @@ from tests.chaos.faults import FAULTS, PAIRS
 from tests.support.azure.service import AzureService
 from tests.support.azure.site import AzureSite
 
-AT_ONCE = 6
+AT_ONCE = {"postgresql": 6, "sqlite": 2}
+"""With more tasks, Airflow's services wait too long for SQLite's one lock, and fail."""
 
 
 def draw(seed, count, backends, database):
@@ -49,9 +50,9 @@ def run_all(cases, airflow, site_of, folder):
         case.airflow, case.site = airflow, None if case.backend == "azure" else site_of(case.backend)
     together = [case for case in cases if not case.fault.is_alone]
     rounds = [
-        ([case for case in together if not case.fault.bears_others], AT_ONCE),
+        ([case for case in together if not case.fault.bears_others], AT_ONCE[airflow.database]),
         ([case for case in cases if case.fault.is_alone], 1),
-        ([case for case in together if case.fault.bears_others], AT_ONCE),
+        ([case for case in together if case.fault.bears_others], AT_ONCE[airflow.database]),
     ]
     found = []
     for chosen, at_once in rounds:

@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from airflow_provider_distjob._airflow.sweeper import SWEEP_SECONDS
 from tests.support.api_proxy import ApiProxy
 from tests.support.azure.service import Fault as AzureFault
 from tests.support.cluster import evict
@@ -23,6 +22,7 @@ from tests.support.waiting import eventually
 _OUTAGE_SECONDS = 6
 _API_SERVER_AWAY_SECONDS = 32
 _QUICK_CLEARS = 4
+_TWO_SWEEPS_SECONDS = 20
 _ONE_SERVICE_AT_A_TIME = threading.Lock()
 
 
@@ -256,7 +256,7 @@ def _delete_run_with_no_triggerer(case):
         case.task.delete_its_run()
 
     # Deleting a run deletes the proof that the job is this Airflow's, so a sweep must have seen it before.
-    time.sleep(2 * SWEEP_SECONDS)
+    time.sleep(_TWO_SWEEPS_SECONDS)
     _restart("triggerer", case, meanwhile=delete)
 
 

@@ -84,3 +84,20 @@ def test_plain_mpi_starts_anew_at_each_size(site):
     assert resize(job.ref, by=1) == {"before": 1, "after": 2}
     eventually(lambda: job.starts() == [1, 2], "it runs on two")
     assert job.finish() == 2
+
+
+@pytest.mark.usefixtures("python_of")
+def test_the_launchers_node_listens_only_for_the_ranks_of_the_present_size(local_site):
+    def listeners():
+        node = local_site.process(local_site.saved_status(job.ref.name)["replicas"][0]["pid"])
+        return [one for one in node.net_connections() if one.status == "LISTEN"]
+
+    job = Elastic(local_site, kind="mpi", workers=1)
+    job.options["envs"]["PATH"] = PATH
+    job.submit()
+    eventually(job.starts, "its ranks run")
+    at_first = len(listeners())
+    resize(job.ref, by=1)
+    eventually(lambda: job.starts() == [1, 2], "it runs on two")
+    assert len(listeners()) == at_first
+    job.finish()

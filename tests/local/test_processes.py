@@ -13,6 +13,7 @@ import pytest
 from airflow_provider_distjob.exceptions import JobFailedError, JobTimeoutError
 from airflow_provider_distjob.runtime import process_tree
 from airflow_provider_distjob.spec import JobState
+from tests.support.resizing import Elastic, resize
 from tests.support.sites import assert_nothing_left, script, when_running
 from tests.support.waiting import eventually
 
@@ -260,3 +261,17 @@ def test_what_a_shells_trap_starts_may_finish(local_site, tmp_path):
     time.sleep(0.3)
     local_site.hook.cancel(ref)
     assert (tmp_path / "saved").exists()
+
+
+def test_a_node_that_leaves_gives_back_its_port_and_an_ended_job_holds_none(local_site):
+    def leased():
+        return {path.name for path in local_site.root.glob("leases/port-*")}
+
+    job = Elastic(local_site, workers=1).submit()
+    at_first = leased()
+    resize(job.ref, "up", by=1)
+    assert leased() > at_first
+    resize(job.ref, "down", by=-1)
+    assert leased() == at_first
+    job.finish()
+    assert leased() == set()

@@ -18,8 +18,9 @@ from airflow_provider_distjob.exceptions import (
 )
 from airflow_provider_distjob.lifecycle.connections import open_backend
 from tests.support.ray_cluster import RayCluster, RaySite
+from tests.support.resizing import Elastic, resize
 from tests.support.services import SERVICES
-from tests.support.sites import assert_nothing_left, script, use, when_running
+from tests.support.sites import assert_nothing_left, in_background, script, use, when_running
 from tests.support.waiting import eventually
 
 
@@ -158,3 +159,28 @@ def test_a_job_lost_with_the_head_ends(run, tmp_path, monkeypatch):
         replaced.result()
         next(using, None)
         clusters[0].close()
+
+
+def test_a_running_job_finds_a_request_to_stop_although_rays_own_stop_is_lost(site, monkeypatch):
+    original = Api.json
+
+    async def without_stops(self, method, path, *args, **kwargs):
+        return None if path.endswith("/stop") else await original(self, method, path, *args, **kwargs)
+
+    ref = site.hook.submit(site.described(command="sleep 600"))
+    eventually(lambda: site.hook.status(ref).state == "running", "it runs")
+    monkeypatch.setattr(Api, "json", without_stops)
+    assert in_background(lambda: site.hook.cancel(ref, "not wanted")).result(60).reason == "not wanted"
+    assert_nothing_left(site)
+
+
+def test_a_resize_leaves_no_ray_jobs_behind(site):
+    def holders():
+        names = [job["submission_id"] or "" for job in site.cluster.call("GET", "/api/jobs/")]
+        return [name for name in names if name.startswith(f"{job.ref.name}-size-")]
+
+    job = Elastic(site, workers=1).submit()
+    resize(job.ref, by=1)
+    assert holders()
+    assert job.finish() == 2
+    eventually(lambda: not holders(), "they are deleted", timeout=60)

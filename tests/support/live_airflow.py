@@ -238,7 +238,7 @@ class LiveTask:
         return rows[0] if rows else {"state": "deleted", "try_number": 0}
 
     def send_event(self, payload):
-        """What the triggerer does with an event that bears the id of this task's trigger. False if it is not deferred."""
+        """What the triggerer does with an event that has this task's trigger id. False if it is not deferred."""
         change = "state='scheduled', trigger_id=NULL, next_kwargs=:event"
         where = "run_id=:run AND task_id=:task AND state='deferred'"
         values = {"event": json.dumps({"event": payload}), "run": self.run_id, "task": self._task_id}

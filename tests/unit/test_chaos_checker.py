@@ -7,7 +7,7 @@ import pytest
 from tests.chaos.campaign import draw
 from tests.chaos.cases import Case, Entry
 from tests.chaos.checker import violations
-from tests.chaos.faults import BY_NAME
+from tests.chaos.faults import BY_NAME, PAIRS
 from tests.support.sites import SITES
 
 GOOD = [("a", rank, event, "0") for event in ("line", "done") for rank in "01"]
@@ -22,7 +22,7 @@ def found(fault="API 500", ledger=GOOD, log=SHOWN, state="success", verdict="suc
     case.scheduler_kills = lambda: 0
     case.task = SimpleNamespace(xcom=lambda _: {"name": "a", "state": verdict}, log=lambda _: log)
 
-    def at_once(look, what):
+    def at_once(look, what, seconds):
         assert look()
 
     case.until = at_once
@@ -51,6 +51,7 @@ def test_a_good_case_has_no_violation():
             {"ledger": THREE_LINES, "log": ["[rank 0] a line 1", "The log of worker-0 breaks off"]},
             "2 gap(s) and 1 note",
         ),
+        ({"fault": "cleared", "tries": 2}, "no new job was started"),
         ({"fault": "worker killed after the create"}, "the fault never struck"),
     ],
 )
@@ -58,6 +59,9 @@ def test_a_broken_promise_is_found(changes, violation):
     assert violation in found(**changes)
 
 
-def test_the_whole_campaign_has_every_fault_on_each_of_its_backends():
-    drawn = [(case.fault.name, case.backend) for case in draw(1, 200, SITES)]
-    assert (len(drawn), set(drawn)) == (200, {(name, one) for name, fault in BY_NAME.items() for one in fault.backends})
+def test_the_whole_campaign_has_every_fault_on_each_of_its_backends_and_many_pairs():
+    cases = list(draw(1, 170, SITES, "postgresql"))
+    drawn, singles = {(case.fault.name, case.backend) for case in cases}, BY_NAME.values()
+    assert {(fault.name, one) for fault in singles for one in fault.backends if not fault.is_alone} <= drawn
+    assert set(BY_NAME) <= {name for name, _ in drawn}
+    assert (len(cases), sum(case.fault in PAIRS for case in cases) > 40) == (170, True)

@@ -1,0 +1,178 @@
+"""The orphan sweeper's decisions, on a real database and real jobs. `tests/chaos` has it inside a scheduler."""
+
+import asyncio
+import json
+import threading
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+from sqlalchemy import event, text
+
+from airflow_provider_distjob.lifecycle.submission.record import ClearMark
+from airflow_provider_distjob.lifecycle.submission.runner import TaskRunner
+from airflow_provider_distjob.operators.base import JobOperator
+from tests.support.services import SERVICES
+
+GRACE = 15
+
+
+@pytest.fixture
+def sql(dag):
+    from airflow.utils.session import create_session
+
+    def execute(statement, **values):
+        with create_session() as session:
+            result = session.execute(text(statement), {"dag": dag.dag_id, **values})
+            return result.all() if result.returns_rows else None
+
+    execute("DELETE FROM task_state_store")
+    return execute
+
+
+@pytest.fixture
+def leave_behind(local_site, run, sql, monkeypatch):
+    """Starts a job for each task, whose worker then dies. The tasks are left waiting for a retry."""
+
+    def start(*task_ids):
+        with monkeypatch.context() as patch:
+            patch.setattr(JobOperator, "_stop_if_abandoned", mock.AsyncMock())
+            patch.setattr(TaskRunner, "_watch_request", mock.Mock(side_effect=RuntimeError("as if killed")))
+            for task_id in task_ids:
+                local_site.task(task_id, command="sleep 600")
+            run()
+        sql("UPDATE task_instance SET state='up_for_retry' WHERE dag_id=:dag AND state='failed'")
+
+    return start
+
+
+@pytest.fixture
+def sweeper(database):
+    """Stops jobs in this process, and keeps a list of its attempts."""
+    from airflow_provider_distjob._airflow import orphans
+    from airflow_provider_distjob._airflow.sweeper import Sweeper
+
+    def stop(refs):
+        own.attempts += refs
+        return [ref.name for ref in refs if asyncio.run(orphans.stop_if_still_orphan(ref, SERVICES))]
+
+    own = Sweeper(GRACE, stop)
+    own.attempts = []
+    return own
+
+
+def traced(trace):
+    return f"context_carrier='{json.dumps({'__var': {'traceparent': trace}, '__type': 'dict'})}'"
+
+
+def live(site):
+    return {name.partition("-")[0] for name in site.live_jobs()}
+
+
+def test_it_stops_only_the_jobs_that_no_try_will_come_back_for(local_site, leave_behind, sweeper, sql, monkeypatch):
+    # Unlike a scheduler, `DAG.test` gives a task no trace context.
+    mark = ClearMark(trace="old", clears_of_run=0)
+    monkeypatch.setattr("airflow_provider_distjob.operators.base.clear_mark_of", lambda _: mark)
+    changes = {
+        "failed": "state='failed'",
+        "skipped": "state='skipped'",
+        "cleared": "state=NULL, max_tries=1",
+        "unheard": f"state=NULL, {traced('new')}",
+        "retried": "state='up_for_retry'",
+        "reset": "state=NULL",
+        "unknown": "state='of a later Airflow'",
+    }
+    local_site.hook.submit(local_site.described(name="hook", command="sleep 600"))
+    local_site.task("detached", command="sleep 600", wait_for_completion=False)
+    leave_behind(*changes, "vanished")
+    sql(f"UPDATE task_instance SET {traced('old')} WHERE dag_id=:dag")
+    for task_id, change in changes.items():
+        sql(f"UPDATE task_instance SET {change} WHERE dag_id=:dag AND task_id=:task", task=task_id)
+    sql("UPDATE dag_run SET clear_number=1 WHERE dag_id=:dag")
+    sql("DELETE FROM task_instance WHERE dag_id=:dag AND task_id='vanished'")
+
+    sweeper.sweep(0)
+    assert (len(live(local_site)), sweeper.attempts) == (10, [])
+    sweeper.sweep(GRACE)
+    assert live(local_site) == {"hook", "detached", "retried", "reset", "unknown", "vanished"}
+    assert local_site.hook.status("failed").reason == "its task is failed"
+    for now in (100, 1000):
+        sweeper.sweep(now)
+    assert len(sweeper.attempts) == 4
+
+
+def test_it_stops_the_job_of_a_run_that_it_has_seen_before_it_was_deleted(local_site, leave_behind, sweeper, sql):
+    leave_behind("job")
+    sweeper.sweep(0)
+    for table in ("task_state_store", "task_instance", "dag_run"):
+        sql(f"DELETE FROM {table} WHERE dag_id=:dag")
+    for now in (10, 10 + GRACE, 100, 1000):
+        sweeper.sweep(now)
+    assert (live(local_site), len(sweeper.attempts)) == (set(), 1)
+
+
+def test_it_takes_up_the_records_of_the_first_release(local_site, leave_behind, sweeper, sql):
+    from airflow_provider_distjob._airflow import database
+
+    leave_behind("job")
+    record = json.loads(sql("SELECT value FROM task_state_store")[0].value)
+    del record["phase"], record["clear_mark"]
+    sql("UPDATE task_state_store SET value=:value, expires_at=NULL", value=json.dumps(record))
+    sql("UPDATE task_instance SET state='failed' WHERE dag_id=:dag")
+    database.open_first_release_records()
+    sweeper.sweep(0)
+    sweeper.sweep(GRACE)
+    database.open_first_release_records()
+    assert (live(local_site), database.open_rows()) == (set(), [])
+
+
+def test_a_job_out_of_reach_is_named_tried_less_and_less_and_given_up(
+    local_site, leave_behind, sweeper, sql, monkeypatch, caplog
+):
+    leave_behind("job")
+    sql("UPDATE task_instance SET state='failed' WHERE dag_id=:dag")
+    monkeypatch.delenv(f"AIRFLOW_CONN_{local_site.conn_id.upper()}")
+    monkeypatch.setattr("airflow_provider_distjob.lifecycle.connections.LOOKUP_PAUSES", ())
+    for now in [*range(0, 600, 10), 100_000, 200_000, 300_000]:
+        sweeper.sweep(now)
+    assert (live(local_site), 5 < len(sweeper.attempts) < 15) == ({"job"}, True)
+    assert "is left as it is for now" in caplog.text
+    assert caplog.text.count("could not be stopped for a day") == 1
+
+
+def test_a_sweep_does_no_more_work_after_many_tasks_have_ended(leave_behind, sweeper, sql):
+    from airflow import settings
+
+    def steps_of_a_sweep():
+        """SQLite counts the instructions that it runs."""
+        steps = []
+
+        def count(connection, *_):
+            connection.connection.set_progress_handler(lambda: steps.append(None), 1)
+
+        event.listen(settings.engine, "before_cursor_execute", count)
+        sweeper.sweep(0)
+        event.remove(settings.engine, "before_cursor_execute", count)
+        settings.engine.dispose()
+        return len(steps)
+
+    leave_behind("job")
+    sweeper.sweep(0)
+    before = steps_of_a_sweep()
+    sql(
+        """WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < 5000)
+        INSERT INTO task_state_store (dag_run_id, dag_id, run_id, task_id, key, value, updated_at)
+        SELECT dag_run_id, dag_id, run_id, 'ended' || n, key, value, updated_at FROM task_state_store, numbers"""
+    )
+    assert 0 < steps_of_a_sweep() < 2 * before
+
+
+@pytest.mark.parametrize(("setting", "threads"), [("True", 1), ("False", 0)])
+def test_one_setting_turns_it_off(database, monkeypatch, setting, threads):
+    from airflow_provider_distjob.ui.plugin import DistJobPlugin
+
+    monkeypatch.setenv("AIRFLOW__DISTJOB__STOP_ORPHANS", setting)
+    monkeypatch.setattr(threading.Thread, "start", start := mock.Mock())
+    DistJobPlugin.listeners[0].on_starting(SimpleNamespace(job_type="SchedulerJob"))
+    DistJobPlugin.listeners[0].on_starting(object())
+    assert start.call_count == threads
