@@ -24,7 +24,7 @@ from airflow_provider_distjob._airflow.services import OPEN_RECORD_RETENTION
 from airflow_provider_distjob.exceptions import DistJobError, InvalidJobError
 from airflow_provider_distjob.lifecycle.submission.record import RECORD_KEY, ClearMark, TaskRecord
 from airflow_provider_distjob.lifecycle.submission.states import TaskStatus
-from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.ref import JobRef, Owner
 
 _OPEN_FROM = datetime.timedelta(days=400)
 """Far beyond the expiry of other keys in the store, and far short of that of an open record."""
@@ -129,32 +129,43 @@ def open_first_release_records() -> None:
 
 
 def task_of_job(ref: JobRef, *, was_seen_here: bool = False) -> TaskOfJob | None:
-    """None unless the job is surely this Airflow's.
+    """None unless the job is surely this Airflow's, and its task instance is there or its run is not.
 
-    No other Airflow has the id of the try that submitted it. When a run is deleted that id goes too, and the only
-    proof left is that the caller has seen the job's record here before.
+    No other Airflow has the id of the try that submitted it, or a record of it. When a run is deleted both go, and
+    the only proof left is that the caller has seen the record here before.
     """
     if ref.owner is None:
         return None
+    unrecorded = TaskRecord.for_job(ref), DatabaseRecordStore()
     with create_session() as session:
-        place = _coordinates_of_try(session, ref.owner.try_id)
+        place = _coordinates_of_try(session, ref.owner.try_id) or _coordinates_of_record(session, ref.name, ref.owner)
         if place is None:
-            run = select(_runs.c.id).filter_by(dag_id=ref.owner.dag_id, run_id=ref.owner.run_id)
-            of_task = select(_states.c.value).filter_by(dag_id=ref.owner.dag_id, run_id=ref.owner.run_id)
-            texts = session.scalars(of_task.filter_by(task_id=ref.owner.task_id, key=RECORD_KEY))
-            # If only the task instance was deleted, Airflow may make it again, and its next try adopts the job.
-            is_on_record = session.scalar(run) and any(ref.name in text for text in texts)
-            if not was_seen_here or is_on_record:
-                return None
-            return TaskOfJob(TaskRecord.for_job(ref), DatabaseRecordStore(), TaskStatus(None, ending="was deleted"))
+            return TaskOfJob(*unrecorded, TaskStatus(None, ending="was deleted")) if was_seen_here else None
         is_the_task = [_tasks.c[name] == value for name, value in place.items()]
         task = session.execute(select(*_STATUS).where(_OF_ITS_RUN, *is_the_task, *_IS_CURRENT)).first()
         row = session.execute(select(_states.c.id, _states.c.value).filter_by(**place, key=RECORD_KEY)).first()
+    if task is None:
+        # Airflow may make the task instance again, and its next try then adopts the job.
+        return None
     saved = _parse(row.value) if row else None
-    status = _status_of(task, saved.ref.name if saved else None) if task else TaskStatus("removed")
+    status = _status_of(task, saved.ref.name if saved else None)
     if row and saved and saved.ref.name == ref.name:
         return TaskOfJob(saved, DatabaseRecordStore(row.id, row.value), status)
-    return TaskOfJob(TaskRecord.for_job(ref), DatabaseRecordStore(), status)
+    return TaskOfJob(*unrecorded, status)
+
+
+def _coordinates_of_record(session: Any, job_name: str, owner: Owner) -> dict[str, Any] | None:
+    """For a job whose first try has been deleted, as `airflow db clean` does to a task's history."""
+    query = select(*(_states.c[name] for name in _COORDINATES)).where(
+        _states.c.dag_run_id == _runs.c.id,
+        _runs.c.dag_id == owner.dag_id,
+        _runs.c.run_id == owner.run_id,
+        _states.c.task_id == owner.task_id,
+        _states.c.key == RECORD_KEY,
+        _states.c.value.contains(json.dumps(job_name), autoescape=True),
+    )
+    found = session.execute(query).first()
+    return dict(found._mapping) if found else None
 
 
 def _coordinates_of_try(session: Any, try_id: str) -> dict[str, Any] | None:

@@ -108,11 +108,12 @@ class LifecycleOperator(BaseOperator):
         self._run(lambda: retry_transient(lambda: sdk.push_xcom(TaskKey.of(ti), JOB_TRY, marker), self.log, "defer"))
         self.defer(trigger=trigger, method_name="execute_complete")
 
-    def _is_own_event(self, event: Any, context: Context, *answers: str) -> bool:
-        """True if the event has one of these keys, and names no other try. The first release's named none."""
-        is_ours = isinstance(event, dict) and "version" in event and not event.keys().isdisjoint(answers)
-        if is_ours and (not event.get("try_id") or event["try_id"] == str(context["ti"].id)):
-            return True
+    def _is_own_event(self, event: Any, context: Context, *first_release_keys: str) -> bool:
+        """True if the event names this try. The first release's named none, and are known by having one of the keys."""
+        if isinstance(event, dict) and "version" in event:
+            try_id = event.get("try_id")
+            if try_id == str(context["ti"].id) if try_id else not event.keys().isdisjoint(first_release_keys):
+                return True
         self.log.warning("The event that resumed this task comes from another task's or try's trigger. It is ignored.")
         return False
 

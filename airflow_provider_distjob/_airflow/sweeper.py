@@ -36,6 +36,8 @@ GRACE_SECONDS = {"SchedulerJob": 15, "TriggererJob": 45}
 _LONGEST_PAUSE_SECONDS = 15 * 60
 _GIVE_UP_SECONDS = 24 * 60 * 60
 _BATCH = 500
+_Records = dict[tuple[int, datetime.datetime], TaskRecord | None]
+"""By row and time of writing, so that each is read once."""
 
 
 @dataclass
@@ -50,14 +52,18 @@ class Sweeper:
         """``stop_jobs`` gives the names of those that need nothing more."""
         self._grace = grace
         self._stop_jobs = stop_jobs
-        self._records: dict[tuple[int, datetime.datetime], TaskRecord | None] = {}
-        """By row and time of writing, so that each is read once."""
+        self._records: _Records = {}
+        self._left_behind: set[str] = set()
         self._suspects: dict[str, _Suspect] = {}
         self._doubted: set[str] = set()
 
     def sweep(self, now: float) -> None:
         """``now`` is on the monotonic clock."""
-        found = {ref.name: ref for ref in self._candidates() if self._is_orphan(ref)}
+        records, candidates = self._candidates()
+        left_behind = {one.left_behind.name for one in records.values() if one and one.left_behind}
+        found = {ref.name: ref for ref in candidates if self._is_orphan(ref, left_behind | self._left_behind)}
+        # Only now that no query can fail: for a deleted run, the earlier record is the only proof of ownership.
+        self._records, self._left_behind = records, (left_behind | self._left_behind) & found.keys()
         self._suspects = {
             name: self._suspects.get(name) or _Suspect(ref, now, now + self._grace) for name, ref in found.items()
         }
@@ -71,34 +77,36 @@ class Sweeper:
             elif now - suspect.since > _GIVE_UP_SECONDS:
                 self._give_up(suspect.ref)
 
-    def _candidates(self) -> list[JobRef]:
-        """The jobs that are worth a closer look. One query rules out all those whose task is plainly alive."""
+    def _candidates(self) -> tuple[_Records, list[JobRef]]:
+        """The open records, and the jobs worth a closer look. One query rules out those whose task is plainly alive."""
         rows, earlier = database.open_rows(), self._records
         unread = database.read_records([row.id for row in rows if (row.id, row.updated_at) not in earlier])
         if None in unread.values() and None not in earlier.values():
             log.warning("Some tasks' records cannot be read here, so their jobs are left to `airflow distjob gc`.")
-        self._records, refs = {}, [suspect.ref for suspect in self._suspects.values()]
+        records: _Records = {}
+        refs = [suspect.ref for suspect in self._suspects.values()]
         for row in rows:
             key = (row.id, row.updated_at)
-            record = self._records[key] = unread.get(row.id) or earlier.get(key)
+            record = records[key] = unread.get(row.id) or earlier.get(key)
             if record and (row.task is None or _is_abandoned(record, row.task)):
                 refs.append(record.ref)
+        refs += [record.left_behind for record in unread.values() if record and record.left_behind]
         # Deleting a run deletes its records, so a job whose record is no longer open needs a last look.
-        still_open = {record.ref.name for record in self._records.values() if record}
+        still_open = {record.ref.name for record in records.values() if record}
         refs += [record.ref for record in earlier.values() if record and record.ref.name not in still_open]
         self._doubted &= still_open
-        return list({ref.name: ref for ref in refs}.values())
+        return records, list({ref.name: ref for ref in refs}.values())
 
-    def _is_orphan(self, ref: JobRef) -> bool:
+    def _is_orphan(self, ref: JobRef, left_behind: Collection[str]) -> bool:
         task = database.task_of_job(ref, was_seen_here=True)
         if task is None and ref.name not in self._doubted:
             self._doubted.add(ref.name)
             log.warning(
                 "%s is left alone: its task instance was deleted, but its run may make it again.", ref.submission
             )
-        # A try names its next job only after it has seen to the one before.
-        is_replaced = task and task.status.job_name not in (None, ref.name)
-        return bool(task and not is_replaced and _is_abandoned(task.record, task.status))
+        # A try names its next job only after it has seen to the one before, or has noted that it could not.
+        is_seen_to = task and task.status.job_name not in (None, ref.name) and ref.name not in left_behind
+        return bool(task and not is_seen_to and _is_abandoned(task.record, task.status))
 
     def _give_up(self, ref: JobRef) -> None:
         log.warning("%s could not be stopped for a day, and is left to `airflow distjob gc`.", ref.submission)

@@ -9,6 +9,7 @@ from airflow_provider_distjob._airflow import database
 from airflow_provider_distjob._airflow.orphans import stop_orphan
 from airflow_provider_distjob.cli.console import command, show, terminal
 from airflow_provider_distjob.cli.jobs import row_of
+from airflow_provider_distjob.exceptions import BackendError, DistJobError
 from airflow_provider_distjob.lifecycle import client
 from airflow_provider_distjob.lifecycle.submission.machine import next_action
 from airflow_provider_distjob.lifecycle.submission.record import Phase
@@ -17,7 +18,7 @@ from airflow_provider_distjob.lifecycle.submission.states import StopJob
 
 @command
 async def gc(args: Namespace) -> None:
-    services, rows, strangers = terminal(), [], []
+    services, rows, strangers, failures = terminal(), [], [], []
     for ref, status in await client.survey(args.conn_id, services):
         if status.state.is_finished or ref.detached or not ref.owner:
             continue
@@ -28,7 +29,11 @@ async def gc(args: Namespace) -> None:
         # The backend has just said that it is live, whatever its record says, and through this very connection.
         task = task._replace(record=task.record.with_changes(ref=ref, phase=Phase.SUBMITTED))
         if isinstance(action := next_action(task.record, task.status, None), StopJob):
-            state = await stop_orphan(task, services) if args.delete else None
+            state = None
+            try:
+                state = await stop_orphan(task, services) if args.delete else None
+            except DistJobError as error:
+                failures.append(f"{ref.submission} could not be stopped. {error}")
             rows.append({**row_of(ref, status), "state": str(state or status.state), "reason": action.stop.reason})
     show(rows, args.output)
     if strangers:
@@ -36,3 +41,5 @@ async def gc(args: Namespace) -> None:
         services.log.warning("Left alone, since they are another Airflow's or their run is deleted: %s.", names)
     if rows and not args.delete:
         services.log.warning("Nothing was changed. Add --delete to stop them.")
+    if failures:
+        raise BackendError("\n".join(failures))

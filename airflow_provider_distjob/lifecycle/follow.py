@@ -10,7 +10,7 @@ from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.lifecycle import generations
 from airflow_provider_distjob.lifecycle.connections import open_backend_of, redactor_for
 from airflow_provider_distjob.lifecycle.progress_store import ProgressStore
-from airflow_provider_distjob.lifecycle.retry import Backoff
+from airflow_provider_distjob.lifecycle.retry import Backoff, retry_transient
 from airflow_provider_distjob.lifecycle.services import (
     ENDED_TASK_STATES,
     JOB_REF,
@@ -69,9 +69,12 @@ async def follow(
             return Verdict(job=request.job, message=str(error), problem=WatchProblem.OUT_OF_REACH)
 
 
-async def take_over(request: WatchRequest, event: Verdict, services: Services) -> Verdict:
+async def follow_on_worker(request: WatchRequest, event: Verdict, services: Services) -> Verdict:
     """Finish on a worker the wait that this try's trigger has ended with ``event``."""
     log = services.log
+    if request.until == "running" and event.state is JobState.RUNNING and not event.problem:
+        # That the job has run stays true, whatever it has done since.
+        return event
     if event.problem is WatchProblem.LOG_UNFINISHED:
         log.info("The job has ended. This worker shows the rest of its log, which is faster than a triggerer.")
     elif event.problem:
@@ -87,6 +90,15 @@ async def take_over(request: WatchRequest, event: Verdict, services: Services) -
     if verdict.state is not event.state or has_lost_blame:
         return event.model_copy(update={"problem": None})
     return verdict
+
+
+async def is_outdated(event: Verdict, request: WatchRequest, services: Services) -> bool:
+    """True if the task whose end the event reports has been cleared since, so that the wait begins again."""
+    task = request.job_task
+    if task is None or event.state is None or not event.state.is_finished:
+        return False
+    state = await retry_transient(lambda: services.task_state(task), services.log, f"see the task {task.task_id}")
+    return state not in ENDED_TASK_STATES
 
 
 async def job_of_task(request: WatchRequest, services: Services) -> JobRef | Verdict:

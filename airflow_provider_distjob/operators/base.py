@@ -118,7 +118,7 @@ class JobOperator(KeepsPlainText, LifecycleOperator):
             except BaseException as error:
                 if (record := runner.record) and not record.has_finished:
                     stopping = self._stop_if_abandoned(record, context, error)
-                    asyncio.run(interruption.or_warn_of_orphan(stopping, record.ref, _LAST_WORD_SECONDS, self.log))
+                    asyncio.run(interruption.warn_if_stop_fails(stopping, record.ref, _LAST_WORD_SECONDS, self.log))
                 raise
             finally:
                 self._links = runner.links

@@ -12,7 +12,7 @@ from airflow_provider_distjob._airflow.refusals import invalid_is_final
 from airflow_provider_distjob._airflow.settings import Settings
 from airflow_provider_distjob._airflow.targets import TargetsAJob
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, JobFailedError
-from airflow_provider_distjob.lifecycle.follow import follow, take_over
+from airflow_provider_distjob.lifecycle.follow import follow, follow_on_worker, is_outdated
 from airflow_provider_distjob.lifecycle.progress_store import start_progress
 from airflow_provider_distjob.lifecycle.results import fetch_result
 from airflow_provider_distjob.lifecycle.services import TaskKey
@@ -65,8 +65,8 @@ class DistributedJobSensor(TargetsAJob, Sensor):
             settings = Settings.of(self, context["params"])
             # By now, a name may mean a later job than the one that the trigger watched.
             request = self._request(context, settings, event.job if event and self.job is not None else None)
-            if event:
-                verdict = self._run(lambda: take_over(request, event, self._services))
+            if event and not self._run(lambda: is_outdated(event, request, self._services)):
+                verdict = self._run(lambda: follow_on_worker(request, event, self._services))
             elif settings.deferrable:
                 self._defer_to(JobTrigger(**request.to_dict()), context)
             else:

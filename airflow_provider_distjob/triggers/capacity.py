@@ -7,7 +7,7 @@ from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_provider_distjob._airflow.firing import Firing
+from airflow_provider_distjob._airflow.event_gate import EventGate
 from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob.exceptions import DistJobError
 from airflow_provider_distjob.lifecycle.capacity import Lookout, wait_for_room
@@ -27,9 +27,9 @@ class CapacityTrigger(BaseTrigger):
         return "airflow_provider_distjob.triggers.CapacityTrigger", self._lookout.to_dict()
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        firing = Firing(self)
+        gate = EventGate(self)
         try:
             event = (await wait_for_room(self._lookout, AirflowServices(self.log)))._asdict()
         except DistJobError as error:
             event = {"error": str(error)}
-        yield await firing.event({"version": 1, "try_id": self._lookout.try_id, **event})
+        yield await gate.event({"version": 1, "try_id": self._lookout.try_id, **event})

@@ -11,7 +11,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_distjob._airflow import sdk
 from airflow_provider_distjob._airflow.cancelling import cancelled_once, see_through
-from airflow_provider_distjob._airflow.firing import Firing
+from airflow_provider_distjob._airflow.event_gate import EventGate
 from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob.lifecycle.follow import follow
 from airflow_provider_distjob.lifecycle.progress_store import ProgressStore
@@ -43,13 +43,13 @@ class JobTrigger(BaseTrigger):
         return "airflow_provider_distjob.triggers.JobTrigger", self._request.to_dict()
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        request, firing, services = self._request, Firing(self), AirflowServices(self.log)
+        request, gate, services = self._request, EventGate(self), AirflowServices(self.log)
         is_inline = self.task_instance is None and sdk.in_test_command()
         self._progress_store = ProgressStore(request, services, sdk.this_triggerer())
         try:
             verdict = await cancelled_once(follow(request, services, self._progress_store))
             await self._progress_store.close()
-            event = await firing.event({**verdict.to_dict(), "try_id": request.try_id})
+            event = await gate.event({**verdict.to_dict(), "try_id": request.try_id})
         except (asyncio.CancelledError, KeyboardInterrupt) as cancellation:
             # Ctrl-C in a test command, which calls no on_kill.
             if is_inline and request.owns_job and request.job:
@@ -78,4 +78,4 @@ class JobTrigger(BaseTrigger):
         job, task = self._request.job, self._request.task
         if self._request.owns_job and job and task and not self._stopping:
             stop = interruption.stop_for_killed_trigger(job, task, AirflowServices(self.log))
-            self._stopping = asyncio.create_task(interruption.or_warn_of_orphan(stop, job, PATIENCE_SECONDS, self.log))
+            self._stopping = asyncio.create_task(interruption.warn_if_stop_fails(stop, job, PATIENCE_SECONDS, self.log))

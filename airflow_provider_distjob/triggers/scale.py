@@ -7,7 +7,7 @@ from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_provider_distjob._airflow.firing import Firing
+from airflow_provider_distjob._airflow.event_gate import EventGate
 from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob.exceptions import DistJobError, InvalidJobError, ScaleError
 from airflow_provider_distjob.lifecycle.clusters import ClusterOrder
@@ -28,11 +28,11 @@ class ScaleTrigger(BaseTrigger):
         return "airflow_provider_distjob.triggers.ScaleTrigger", self._order.to_dict()
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        firing = Firing(self)
+        gate = EventGate(self)
         event: dict[str, Any]
         try:
             event = {"sizes": await scale(self._order, AirflowServices(self.log))}
         except DistJobError as error:
             kind = {InvalidJobError: "refused", ScaleError: "failed"}.get(type(error), "unreachable")
             event = {"error": str(error), "kind": kind}
-        yield await firing.event({"version": 1, "try_id": self._order.try_id, **event})
+        yield await gate.event({"version": 1, "try_id": self._order.try_id, **event})

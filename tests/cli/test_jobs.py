@@ -8,6 +8,8 @@ from unittest import mock
 import pytest
 import yaml
 
+from airflow_provider_distjob.backends.local.backend import LocalBackend
+from airflow_provider_distjob.exceptions import BackendError
 from tests.support.resizing import Elastic
 from tests.support.sites import assert_nothing_left, script
 from tests.support.waiting import eventually
@@ -94,6 +96,17 @@ def test_gc_stops_only_what_no_task_of_this_airflow_waits_for(local_site, distjo
         "cleared": "its task was cleared",
     }
     assert ("Left alone" in listed.err, len(local_site.live_jobs())) == (True, 6)
+    cancel = LocalBackend.cancel
+
+    async def refuses_one(backend, ref, stop):
+        if ref.name.startswith("orphan"):
+            raise BackendError("Forbidden.")
+        await cancel(backend, ref, stop)
+
+    with mock.patch.object(LocalBackend, "cancel", refuses_one):
+        partly = distjob("gc", "-c", local_site.conn_id, "-o", "json", "--delete")
+    states = {row["task_id"]: row["state"] for row in json.loads(partly.out)}
+    assert (states, "Forbidden." in partly.code) == ({"orphan": "running", "cleared": "cancelled"}, True)
     assert distjob("gc", "-c", local_site.conn_id, "-o", "json", "--delete").rows[0]["state"] == "cancelled"
     assert {name.partition("-")[0] for name in local_site.live_jobs()} == {"awaited", "foreign", "detached", "reset"}
 

@@ -25,6 +25,7 @@ from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 PLANTED = f"planted-{secrets.token_hex(8)}"
+_AIRFLOW = [sys.executable, "-m", "airflow"]
 SERVICES = {
     "api-server": [],
     "dag-processor": [],
@@ -51,9 +52,9 @@ def free_port():
 
 
 class LiveAirflow:
-    def __init__(self, home, database="postgresql", python=sys.executable, **overrides):
+    def __init__(self, home, database="postgresql", **overrides):
         """``overrides`` are settings, named as in CORE__PARALLELISM."""
-        self.home, self.database, self._python = home, database, python
+        self.home, self.database = home, database
         self.services, self.stops = {}, collections.Counter()
         self._database = contextlib.ExitStack()
         port, self.password = free_port(), secrets.token_hex(8)
@@ -143,7 +144,7 @@ class LiveAirflow:
                 process.suspend()
 
     def command(self, *words):
-        done = subprocess.run([self._python, "-m", "airflow", *words], env=self.env, capture_output=True, text=True)
+        done = subprocess.run([*_AIRFLOW, *words], env=self.env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done.stdout
 
@@ -174,7 +175,7 @@ class LiveAirflow:
         kind = name.split()[0]
         with (self.home / f"{name}.log").open("ab" if name == kind else "wb") as log:
             self.services[name] = psutil.Popen(
-                [self._python, "-m", "airflow", kind, *SERVICES[kind]],
+                [*_AIRFLOW, kind, *SERVICES[kind]],
                 env=self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -201,8 +202,16 @@ class LiveAirflow:
         self.api.close()
         self._database.close()
 
+    def request(self, method, path, **body):
+        """On SQLite, two requests that write can wait for each other until one fails, before it has done anything."""
+        for _ in range(5):
+            reply = self.api.request(method, f"/api/v2{path}", json=body or None)
+            if (reply.status_code, self.database) != (500, "sqlite"):
+                break
+        return reply
+
     def call(self, method, path, **body):
-        reply = self.api.request(method, f"/api/v2{path}", json=body or None)
+        reply = self.request(method, path, **body)
         assert reply.is_success, reply.text
         return reply.json()
 
@@ -210,7 +219,7 @@ class LiveAirflow:
         run_id, connection = uuid.uuid4().hex, connection or site.connection
         fields = {**connection, "extra": json.dumps(connection.get("extra", {}))}
         conn_id = site.conn_id if connection is site.connection else f"other_{run_id}"
-        reply = self.api.post("/api/v2/connections", json={"connection_id": conn_id, **fields})
+        reply = self.request("POST", "/connections", connection_id=conn_id, **fields)
         assert reply.status_code in (201, 409), reply.text
         conf = {"conn_id": conn_id, "checkpoint_root": site.checkpoint_root, **conf}
         self.call("POST", f"/dags/{dag_id}/dagRuns", dag_run_id=run_id, logical_date=None, conf=conf)
@@ -286,7 +295,7 @@ class LiveTask:
         self._airflow.call("PATCH", f"/dags/{self._dag_id}/dagRuns/{self.run_id}", state="failed")
 
     def delete_its_run(self):
-        self._airflow.api.delete(f"/api/v2/dags/{self._dag_id}/dagRuns/{self.run_id}").raise_for_status()
+        self._airflow.request("DELETE", f"/dags/{self._dag_id}/dagRuns/{self.run_id}").raise_for_status()
 
     def signal_worker(self, number):
         workers = {one.pid: one for one in self._airflow.services["scheduler"].children(recursive=True)}

@@ -103,6 +103,32 @@ def test_not_even_its_own_event_makes_a_failed_job_succeed(run, local_site, monk
     assert_nothing_left(local_site)
 
 
+def test_a_sensor_whose_trigger_saw_the_job_run_succeeds_although_it_has_failed_since(run, local_site, monkeypatch):
+    def saw_it_run(arguments):
+        local_site.hook.cancel(ref)
+        event = {**STRAY_EVENTS["job"], "job": arguments["job"], "try_id": arguments["try_id"], "state": "running"}
+        return "execute_complete", {"event": event}
+
+    ref = local_site.hook.submit(local_site.described(command="sleep 600"))
+    task = DistributedJobSensor(task_id="job", job=ref, until="running", deferrable=True)
+    resume_at_once(monkeypatch, task, saw_it_run)
+    assert run().value() is None
+
+
+def test_a_sensor_defers_again_if_its_task_was_cleared_after_the_event(run, local_site, monkeypatch):
+    def ended_and_cleared(arguments):
+        looks.append({})
+        return "execute_complete", {"event": {**STRAY_EVENTS["job"], "try_id": arguments["try_id"]}}
+
+    original, looks = RuntimeTaskInstance.get_task_states, []
+    patched = staticmethod(lambda **arguments: looks.pop() if looks else original(**arguments))
+    monkeypatch.setattr(RuntimeTaskInstance, "get_task_states", patched)
+    task = DistributedJobSensor(task_id="job", job_task_id="train", deferrable=True)
+    local_site.task("train", command=script(RETURNS_7)) >> task
+    deferrals = resume_at_once(monkeypatch, task, ended_and_cleared)
+    assert (run().value(), len(deferrals)) == (7, 2)
+
+
 def test_a_sensor_outlasts_a_failed_call_to_airflow(run, local_site, monkeypatch):
     original, calls = RuntimeTaskInstance.get_task_states, []
 

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import uuid
 from types import SimpleNamespace
 from unittest import mock
 
@@ -13,6 +14,7 @@ from airflow_provider_distjob.lifecycle.submission.record import ClearMark
 from airflow_provider_distjob.lifecycle.submission.runner import TaskRunner
 from airflow_provider_distjob.operators.base import JobOperator
 from tests.support.services import SERVICES
+from tests.support.waiting import eventually
 
 GRACE = 15
 
@@ -109,6 +111,59 @@ def test_it_stops_the_job_of_a_run_that_it_has_seen_before_it_was_deleted(local_
     for now in (10, 10 + GRACE, 100, 1000):
         sweeper.sweep(now)
     assert (live(local_site), len(sweeper.attempts)) == (set(), 1)
+
+
+def test_a_failed_query_does_not_make_it_forget_a_deleted_run(local_site, leave_behind, sweeper, sql):
+    from airflow_provider_distjob._airflow import database
+
+    leave_behind("job")
+    sweeper.sweep(0)
+    sql("DELETE FROM dag_run WHERE dag_id=:dag")
+    with mock.patch.object(database, "task_of_job", side_effect=ConnectionError), pytest.raises(ConnectionError):
+        sweeper.sweep(10)
+    for now in (20, 20 + GRACE):
+        sweeper.sweep(now)
+    assert live(local_site) == set()
+
+
+def test_it_stops_a_job_whose_first_try_is_no_longer_in_the_database(local_site, leave_behind, sweeper, sql):
+    leave_behind("job")
+    sql("UPDATE task_instance SET state='failed', id=:id WHERE dag_id=:dag", id=uuid.uuid4().hex)
+    for now in (0, GRACE):
+        sweeper.sweep(now)
+    assert live(local_site) == set()
+
+
+@pytest.mark.parametrize("new_connection", [False, True], ids=["the same connection", "another connection"])
+def test_a_job_that_was_out_of_reach_at_a_clear_is_stopped_later(
+    local_site, run, sweeper, sql, monkeypatch, new_connection
+):
+    variable, watch_request = f"AIRFLOW_CONN_{local_site.conn_id.upper()}", TaskRunner._watch_request
+
+    def lose_the_worker_and_the_connection(runner, record):
+        watch_request(runner, record)
+        patch.delenv(variable, raising=False)
+        raise RuntimeError("as if killed")
+
+    def cleared_before_each_try(context):
+        return ClearMark(trace=str(context["ti"].id), clears_of_run=context["ti"].try_number)
+
+    monkeypatch.setenv("AIRFLOW_CONN_SECOND", json.dumps(local_site.connection))
+    monkeypatch.setattr("airflow_provider_distjob.lifecycle.connections.LOOKUP_PAUSES", ())
+    with monkeypatch.context() as patch:
+        patch.setattr("airflow_provider_distjob.operators.base.clear_mark_of", cleared_before_each_try)
+        patch.setattr(JobOperator, "_stop_if_abandoned", mock.AsyncMock())
+        patch.setattr(TaskRunner, "_watch_request", lose_the_worker_and_the_connection)
+        conn_id = f"{{{{ 'second' if ti.try_number > 1 and {new_connection} else '{local_site.conn_id}' }}}}"
+        local_site.task(command="sleep 600", conn_id=conn_id, retries=1)
+        outcome = run()
+    sql("UPDATE task_instance SET state='up_for_retry' WHERE dag_id=:dag AND :waits", waits=new_connection)
+    sql("UPDATE task_instance SET context_carrier=NULL WHERE dag_id=:dag")
+    eventually(lambda: len(local_site.live_jobs()) == 1 + new_connection, "the jobs run")
+    for now in (0, GRACE, 100):
+        sweeper.sweep(now)
+    assert local_site.live_jobs() == ({outcome.xcom("job_ref")["name"]} if new_connection else set())
+    assert (len(outcome.logged("cannot be stopped from here")), len(sweeper.attempts)) == (new_connection, 1)
 
 
 def test_it_takes_up_the_records_of_the_first_release(local_site, leave_behind, sweeper, sql):

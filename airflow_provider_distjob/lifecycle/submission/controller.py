@@ -80,11 +80,6 @@ class JobController:
 
     async def _save_outcome(self, record: TaskRecord, **changes: object) -> None:
         seen = self.seen or Observation()
-        if seen.obstacle:
-            name = record.ref.submission
-            self._log.warning("%s cannot be stopped from here; if it still runs, stop it. %s", name, seen.problem)
-            await self._save(record.with_changes(phase=Phase.RELEASED))
-            return
         if record.ref.generation and record.phase is not Phase.SUBMITTED:
             await self._release_job(record.ref.previous_generation())
         await self._save(record.with_changes(phase=Phase.FINISHED, outcome=seen.state, **changes))

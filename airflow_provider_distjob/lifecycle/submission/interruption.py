@@ -71,7 +71,7 @@ async def stop_for_killed_trigger(ref: JobRef, task: TaskKey, services: Services
     await stop_if_abandoned(TaskRecord.for_job(ref), await read_task_status(ref, task, services), services)
 
 
-async def or_warn_of_orphan(stopping: Awaitable[object], ref: JobRef, seconds: float, log: Logger) -> None:
+async def warn_if_stop_fails(stopping: Awaitable[object], ref: JobRef, seconds: float, log: Logger) -> None:
     try:
         await asyncio.wait_for(stopping, seconds)
     except BaseException as error:

@@ -29,7 +29,6 @@ from airflow_provider_distjob.lifecycle.submission.states import (
 from airflow_provider_distjob.spec.status import JobState, Stop, StopOrigin
 
 _HEALTHY = (JobState.QUEUED, JobState.STARTING, JobState.RUNNING, JobState.SUCCEEDED)
-_POSSIBLY_INCOMPLETE = (JobState.MISSING, JobState.QUEUED, JobState.STARTING)
 
 
 def next_action(record: TaskRecord | None, caller: Caller, seen: Observation | None) -> Action:
@@ -43,7 +42,7 @@ def next_action(record: TaskRecord | None, caller: Caller, seen: Observation | N
     if was_cleared(record, caller):
         return _replace(record, "was cleared", seen)
     if caller.is_starting or caller.id != record.try_id:
-        return _take_over(record, caller, seen)
+        return _adopt_or_replace(record, caller, seen)
     return _run(record, caller, seen)
 
 
@@ -70,10 +69,12 @@ def _run(record: TaskRecord, current: CurrentTry, seen: Observation | None) -> A
         return Look()
     if seen.obstacle in (Obstacle.OUT_OF_REACH, Obstacle.DEADLINE_PASSED):
         return Leave()
+    if seen.obstacle and record.phase is not Phase.SUBMITTED:
+        return Leave()
     if record.phase is Phase.SUBMITTING:
-        if seen.obstacle:
-            return Leave()
-        return Submit(has_arrived=seen.state not in _POSSIBLY_INCOMPLETE or ref.conn_id != current.conn_id)
+        # What the DAG says by now may be meant for another cluster, so it is not sent over a job that is there.
+        is_complete = seen.state not in (JobState.QUEUED, JobState.STARTING) or ref.conn_id != current.conn_id
+        return Submit(has_arrived=seen.state is not JobState.MISSING and is_complete)
     if record.phase is Phase.RESUBMITTED:
         return StopJob(seen.veto) if seen.veto and _is_live(seen) else ReleasePreempted()
     if ref.detached:
@@ -85,7 +86,7 @@ def _run(record: TaskRecord, current: CurrentTry, seen: Observation | None) -> A
     return SaveOutcome()
 
 
-def _take_over(record: TaskRecord, current: CurrentTry, seen: Observation | None) -> Action:
+def _adopt_or_replace(record: TaskRecord, current: CurrentTry, seen: Observation | None) -> Action:
     """The job is an earlier try's. It is kept unless it has failed."""
     if record.has_finished:
         return Adopt() if record.outcome is JobState.SUCCEEDED else _replace(record, "was retried", seen)
@@ -100,9 +101,11 @@ def _take_over(record: TaskRecord, current: CurrentTry, seen: Observation | None
 
 
 def _replace(record: TaskRecord, why: str, seen: Observation | None) -> Action:
-    """The old job ends before a new one is named."""
-    if record.phase is not Phase.RELEASED:
-        return _wind_up(record, why, seen)
+    """The old job ends before a new one is named, unless it is out of reach."""
+    # A clear is a person's decision, and the only way on once the old host or connection is gone for good.
+    is_given_up = seen is not None and seen.obstacle is Obstacle.OUT_OF_REACH
+    if record.phase is not Phase.RELEASED and not is_given_up:
+        return _end_job(record, why, seen)
     # Nobody recorded how a detached job ended. Resuming a finished one would pass its result off as new.
     may_have_succeeded = record.ref.detached and record.outcome is JobState.MISSING
     return NameJob(keeps_checkpoints=record.outcome is not JobState.SUCCEEDED and not may_have_succeeded)
@@ -113,21 +116,20 @@ def _clean_up(record: TaskRecord, task: TaskStatus, seen: Observation | None) ->
     if not record.is_open or (seen and seen.obstacle):
         return Leave()
     if task.ending:
-        return _wind_up(record, task.ending, seen)
+        return _end_job(record, task.ending, seen)
     if task.state == "restarting" or was_cleared(record, task):
-        return _wind_up(record, "was cleared", seen)
+        return _end_job(record, "was cleared", seen)
     if task.state in ENDED_TASK_STATES:
-        return _wind_up(record, f"is {task.state}", seen)
+        return _end_job(record, f"is {task.state}", seen)
     if task.job_name not in (None, record.ref.name):
-        return _wind_up(record, "follows another job", seen)
+        return _end_job(record, "follows another job", seen)
     return Leave()
 
 
-def _wind_up(record: TaskRecord, why: str, seen: Observation | None) -> Action:
+def _end_job(record: TaskRecord, why: str, seen: Observation | None) -> Action:
     if record.phase is Phase.FINISHED:
         return Release()
-    # A clear is a person's decision, and the only way on once the old host or connection is gone for good.
-    if seen and (seen.obstacle is Obstacle.OUT_OF_REACH or not _is_live(seen)):
+    if seen and not _is_live(seen):
         return SaveOutcome()
     return StopJob(Stop(reason=f"its task {why}", origin=StopOrigin.TASK))
 

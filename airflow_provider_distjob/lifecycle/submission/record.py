@@ -28,7 +28,7 @@ class Phase(enum.StrEnum):
 
 
 class ClearMark(Value):
-    """Two values that both change when this task is cleared, and at no other time.
+    """Two values that both change when this task is cleared together with its run's state, and at no other time.
 
     ``max_tries`` is not enough: Airflow leaves it as it was if the scheduler dies while it restarts a cleared task.
     """
@@ -66,9 +66,10 @@ class TaskRecord(Stored):
     size: Size | None = None
     """The size with which this generation was submitted."""
     outcome: JobState | None = None
-    """None in a finished phase means that the job was out of reach, and was given up."""
     success: dict[str, Any] | None = None
     """The result and its summary, if they are small. Larger ones are saved under ``RESULT_KEY``."""
+    left_behind: JobRef | None = None
+    """The job before this one, if it was out of reach when a clear replaced it. The orphan sweeper keeps trying."""
 
     @model_validator(mode="before")
     @classmethod

@@ -13,7 +13,7 @@ from airflow_provider_distjob.backends.base import OutOfReachError, Submission
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, JobTimeoutError
 from airflow_provider_distjob.lifecycle import actions, retry
 from airflow_provider_distjob.lifecycle.connections import despite_an_outage, open_backend
-from airflow_provider_distjob.lifecycle.follow import follow, take_over
+from airflow_provider_distjob.lifecycle.follow import follow, follow_on_worker
 from airflow_provider_distjob.lifecycle.progress_store import start_progress
 from airflow_provider_distjob.lifecycle.retry import retry_transient
 from airflow_provider_distjob.lifecycle.services import JOB_REF, JOB_SUMMARY, Services, TaskKey
@@ -141,7 +141,7 @@ class TaskRunner(JobController):
 
     async def _watch(self, record: TaskRecord) -> None:
         request, services = self._watch_request(record), self._services
-        verdict = await (take_over(request, self._event, services) if self._event else follow(request, services))
+        verdict = await (follow_on_worker(request, self._event, services) if self._event else follow(request, services))
         try:
             if verdict.state:
                 await self._observation(record, verdict.state)
@@ -185,6 +185,10 @@ class TaskRunner(JobController):
         if unenforced and not request.wait:
             self._log.warning("No effect here with wait_for_completion=False: %s.", ", ".join(unenforced))
         address = await retry_transient(backend.address, self._log, "read the connection")
+        left_behind = previous.ref if previous and previous.phase is not Phase.RELEASED else None
+        if left_behind and self.seen:
+            name, problem = left_behind.submission, self.seen.problem
+            self._log.warning("%s cannot be stopped from here; if it still runs, stop it. %s", name, problem)
         record = TaskRecord(
             ref=ref,
             phase=Phase.SUBMITTING,
@@ -194,6 +198,7 @@ class TaskRunner(JobController):
             jobs_named=jobs_named,
             workers=spec.workers,
             size=spec.size,
+            left_behind=left_behind,
             checkpoint_key=kept_key or actions.checkpoint_key(request.task, seed),
             deadline=request.started_at + pendulum.duration(seconds=allowed) if allowed else None,
         )
