@@ -6,23 +6,18 @@ plugin or hung request gets into the scheduler.
 
 from __future__ import annotations
 
-import contextlib
 import datetime
-import json
 import logging
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from airflow.configuration import conf
 
-from airflow_provider_distjob._airflow import database, orphans
+from airflow_provider_distjob._airflow import database
+from airflow_provider_distjob._airflow.orphans import StopProcess
 from airflow_provider_distjob.lifecycle.submission.machine import next_action
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord
 from airflow_provider_distjob.lifecycle.submission.states import Leave, TaskStatus
@@ -36,6 +31,7 @@ GRACE_SECONDS = {"SchedulerJob": 15, "TriggererJob": 45}
 _LONGEST_PAUSE_SECONDS = 15 * 60
 _GIVE_UP_SECONDS = 24 * 60 * 60
 _BATCH = 500
+_MAX_PROCESSES = 3
 _Records = dict[tuple[int, datetime.datetime], TaskRecord | None]
 """By row and time of writing, so that each is read once."""
 
@@ -45,13 +41,16 @@ class _Suspect:
     ref: JobRef
     since: float
     next_attempt: float
+    attempt: StopProcess | None = None
+    """The one that is under way."""
+    was_tried: bool = False
 
 
 class Sweeper:
-    def __init__(self, grace: float, stop_jobs: Callable[[Sequence[JobRef]], Collection[str]]) -> None:
-        """``stop_jobs`` gives the names of those that need nothing more."""
+    def __init__(self, grace: float, start_stopping: Callable[[Sequence[JobRef]], StopProcess] = StopProcess) -> None:
         self._grace = grace
-        self._stop_jobs = stop_jobs
+        self._start_stopping = start_stopping
+        self._attempts: list[StopProcess] = []
         self._records: _Records = {}
         self._left_behind: set[str] = set()
         self._suspects: dict[str, _Suspect] = {}
@@ -59,6 +58,7 @@ class Sweeper:
 
     def sweep(self, now: float) -> None:
         """``now`` is on the monotonic clock."""
+        self._collect_attempts(now)
         records, candidates = self._candidates()
         left_behind = {one.left_behind.name for one in records.values() if one and one.left_behind}
         found = {ref.name: ref for ref in candidates if self._is_orphan(ref, left_behind | self._left_behind)}
@@ -67,14 +67,32 @@ class Sweeper:
         self._suspects = {
             name: self._suspects.get(name) or _Suspect(ref, now, now + self._grace) for name, ref in found.items()
         }
-        due = sorted((one for one in self._suspects.values() if one.next_attempt <= now), key=lambda one: -one.since)
-        for suspect in due[:_BATCH]:
-            suspect.next_attempt = now + min((now - suspect.since) / 2, _LONGEST_PAUSE_SECONDS)
-        ended = self._stop_jobs([suspect.ref for suspect in due[:_BATCH]]) if due else ()
-        for suspect in due:
-            if suspect.ref.name in ended:
-                del self._suspects[suspect.ref.name]
-            elif now - suspect.since > _GIVE_UP_SECONDS:
+        self._start_attempt(now)
+
+    def _start_attempt(self, now: float) -> None:
+        due = [one for one in self._suspects.values() if one.next_attempt <= now and not one.attempt]
+        # Jobs that could not be stopped before must not take the places of new ones.
+        is_urgent = not all(suspect.was_tried for suspect in due)
+        if due and len(self._attempts) < (_MAX_PROCESSES if is_urgent else 1):
+            batch = sorted(due, key=lambda one: one.was_tried)[:_BATCH]
+            self._attempts.append(attempt := self._start_stopping([suspect.ref for suspect in batch]))
+            for suspect in batch:
+                suspect.attempt, suspect.was_tried = attempt, True
+                suspect.next_attempt = now + min((now - suspect.since) / 2, _LONGEST_PAUSE_SECONDS)
+
+    def _collect_attempts(self, now: float) -> None:
+        results = {attempt: ended for attempt in self._attempts if (ended := attempt.poll()) is not None}
+        self._attempts = [attempt for attempt in self._attempts if attempt not in results]
+        failed = []
+        for suspect in list(self._suspects.values()):
+            if suspect.attempt in results:
+                ended, suspect.attempt = results[suspect.attempt], None
+                if suspect.ref.name in ended:
+                    del self._suspects[suspect.ref.name]
+                else:
+                    failed.append(suspect)
+        for suspect in failed:
+            if now - suspect.since > _GIVE_UP_SECONDS:
                 self._give_up(suspect.ref)
 
     def _candidates(self) -> tuple[_Records, list[JobRef]]:
@@ -120,18 +138,6 @@ def _is_abandoned(record: TaskRecord, task: TaskStatus) -> bool:
     return not isinstance(next_action(record, task, None), Leave)
 
 
-def stop_in_another_process(refs: Sequence[JobRef]) -> list[str]:
-    with tempfile.TemporaryDirectory(prefix="distjob-orphans-") as folder:
-        jobs, ended = Path(folder, "jobs.json"), Path(folder, "ended.json")
-        jobs.write_text(json.dumps([ref.to_dict() for ref in refs]))
-        # With no pipe and close_fds=False this is a posix_spawn. A worker that the executor forks at the same moment
-        # would inherit a pipe, and keep it open.
-        command = [sys.executable, "-m", orphans.__name__, str(jobs), str(ended)]
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            subprocess.run(command, close_fds=False, timeout=2 * orphans.STOP_SECONDS, check=True)
-        return list(json.loads(ended.read_text()))
-
-
 def start(job: Any) -> None:
     """``job`` is the Airflow service that is starting. It learns its own type a moment later."""
     if conf.getboolean("distjob", "stop_orphans", fallback=True):
@@ -143,7 +149,7 @@ def _run(job: Any) -> None:
     grace = GRACE_SECONDS.get(vars(job).get("job_type", ""))
     if grace is None:
         return
-    sweeper, has_migrated = Sweeper(grace, stop_in_another_process), False
+    sweeper, has_migrated = Sweeper(grace), False
     while True:
         try:
             if not has_migrated:

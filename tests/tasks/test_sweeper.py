@@ -56,10 +56,11 @@ def sweeper(database):
 
     def stop(refs):
         own.attempts += refs
-        return [ref.name for ref in refs if asyncio.run(orphans.stop_if_still_orphan(ref, SERVICES))]
+        ended = [ref.name for ref in refs if asyncio.run(orphans.stop_if_still_orphan(ref, SERVICES))]
+        return mock.Mock(poll=lambda: None if own.hangs else ended)
 
     own = Sweeper(GRACE, stop)
-    own.attempts = []
+    own.attempts, own.hangs = [], False
     return own
 
 
@@ -111,6 +112,38 @@ def test_it_stops_the_job_of_a_run_that_it_has_seen_before_it_was_deleted(local_
     for now in (10, 10 + GRACE, 100, 1000):
         sweeper.sweep(now)
     assert (live(local_site), len(sweeper.attempts)) == (set(), 1)
+
+
+def test_its_own_process_stops_a_batch_of_jobs_through_a_connection_in_the_database(
+    local_site, leave_behind, sql, monkeypatch
+):
+    from airflow_provider_distjob._airflow.orphans import StopProcess
+
+    leave_behind("one", "two", "deleted")
+    refs = [local_site.hook.find(name) for name in ("deleted", "one", "two")]
+    for table in ("task_state_store", "task_instance"):
+        sql(f"DELETE FROM {table} WHERE dag_id=:dag AND task_id='deleted'")
+    sql("UPDATE task_instance SET state='failed' WHERE dag_id=:dag")
+    sql(
+        """INSERT INTO connection (conn_id, conn_type, extra, is_encrypted, is_extra_encrypted)
+        VALUES (:id, 'distjob_local', :extra, 0, 0)""",
+        id=local_site.conn_id,
+        extra=json.dumps(local_site.connection["extra"]),
+    )
+    monkeypatch.delenv(f"AIRFLOW_CONN_{local_site.conn_id.upper()}")
+    assert eventually(StopProcess(refs).poll, "the process ends", timeout=90) == {ref.name for ref in refs}
+    assert live(local_site) == set()
+
+
+def test_a_stop_that_hangs_is_not_repeated_and_holds_up_no_other(local_site, leave_behind, sweeper, sql, monkeypatch):
+    leave_behind("first", "second")
+    monkeypatch.setattr("airflow_provider_distjob._airflow.orphans.stop_orphan", mock.AsyncMock())
+    sweeper.hangs = True
+    for now, task_id in ((0, "first"), (100, "second")):
+        sql("UPDATE task_instance SET state='failed' WHERE dag_id=:dag AND task_id=:task", task=task_id)
+        for later in (0, GRACE, 50):
+            sweeper.sweep(now + later)
+    assert [ref.owner.task_id for ref in sweeper.attempts] == ["first", "second"]
 
 
 def test_a_failed_query_does_not_make_it_forget_a_deleted_run(local_site, leave_behind, sweeper, sql):
