@@ -7,7 +7,7 @@ READY := $(VENV)/.ready
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test test-all test-quick test-frameworks chaos lint docs ui bench growth lock
+.PHONY: setup demo test test-all test-quick test-frameworks test-compat chaos lint docs ui bench growth lock
 
 setup: $(READY)
 
@@ -30,12 +30,20 @@ docs: setup
 	$(VENV)/bin/mkdocs build --strict
 
 test: setup
-	$(VENV)/bin/pytest --numprocesses 4 --dist loadgroup --ignore tests/frameworks --ignore tests/chaos
+	$(VENV)/bin/pytest --numprocesses 4 --dist loadgroup --ignore tests/frameworks --ignore tests/chaos --ignore tests/versions
 	$(VENV)/bin/pytest tests/chaos
 
 test-frameworks: setup
 	tests/support/framework-envs $(CURDIR)/.frameworks $(CURDIR)/$(VENV)/bin/python
 	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup tests/frameworks
+
+# A short end-to-end set on the oldest and the newest dependencies that we allow, and an upgrade in mid-job.
+COMPAT_TESTS := tests/versions/test_dependencies.py tests/tasks/test_sweeper.py tests/cli/test_jobs.py
+test-compat: setup
+	tests/support/version-envs $(CURDIR)/.versions $(CURDIR)/$(VENV)/bin/python
+	PATH=$(CURDIR)/.versions/oldest/bin:$$PATH pytest $(COMPAT_TESTS)
+	PATH=$(CURDIR)/.versions/newest/bin:$$PATH pytest $(COMPAT_TESTS)
+	$(VENV)/bin/pytest tests/versions/test_upgrading.py
 
 # Every test on every backend, waiting and deferred. It takes about two hours on 2 cores.
 test-all:

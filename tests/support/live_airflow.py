@@ -25,7 +25,8 @@ from tests.support.waiting import eventually
 
 ROOT = Path(__file__).parents[2]
 PLANTED = f"planted-{secrets.token_hex(8)}"
-_AIRFLOW = [sys.executable, "-m", "airflow"]
+# With -P the working directory is not searched, so PYTHONPATH can choose another release of this package.
+_AIRFLOW = [sys.executable, "-P", "-m", "airflow"]
 SERVICES = {
     "api-server": [],
     "dag-processor": [],
@@ -119,7 +120,7 @@ class LiveAirflow:
         token = eventually(lambda: self.token_of("admin"), "the API server answers", timeout=180)
         self.api.headers["Authorization"] = f"Bearer {token}"
         self.until_api_answers()
-        eventually(lambda: self.api.get("/api/v2/dags").json()["total_entries"] > 8, "the DAGs are parsed")
+        eventually(lambda: self.api.get("/api/v2/dags").json()["total_entries"] > 10, "the DAGs are parsed")
         for name, service in self.services.items():
             assert service.poll() is None, self.said(name)
 

@@ -6,7 +6,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
-from airflow.sdk import DAG, task
+from airflow.sdk import DAG, ExceptionRetryPolicy, RetryAction, RetryRule, task
 
 from airflow_provider_distjob.operators import DistributedTrainingOperator, ElasticScaleOperator
 from airflow_provider_distjob.sensors import DistributedJobSensor
@@ -20,8 +20,7 @@ def job(**arguments):
         checkpoint_root="{{ dag_run.conf.checkpoint_root }}",
         deferrable="{{ dag_run.conf.deferrable }}",
         run_timeout="{{ dag_run.conf.get('run_timeout') }}",
-        grace_period=5,
-        **{"retry_delay": timedelta(0), **arguments},
+        **{"grace_period": 5, "retry_delay": timedelta(0), **arguments},
     )
 
 
@@ -73,6 +72,16 @@ with DAG("last_try", render_template_as_native_obj=True):
 
 with DAG("limited", render_template_as_native_obj=True):
     job(execution_timeout=timedelta(seconds=15))
+
+with DAG("slow_to_stop", render_template_as_native_obj=True):
+    job(execution_timeout=timedelta(seconds=10), grace_period=120)
+
+with DAG("by_policy", render_template_as_native_obj=True):
+    if hasattr(RetryAction, "RESCHEDULE"):
+        rule = RetryRule(Exception, RetryAction.RESCHEDULE, retry_delay=timedelta(seconds=1), max_reschedules=2)
+        job(retry_policy=ExceptionRetryPolicy([rule]))
+    else:
+        job(retry_policy=ExceptionRetryPolicy([RetryRule(Exception, RetryAction.RETRY)]), retries=2)
 
 with DAG("sensed", render_template_as_native_obj=True):
     job(retries=1)

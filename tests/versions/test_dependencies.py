@@ -1,0 +1,76 @@
+"""What differs between the versions of Airflow, its Kubernetes provider and Ray. `make test-compat` runs both ends."""
+
+import signal
+
+import pytest
+
+from tests.chaos.campaign import run_all
+from tests.chaos.cases import Case
+from tests.chaos.faults import BY_NAME
+from tests.support.resizing import Elastic
+from tests.support.sites import assert_nothing_left
+from tests.support.waiting import eventually
+
+CASES = [
+    # The fault, the backend, and whether the task defers.
+    ("cleared", "kubernetes", True),
+    ("pod evicted", "kubernetes", False),
+    ("marked failed", "ray", True),
+    ("worker killed after the create", "ray", False),
+    ("cleared", "azure", True),
+    ("cleared as it resumes", "local", True),
+    ("another run's verdict", "local", True),
+    ("last try killed", "local", False),
+    ("cleared with reused trigger ids", "local", True),
+    ("cleared as the scheduler dies", "local", False),
+    ("no API server", "local", True),
+]
+
+
+@pytest.mark.timeout(0)  # Each wait has its own limit.
+def test_no_fault_breaks_a_promise(airflow, request, tmp_path):
+    cases = [
+        Case(f"case{number}", BY_NAME[name], backend, deferrable, BY_NAME[name].moments[0])
+        for number, (name, backend, deferrable) in enumerate(CASES)
+    ]
+    found = run_all(cases, airflow, lambda backend: request.getfixturevalue(f"{backend}_site"), tmp_path)
+    assert not found, "\n".join(found)
+
+
+def test_a_job_gets_a_grace_period_of_over_a_minute_after_its_execution_timeout(airflow, local_site):
+    board, inside = local_site.shared_folder()
+    command = f"trap 'sleep 75; touch {inside}/saved; exit' TERM; while true; do sleep 1; done"
+    task = airflow.trigger("slow_to_stop", local_site, job=local_site.described(command=command), deferrable=False)
+    task.reaches("failed")
+    assert ((task.xcom("job_summary") or {}).get("state"), (board / "saved").exists()) == ("timed_out", True)
+    assert_nothing_left(local_site)
+
+
+def test_a_retry_policy_replaces_a_failed_job_and_keeps_a_healthy_one(airflow, local_site):
+    """From Airflow 3.4 the policy reschedules a task that has no retries."""
+    board, inside = local_site.shared_folder()
+    command = f"cd {inside}; echo $DISTJOB_JOB_ID >>jobs; mkdir first && exit 3; until [ -e finish ]; do sleep 1; done"
+    task = airflow.trigger("by_policy", local_site, job=local_site.described(command=command), deferrable=False)
+
+    def jobs():
+        return (board / "jobs").read_text().split() if (board / "jobs").exists() else []
+
+    eventually(lambda: len(jobs()) == 2, "a second job starts", timeout=180)
+    task.signal_worker(signal.SIGTERM)
+    eventually(lambda: any("Reattaching" in line for line in task.log(task.details()["try_number"])), "it comes back")
+    (board / "finish").touch()
+    eventually(lambda: task.details()["state"] == "success", "the task succeeds")
+    assert jobs()[1:] == [task.xcom("job_summary")["name"]]
+
+
+def test_a_scale_task_and_sensors_run_beside_the_training_task(airflow, ray_site):
+    job = Elastic(ray_site)
+    resized = airflow.trigger(
+        "resized", ray_site, job=ray_site.described(worker_count=2, **job.options), deferrable=True
+    )
+    sensed = airflow.trigger("sensed", ray_site, job=ray_site.described(command="sleep 10"), deferrable=True)
+    resized.beside("grow").reaches("success")
+    (job.board / "finish").touch()
+    for task in (resized, sensed.beside("running"), sensed.beside("succeeded")):
+        task.reaches("success")
+    assert resized.xcom("return_value") == 3
