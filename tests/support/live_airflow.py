@@ -117,7 +117,12 @@ class LiveAirflow:
         self.command("db", "migrate")
         for name in SERVICES:
             self.start(name)
-        token = eventually(lambda: self.token_of("admin"), "the API server answers", timeout=180)
+
+        def logs_in():
+            assert self.services["api-server"].poll() is None, self.said("api-server")
+            return self.token_of("admin")
+
+        token = eventually(logs_in, "the API server answers", timeout=180)
         self.api.headers["Authorization"] = f"Bearer {token}"
         self.until_api_answers()
         eventually(lambda: self.api.get("/api/v2/dags").json()["total_entries"] > 10, "the DAGs are parsed")
