@@ -68,6 +68,10 @@ class DatabaseRecordStore:
         self._row_id = row_id
         self._text = text
 
+    @property
+    def has_row(self) -> bool:
+        return self._row_id is not None
+
     async def save(self, record: TaskRecord) -> None:
         await asyncio.to_thread(self._write, json.dumps(record.to_dict()), is_open=record.is_open)
 
@@ -138,17 +142,19 @@ def task_of_job(ref: JobRef, *, was_seen_here: bool = False) -> TaskOfJob | None
         return None
     unrecorded = TaskRecord.for_job(ref), DatabaseRecordStore()
     with create_session() as session:
-        place = _coordinates_of_try(session, ref.owner.try_id) or _coordinates_of_record(session, ref.name, ref.owner)
+        place_of_try = _coordinates_of_try(session, ref.owner.try_id)
+        place = place_of_try or _coordinates_of_record(session, ref.name, ref.owner)
         if place is None:
             return TaskOfJob(*unrecorded, TaskStatus(None, ending="was deleted")) if was_seen_here else None
         is_the_task = [_tasks.c[name] == value for name, value in place.items()]
         task = session.execute(select(*_STATUS).where(_OF_ITS_RUN, *is_the_task, *_IS_CURRENT)).first()
         row = session.execute(select(_states.c.id, _states.c.value).filter_by(**place, key=RECORD_KEY)).first()
-    if task is None:
+    if task is None and place_of_try is None:
         # Airflow may make the task instance again, and its next try then adopts the job.
         return None
     saved = _parse(row.value) if row else None
-    status = _status_of(task, saved.ref.name if saved else None)
+    # From Airflow 3.4 a try can be archived with no successor, as a later iteration of a cleared loop is.
+    status = _status_of(task, saved.ref.name if saved else None) if task else TaskStatus("removed")
     if row and saved and saved.ref.name == ref.name:
         return TaskOfJob(saved, DatabaseRecordStore(row.id, row.value), status)
     return TaskOfJob(*unrecorded, status)

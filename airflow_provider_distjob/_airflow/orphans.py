@@ -24,6 +24,8 @@ from sqlalchemy.orm import configure_mappers
 from airflow_provider_distjob._airflow import database
 from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob.exceptions import BackendError, DistJobError
+from airflow_provider_distjob.lifecycle import generations
+from airflow_provider_distjob.lifecycle.connections import open_backend_of
 from airflow_provider_distjob.lifecycle.services import Services
 from airflow_provider_distjob.lifecycle.submission.controller import JobController
 from airflow_provider_distjob.spec.ref import JobRef
@@ -75,12 +77,23 @@ async def stop_orphan(task: database.TaskOfJob, services: Services) -> JobState 
     return controller.seen.state if controller.seen else None
 
 
+async def _if_live(task: database.TaskOfJob, services: Services) -> database.TaskOfJob | None:
+    """For a job with no record any more. Most have been replaced in good order, and one may have a later generation."""
+    async with open_backend_of(task.record.ref, services) as backend:
+        ref, status = await generations.newest(backend, task.record.ref)
+    return None if status.state.is_finished else task._replace(record=task.record.with_changes(ref=ref))
+
+
 async def stop_if_still_orphan(ref: JobRef, services: Services) -> bool:
     """False if it is worth trying again."""
     try:
-        if task := await asyncio.to_thread(database.task_of_job, ref, was_seen_here=True):
-            state = await asyncio.wait_for(stop_orphan(task, services), STOP_SECONDS)
-            services.log.info("%s, which its task left behind, has ended (%s).", ref.submission, state or "earlier")
+        async with asyncio.timeout(STOP_SECONDS):
+            task = await asyncio.to_thread(database.task_of_job, ref, was_seen_here=True)
+            if task and not task.store.has_row:
+                task = await _if_live(task, services)
+            if task:
+                state = await stop_orphan(task, services) or "earlier"
+                services.log.info("%s, which its task left behind, has ended (%s).", ref.submission, state)
         return True
     except TimeoutError:
         services.log.warning("%s, which its task left behind, has not been seen to end yet.", ref.submission)

@@ -10,7 +10,7 @@ import datetime
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,7 +52,6 @@ class Sweeper:
         self._start_stopping = start_stopping
         self._attempts: list[StopProcess] = []
         self._records: _Records = {}
-        self._left_behind: set[str] = set()
         self._suspects: dict[str, _Suspect] = {}
         self._doubted: set[str] = set()
 
@@ -60,10 +59,9 @@ class Sweeper:
         """``now`` is on the monotonic clock."""
         self._collect_attempts(now)
         records, candidates = self._candidates()
-        left_behind = {one.left_behind.name for one in records.values() if one and one.left_behind}
-        found = {ref.name: ref for ref in candidates if self._is_orphan(ref, left_behind | self._left_behind)}
+        found = {ref.name: ref for ref in candidates if self._is_orphan(ref)}
         # Only now that no query can fail: for a deleted run, the earlier record is the only proof of ownership.
-        self._records, self._left_behind = records, (left_behind | self._left_behind) & found.keys()
+        self._records = records
         self._suspects = {
             name: self._suspects.get(name) or _Suspect(ref, now, now + self._grace) for name, ref in found.items()
         }
@@ -109,22 +107,20 @@ class Sweeper:
             if record and (row.task is None or _is_abandoned(record, row.task)):
                 refs.append(record.ref)
         refs += [record.left_behind for record in unread.values() if record and record.left_behind]
-        # Deleting a run deletes its records, so a job whose record is no longer open needs a last look.
+        # A record can be deleted, with its run or alone, so a job whose record is no longer open needs a last look.
         still_open = {record.ref.name for record in records.values() if record}
         refs += [record.ref for record in earlier.values() if record and record.ref.name not in still_open]
         self._doubted &= still_open
         return records, list({ref.name: ref for ref in refs}.values())
 
-    def _is_orphan(self, ref: JobRef, left_behind: Collection[str]) -> bool:
+    def _is_orphan(self, ref: JobRef) -> bool:
         task = database.task_of_job(ref, was_seen_here=True)
         if task is None and ref.name not in self._doubted:
             self._doubted.add(ref.name)
             log.warning(
                 "%s is left alone: its task instance was deleted, but its run may make it again.", ref.submission
             )
-        # A try names its next job only after it has seen to the one before, or has noted that it could not.
-        is_seen_to = task and task.status.job_name not in (None, ref.name) and ref.name not in left_behind
-        return bool(task and not is_seen_to and _is_abandoned(task.record, task.status))
+        return bool(task and _is_abandoned(task.record, task.status))
 
     def _give_up(self, ref: JobRef) -> None:
         log.warning("%s could not be stopped for a day, and is left to `airflow distjob gc`.", ref.submission)

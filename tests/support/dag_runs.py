@@ -13,6 +13,11 @@ from unittest import mock
 import pytest
 import structlog
 
+# Airflow 3.4 has renamed the first two.
+_TABLES_OF_A_RUN = re.compile(
+    r"xcom(_v2)?|rendered_task_instance_fields|rtif_v2|task_state_store|task_instance|serialized_dag"
+)
+
 
 @dataclass
 class Outcome:
@@ -116,7 +121,7 @@ def _register(dag):
 def _read_back(dag_run, outcome):
     from airflow.models.xcom import XComModel
     from airflow.utils.session import create_session
-    from sqlalchemy import select, text
+    from sqlalchemy import inspect, select, text
 
     with create_session() as session:
         for ti in dag_run.get_task_instances(session=session):
@@ -124,6 +129,10 @@ def _read_back(dag_run, outcome):
             outcome.tries[ti.task_id, ti.map_index] = ti.try_number
         for row in session.scalars(select(XComModel).where(XComModel.dag_id == dag_run.dag_id)):
             outcome.xcoms[row.task_id, row.map_index, row.key] = row.value
-        for table in ("xcom", "rendered_task_instance_fields", "task_state_store", "task_instance", "serialized_dag"):
-            rows = session.execute(text(f"SELECT * FROM {table} WHERE dag_id = :dag"), {"dag": dag_run.dag_id})
+        tables = inspect(session.connection())
+        for name in filter(_TABLES_OF_A_RUN.fullmatch, tables.get_table_names()):
+            where = "dag_id = :dag"
+            if "dag_id" not in [column["name"] for column in tables.get_columns(name)]:
+                where = f"task_instance_id IN (SELECT id FROM task_instance WHERE {where})"
+            rows = session.execute(text(f"SELECT * FROM {name} WHERE {where}"), {"dag": dag_run.dag_id})
             outcome.stored += repr(rows.all())

@@ -146,6 +146,16 @@ def test_a_stop_that_hangs_is_not_repeated_and_holds_up_no_other(local_site, lea
     assert [ref.owner.task_id for ref in sweeper.attempts] == ["first", "second"]
 
 
+def test_it_stops_a_job_whose_record_was_deleted_and_then_replaced(local_site, leave_behind, sweeper, sql):
+    leave_behind("old", "new")
+    sweeper.sweep(0)
+    newer = "(SELECT value FROM task_state_store WHERE task_id='new')"
+    sql(f"UPDATE task_state_store SET value={newer}, updated_at='2030-01-01 00:00:00' WHERE task_id='old'")
+    for now in (10, 10 + GRACE):
+        sweeper.sweep(now)
+    assert live(local_site) == {"new"}
+
+
 def test_a_failed_query_does_not_make_it_forget_a_deleted_run(local_site, leave_behind, sweeper, sql):
     from airflow_provider_distjob._airflow import database
 
@@ -161,7 +171,9 @@ def test_a_failed_query_does_not_make_it_forget_a_deleted_run(local_site, leave_
 
 def test_it_stops_a_job_whose_first_try_is_no_longer_in_the_database(local_site, leave_behind, sweeper, sql):
     leave_behind("job")
-    sql("UPDATE task_instance SET state='failed', id=:id WHERE dag_id=:dag", id=uuid.uuid4().hex)
+    first_try = local_site.hook.find("job").owner.try_id
+    sql("UPDATE task_state_store SET value=replace(value, :old, :new)", old=first_try, new=str(uuid.uuid4()))
+    sql("UPDATE task_instance SET state='failed' WHERE dag_id=:dag")
     for now in (0, GRACE):
         sweeper.sweep(now)
     assert live(local_site) == set()

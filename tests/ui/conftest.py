@@ -27,17 +27,22 @@ def browser():
 
 @pytest.fixture
 def page(browser, airflow):
-    page = browser.new_page(base_url=airflow.url, viewport={"width": 1440, "height": 1000})
+    page = log_in(browser, airflow.url, airflow.password)
+    yield page
+    shoot(page, "last")
+
+
+def log_in(browser, url, password):
+    page = browser.new_page(base_url=url, viewport={"width": 1440, "height": 1000})
     page.set_default_timeout(180_000)
     page.requested = []
     page.on("request", lambda request: page.requested.append(request.url))
     page.goto("/")
     page.locator("input[name=username]").fill("admin")
-    page.locator("input[name=password]").fill(airflow.password)
+    page.locator("input[name=password]").fill(password)
     page.locator("button[type=submit]").click()
     page.wait_for_url(lambda url: "/auth" not in url)
-    yield page
-    shoot(page, "last")
+    return page
 
 
 def shoot(page, name):

@@ -6,6 +6,7 @@ import pytest
 
 from tests.chaos.campaign import run_all
 from tests.chaos.cases import Case
+from tests.chaos.checker import ORPHAN_SECONDS
 from tests.chaos.faults import BY_NAME
 from tests.support.resizing import Elastic
 from tests.support.sites import assert_nothing_left
@@ -35,6 +36,28 @@ def test_no_fault_breaks_a_promise(airflow, request, tmp_path):
     ]
     found = run_all(cases, airflow, lambda backend: request.getfixturevalue(f"{backend}_site"), tmp_path)
     assert not found, "\n".join(found)
+
+
+def test_a_clear_of_a_mapped_task_replaces_its_jobs_and_keeps_their_checkpoints(airflow, local_site):
+    """From Airflow 3.4 a clear discards the task's state, and must still do so with every key but the record."""
+    board, inside = local_site.shared_folder()
+    commands = [f"echo $DISTJOB_CHECKPOINT_DIR >>{inside}/{index}; sleep 600" for index in range(2)]
+    task = airflow.trigger("mapped", local_site, commands=commands)
+
+    def folders():
+        assert len(local_site.live_jobs()) <= 2
+        return [file.read_text().split() for file in sorted(board.iterdir())]
+
+    eventually(lambda: len(folders()) == 2, "both jobs start", timeout=180)
+    store = f"/dags/mapped/dagRuns/{task.run_id}/taskInstances/job/state-store"
+    assert airflow.request("PUT", f"{store}/own?map_index=0", value=1).is_success
+    task.clear()
+    eventually(lambda: [len(one) for one in folders()] == [2, 2], "both are replaced", timeout=180, longest_pause=0.2)
+    assert [len(set(one)) for one in folders()] == [1, 1]
+    discards = "keep_task_state" in airflow.api.get("/openapi.json").text
+    assert airflow.request("GET", f"{store}/own?map_index=0").status_code == (404 if discards else 200)
+    task.fail_its_run()
+    eventually(lambda: not local_site.live_jobs(), "no job is left", timeout=ORPHAN_SECONDS)
 
 
 def test_a_job_gets_a_grace_period_of_over_a_minute_after_its_execution_timeout(airflow, local_site):
