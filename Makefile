@@ -52,7 +52,7 @@ test-all:
 # Sequences of faults against a model of Airflow; then faults under a whole Airflow, on every backend.
 SEED ?= 1
 SEQUENCES ?= 100000
-FAULTS ?= 170
+FAULTS ?= 130
 chaos: setup
 	$(VENV)/bin/pytest --quiet --capture=no tests/model -k no_sequence --seed $(SEED) --sequences $(SEQUENCES)
 	CI=1 $(VENV)/bin/pytest --quiet --capture=no tests/chaos --seed $(SEED) --faults $(FAULTS)

@@ -13,12 +13,12 @@ from tests.chaos.faults import FAULTS, PAIRS
 from tests.support.azure.service import AzureService
 from tests.support.azure.site import AzureSite
 
-AT_ONCE = {"postgresql": 6, "sqlite": 2}
+AT_ONCE = {"postgresql": 6, "sqlite": 3}
 """With more tasks, Airflow's services wait too long for SQLite's one lock, and fail."""
 
 
 def draw(seed, count, backends, database):
-    """Each kind of fault once, and three pairs; with a count, each kind on each of its backends, and then more pairs.
+    """Each kind of fault once, and three pairs; a count adds other backends, and makes a quarter of all pairs.
 
     A fault that needs Airflow to itself is drawn only once, since nothing else runs meanwhile.
     """
@@ -36,8 +36,9 @@ def draw(seed, count, backends, database):
         repeatable = [fault for fault in faults if not fault.is_alone]
         others = [(fault, one) for fault in repeatable for one in fault.backends if (fault, one) not in drawn]
         drawn += chance.sample(others, len(others))
-    drawn += map(somewhere, chance.choices([*filter(can_run, PAIRS)], k=max(3, count - len(drawn))))
-    drawn = drawn[: count or None]
+    pairs = max(3, count // 4)
+    drawn = drawn[: count - pairs if count else None]
+    drawn += map(somewhere, chance.choices([*filter(can_run, PAIRS)], k=max(pairs, count - len(drawn))))
     chance.shuffle(drawn)
     for number, (fault, backend) in enumerate(drawn):
         deferrable = chance.random() < 0.6 if fault.deferrable is None else fault.deferrable

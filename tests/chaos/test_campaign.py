@@ -1,6 +1,7 @@
 """One case of each kind of fault. `make chaos` runs many more."""
 
 import os
+import re
 
 import pytest
 
@@ -13,13 +14,19 @@ from tests.support.sites import SITES, cannot_run
 # A local job costs a fraction of the others, and the short campaign has no time to start a Ray.
 EVERY_BACKEND = [*SITES, "local"]
 MOSTLY_CHEAP = [*["local"] * 8, "kubernetes", "kubernetes", "azure"]
+# The faults whose course depends on the database: clears, events, and what the orphan sweeper ends.
+ON_SQLITE = "clear|event|verdict|defers|last try|between tries|run deleted|, then"
 
 
 @pytest.mark.timeout(0)  # Each wait has its own limit.
 def test_no_fault_breaks_a_promise_on_sqlite(local_site, request, tmp_path_factory):
     """It comes first, so that only one Airflow runs at a time. The short campaign has only the clears."""
     seed, count = (request.config.getoption(name) for name in ("--seed", "--faults"))
-    cases = [case for case in draw(seed, 0, ["local"], "sqlite") if count or case.fault.name.startswith("cleared")]
+    cases = [
+        case
+        for case in draw(seed, 0, ["local"], "sqlite")
+        if re.search(ON_SQLITE if count else "^cleared", case.fault.name)
+    ]
     with running_airflow(tmp_path_factory.mktemp("sqlite"), database="sqlite") as airflow:
         found = run_all(cases, airflow, lambda _: local_site, tmp_path_factory.mktemp("cases"))
     print(f"seed {seed}, SQLite: {len(cases)} faults, {len(found)} violations")

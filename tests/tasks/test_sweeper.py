@@ -72,6 +72,11 @@ def live(site):
     return {name.partition("-")[0] for name in site.live_jobs()}
 
 
+def assert_live(site, task_ids):
+    """A job's supervisor exits a moment after it has said that the job has ended."""
+    eventually(lambda: live(site) == task_ids, f"only the jobs of {task_ids} are live", timeout=10)
+
+
 def test_it_stops_only_the_jobs_that_no_try_will_come_back_for(local_site, leave_behind, sweeper, sql, monkeypatch):
     # Unlike a scheduler, `DAG.test` gives a task no trace context.
     mark = ClearMark(trace="old", clears_of_run=0)
@@ -97,7 +102,7 @@ def test_it_stops_only_the_jobs_that_no_try_will_come_back_for(local_site, leave
     sweeper.sweep(0)
     assert (len(live(local_site)), sweeper.attempts) == (10, [])
     sweeper.sweep(GRACE)
-    assert live(local_site) == {"hook", "detached", "retried", "reset", "unknown", "vanished"}
+    assert_live(local_site, {"hook", "detached", "retried", "reset", "unknown", "vanished"})
     assert local_site.hook.status("failed").reason == "its task is failed"
     for now in (100, 1000):
         sweeper.sweep(now)
@@ -111,7 +116,8 @@ def test_it_stops_the_job_of_a_run_that_it_has_seen_before_it_was_deleted(local_
         sql(f"DELETE FROM {table} WHERE dag_id=:dag")
     for now in (10, 10 + GRACE, 100, 1000):
         sweeper.sweep(now)
-    assert (live(local_site), len(sweeper.attempts)) == (set(), 1)
+    assert_live(local_site, set())
+    assert len(sweeper.attempts) == 1
 
 
 def test_its_own_process_stops_a_batch_of_jobs_through_a_connection_in_the_database(
@@ -132,7 +138,7 @@ def test_its_own_process_stops_a_batch_of_jobs_through_a_connection_in_the_datab
     )
     monkeypatch.delenv(f"AIRFLOW_CONN_{local_site.conn_id.upper()}")
     assert eventually(StopProcess(refs).poll, "the process ends", timeout=90) == {ref.name for ref in refs}
-    assert live(local_site) == set()
+    assert_live(local_site, set())
 
 
 def test_a_stop_that_hangs_is_not_repeated_and_holds_up_no_other(local_site, leave_behind, sweeper, sql, monkeypatch):
@@ -153,7 +159,7 @@ def test_it_stops_a_job_whose_record_was_deleted_and_then_replaced(local_site, l
     sql(f"UPDATE task_state_store SET value={newer}, updated_at='2030-01-01 00:00:00' WHERE task_id='old'")
     for now in (10, 10 + GRACE):
         sweeper.sweep(now)
-    assert live(local_site) == {"new"}
+    assert_live(local_site, {"new"})
 
 
 def test_a_failed_query_does_not_make_it_forget_a_deleted_run(local_site, leave_behind, sweeper, sql):
@@ -166,7 +172,7 @@ def test_a_failed_query_does_not_make_it_forget_a_deleted_run(local_site, leave_
         sweeper.sweep(10)
     for now in (20, 20 + GRACE):
         sweeper.sweep(now)
-    assert live(local_site) == set()
+    assert_live(local_site, set())
 
 
 def test_it_stops_a_job_whose_first_try_is_no_longer_in_the_database(local_site, leave_behind, sweeper, sql):
@@ -176,7 +182,7 @@ def test_it_stops_a_job_whose_first_try_is_no_longer_in_the_database(local_site,
     sql("UPDATE task_instance SET state='failed' WHERE dag_id=:dag")
     for now in (0, GRACE):
         sweeper.sweep(now)
-    assert live(local_site) == set()
+    assert_live(local_site, set())
 
 
 @pytest.mark.parametrize("new_connection", [False, True], ids=["the same connection", "another connection"])
@@ -207,7 +213,8 @@ def test_a_job_that_was_out_of_reach_at_a_clear_is_stopped_later(
     eventually(lambda: len(local_site.live_jobs()) == 1 + new_connection, "the jobs run")
     for now in (0, GRACE, 100):
         sweeper.sweep(now)
-    assert local_site.live_jobs() == ({outcome.xcom("job_ref")["name"]} if new_connection else set())
+    left = {outcome.xcom("job_ref")["name"]} if new_connection else set()
+    eventually(lambda: local_site.live_jobs() == left, "the first job ends", timeout=10)
     assert (len(outcome.logged("cannot be stopped from here")), len(sweeper.attempts)) == (new_connection, 1)
 
 
@@ -223,7 +230,8 @@ def test_it_takes_up_the_records_of_the_first_release(local_site, leave_behind, 
     sweeper.sweep(0)
     sweeper.sweep(GRACE)
     database.open_first_release_records()
-    assert (live(local_site), database.open_rows()) == (set(), [])
+    assert_live(local_site, set())
+    assert database.open_rows() == []
 
 
 def test_a_job_out_of_reach_is_named_tried_less_and_less_and_given_up(
