@@ -1,4 +1,4 @@
-"""What `make test` leaves to `make test-all`, so that CI ends within half an hour on two cores."""
+"""What `make test` leaves to `make test-all`, so that CI ends within 45 minutes on two cores."""
 
 from pathlib import Path
 
