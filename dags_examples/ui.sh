@@ -31,7 +31,8 @@ serve() {
   wait $!
   kill -KILL 0
 }
-trap stop EXIT
+# The shell would report each group that it has killed.
+trap 'stop 2>/dev/null' EXIT
 set -m
 # The log servers would listen on every interface.
 for service in api-server dag-processor "scheduler --skip-serve-logs" "triggerer --skip-serve-logs"; do

@@ -23,7 +23,12 @@ CLEARS = 20
 @pytest.fixture
 def demo(tmp_path):
     """Gives the address and the password. Ctrl-C must end every service."""
-    (tmp_path / "airflow.cfg").write_text("[operators]\ndefault_deferrable = True\n")
+    # Any command writes Airflow's default settings, with its keys.
+    subprocess.run(
+        ["airflow", "config", "list"], env={**os.environ, "AIRFLOW_HOME": str(tmp_path)}, capture_output=True
+    )
+    settings = tmp_path / "airflow.cfg"
+    settings.write_text(settings.read_text().replace("default_deferrable = false", "default_deferrable = true"))
     make = psutil.Popen(
         ["make", "--silent", "ui"],
         cwd=ROOT,
@@ -76,14 +81,13 @@ def test_each_clear_of_a_deferred_task_gives_one_new_job(browser, demo, tmp_path
             dialog.locator(f"[name=element_{name}]").fill(value)
         dialog.get_by_role("button", name="Trigger").click()
         jobs, trigger_ids = [*eventually(lambda: followed_job(1), "the first job runs")], [task()[2]]
-        page.goto(f"/dags/train_digits/runs/{task()[3]}/tasks/train")
+        page.goto(f"/dags/train_digits/runs/{task()[3]}/tasks/train/details")
         for try_number in range(2, CLEARS + 2):
-            page.get_by_role("button", name="Clear Task Instance").click()
+            page.get_by_role("button", name=re.compile(r"Clear Task Instance|shift\+c")).click()
             dialog.get_by_role("button", name="Confirm").click()
             jobs += eventually(lambda: followed_job(try_number), f"try {try_number} follows a job")  # noqa: B023
             trigger_ids.append(task()[2])
-        page.get_by_role("button", name=re.compile("Mark Task Instance as")).click()
-        page.get_by_role("menuitem", name="Failed").click()
+        page.keyboard.press("Shift+F")
         dialog.get_by_role("button", name="Confirm").click()
         assert_nothing_left(site)
     finally:
