@@ -11,7 +11,9 @@ from tests.support.waiting import eventually
 REMOTE_LOGGING = """
 import os, pathlib, shutil
 
-CONFIG, HOME = {"version": 1}, pathlib.Path(os.environ["AIRFLOW_HOME"])
+HOME = pathlib.Path(os.environ["AIRFLOW_HOME"])
+HANDLER = {"class": "airflow.utils.log.file_task_handler.FileTaskHandler", "base_log_folder": str(HOME / "logs")}
+CONFIG = {"version": 1, "handlers": {"task": HANDLER}, "loggers": {"airflow.task": {"handlers": ["task"]}}}
 
 class Uploader:
     processors = ()
