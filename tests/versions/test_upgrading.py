@@ -70,7 +70,8 @@ def test_every_job_is_followed_to_its_end(old_airflow, local_site, kubernetes_si
     airflow.env["PYTHONPATH"] = str(airflow.home)
     for name in SERVICES:
         airflow.start(name)
-    airflow.until_api_answers()
+        # The API server is the first. A try that started without it would fail, and use up a retry.
+        airflow.until_api_answers()
 
     eventually(lambda: any("Reattaching" in line for line in waiting.task.log(2)), "a worker is back", timeout=180)
     cleared.task.clear()
