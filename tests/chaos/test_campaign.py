@@ -1,4 +1,4 @@
-"""One case of each kind of fault. `make chaos` runs many more."""
+"""A short campaign, with one case of most kinds of fault. `make chaos` runs every kind, and many more cases."""
 
 import os
 import re
@@ -38,7 +38,9 @@ def test_no_fault_breaks_a_promise(airflow, request, tmp_path):
     if os.geteuid():
         cannot_run("filling a small disk needs root")
     seed, count = (request.config.getoption(name) for name in ("--seed", "--faults"))
-    cases = list(draw(seed, count, EVERY_BACKEND if count else MOSTLY_CHEAP, "postgresql"))
+    drawn = draw(seed, count, EVERY_BACKEND if count else MOSTLY_CHEAP, "postgresql")
+    # A fault that needs Airflow to itself takes a minute or more, which the short campaign cannot spare.
+    cases = [case for case in drawn if count or not case.fault.is_alone]
     found = run_all(cases, airflow, lambda backend: request.getfixturevalue(f"{backend}_site"), tmp_path)
     print(f"seed {seed}, PostgreSQL: {len(cases)} faults, {len(found)} violations")
     assert not found, "\n".join(found)
