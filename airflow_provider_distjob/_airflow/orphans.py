@@ -77,23 +77,31 @@ async def stop_orphan(task: database.TaskOfJob, services: Services) -> JobState 
     return controller.seen.state if controller.seen else None
 
 
-async def _if_live(task: database.TaskOfJob, services: Services) -> database.TaskOfJob | None:
-    """For a job with no record any more. Most have been replaced in good order, and one may have a later generation."""
-    async with open_backend_of(task.record.ref, services) as backend:
-        ref, status = await generations.newest(backend, task.record.ref)
-    return None if status.state.is_finished else task._replace(record=task.record.with_changes(ref=ref))
+async def _stop_and_report(task: database.TaskOfJob, services: Services) -> None:
+    ref, state = task.record.ref, task.record.outcome
+    if not task.record.has_finished:
+        async with open_backend_of(ref, services) as backend:
+            ref, status = await generations.newest(backend, ref)
+        state = status.state
+    if not task.store.has_row:
+        # Most jobs with no record any more have been replaced in good order, and one may have a later generation.
+        if state is None or state.is_finished:
+            return
+        task = task._replace(record=task.record.with_changes(ref=ref))
+    if (ended := await stop_orphan(task, services)) is None:
+        return
+    if state and (state.is_finished or state is JobState.STOPPING):
+        services.log.info("%s needed only to be cleaned up (%s).", ref.submission, ended)
+    else:
+        services.log.info("%s, which its task left behind, has ended (%s).", ref.submission, ended)
 
 
 async def stop_if_still_orphan(ref: JobRef, services: Services) -> bool:
     """False if it is worth trying again."""
     try:
         async with asyncio.timeout(STOP_SECONDS):
-            task = await asyncio.to_thread(database.task_of_job, ref, was_seen_here=True)
-            if task and not task.store.has_row:
-                task = await _if_live(task, services)
-            if task:
-                state = await stop_orphan(task, services) or "earlier"
-                services.log.info("%s, which its task left behind, has ended (%s).", ref.submission, state)
+            if task := await asyncio.to_thread(database.task_of_job, ref, was_seen_here=True):
+                await _stop_and_report(task, services)
         return True
     except TimeoutError:
         services.log.warning("%s, which its task left behind, has not been seen to end yet.", ref.submission)

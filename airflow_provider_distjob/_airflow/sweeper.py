@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow.configuration import conf
+from airflow.exceptions import AirflowConfigException
 
 from airflow_provider_distjob._airflow import database
 from airflow_provider_distjob._airflow.orphans import StopProcess
@@ -134,9 +135,22 @@ def _is_abandoned(record: TaskRecord, task: TaskStatus) -> bool:
     return not isinstance(next_action(record, task, None), Leave)
 
 
+def why_off() -> str | None:
+    """A value that cannot be read turns it off too, since a job is never stopped in doubt."""
+    effect = "so a job that its task leaves behind runs on until `airflow distjob gc --delete`"
+    try:
+        is_on = conf.getboolean("distjob", "stop_orphans", fallback=True)
+    except AirflowConfigException:
+        value = conf.get("distjob", "stop_orphans")
+        return f"[distjob] stop_orphans is {value!r}, which counts as off, {effect}. Set it to True or False."
+    return None if is_on else f"[distjob] stop_orphans is off, {effect}."
+
+
 def start(job: Any) -> None:
     """``job`` is the Airflow service that is starting. It learns its own type a moment later."""
-    if conf.getboolean("distjob", "stop_orphans", fallback=True):
+    if reason := why_off():
+        log.warning("%s", reason)
+    else:
         threading.Thread(target=_run, args=[job], name="distjob-sweeper", daemon=True).start()
 
 

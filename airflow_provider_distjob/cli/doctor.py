@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from argparse import Namespace
 
+from airflow_provider_distjob._airflow import sweeper
 from airflow_provider_distjob.backends.base import Backend, Finding
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.cli.console import command, show, terminal
@@ -21,6 +22,8 @@ async def doctor(args: Namespace) -> None:
             findings += [*await backend.examine(), await _capacity(backend)]
     except DistJobError as error:
         findings.append(Finding("the rest" if findings else "reach and rights", "failed", str(error)))
+    if reason := sweeper.why_off():
+        findings.append(Finding("orphan sweeper", "note", reason))
     show([one._asdict() for one in findings], args.output)
     if any(one.result == "failed" for one in findings):
         sys.exit(1)

@@ -39,6 +39,7 @@ async def gc(args: Namespace) -> None:
     if strangers:
         names = ", ".join(strangers)
         services.log.warning("Left alone, since they are another Airflow's or their run is deleted: %s.", names)
+        services.log.warning("If one of them is yours and runs on, stop it with `airflow distjob cancel`.")
     if rows and not args.delete:
         services.log.warning("Nothing was changed. Add --delete to stop them.")
     if failures:

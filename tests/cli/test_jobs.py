@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from airflow_provider_distjob.backends.local.backend import LocalBackend
-from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from tests.support.resizing import Elastic
 from tests.support.sites import assert_nothing_left, script
 from tests.support.waiting import eventually
@@ -125,6 +125,21 @@ def test_doctor_says_what_it_reached_and_what_is_free(site, distjob):
 def test_doctor_fails_with_the_mend(distjob):
     said = distjob("doctor", "-c", "nowhere", "-o", "plain")
     assert (said.code, "Add it, or leave conn_id out" in said.out) == (1, True)
+
+
+def test_doctor_says_that_orphans_are_not_stopped(local_site, distjob, monkeypatch):
+    monkeypatch.setenv("AIRFLOW__DISTJOB__STOP_ORPHANS", "Flase")
+    rows = {row["check"]: row for row in distjob("doctor", "-c", local_site.conn_id, "-o", "json").rows}
+    assert "Set it to True or False" in rows["orphan sweeper"]["detail"]
+
+
+@pytest.mark.parametrize("days", ["-1", "abc", "nan"])
+def test_a_bad_retention_refuses_a_submit_and_loses_nothing(local_site, distjob, monkeypatch, days):
+    local_site.hook.wait(local_site.hook.submit(local_site.described(command="true")))
+    monkeypatch.setenv("AIRFLOW__DISTJOB__LOCAL_RETENTION_DAYS", days)
+    with pytest.raises(InvalidJobError, match=f"local_retention_days is '{days}'"):
+        local_site.hook.submit(local_site.described(command="true"))
+    assert len(distjob("list", "--all", "-c", local_site.conn_id, "-o", "json").rows) == 1
 
 
 def test_other_commands_import_only_the_declaration(database):

@@ -275,12 +275,14 @@ def test_a_sweep_does_no_more_work_after_many_tasks_have_ended(leave_behind, swe
     assert 0 < steps_of_a_sweep() < 2 * before
 
 
-@pytest.mark.parametrize(("setting", "threads"), [("True", 1), ("False", 0)])
-def test_one_setting_turns_it_off(database, monkeypatch, setting, threads):
+@pytest.mark.parametrize(("setting", "said"), [("True", ""), ("False", "is off"), ("Flase", "'Flase', which counts")])
+def test_one_setting_turns_it_off_and_the_log_says_so(database, monkeypatch, setting, said):
     from airflow_provider_distjob.ui.plugin import DistJobPlugin
 
     monkeypatch.setenv("AIRFLOW__DISTJOB__STOP_ORPHANS", setting)
     monkeypatch.setattr(threading.Thread, "start", start := mock.Mock())
+    monkeypatch.setattr("airflow_provider_distjob._airflow.sweeper.log", log := mock.Mock())
     DistJobPlugin.listeners[0].on_starting(SimpleNamespace(job_type="SchedulerJob"))
     DistJobPlugin.listeners[0].on_starting(object())
-    assert start.call_count == threads
+    assert (start.call_count, log.warning.call_count) == ((0, 1) if said else (1, 0))
+    assert said in str(log.warning.call_args)

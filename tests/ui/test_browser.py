@@ -99,6 +99,24 @@ def test_the_tab_is_live_shows_text_as_text_and_needs_the_right_to_read_the_dag(
     assert httpx.get(f"{airflow.url}/distjob/..%2Fplugin.py", trust_env=False).status_code == 404
 
 
+def test_the_tab_shows_that_the_job_of_a_marked_task_has_ended(page, airflow, local_site):
+    task = airflow.trigger("last_try", local_site, job=local_site.described(command="sleep 600"), deferrable=True)
+    page.goto(f"/dags/last_try/runs/{task.run_id}/tasks/job/plugin/distjob")
+    tab = page.frame_locator("iframe")
+    expect(tab.locator("#state")).to_have_text("running")
+    task.mark("failed")
+    expect(tab.locator("#state")).to_have_text("cancelled")
+    name = task.xcom("job_ref")["name"]
+    expect(tab.locator("#notice")).to_contain_text(f"{name} has ended (cancelled). The rest")
+    eventually(lambda: f"{name} needed only to be cleaned up" in airflow.said("scheduler"), "the sweeper says so")
+    assert f"{name}, which its task left behind" not in airflow.said("scheduler")
+
+    # As if it had been marked before a trigger saw the job.
+    airflow.sql("UPDATE xcom SET value='{}' WHERE run_id=:run AND key='job_progress'", run=task.run_id)
+    page.reload()
+    expect(tab.locator("#notice")).to_have_text(f"The task has ended, and {name} has ended (cancelled).")
+
+
 def test_a_running_task_links_to_its_backend_and_to_nothing_else(azure_site, page, airflow):
     azure_site.service.hold = "Queued"
     task = airflow.trigger("last_try", azure_site, job=azure_site.described(command="true"), deferrable=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import errno
 import os
 import socket
@@ -31,7 +32,7 @@ from airflow_provider_distjob.backends.local.gpus import visible_gpus
 from airflow_provider_distjob.backends.local.home import Home
 from airflow_provider_distjob.backends.local.launch import launch, processes
 from airflow_provider_distjob.backends.polling import Polling
-from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.runtime import job_folder
 from airflow_provider_distjob.runtime.job_folder import JobFolder, read_json, write_json
 from airflow_provider_distjob.runtime.node import owner_mark
@@ -50,18 +51,27 @@ _POLLING = Polling(shortest=0.02, longest=0.5, share_of_age=1 / 100, looks_a_sec
 def create(conn_id: str | None, extras: Mapping[str, Any]) -> LocalBackend:
     airflow_home = os.environ.get("AIRFLOW_HOME", "~/airflow")
     root = extras.get("root") or conf.get("distjob", "local_root", fallback="") or f"{airflow_home}/distjob"
-    days = conf.getfloat("distjob", "local_retention_days", fallback=7)
-    return LocalBackend(Path(root).expanduser().absolute(), extras.get("python") or sys.executable, days * _DAY)
+    return LocalBackend(Path(root).expanduser().absolute(), extras.get("python") or sys.executable)
+
+
+def _retention() -> float:
+    """Read only for a submit, so that a bad value keeps no job from being followed or stopped."""
+    days = conf.get("distjob", "local_retention_days", fallback="7")
+    with contextlib.suppress(ValueError):
+        if float(days) >= 0:
+            return float(days) * _DAY
+    raise InvalidJobError(
+        f"[distjob] local_retention_days is {days!r}. Give a number of days from 0 up, or inf to keep every job."
+    )
 
 
 class LocalBackend(Backend):
     name = "local"
     enforces = SUPERVISED_LIMITS
 
-    def __init__(self, root: Path, python: str, retention: float) -> None:
+    def __init__(self, root: Path, python: str) -> None:
         self._root = root
         self._python = python
-        self._retention = retention
 
     async def check(self, spec: JobSpec) -> list[str]:
         return await _off_loop(support.check, spec, self._interpreter(spec))
@@ -71,7 +81,7 @@ class LocalBackend(Backend):
 
     async def submit(self, submission: Submission) -> str:
         home = _home(submission.ref)
-        await _off_loop(home.prune, self._retention)
+        await _off_loop(home.prune, _retention())
         return await _off_loop(launch, home, submission, self._interpreter(submission.spec))
 
     async def status(self, ref: JobRef) -> BackendStatus:

@@ -1,4 +1,4 @@
-// Shows the XComs job_progress and job_summary. What a job says is only ever set as text.
+// Shows the XComs job_progress and job_summary, and the outcome in the task's record. What a job says is only ever set as text.
 const POLL_MS = 3000;
 const MOST_RANKS = 1024;
 const ENDED = ["success", "failed", "skipped", "upstream_failed", "removed"];
@@ -24,6 +24,12 @@ async function xcom(key) {
   if (typeof value !== "string") return value;
   if (value.startsWith("{")) return JSON.parse(value);
   throw new Error("This Airflow keeps XComs outside its database, where this page cannot read them.");
+}
+
+// A task that a person has ended leaves no summary. The orphan sweeper saves how its job ended.
+async function recordedJob() {
+  const record = (await read(`${instance}/state-store/distjob?map_index=${index}`))?.value;
+  return record?.ref && { name: record.ref.name, outcome: record.outcome };
 }
 
 function element(tag, ...children) {
@@ -87,17 +93,22 @@ function rankRows([node, span, host, state], incidents) {
   });
 }
 
-async function show({ progress, summary, hasEnded }) {
+function noticeOf({ progress, summary, job, hasEnded }) {
+  const view = progress?.view;
+  if (!hasEnded) return view ? "" : "If this task follows a distributed job, it appears here some seconds after the submit.";
+  if (summary || view?.is_finished) return "";
+  if (!job) return view ? "The task has ended. This is what it last saw." : "This task followed no distributed job in its latest try.";
+  const fate = job.outcome ? `${job.name} has ended (${job.outcome.replace("_", " ")})` : `${job.name} has not been seen to end yet`;
+  return `The task has ended, and ${fate}.${view ? " The rest is what the task last saw." : ""}`;
+}
+
+async function show(known) {
+  const { progress, summary, job } = known;
   const view = progress?.view;
   one("main").hidden = !view;
-  if (!view) {
-    one("#notice").textContent = hasEnded
-      ? "This task followed no distributed job in its latest try."
-      : "If this task follows a distributed job, it appears here some seconds after the submit.";
-    return;
-  }
-  const state = summary?.state ?? view.state;
-  one("#notice").textContent = hasEnded && !summary && !view.is_finished ? "The task has ended. This is what it last saw." : "";
+  one("#notice").textContent = noticeOf(known);
+  if (!view) return;
+  const state = summary?.state ?? job?.outcome ?? view.state;
   one("#name").textContent = progress.submission;
   one("#state").textContent = state.replace("_", " ");
   one("#state").dataset.state = state;
@@ -134,7 +145,8 @@ async function refresh() {
     hasEnded = ENDED.includes((await read(`${instance}/${index}`))?.state);
     const progress = await xcom("job_progress");
     const summary = hasEnded && progress?.view ? await xcom("job_summary") : null;
-    const now = JSON.stringify({ progress, summary, hasEnded });
+    const job = hasEnded && progress && !summary && !progress.view?.is_finished ? await recordedJob() : null;
+    const now = JSON.stringify({ progress, summary, job, hasEnded });
     if (now !== shown) await show(JSON.parse((shown = now)));
   } catch (error) {
     shown = undefined;
