@@ -194,13 +194,21 @@ def _strangers_event(case, state="succeeded"):
     return {"version": 1, "job": job, "state": state, "message": "stranger", "result_at": {}, "summary": {"name": "x"}}
 
 
+def _scheduler_has_heard_of_the_deferral(case):
+    """Only its log tells. An event before then is the fault "an event as it defers"."""
+    lines = [line for line in case.airflow.said("scheduler").splitlines() if case.task.run_id in line]
+    last = [line for line in lines if "Trying to enqueue" in line or "TaskInstance Finished" in line][-1]
+    return "state=deferred" in last
+
+
 def _misdeliver(payload_of, case):
+    case.until(lambda: _scheduler_has_heard_of_the_deferral(case), "the deferral has settled")
     case.until(lambda: case.task.send_event(payload_of(case)), "the task is deferred")
     case.until(lambda: case.task.details()["state"] != "scheduled", "the task resumes")
 
 
 def _event_as_it_defers(case):
-    """The scheduler may fail the try for that, with no worker."""
+    """The scheduler may fail the try for that, and the next one too, whose worker it takes for this one's."""
     payload = _strangers_event(case, "cancelled")
     eventually(lambda: case.task.send_event(payload), "the task defers", longest_pause=0.05)
 
@@ -369,7 +377,7 @@ FAULTS = [
     ),
     Fault("another run's verdict", partial(_misdeliver, _strangers_event), deferrable=True),
     Fault("another kind of trigger's event", partial(_misdeliver, lambda _: "2030-01-01"), deferrable=True),
-    Fault("an event as it defers", _event_as_it_defers, spare_tries=1, deferrable=True, follows_first=False),
+    Fault("an event as it defers", _event_as_it_defers, spare_tries=2, deferrable=True, follows_first=False),
     _cancels("failed as it defers", _fail_as_it_defers, deferrable=True, dag_id="last_try", follows_first=False),
     Fault("cleared as it resumes", _clear_as_it_resumes, _prepare_to_linger, jobs=2, tries=2, deferrable=True),
     Fault(
