@@ -54,7 +54,7 @@ SEED ?= 1
 SEQUENCES ?= 100000
 FAULTS ?= 130
 chaos: setup
-	$(VENV)/bin/pytest --quiet --capture=no tests/model -k no_sequence --seed $(SEED) --sequences $(SEQUENCES)
+	$(VENV)/bin/pytest --quiet -rP --numprocesses 2 tests/model -k no_sequence --seed $(SEED) --sequences $(SEQUENCES)
 	CI=1 $(VENV)/bin/pytest --quiet --capture=no tests/chaos --seed $(SEED) --faults $(FAULTS)
 
 test-quick: setup

@@ -24,9 +24,9 @@ def first_violation(monkeypatch):
     monkeypatch.setattr(outcome, "fetch_result", lambda *arguments: current.backend.fetch_result(*arguments))
     monkeypatch.setattr(outcome, "_MAX_BYTES_IN_RECORD", usual := outcome._MAX_BYTES_IN_RECORD)
 
-    def search(seed, count, **options):
+    def search(seed, numbers, **options):
         nonlocal current
-        for number in range(count):
+        for number in numbers:
             current = World(f"{seed} {number}", **options)
             outcome._MAX_BYTES_IN_RECORD = 0 if current.has_large_results else usual
             if broken := current.run():
@@ -37,11 +37,12 @@ def first_violation(monkeypatch):
 
 
 @pytest.mark.timeout(0)
-def test_no_sequence_of_faults_breaks_a_promise(first_violation, request):
+@pytest.mark.parametrize("half", [0, 1])  # So that two cores can share the work.
+def test_no_sequence_of_faults_breaks_a_promise(first_violation, request, half):
     seed, count = (request.config.getoption(name) for name in ("--seed", "--sequences"))
-    broken, story = first_violation(seed, count)
+    broken, story = first_violation(seed, numbers := range(half, count, 2))
     assert broken is None, story
-    print(f"seed {seed}: {count} sequences, 0 violations")
+    print(f"seed {seed}: {len(numbers)} of {count} sequences, 0 violations")
 
 
 def believe_any_event(patch):
@@ -123,6 +124,6 @@ def test_the_model_notices_when_a_safeguard_is_taken_out(
     first_violation, monkeypatch, take_out, faults, tasks, promises
 ):
     take_out(monkeypatch)
-    broken, story = first_violation(1, SEARCH_LIMIT, faults=faults, tasks=tasks)
+    broken, story = first_violation(1, range(SEARCH_LIMIT), faults=faults, tasks=tasks)
     assert broken in promises, story
     print(story)
