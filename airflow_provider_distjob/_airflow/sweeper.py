@@ -1,6 +1,6 @@
 """The orphan sweeper: a thread in each scheduler and triggerer that finds the jobs whose task will not run again.
 
-The thread only reads the metadata database. A short-lived process does the stopping, so that no backend's SDK, login
+The thread only reads the metadata database. Another process does the stopping, so that no backend's SDK, login
 plugin or hung request gets into the scheduler.
 """
 
@@ -10,7 +10,6 @@ import datetime
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +17,7 @@ from airflow.configuration import conf
 from airflow.exceptions import AirflowConfigException
 
 from airflow_provider_distjob._airflow import database
-from airflow_provider_distjob._airflow.orphans import StopProcess
+from airflow_provider_distjob._airflow.stop_process import Attempt, StopProcess
 from airflow_provider_distjob.lifecycle.submission.machine import next_action
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord
 from airflow_provider_distjob.lifecycle.submission.states import Leave, TaskStatus
@@ -32,7 +31,6 @@ GRACE_SECONDS = {"SchedulerJob": 15, "TriggererJob": 45}
 _LONGEST_PAUSE_SECONDS = 15 * 60
 _GIVE_UP_SECONDS = 24 * 60 * 60
 _BATCH = 500
-_MAX_PROCESSES = 3
 _Records = dict[tuple[int, datetime.datetime], TaskRecord | None]
 """By row and time of writing, so that each is read once."""
 
@@ -42,16 +40,16 @@ class _Suspect:
     ref: JobRef
     since: float
     next_attempt: float
-    attempt: StopProcess | None = None
+    attempt: Attempt | None = None
     """The one that is under way."""
     was_tried: bool = False
 
 
 class Sweeper:
-    def __init__(self, grace: float, start_stopping: Callable[[Sequence[JobRef]], StopProcess] = StopProcess) -> None:
+    def __init__(self, grace: float, stop_process: StopProcess) -> None:
         self._grace = grace
-        self._start_stopping = start_stopping
-        self._attempts: list[StopProcess] = []
+        self._stop_process = stop_process
+        self._attempts: list[Attempt] = []
         self._records: _Records = {}
         self._suspects: dict[str, _Suspect] = {}
         self._doubted: set[str] = set()
@@ -67,14 +65,15 @@ class Sweeper:
             name: self._suspects.get(name) or _Suspect(ref, now, now + self._grace) for name, ref in found.items()
         }
         self._start_attempt(now)
+        if not self._attempts:
+            self._stop_process.close_if_old()
 
     def _start_attempt(self, now: float) -> None:
         due = [one for one in self._suspects.values() if one.next_attempt <= now and not one.attempt]
-        # Jobs that could not be stopped before must not take the places of new ones.
-        is_urgent = not all(suspect.was_tried for suspect in due)
-        if due and len(self._attempts) < (_MAX_PROCESSES if is_urgent else 1):
+        if due:
+            # Jobs that could not be stopped before must not take the places of new ones.
             batch = sorted(due, key=lambda one: one.was_tried)[:_BATCH]
-            self._attempts.append(attempt := self._start_stopping([suspect.ref for suspect in batch]))
+            self._attempts.append(attempt := self._stop_process.request([suspect.ref for suspect in batch]))
             for suspect in batch:
                 suspect.attempt, suspect.was_tried = attempt, True
                 suspect.next_attempt = now + min((now - suspect.since) / 2, _LONGEST_PAUSE_SECONDS)
@@ -159,7 +158,7 @@ def _run(job: Any) -> None:
     grace = GRACE_SECONDS.get(vars(job).get("job_type", ""))
     if grace is None:
         return
-    sweeper, has_migrated = Sweeper(grace), False
+    sweeper, has_migrated = Sweeper(grace, StopProcess()), False
     while True:
         try:
             if not has_migrated:

@@ -13,8 +13,8 @@ from tests.chaos.faults import FAULTS, PAIRS
 from tests.support.azure.service import AzureService
 from tests.support.azure.site import AzureSite
 
-AT_ONCE = {"postgresql": 6, "sqlite": 3}
-"""With more tasks, Airflow's services wait too long for SQLite's one lock, and fail."""
+AT_ONCE = {"postgresql": 4, "sqlite": 3}
+"""With more, a job on Ray takes minutes to start on two cores, and Airflow's services give up on SQLite's one lock."""
 
 
 def draw(seed, count, backends, database):

@@ -1,12 +1,16 @@
 """The orphan sweeper's decisions, on a real database and real jobs. `tests/chaos` has it inside a scheduler."""
 
 import asyncio
+import contextlib
 import json
+import subprocess
+import sys
 import threading
 import uuid
 from types import SimpleNamespace
 from unittest import mock
 
+import psutil
 import pytest
 from sqlalchemy import event, text
 
@@ -17,6 +21,7 @@ from tests.support.services import SERVICES
 from tests.support.waiting import eventually
 
 GRACE = 15
+STOP_MODULE = "airflow_provider_distjob._airflow.stop_process"
 
 
 @pytest.fixture
@@ -59,9 +64,31 @@ def sweeper(database):
         ended = [ref.name for ref in refs if asyncio.run(orphans.stop_if_still_orphan(ref, SERVICES))]
         return mock.Mock(poll=lambda: None if own.hangs else ended)
 
-    own = Sweeper(GRACE, stop)
+    own = Sweeper(GRACE, mock.Mock(request=stop))
     own.attempts, own.hangs = [], False
     return own
+
+
+@pytest.fixture
+def stop_process(database):
+    from airflow_provider_distjob._airflow.stop_process import StopProcess
+
+    with contextlib.closing(StopProcess()) as process:
+        yield process
+
+
+def stop_processes():
+    found = []
+    for child in psutil.Process().children():
+        with contextlib.suppress(psutil.Error):
+            if STOP_MODULE in child.cmdline():
+                found.append(child)
+    return found
+
+
+def answer_of(attempt):
+    (ended,) = eventually(lambda: (names := attempt.poll()) is not None and [names], "the process answers")
+    return set(ended)
 
 
 def traced(trace):
@@ -121,10 +148,8 @@ def test_it_stops_the_job_of_a_run_that_it_has_seen_before_it_was_deleted(local_
 
 
 def test_its_own_process_stops_a_batch_of_jobs_through_a_connection_in_the_database(
-    local_site, leave_behind, sql, monkeypatch
+    local_site, leave_behind, sql, stop_process, monkeypatch
 ):
-    from airflow_provider_distjob._airflow.orphans import StopProcess
-
     leave_behind("one", "two", "deleted")
     refs = [local_site.hook.find(name) for name in ("deleted", "one", "two")]
     for table in ("task_state_store", "task_instance"):
@@ -137,8 +162,33 @@ def test_its_own_process_stops_a_batch_of_jobs_through_a_connection_in_the_datab
         extra=json.dumps(local_site.connection["extra"]),
     )
     monkeypatch.delenv(f"AIRFLOW_CONN_{local_site.conn_id.upper()}")
-    assert eventually(StopProcess(refs).poll, "the process ends", timeout=90) == {ref.name for ref in refs}
+    assert answer_of(stop_process.request(refs[:2])) == {ref.name for ref in refs[:2]}
+    assert_live(local_site, {"two"})
+    (first,) = stop_processes()
+    stop_process.close_if_old()
+    assert answer_of(stop_process.request(refs[2:])) == {refs[2].name}
     assert_live(local_site, set())
+    assert stop_processes() == [first]
+
+
+def test_its_process_is_replaced_if_it_dies_or_is_stuck_and_ended_when_old(stop_process, monkeypatch):
+    attempt = stop_process.request([])
+    stop_processes()[0].kill()
+    assert answer_of(attempt) == set()
+    with monkeypatch.context() as patch:
+        patch.setattr(f"{STOP_MODULE}._STUCK_SECONDS", 0)
+        assert (stop_process.request([]).poll(), stop_processes()) == ((), [])
+    stop_process.request([])
+    assert len(stop_processes()) == 1
+    monkeypatch.setattr(f"{STOP_MODULE}._LIFE_SECONDS", 0)
+    stop_process.close_if_old()
+    assert stop_processes() == []
+
+
+def test_its_process_ends_when_its_service_has_gone(database, tmp_path):
+    (folder := tmp_path / "requests").mkdir()
+    subprocess.run([sys.executable, "-m", STOP_MODULE, folder, "0"], timeout=120, check=True)
+    assert not folder.exists()
 
 
 def test_a_stop_that_hangs_is_not_repeated_and_holds_up_no_other(local_site, leave_behind, sweeper, sql, monkeypatch):
