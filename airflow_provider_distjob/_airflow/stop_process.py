@@ -20,7 +20,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -95,6 +95,13 @@ class StopProcess:
         self._process = self._folder = None
 
 
+def _take_requests(folder: Path) -> Iterator[tuple[list[JobRef], Path]]:
+    for request in folder.glob("*.jobs"):
+        refs = [JobRef.from_dict(one) for one in json.loads(request.read_text())["jobs"]]
+        request.unlink()
+        yield refs, request.with_suffix(".ended")
+
+
 async def _answer(refs: list[JobRef], answer: Path) -> None:
     services = AirflowServices(log)
     results = await asyncio.gather(*(stop_if_still_orphan(ref, services) for ref in refs))
@@ -105,10 +112,8 @@ async def _serve(folder: Path, parent: int) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     async with asyncio.TaskGroup() as answering:
         while os.getppid() == parent:
-            for request in folder.glob("*.jobs"):
-                refs = [JobRef.from_dict(one) for one in json.loads(request.read_text())["jobs"]]
-                request.unlink()
-                answering.create_task(_answer(refs, request.with_suffix(".ended")))
+            for refs, answer in _take_requests(folder):
+                answering.create_task(_answer(refs, answer))
             await asyncio.sleep(_POLL_SECONDS)
     shutil.rmtree(folder, ignore_errors=True)
     # A usual exit would wait for threads that hang, and nobody is left to kill this process.
