@@ -28,6 +28,11 @@ def _leftovers(case):
         yield f"a job is left after its task has ended: {case.live()}"
 
 
+def _started(case):
+    """The sweeper can stop a job before its ranks have written a line. Then only the backend has shown it."""
+    return case.jobs() or sorted(case.most_live)
+
+
 def _duplicates(case):
     ledger = case.ledger()
     turns = [job for job, _ in itertools.groupby(entry.job for entry in ledger)]
@@ -35,14 +40,14 @@ def _duplicates(case):
         yield f"two live jobs: {sorted({*case.most_live, *turns})}"
     elif len(turns) > case.fault.jobs:
         yield f"a healthy job was killed, or run twice: {turns}"
-    elif len(turns) < case.fault.jobs:
+    elif len(_started(case)) < case.fault.jobs:
         yield f"no new job was started: {turns}"
     if repeated := [entry for entry, times in collections.Counter(ledger).items() if times > 1]:
         yield f"a job has run twice under one name: {repeated[0]}"
 
 
 def _verdict(case, details):
-    fault, summary, last = case.fault, case.task.xcom("job_summary") or {}, case.jobs()[-1]
+    fault, summary, last = case.fault, case.task.xcom("job_summary") or {}, _started(case)[-1]
     done = {entry.rank for entry in case.ledger() if (entry.job, entry.event) == (last, "done")}
     if details["state"] != fault.state:
         yield f"the task ended as {details['state']}, not {fault.state}"

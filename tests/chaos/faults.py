@@ -217,7 +217,7 @@ def _fail_as_it_defers(case):
     """What the scheduler does to a last try after such an event, before any trigger has started."""
     change = "UPDATE task_instance SET state='failed', trigger_id=NULL WHERE run_id=:run AND state='deferred'"
     eventually(lambda: case.airflow.sql(change, run=case.task.run_id), "the task defers", longest_pause=0.05)
-    case.until(case.jobs, "its job starts")
+    case.until(case.live, "the backend has its job")
 
 
 def _prepare_to_linger(case):
