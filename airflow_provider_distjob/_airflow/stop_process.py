@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import json
 import logging
 import os
 import shutil
@@ -97,7 +96,7 @@ class StopProcess:
 
 def _take_requests(folder: Path) -> Iterator[tuple[list[JobRef], Path]]:
     for request in folder.glob("*.jobs"):
-        refs = [JobRef.from_dict(one) for one in json.loads(request.read_text())["jobs"]]
+        refs = [JobRef.from_dict(one) for one in (read_json(request) or {})["jobs"]]
         request.unlink()
         yield refs, request.with_suffix(".ended")
 

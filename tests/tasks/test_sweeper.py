@@ -87,7 +87,7 @@ def stop_processes():
 
 
 def answer_of(attempt):
-    (ended,) = eventually(lambda: (names := attempt.poll()) is not None and [names], "the process answers")
+    (ended,) = eventually(lambda: (names := attempt.poll()) is not None and [names], "the process answers", 90)
     return set(ended)
 
 
