@@ -210,7 +210,9 @@ class Supervisor(Gang):
         for tree in [*self._abandoned.values(), ProcessTree(owner_mark(self._plan.nonce))]:
             tree.kill()
         self._note_exits(stopped=True)
+        # This process outlives its verdict by a moment, and whoever reads the verdict may ask what is free at once.
         self._leases.release_ports(self._leases.ports)
+        self._leases.release_gpus(self._settings.gpus)
         with contextlib.suppress(OSError):
             self._folder.reserve.unlink()
         return ending

@@ -1,5 +1,6 @@
 """What only a job on this machine has: a supervisor, process groups, ports, GPUs and a folder."""
 
+import contextlib
 import json
 import os
 import signal
@@ -10,6 +11,8 @@ import time
 import psutil
 import pytest
 
+from airflow_provider_distjob.backends.local.capacity import this_machine
+from airflow_provider_distjob.backends.local.home import Home
 from airflow_provider_distjob.exceptions import JobFailedError, JobTimeoutError
 from airflow_provider_distjob.runtime import process_tree
 from airflow_provider_distjob.spec import JobState
@@ -53,7 +56,8 @@ def test_a_job_listens_on_loopback_only_and_frees_its_ports(local_site, tmp_path
     assert os.getsid(local_site.saved_status(ref.name)["pid"]) != os.getsid(0)
 
     local_site.hook.cancel(ref)
-    assert local_site.processes() == {}
+    assert local_site.live_jobs() == set()
+    eventually(lambda: not local_site.processes(), "the supervisor exits", timeout=30)
 
 
 ESCAPING = """
@@ -80,7 +84,7 @@ def test_when_a_launcher_is_killed_the_whole_tree_ends_and_the_task_says_why(loc
     when_running(local_site, kill)
     message = run().failure(JobFailedError)
     assert ("(worker-1) failed first, killed by SIGKILL" if victims == "node" else "its supervisor (process") in message
-    assert local_site.processes() == {}
+    assert local_site.live_jobs() == set()
 
 
 def test_ranks_end_with_their_supervisor_although_nobody_looks(local_site):
@@ -175,6 +179,19 @@ def test_gpus_are_split_between_nodes(local_site, run, monkeypatch, gpu_count, s
     local_site.task(command='echo "$RANK $LOCAL_RANK ${CUDA_VISIBLE_DEVICES?}"', num_nodes=2, gpu_count=gpu_count)
     outcome = run()
     assert [line for rank in range(4) for line in outcome.printed(f"rank {rank}")] == seen
+
+
+def test_a_jobs_gpus_are_free_by_the_time_that_it_is_seen_to_have_ended(local_site, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    ref = submit(local_site, "sleep 600", gpu_count=2)
+    supervisor = local_site.process(local_site.saved_status(ref.name)["pid"])
+    supervisor.terminate()
+    # With no pause, so that the supervisor is caught between its verdict and its exit.
+    while "finished_at" not in local_site.saved_status(ref.name):
+        assert supervisor.is_running() or "finished_at" in local_site.saved_status(ref.name)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        supervisor.suspend()
+    assert this_machine(Home(local_site.root)).free.gpus == 2
 
 
 def test_a_job_queues_for_gpus_that_another_holds(local_site, run, monkeypatch):

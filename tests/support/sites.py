@@ -88,7 +88,14 @@ class LocalSite(Site):
         return {one.pid: one for one in self.processes()}[pid]
 
     def live_jobs(self):
-        return set(self.processes().values())
+        return {name for process, name in self.processes().items() if not self._is_leaving(process, name)}
+
+    def _is_leaving(self, process, name):
+        """A supervisor writes the verdict, so it is the one process that outlives its job, by a moment."""
+        with contextlib.suppress(OSError):
+            saved = self.saved_status(name)
+            return process.pid == saved["pid"] and "finished_at" in saved
+        return False
 
     def shared_folder(self):
         """A new folder, as the test and as a job see it."""
