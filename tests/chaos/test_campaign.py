@@ -27,7 +27,10 @@ def test_no_fault_breaks_a_promise_on_sqlite(local_site, request, tmp_path_facto
         for case in draw(seed, 0, ["local"], "sqlite")
         if re.search(ON_SQLITE if count else "^cleared", case.fault.name)
     ]
-    with running_airflow(tmp_path_factory.mktemp("sqlite"), database="sqlite") as airflow:
+    # A scheduler that stalls for longer than this takes itself for dead and starts its tasks' next tries, which
+    # the cases would miscount. SQLite's locks stall it, and no case here needs a dead scheduler to be noticed.
+    patient = {"SCHEDULER__SCHEDULER_HEALTH_CHECK_THRESHOLD": 300}
+    with running_airflow(tmp_path_factory.mktemp("sqlite"), database="sqlite", **patient) as airflow:
         found = run_all(cases, airflow, lambda _: local_site, tmp_path_factory.mktemp("cases"))
     print(f"seed {seed}, SQLite: {len(cases)} faults, {len(found)} violations")
     assert not found, "\n".join(found)

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -270,8 +271,13 @@ class LiveTask:
             raise AssertionError(f"{error}. {self.story()}") from None
 
     def story(self):
+        """For the message of a failed test, which outlives the logs."""
         now = self.details()
-        return "\n".join([f"It is {now['state']} in try {now['try_number']}:", *self.log(now["try_number"])[-30:]])
+        lines = [f"It is {now['state']} in try {now['try_number']}."]
+        for number in range(1, now["try_number"] + 1):
+            lines += [f"Try {number}:", *self.log(number)[-30 if number == now["try_number"] else -5 :]]
+        decision = rf"(?:Marking task as|Reset the following.*\n).*{self.run_id}"
+        return "\n".join([*lines, "The scheduler:", *re.findall(decision, self._airflow.said("scheduler"))])
 
     def xcom(self, key):
         return self._airflow.api.get(f"/api/v2{self._path}/xcomEntries/{key}").json().get("value")
@@ -280,7 +286,13 @@ class LiveTask:
         """The lines of the worker's and the triggerers' log files, in the order of their times."""
         folder = self._airflow.home / f"logs/dag_id={self._dag_id}/run_id={self.run_id}/task_id={self._task_id}"
         files = folder.glob(f"attempt={try_number}.log*")
-        entries = [json.loads(line) for file in files for line in file.read_text().splitlines(True) if line[-1] == "\n"]
+        # Two triggers of one try can overlap and write to one file. The later truncates it, so the earlier leaves
+        # NUL bytes and broken lines.
+        lines = [line.lstrip("\0") for file in files for line in file.read_text().splitlines()]
+        entries = []
+        for line in lines:
+            with contextlib.suppress(json.JSONDecodeError):
+                entries.append(json.loads(line))
         return [
             entry["event"] + "".join(f" {error['exc_value']}" for error in entry.get("error_detail") or [])
             for entry in sorted(entries, key=lambda entry: entry["timestamp"])
