@@ -20,6 +20,7 @@ class Job:
     state: JobState = JobState.QUEUED
     is_deleted: bool = False
     veto: object = None
+    came_after_a_cancel: bool = False
 
     @property
     def is_live(self):
@@ -60,7 +61,14 @@ class Backend:
         require(not any(job.is_live for job in own), "at most one live job")
         has_succeeded = any(job.state is JobState.SUCCEEDED and job.clears == clears for job in own)
         require(not has_succeeded, "no finished job runs again")
-        self.jobs[ref.submission] = Job(ref, task, clears)
+        # One generation may be on its way as the cancel returns. Its task then stops it, and submits no other.
+        require(not any(job.came_after_a_cancel for job in own if job.ref.name == ref.name), "a cancel is not lost")
+        self.jobs[ref.submission] = Job(ref, task, clears, came_after_a_cancel=ref.name in self.cancelled)
+
+    def require_no_lost_cancel(self, ref):
+        """For the moment at which a task settles down to wait for the job."""
+        is_going = self.state_of(ref) in (JobState.QUEUED, JobState.RUNNING)
+        require(not (is_going and ref.name in self.cancelled), "a cancel is not lost")
 
     async def cancel(self, ref, stop):
         def stop_it():
@@ -109,6 +117,7 @@ class Backend:
     async def follow(self, request, services=None):
         """Stands in for the watch, whose own tests are elsewhere."""
         ref = request.job
+        self.require_no_lost_cancel(ref)
         while not (state := self.state_of(ref)).is_finished:
             await pause()
         await pause()

@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 
 from airflow_provider_distjob.lifecycle import follow, generations
-from airflow_provider_distjob.lifecycle.submission import events, machine, outcome, runner
+from airflow_provider_distjob.lifecycle.submission import events, machine, outcome, runner, states
 from airflow_provider_distjob.lifecycle.submission.record import ClearMark
 from tests.model.backend import Backend
 from tests.model.processes import pause
@@ -43,6 +43,13 @@ def test_no_sequence_of_faults_breaks_a_promise(first_violation, request, half):
     broken, story = first_violation(seed, numbers := range(half, count, 2))
     assert broken is None, story
     print(f"seed {seed}: {len(numbers)} of {count} sequences, 0 violations")
+
+
+def test_no_cancel_is_lost_among_preemptions(first_violation, request):
+    """Among all kinds of fault, too few sequences have a cancel between two preemptions."""
+    seed = request.config.getoption("--seed")
+    broken, story = first_violation(seed, range(1000), faults=["preempt_job", "cancel_by_hand"], tasks=1)
+    assert broken is None, story
 
 
 def believe_any_event(patch):
@@ -100,6 +107,10 @@ def look_for_no_later_generation_after_a_veto(patch):
     patch.setattr(generations, "_later_generation", nothing)
 
 
+def hand_no_veto_on(patch):
+    patch.setattr(machine, "ReleasePreempted", lambda _: states.ReleasePreempted())
+
+
 WRONG_VERDICT = {"the verdict is this try's", "a clear starts anew"}
 SAFEGUARDS = [
     # What is taken out, the faults that may strike, the number of tasks, and the promises of which one must break.
@@ -114,6 +125,7 @@ SAFEGUARDS = [
     (see_a_clear_in_any_clear_of_the_run, FAULTS, 1, {"no healthy job is killed", "no finished job runs again"}),
     (keep_no_veto, ["preempt_job", "cancel_by_hand"], 1, {"a cancel is not lost"}),
     (look_for_no_later_generation_after_a_veto, ["preempt_job", "cancel_by_hand"], 1, {"a cancel is not lost"}),
+    (hand_no_veto_on, ["preempt_job", "cancel_by_hand"], 1, {"a cancel is not lost"}),
 ]
 
 

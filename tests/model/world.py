@@ -217,8 +217,7 @@ class World:
     def _defer(self, task, request):
         job = self.backend.jobs[request.job.submission]
         require(job.clears == task.clears, "a clear starts anew")
-        is_cancelled = job.ref.name in self.backend.cancelled
-        require(not is_cancelled or job.state not in (JobState.QUEUED, JobState.RUNNING), "a cancel is not lost")
+        self.backend.require_no_lost_cancel(job.ref)
         # As SQLite does, which gives a deleted row's id to the next.
         task.trigger_id = max(self._triggers, default=0) + 1
         self._triggers[task.trigger_id] = (task, self._services(task), request)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from dataclasses import replace
 
 from airflow_provider_distjob.backends.base import Backend, OutOfReachError
 from airflow_provider_distjob.exceptions import BackendError
@@ -61,7 +62,8 @@ class JobController:
             backend = await self._backend_of(record.ref)
             self._log.info("Making sure that %s has ended: %s.", record.ref.submission, stop.reason)
             status = await actions.stop_and_wait(backend, record.ref, stop, self._log)
-            self.seen = await self._observation(record, status.state)
+            veto = self.seen.veto if self.seen else None
+            self.seen = replace(await self._observation(record, status.state), veto=veto)
         except OutOfReachError as error:
             self.seen = Observation(obstacle=Obstacle.OUT_OF_REACH, problem=str(error))
 

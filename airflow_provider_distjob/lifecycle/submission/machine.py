@@ -76,7 +76,7 @@ def _run(record: TaskRecord, current: CurrentTry, seen: Observation | None) -> A
         is_complete = seen.state not in (JobState.QUEUED, JobState.STARTING) or ref.conn_id != current.conn_id
         return Submit(has_arrived=seen.state is not JobState.MISSING and is_complete)
     if record.phase is Phase.RESUBMITTED:
-        return StopJob(seen.veto) if seen.veto and _is_live(seen) else ReleasePreempted()
+        return StopJob(seen.veto) if seen.veto and _is_live(seen) else ReleasePreempted(seen.veto)
     if ref.detached:
         return Report()
     if seen.verdict is None:

@@ -86,9 +86,8 @@ class TaskRunner(JobController):
                     await self._watch(record)
                 case states.NameNextGeneration():
                     await self._name_next_generation(record)
-                case states.ReleasePreempted():
-                    await self._release_job(record.ref.previous_generation())
-                    await self._save(record.with_changes(phase=Phase.SUBMITTED))
+                case states.ReleasePreempted(veto):
+                    await self._release_preempted(record, veto)
                 case states.StopJob(stop):
                     await self._stop(record, stop)
                 case states.SaveOutcome():
@@ -228,6 +227,13 @@ class TaskRunner(JobController):
         size = verdict.size.after_preemption() if verdict.size else record.size
         self._spec, self._event, self.seen = None, None, Observation(state=JobState.MISSING)
         await self._save(record.with_changes(ref=ref, phase=Phase.SUBMITTING, checkpoint_dir=None, size=size))
+
+    async def _release_preempted(self, record: TaskRecord, veto: Stop | None) -> None:
+        if veto:
+            backend = await self._backend_of(record.ref)
+            await retry_transient(lambda: backend.veto_resubmit(record.ref, veto), self._log, "cancel the job")
+        await self._release_job(record.ref.previous_generation())
+        await self._save(record.with_changes(phase=Phase.SUBMITTED))
 
     async def _submit(self, record: TaskRecord, *, has_arrived: bool) -> None:
         checkpoint_dir = None

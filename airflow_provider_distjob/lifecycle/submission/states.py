@@ -110,6 +110,9 @@ class NameNextGeneration:
 class ReleasePreempted:
     """Clean up the generation before this one, and go to the phase SUBMITTED."""
 
+    veto: Stop | None = None
+    """The earlier generation's. This one takes it over, since it may have been preempted before it could be stopped."""
+
 
 @dataclass(frozen=True)
 class FindNextGeneration:
