@@ -25,9 +25,9 @@ from tests.support.waiting import eventually
 def install_crd(cluster):
     installed = set()
 
-    def is_established(name):
+    def is_established(definition):
         # Not kubectl wait, which fails on a definition that has no conditions yet.
-        conditions = json.loads(cluster.kubectl("get", "crd", name, "-o", "json"))["status"].get("conditions") or []
+        conditions = json.loads(cluster.kubectl("get", definition, "-o", "json"))["status"].get("conditions") or []
         return any((one["type"], one["status"]) == ("Established", "True") for one in conditions)
 
     def install(name):
@@ -37,8 +37,9 @@ def install_crd(cluster):
             cannot_run("it would replace this cluster's own definitions")
         if name not in installed:
             schema = str(Path(os.environ["DISTJOB_TEST_CRDS"], f"{name}.yaml"))
-            cluster.kubectl("create", "-f", schema)
-            eventually(lambda: is_established(name), f"{name} is served")
+            # The file's name may end in a version, which the definition's does not.
+            created = cluster.kubectl("create", "-f", schema, "-o", "name").strip()
+            eventually(lambda: is_established(created), f"{name} is served")
             installed.add(name)
 
     return install
