@@ -282,6 +282,8 @@ def _objects(job, groups):
 @pytest.fixture
 def controller(kubernetes_site, install_crd):
     """Call it with a kind to install its schema and start its stand-in."""
+    # Kubernetes' garbage collector looks for new kinds every 30 seconds, and until then leaves a deleted job's pods.
+    kubernetes_site.clean_up_seconds += 45
     started = []
 
     def start(kind, running=True):

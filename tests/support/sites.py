@@ -30,6 +30,7 @@ class Site(abc.ABC):
     job: dict
     """Options that every job needs here."""
     checkpoint_root: str | None = None
+    clean_up_seconds = 30
 
     def task(self, task_id="job", job=None, **arguments):
         from airflow_provider_distjob.operators import DistributedTrainingOperator
@@ -146,7 +147,7 @@ def deferrable(request):
 
 
 def assert_nothing_left(site):
-    eventually(lambda: not site.live_jobs(), "the job's processes end", timeout=30)
+    eventually(lambda: not site.live_jobs(), "the job's processes end", timeout=site.clean_up_seconds)
 
 
 def when_running(site, action):
