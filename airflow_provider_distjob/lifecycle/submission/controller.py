@@ -62,6 +62,7 @@ class JobController:
             backend = await self._backend_of(record.ref)
             self._log.info("Making sure that %s has ended: %s.", record.ref.submission, stop.reason)
             status = await actions.stop_and_wait(backend, record.ref, stop, self._log)
+            # The job may have been preempted before the stop arrived, and then the veto is still needed.
             veto = self.seen.veto if self.seen else None
             self.seen = replace(await self._observation(record, status.state), veto=veto)
         except OutOfReachError as error:

@@ -230,6 +230,7 @@ class TaskRunner(JobController):
 
     async def _release_preempted(self, record: TaskRecord, veto: Stop | None) -> None:
         if veto:
+            # First, since the release can delete the earlier generation, and the only copy of the veto with it.
             backend = await self._backend_of(record.ref)
             await retry_transient(lambda: backend.veto_resubmit(record.ref, veto), self._log, "cancel the job")
         await self._release_job(record.ref.previous_generation())
