@@ -16,8 +16,19 @@ plugins:
             show_bases: false
             show_source: false
 nav:
-  - index.md
-  - Writing jobs: [tasks.md, functions.md, builders.md, frameworks.md, resizing.md, pools.md, migrating.md]
+  - Home: index.md
+  - Getting started: [tutorial.md, installation.md, glossary.md]
+  - Writing jobs: [tasks.md, functions.md, builders.md, frameworks.md, checkpoints.md, resizing.md, pools.md, migrating.md]
   - Backends: [local.md, kubernetes.md, controllers.md, ray.md, azureml.md]
-  - Running them: [failures.md, ui.md, cli.md, configuration.md, security.md]
-  - Reference: [api.md, benchmarks.md, architecture.md]
+  - Operations: [failures.md, ui.md, cli.md, security.md, troubleshooting.md]
+  - Reference:
+      - reference/operators.md
+      - reference/job-options.md
+      - reference/connections.md
+      - reference/configuration.md
+      - reference/environment.md
+      - reference/runtime.md
+      - reference/outputs.md
+      - reference/cli.md
+      - reference/api.md
+  - About the project: [tested.md, benchmarks.md, architecture.md]
