@@ -11,8 +11,8 @@ import sys
 import aiohttp
 import pendulum
 
-from airflow_provider_distjob.backends.base import Submission
-from airflow_provider_distjob.backends.kubernetes import render
+from airflow_provider_distjob.backends.api import Submission
+from airflow_provider_distjob.backends.kubernetes.render import manifests
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.spec import JobRef
 from tests.support.cluster import item, kubelab, tls_of
@@ -94,7 +94,7 @@ class ApiServer:
         return sum(map(float, re.findall(pattern, await self.call("GET", "/metrics"))))
 
     def _manifest(self, number):
-        return render.render(Submission(ref_of(number), self._spec, "key"), {"start.sh": b""})[0]
+        return manifests.render(Submission(ref_of(number), self._spec, "key"), {"start.sh": b""})[0]
 
     async def start(self, number):
         job = self._manifest(number)

@@ -46,8 +46,8 @@ async def waiting():
 
 async def live_logs():
     """200 local jobs whose two ranks each print 5 lines a second. This process writes their folders."""
-    from airflow_provider_distjob.backends.local.home import Home
-    from airflow_provider_distjob.runtime.job_folder import write_json
+    from airflow_provider_distjob.backends.local.root_folder import RootFolder
+    from airflow_provider_distjob.runtime.protocol.job_folder import write_json
     from airflow_provider_distjob.spec import JobRef
 
     async def at(count, home, files):
@@ -78,7 +78,7 @@ async def live_logs():
     found = []
     for count in (20, 200):
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as files:
-            found.append(await at(count, Home(Path(folder)), files))
+            found.append(await at(count, RootFolder(Path(folder)), files))
     stalls = {f"{when}{key}": "s" for when in ("", "start_") for key in _STALLS}
     return rows("live_logs", *found, **stalls, cpu="s", megabytes="MB")
 
@@ -120,7 +120,7 @@ async def printing():
 def computing():
     """Rendering 1,000 nodes for Kubernetes, and counting what fits on 5,000."""
     from airflow_provider_distjob.backends.kubernetes.capacity import read
-    from airflow_provider_distjob.spec.size import Need
+    from airflow_provider_distjob.spec.size import WorkerResources
     from tests.support.rendering import render_job
 
     def render(nodes):
@@ -139,7 +139,7 @@ def computing():
         async def pages(resource, namespace, **query):
             yield {"items": items.get(resource.name, ())}
 
-        found = asyncio.run(read(SimpleNamespace(pages=pages), "default", Need(cpus=1, memory=2**30)))
+        found = asyncio.run(read(SimpleNamespace(pages=pages), "default", WorkerResources(cpus=1, memory=2**30)))
         assert found.workers == 49 * nodes
 
     def timed(action, *arguments):

@@ -49,7 +49,7 @@ def _code(folder, times):
 
 
 def _kubernetes_code(folder, times):
-    from airflow_provider_distjob.backends.kubernetes.payload import MAX_BYTES
+    from airflow_provider_distjob.backends.kubernetes.render.payload import MAX_BYTES
     from tests.support.rendering import render_job
 
     (folder / "data").write_bytes(os.urandom(MAX_BYTES * times + 1))

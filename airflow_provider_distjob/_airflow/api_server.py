@@ -8,7 +8,7 @@ import math
 import time
 from http import HTTPStatus
 
-from airflow_provider_distjob.lifecycle.logger import Logger
+from airflow_provider_distjob.backends.logger import Logger
 
 _OUTAGE_SECONDS = 30 * 60
 _PROBE_SECONDS = 5

@@ -13,7 +13,7 @@ from airflow.sdk import BaseOperator
 from airflow_provider_distjob import exceptions
 from airflow_provider_distjob._airflow import sdk
 from airflow_provider_distjob._airflow.services import AirflowServices
-from airflow_provider_distjob.lifecycle.retry import retry_transient
+from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.lifecycle.services import JOB_REF, JOB_RESULT, JOB_SUMMARY, JOB_TRY, RETURN_VALUE, TaskKey
 from airflow_provider_distjob.lifecycle.submission.events import DeferredTry
 from airflow_provider_distjob.lifecycle.submission.record import ClearMark

@@ -12,10 +12,10 @@ from airflow.sdk.exceptions import AirflowNotFoundException
 
 from airflow_provider_distjob._airflow import log_channel, metrics, sdk
 from airflow_provider_distjob._airflow.secrets import resolve_secrets
-from airflow_provider_distjob.backends.base import Backend
+from airflow_provider_distjob.backends.api import Backend
+from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.backends.registry import LOCAL_TYPE, create_backend
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.submission.record import RECORD_KEY, RESULT_KEY, TaskRecord
 

@@ -27,7 +27,7 @@ from sqlalchemy.orm import configure_mappers
 
 from airflow_provider_distjob._airflow.orphans import stop_if_still_orphan, use_metadata_database
 from airflow_provider_distjob._airflow.services import AirflowServices
-from airflow_provider_distjob.runtime.job_folder import read_json, write_json
+from airflow_provider_distjob.runtime.protocol.job_folder import read_json, write_json
 from airflow_provider_distjob.spec.ref import JobRef
 
 log = logging.getLogger("airflow_provider_distjob.orphans")

@@ -11,7 +11,7 @@ from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.actions import find_job
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.verdict import WatchRequest
-from airflow_provider_distjob.spec.fields import nearest
+from airflow_provider_distjob.spec.fields import suggestion
 from airflow_provider_distjob.spec.ref import JobRef
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class TargetsAJob(LifecycleOperator):
         if task_id is None:
             return None
         if task_id not in tasks:
-            hint = nearest(task_id, tasks)
+            hint = suggestion(task_id, tasks)
             raise InvalidJobError(f"job_task_id is {task_id!r}, which is no task of this DAG; {hint}")
         if task_id == self.task_id or task_id in self.get_flat_relative_ids(upstream=False):
             raise InvalidJobError(f"job_task_id is {task_id!r}, which cannot start until this task has finished.")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import airflow_provider_distjob
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.runtime.function_runner import CALL_FILE, MODULE
+from airflow_provider_distjob.runtime.ranks.function_runner import CALL_FILE, MODULE
 from airflow_provider_distjob.spec.job import JobSpec
 
 MAX_CODE_BYTES = 100 * 1024 * 1024
@@ -20,7 +20,7 @@ IGNORE_FILE = ".distjobignore"
 _ALWAYS_IGNORED = [".git", ".env", ".env.*", "__pycache__", ".mypy_cache", ".ruff_cache", ".pytest_cache", ".DS_Store"]
 # With provider_info, since this copy hides the installed one from a job that imports Airflow.
 _SHIPPED = ["__init__.py", "exceptions.py", "provider_info.py", "frameworks/*.py", "runtime/**/*.py", "sizing/*.py"]
-_SCRIPTS = ["frameworks/*.sh", "runtime/*.sh"]
+_SCRIPTS = ["frameworks/*.sh", "runtime/**/*.sh"]
 
 
 def library_files(spec: JobSpec) -> dict[str, bytes]:
@@ -31,7 +31,7 @@ def library_files(spec: JobSpec) -> dict[str, bytes]:
     package = Path(airflow_provider_distjob.__file__).parent
     paths = [path for pattern in _SHIPPED for path in sorted(package.glob(pattern))]
     files = {str(path.relative_to(package.parent)): path.read_bytes() for path in paths}
-    files["sitecustomize.py"] = files.pop(f"{package.name}/runtime/sitecustomize.py")
+    files["sitecustomize.py"] = files.pop(f"{package.name}/runtime/ranks/sitecustomize.py")
     files.update({path.name: path.read_bytes() for pattern in _SCRIPTS for path in sorted(package.glob(pattern))})
     files["job-key"] = secrets.token_hex(32).encode()
     if spec.function:

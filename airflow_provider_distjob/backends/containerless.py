@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.frameworks import WIRINGS
-from airflow_provider_distjob.frameworks.base import LOOPBACK, Address, Layout, Replica
+from airflow_provider_distjob.frameworks.api import LOOPBACK, Address, Layout, RoleReplica
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.secrets import SecretReference
 
@@ -47,7 +47,7 @@ def needs_of_a_pod(spec: JobSpec) -> list[str]:
     shapes = spec.shapes("python")
     layout = Layout(shapes, "python", "", {role.name: [Address(LOOPBACK, 0)] * role.replicas for role in shapes})
     for shape, role in zip(shapes, spec.roles, strict=True):
-        if any(not process.argv for process in WIRINGS[spec.wiring].wire(Replica(shape, 0), layout)):
+        if any(not process.argv for process in WIRINGS[spec.wiring].wire(RoleReplica(shape, 0), layout)):
             found.append(f"the role {role.name} runs its image's entry point, which is not used here. Give a command.")
         if parts := sorted({*_keys(role.pod_template)} & {"initContainers", "volumes", "envFrom", "valueFrom"}):
             found.append(f"the role {role.name} has {parts[0]}, which needs a pod, so {_MEND}.")

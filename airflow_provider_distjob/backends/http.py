@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import aiohttp
 from yarl import URL
 
-from airflow_provider_distjob.backends.base import TransientBackendError
+from airflow_provider_distjob.backends.api import TransientBackendError
 from airflow_provider_distjob.exceptions import BackendError
 
 _REQUEST_SECONDS = 120
@@ -18,14 +18,16 @@ _CONNECT_SECONDS = 10
 _SESSIONS: dict[asyncio.AbstractEventLoop, tuple[aiohttp.ClientSession, set[int]]] = {}
 
 
-class Reply(NamedTuple):
+class HttpResponse(NamedTuple):
     status: int
     headers: Mapping[str, str]
     content: bytes
 
 
-class Client:
-    async def send(self, service: str, method: str, url: str | URL, most: int | None = None, **options: Any) -> Reply:
+class HttpClient:
+    async def send(
+        self, service: str, method: str, url: str | URL, most: int | None = None, **options: Any
+    ) -> HttpResponse:
         """``service`` is what errors call the other side, and ``most`` the bytes to read. The rest is aiohttp's."""
         try:
             async with self._session().request(method, url, allow_redirects=False, **options) as reply:
@@ -33,7 +35,7 @@ class Client:
                     content = await (reply.read() if most is None else reply.content.readexactly(most))
                 except asyncio.IncompleteReadError as shorter:
                     content = shorter.partial
-                return Reply(reply.status, reply.headers, content)
+                return HttpResponse(reply.status, reply.headers, content)
         except aiohttp.ClientConnectorCertificateError as error:
             raise BackendError(f"The certificate of {error.host} is not trusted: {error.certificate_error}") from None
         except (aiohttp.ClientError, TimeoutError) as error:

@@ -6,23 +6,23 @@ import importlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from airflow_provider_distjob.backends.base import Backend
+from airflow_provider_distjob.backends.api import Backend
 from airflow_provider_distjob.exceptions import InvalidJobError
 
 LOCAL_TYPE = "distjob_local"
 
 
-class _Entry(NamedTuple):
+class _BuiltIn(NamedTuple):
     module: str
     extra: str | None = None
 
 
 _BY_CONNECTION_TYPE = {
-    LOCAL_TYPE: _Entry("local"),
-    "kubernetes": _Entry("kubernetes", extra="kubernetes"),
-    "distjob_ray": _Entry("ray"),
-    "distjob_azureml": _Entry("azureml", extra="azure"),
-    "azure": _Entry("azureml", extra="azure"),
+    LOCAL_TYPE: _BuiltIn("local"),
+    "kubernetes": _BuiltIn("kubernetes", extra="kubernetes"),
+    "distjob_ray": _BuiltIn("ray"),
+    "distjob_azureml": _BuiltIn("azureml", extra="azure"),
+    "azure": _BuiltIn("azureml", extra="azure"),
 }
 
 

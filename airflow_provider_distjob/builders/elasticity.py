@@ -5,9 +5,9 @@ from __future__ import annotations
 from airflow_provider_distjob.spec.config import Framework
 from airflow_provider_distjob.spec.fields import MAX_REPLICAS
 from airflow_provider_distjob.spec.job import JobSpec
-from airflow_provider_distjob.spec.size import Size
+from airflow_provider_distjob.spec.size import ElasticState
 
-MOST_BY_DEFAULT = 1000
+DEFAULT_MAX_WORKERS = 1000
 """As in Arena."""
 
 WHAT_IS_ELASTIC = (
@@ -16,17 +16,19 @@ WHAT_IS_ELASTIC = (
 )
 
 
-def first_size(spec: JobSpec) -> Size | None:
+def initial_elastic_state(spec: JobSpec) -> ElasticState | None:
     """None for a job whose size is fixed."""
     options, pool = spec.options, spec.function and spec.function.pool
     if pool:
-        least, most = pool.get("min_workers", 1), pool.get("max_workers", MAX_REPLICAS)
-        return Size.of(None, least, most, speaker=f"{spec.roles[0].name}-0", is_pool=True)
+        min_nodes, max_nodes = pool.get("min_workers", 1), pool.get("max_workers", MAX_REPLICAS)
+        return ElasticState.of(None, min_nodes, max_nodes, leader_replica=f"{spec.roles[0].name}-0", is_pool=True)
     is_et = spec.framework is Framework.ET
     can_re_form = spec.wiring in ("pytorch", "mpi") or (spec.wiring == "volcano" and len(spec.roles) == 1)
-    if not can_re_form or not spec.growing_role or not (is_et or options.given("min_workers", "max_workers")):
+    if not can_re_form or not spec.scalable_role or not (is_et or options.given("min_workers", "max_workers")):
         return None
-    fixed = spec.workers - spec.growing_role.replicas
-    least, most = max(options.min_workers or 1, fixed + 1), options.max_workers or MOST_BY_DEFAULT
-    size = Size.of(spec.workers, least, most, speaker=f"{spec.masters_role.name}-0", takes_notice=is_et)
-    return size if size.least < size.most else None
+    fixed = spec.workers - spec.scalable_role.replicas
+    min_nodes, max_nodes = max(options.min_workers or 1, fixed + 1), options.max_workers or DEFAULT_MAX_WORKERS
+    size = ElasticState.of(
+        spec.workers, min_nodes, max_nodes, leader_replica=f"{spec.master_role.name}-0", accepts_script=is_et
+    )
+    return size if size.min_nodes < size.max_nodes else None

@@ -9,7 +9,7 @@ from airflow_provider_distjob.builders import manifests, polyaxon
 from airflow_provider_distjob.builders.kinds import kind_named
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec.checking import check_options, refuse
-from airflow_provider_distjob.spec.fields import squeezed
+from airflow_provider_distjob.spec.fields import normalize_key
 from airflow_provider_distjob.spec.secrets import literal_secrets
 
 # The operator's name for it, which people also write in files.
@@ -66,11 +66,11 @@ def split_kind(data: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
 
 def standard_names(options: Mapping[Any, Any], known: Iterable[str], subject: str) -> dict[str, Any]:
     """Spell known keys in snake_case, however they were written. Keys with no value are left out."""
-    names = {squeezed(name): name for name in known}
+    names = {normalize_key(name): name for name in known}
     names.update({other: name for other, name in _OTHER_NAMES.items() if name in names.values()})
     spelled: dict[str, Any] = {}
     for key in options:
-        name = names.get(squeezed(key), str(key))
+        name = names.get(normalize_key(key), str(key))
         if name in spelled:
             raise InvalidJobError(f"{subject}: {spelled[name]!r} and {key!r} are the same option. Keep one.")
         spelled[name] = key

@@ -10,7 +10,7 @@ from airflow_provider_distjob.builders import roles
 from airflow_provider_distjob.spec import framework_options as own
 from airflow_provider_distjob.spec.base import Value
 from airflow_provider_distjob.spec.config import framework_named
-from airflow_provider_distjob.spec.fields import nearest, squeezed
+from airflow_provider_distjob.spec.fields import normalize_key, suggestion
 from airflow_provider_distjob.spec.options import TrainingOptions, conflicts, needs
 
 _AT_MOST_ONE = {
@@ -21,7 +21,7 @@ _AT_MOST_ONE = {
 
 
 @dataclass(frozen=True)
-class Kind:
+class JobKind:
     name: str
     options: type[Value]
     arrange: Callable[[Any, bool], roles.Arrangement] | None = None
@@ -37,7 +37,7 @@ class Kind:
         problems = conflicts(valid, given)
         for name, role in valid.get("roles", {}).items():
             if self.role_names and name not in self.role_names:
-                problems.append(f"roles: a {self.name} job has no role {name!r}; {nearest(name, self.role_names)}")
+                problems.append(f"roles: a {self.name} job has no role {name!r}; {suggestion(name, self.role_names)}")
             elif role.get("replicas", 1) > 1 and name in _AT_MOST_ONE:
                 problems.append(f"{name} has {role['replicas']} replicas, but must have 1: {_AT_MOST_ONE[name]}.")
         # A role may also come from `roles`, and is then checked when the roles are arranged.
@@ -48,8 +48,8 @@ class Kind:
 _TF_SWITCHES = {"ps": "ps_count", "chief": "enable_chief", "evaluator": "enable_evaluator"}
 _LAUNCHED = ("launcher", "worker")
 _KINDS = [
-    Kind("pytorch", TrainingOptions, roles.pytorch, ("master", "worker")),
-    Kind(
+    JobKind("pytorch", TrainingOptions, roles.pytorch, ("master", "worker")),
+    JobKind(
         "tensorflow",
         own.TFOptions,
         roles.tensorflow,
@@ -66,12 +66,12 @@ _KINDS = [
             if name.startswith(f"{role}_") and name != switch
         },
     ),
-    Kind("mxnet", own.MXOptions, roles.mxnet, (*roles.MX_ROLES["MXTrain"], *roles.MX_ROLES["MXTune"])),
-    Kind("mpi", own.MPIOptions, roles.mpi, _LAUNCHED),
-    Kind("horovod", own.LaunchedOptions, roles.horovod, _LAUNCHED),
-    Kind("deepspeed", own.LaunchedOptions, roles.deepspeed, _LAUNCHED),
-    Kind("et", own.LaunchedOptions, roles.elastic_horovod, _LAUNCHED),
-    Kind(
+    JobKind("mxnet", own.MXOptions, roles.mxnet, (*roles.MX_ROLES["MXTrain"], *roles.MX_ROLES["MXTune"])),
+    JobKind("mpi", own.MPIOptions, roles.mpi, _LAUNCHED),
+    JobKind("horovod", own.LaunchedOptions, roles.horovod, _LAUNCHED),
+    JobKind("deepspeed", own.LaunchedOptions, roles.deepspeed, _LAUNCHED),
+    JobKind("et", own.LaunchedOptions, roles.elastic_horovod, _LAUNCHED),
+    JobKind(
         "spark",
         own.SparkOptions,
         roles.spark,
@@ -84,7 +84,7 @@ _KINDS = [
         },
         needs={"main_class": "jar", "arguments": "jar"},
     ),
-    Kind(
+    JobKind(
         "volcano",
         own.VolcanoOptions,
         roles.volcano,
@@ -95,15 +95,15 @@ _KINDS = [
             "image": ("task_images",),
         },
     ),
-    Kind("ray", TrainingOptions, roles.ray, ("driver",)),
-    Kind("scalein", own.ScaleOptions),
-    Kind("scaleout", own.ScaleOptions),
+    JobKind("ray", TrainingOptions, roles.ray, ("driver",)),
+    JobKind("scalein", own.ScaleOptions),
+    JobKind("scaleout", own.ScaleOptions),
 ]
 _BY_NAME = {kind.name: kind for kind in _KINDS}
 _OTHER_NAMES = {"tf": "tensorflow", "mx": "mxnet", "scaleinet": "scalein", "scaleoutet": "scaleout"}
 
 
-def kind_named(name: Any, field: str = "kind") -> Kind:
+def kind_named(name: Any, field: str = "kind") -> JobKind:
     """Takes ``pytorch``, ``PyTorchJob``, ``tfjob`` and the like."""
-    word = squeezed(name).removesuffix("job")
+    word = normalize_key(name).removesuffix("job")
     return _BY_NAME.get(_OTHER_NAMES.get(word, word)) or _BY_NAME[framework_named(word, field)]

@@ -15,7 +15,7 @@ import yaml
 from airflow_provider_distjob.builders.job import Job, make_job
 from airflow_provider_distjob.builders.polyaxon import ROLE_KEYS
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.spec.fields import squeezed
+from airflow_provider_distjob.spec.fields import normalize_key
 
 MAX_FILE_BYTES = 1024 * 1024
 MAX_DEPTH = 50
@@ -176,7 +176,7 @@ class _Reader:
                 continue
             if key.value in own:
                 raise ValueError(f"{where}: {key.value!r} is given twice. Keep one")
-            word = squeezed(key.value)
+            word = normalize_key(key.value)
             # Azure ML's inputs are a mapping, and Polyaxon's a list.
             is_text = word in _TEXT_IN_FREE_FORM or (word == "inputs" and isinstance(value, yaml.MappingNode))
             inner_typed = not is_text if typed else depth == 1 and word in _FREE_FORM

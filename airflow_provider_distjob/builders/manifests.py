@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.spec.fields import nearest, squeezed
+from airflow_provider_distjob.spec.fields import normalize_key, suggestion
 
 FRAMEWORKS = {
     ("kubeflow.org/v1", "PyTorchJob"): "pytorch",
@@ -18,22 +18,22 @@ FRAMEWORKS = {
     ("batch.volcano.sh/v1alpha1", "Job"): "volcano",
     ("sparkoperator.k8s.io/v1beta2", "SparkApplication"): "spark",
 }
-_KEYS = {squeezed(key): key for key in ("apiVersion", "kind", "metadata", "spec", "status")}
+_KEYS = {normalize_key(key): key for key in ("apiVersion", "kind", "metadata", "spec", "status")}
 # What a manifest has when it was saved from a cluster, and cannot have when it is created.
 _OF_THE_OLD_OBJECT = ("uid", "resourceVersion", "creationTimestamp", "generation", "managedFields", "generateName")
 
 
 def is_manifest(data: Mapping[str, Any]) -> bool:
-    return "apiversion" in map(squeezed, data)
+    return "apiversion" in map(normalize_key, data)
 
 
 def as_job(data: Mapping[str, Any], subject: str) -> dict[str, Any]:
     for key in data:
-        if squeezed(key) not in _KEYS:
-            raise InvalidJobError(f"{subject}: {key}: unknown in a manifest; {nearest(str(key), _KEYS.values())}")
-    manifest = {_KEYS[squeezed(key)]: value for key, value in data.items()}
+        if normalize_key(key) not in _KEYS:
+            raise InvalidJobError(f"{subject}: {key}: unknown in a manifest; {suggestion(str(key), _KEYS.values())}")
+    manifest = {_KEYS[normalize_key(key)]: value for key, value in data.items()}
     given = (str(manifest["apiVersion"]), str(manifest.get("kind")))
-    known = next((pair for pair in FRAMEWORKS if squeezed(pair) == squeezed(given)), None)
+    known = next((pair for pair in FRAMEWORKS if normalize_key(pair) == normalize_key(given)), None)
     if known is None:
         supported = ", ".join(f"{kind} ({version})" for version, kind in FRAMEWORKS)
         raise InvalidJobError(f"{subject}: {given[1]} ({given[0]}) is not a supported kind. They are: {supported}.")

@@ -9,7 +9,7 @@ from typing import Any
 from airflow_provider_distjob.builders.polyaxon_replica import Reader, role_of
 from airflow_provider_distjob.builders.roles import NO_ARGUMENT
 from airflow_provider_distjob.spec.checking import refuse
-from airflow_provider_distjob.spec.fields import nearest, squeezed
+from airflow_provider_distjob.spec.fields import normalize_key, suggestion
 
 _KINDS = {
     "mxjob": ("mxnet", ("worker", "scheduler", "server", "tuner", "tunerTracker", "tunerServer"), ("mode",)),
@@ -17,7 +17,7 @@ _KINDS = {
     "tfjob": ("tensorflow", ("chief", "worker", "ps", "evaluator"), ("successPolicy", "enableDynamicWorker")),
     "mpijob": ("mpi", ("launcher", "worker"), ("slotsPerWorker",)),
 }
-ROLE_KEYS = frozenset(squeezed(role) for _, roles, _ in _KINDS.values() for role in roles)
+ROLE_KEYS = frozenset(normalize_key(role) for _, roles, _ in _KINDS.values() for role in roles)
 
 _DESCRIPTIVE = ("version", "kind", "description", "tags", "outputs")
 _OF_THE_PLATFORM = {
@@ -31,7 +31,9 @@ _REFERENCE = re.compile(r"\{\{\s*(?:(params|inputs|globals)\.)?(\w+)(?:\.(value|
 
 
 def is_polyaxons(data: Mapping[str, Any]) -> bool:
-    return any(squeezed(key) in {"run", "component", *ROLE_KEYS} and isinstance(data[key], Mapping) for key in data)
+    return any(
+        normalize_key(key) in {"run", "component", *ROLE_KEYS} and isinstance(data[key], Mapping) for key in data
+    )
 
 
 def as_job(data: Mapping[str, Any], subject: str) -> dict[str, Any]:
@@ -40,7 +42,7 @@ def as_job(data: Mapping[str, Any], subject: str) -> dict[str, Any]:
     inputs: dict[str, dict[str, Any]] = {}
     params: dict[str, Any] = {}
     # From the outside in, so that an operation's word stands over its component's.
-    while {"run", "component"} & set(map(squeezed, data)):
+    while {"run", "component"} & set(map(normalize_key, data)):
         known = ("run", "component", "name", "namespace", "termination", "inputs", "params", *_DESCRIPTIVE)
         outer = reader.keys(data, "", known, _OF_THE_PLATFORM)
         ending = reader.keys(
@@ -50,14 +52,14 @@ def as_job(data: Mapping[str, Any], subject: str) -> dict[str, Any]:
         job = {**_set(own | {"name": outer.get("name"), "namespace": outer.get("namespace")}), **job}
         params = {**reader.keys(outer.get("params"), "params", None), **params}
         for entry in reader.items(outer.get("inputs"), "inputs"):
-            given = {squeezed(key): value for key, value in reader.keys(entry, "inputs", None).items()}
+            given = {normalize_key(key): value for key, value in reader.keys(entry, "inputs", None).items()}
             inputs[str(given.get("name"))] = given
         data = reader.keys(outer.get("run") or outer.get("component"), "run", None)
 
     for name, param in params.items():
         value = reader.keys(param, f"params.{name}", ("value",)).get("value") if isinstance(param, Mapping) else param
         if name not in inputs and not re.search(rf"\{{\{{[^}}]*\b{re.escape(str(name))}\b", repr(data)):
-            hint = nearest(str(name), inputs) if inputs else "remove it."
+            hint = suggestion(str(name), inputs) if inputs else "remove it."
             reader.problems.append(f"params.{name} is no input, and nothing refers to it; {hint}")
         inputs.setdefault(name, {})["value"] = value
     envs = {given["toenv"]: _lookup(name, given) for name, given in inputs.items() if given.get("toenv")}
@@ -67,7 +69,7 @@ def as_job(data: Mapping[str, Any], subject: str) -> dict[str, Any]:
 
 
 def _run(data: Mapping[str, Any], reader: Reader) -> dict[str, Any]:
-    kind = next((squeezed(value) for key, value in data.items() if squeezed(key) == "kind"), "")
+    kind = next((normalize_key(value) for key, value in data.items() if normalize_key(key) == "kind"), "")
     if kind not in _KINDS:
         reader.problems.append(f"run.kind is {kind!r}, which is not a Polyaxon run that loads: {', '.join(_KINDS)}.")
         return {}
@@ -79,7 +81,7 @@ def _run(data: Mapping[str, Any], reader: Reader) -> dict[str, Any]:
     elastic = reader.keys(run.get("elasticPolicy"), "elasticPolicy", ("minReplicas", "maxReplicas", "nProcPerNode"))
     if str(run.get("enableDynamicWorker", False)).lower() != "false":
         reader.problems.append("enableDynamicWorker cannot be honoured: a TensorFlow job keeps its size. Remove it.")
-    if squeezed(run.get("successPolicy", "")) not in ("", "default", "allworkers"):
+    if normalize_key(run.get("successPolicy", "")) not in ("", "default", "allworkers"):
         reader.problems.append(f"successPolicy is {run['successPolicy']!r}, but must be AllWorkers or Default.")
     options = {
         "name": run.get("name"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from airflow_provider_distjob.spec.fields import filled, nearest, squeezed
+from airflow_provider_distjob.spec.fields import normalize_key, suggestion, without_empty
 
 _GPU = "nvidia.com/gpu"
 _CONTAINER = (
@@ -42,11 +42,11 @@ class Reader:
             return {}
         if known is None:
             return dict(given)
-        names, found = {squeezed(name): name for name in [*known, *(refused or ())]}, {}
+        names, found = {normalize_key(name): name for name in [*known, *(refused or ())]}, {}
         for key, value in given.items():
-            name, path = names.get(squeezed(key)), f"{where}.{key}".lstrip(".")
+            name, path = names.get(normalize_key(key)), f"{where}.{key}".lstrip(".")
             if name is None:
-                self.problems.append(f"{path}: unknown key; {nearest(str(key), known)}")
+                self.problems.append(f"{path}: unknown key; {suggestion(str(key), known)}")
             elif name in found:
                 self.problems.append(f"{path} is given twice. Keep one.")
             elif refused and name in refused:
@@ -84,9 +84,9 @@ def role_of(given: Any, where: str, reader: Reader) -> dict[str, Any]:
         role[f"{name}_limit"] = limits.pop(name, None)
         role[name] = requests.pop(name, role[f"{name}_limit"])
     role["gpu_count"] = limits.pop(_GPU, requests.pop(_GPU, None))
-    container["resources"] = filled({"requests": requests, "limits": limits})
-    role["pod_template"] = _pod_template(replica, filled(container), where, reader)
-    return {"replicas": role["replicas"], **filled(role)}
+    container["resources"] = without_empty({"requests": requests, "limits": limits})
+    role["pod_template"] = _pod_template(replica, without_empty(container), where, reader)
+    return {"replicas": role["replicas"], **without_empty(role)}
 
 
 def _pod_template(replica: Mapping[str, Any], container: dict[str, Any], where: str, reader: Reader) -> dict[str, Any]:
@@ -96,7 +96,7 @@ def _pod_template(replica: Mapping[str, Any], container: dict[str, Any], where: 
             f"{where}.environment.restartPolicy is {policy!r}, but one pod cannot rejoin its peers. "
             "Remove it, and use the task's retries."
         )
-    metadata = filled({key: pod.pop(key, None) for key in ("labels", "annotations")})
+    metadata = without_empty({key: pod.pop(key, None) for key in ("labels", "annotations")})
     secrets = reader.items(pod.pop("imagePullSecrets", None), f"{where}.imagePullSecrets")
     inits = [
         reader.keys(one, f"{where}.init", ("container",), _POLYAXONS_INITS).get("container")
@@ -116,7 +116,7 @@ def _pod_template(replica: Mapping[str, Any], container: dict[str, Any], where: 
         "initContainers": beside,
         "containers": container and [container],
     }
-    return filled({"metadata": metadata, "spec": {**pod, **filled(more)}})
+    return without_empty({"metadata": metadata, "spec": {**pod, **without_empty(more)}})
 
 
 def _words(given: Any) -> list[Any]:

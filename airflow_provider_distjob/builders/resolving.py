@@ -6,15 +6,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_distjob.builders.elasticity import first_size
+from airflow_provider_distjob.builders.elasticity import initial_elastic_state
 from airflow_provider_distjob.builders.job import in_our_terms, split_kind, standard_names
-from airflow_provider_distjob.builders.kinds import Kind, kind_named
+from airflow_provider_distjob.builders.kinds import JobKind, kind_named
 from airflow_provider_distjob.builders.roles import Arrangement
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.frameworks import WIRINGS
 from airflow_provider_distjob.spec.checking import PARAMS_PREFIX, check_options, is_params_reference, refuse
 from airflow_provider_distjob.spec.config import Framework
-from airflow_provider_distjob.spec.fields import MAX_REPLICAS, nearest, squeezed
+from airflow_provider_distjob.spec.fields import MAX_REPLICAS, normalize_key, suggestion
 from airflow_provider_distjob.spec.job import MASTERS, JobSpec, Role, ShippedFunction
 from airflow_provider_distjob.spec.options import AUTO, TrainingOptions
 
@@ -80,13 +80,13 @@ def resolve(
     )
     if not checked.manifest:
         refuse("The job", _size_problems(spec) or WIRINGS[wiring].check(spec.shapes("python")))
-    if is_auto or first_size(spec):
+    if is_auto or initial_elastic_state(spec):
         # A command must not count on one size.
         refuse("The job, whose size varies", WIRINGS[wiring].check(spec.resized(spec.workers + 1).shapes("python")))
     return spec
 
 
-def _overridden(kind: Kind, options: Mapping[str, Any], shortcuts: Mapping[str, Any]) -> dict[str, Any]:
+def _overridden(kind: JobKind, options: Mapping[str, Any], shortcuts: Mapping[str, Any]) -> dict[str, Any]:
     """A shortcut also displaces the narrower options that would otherwise win over it."""
     displaced = {narrower for name in shortcuts for narrower in kind.narrower.get(name, ())}
     merged = {name: value for name, value in options.items() if name not in displaced}
@@ -97,7 +97,9 @@ def _overridden(kind: Kind, options: Mapping[str, Any], shortcuts: Mapping[str, 
     def what_stays(role: str, own: Any) -> Any:
         keys = {**_EVERY_ROLES_OWN, **(_WORKERS_OWN if role in ("worker", "executor") else {})}
         gone = {key for name in shortcuts for key in keys.get(name, ())}
-        return {key: item for key, item in own.items() if squeezed(key) not in gone} if isinstance(own, dict) else own
+        return (
+            {key: item for key, item in own.items() if normalize_key(key) not in gone} if isinstance(own, dict) else own
+        )
 
     if isinstance(merged.get("roles"), Mapping):
         merged["roles"] = {role: what_stays(role, own) for role, own in merged["roles"].items()}
@@ -116,7 +118,7 @@ def _with_master_among_workers(roles: list[Role]) -> list[Role]:
 
 def _size_problems(spec: JobSpec) -> list[str]:
     total = sum(role.replicas for role in spec.roles)
-    if spec.is_auto and (not spec.growing_role or (spec.wiring == "volcano" and len(spec.roles) > 1)):
+    if spec.is_auto and (not spec.scalable_role or (spec.wiring == "volcano" and len(spec.roles) > 1)):
         return ["num_nodes is 'auto', but the job has no single role of workers to size. Give a number."]
     if total > MAX_REPLICAS + 1:  # A launcher or a driver is not counted.
         return [f"its roles have {total:,} replicas, and the limit is {MAX_REPLICAS:,}."]
@@ -135,14 +137,14 @@ def fill_params(options: Mapping[str, Any], params: Mapping[str, Any], labels: M
         for step in reference.removeprefix(PARAMS_PREFIX).strip().split("."):
             if not isinstance(found, Mapping) or found.get(step) is None:
                 others = [key for key in found if key != step] if isinstance(found, Mapping) else []
-                hint = nearest(step, others) if others else "give it a value in the DAG's params."
+                hint = suggestion(step, others) if others else "give it a value in the DAG's params."
                 raise InvalidJobError(f"{labels.get(name, name)} is {reference!r}, but there is no {step!r}; {hint}")
             found = found[step]
         filled[name] = found
     return filled
 
 
-def _kind(of_job: Any, shortcut: Any) -> Kind:
+def _kind(of_job: Any, shortcut: Any) -> JobKind:
     if shortcut is not None:
         return kind_named(shortcut, "framework")
     return kind_named(Framework.PYTORCH if of_job is None else of_job)

@@ -6,13 +6,13 @@ import math
 import posixpath
 from typing import Any, NamedTuple, NoReturn
 
-from airflow_provider_distjob.builders.elasticity import MOST_BY_DEFAULT
+from airflow_provider_distjob.builders.elasticity import DEFAULT_MAX_WORKERS
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.frameworks.commands import simple_commands
 from airflow_provider_distjob.frameworks.mpi import STARTER, runs_a_launcher
 from airflow_provider_distjob.frameworks.mxnet import SERVER_KEY
 from airflow_provider_distjob.frameworks.pytorch import torchrun_flags
-from airflow_provider_distjob.runtime.environment import RAY_CPUS
+from airflow_provider_distjob.runtime.protocol.environment import RAY_CPUS
 from airflow_provider_distjob.spec import fields
 from airflow_provider_distjob.spec.framework_options import (
     TF_ROLES,
@@ -109,7 +109,7 @@ def horovod(options: LaunchedOptions, has_function: bool) -> Arrangement:
 
 
 def elastic_horovod(options: LaunchedOptions, has_function: bool) -> Arrangement:
-    least, most = options.min_workers or 1, options.max_workers or MOST_BY_DEFAULT
+    least, most = options.min_workers or 1, options.max_workers or DEFAULT_MAX_WORKERS
     return Arrangement("mpi", _launched(options, has_function, "elastic", minWorkers=least, maxWorkers=most))
 
 
@@ -138,7 +138,7 @@ def spark(options: SparkOptions, has_function: bool) -> Arrangement:
         mebibytes = int(heap[:-1]) * (1024 if heap[-1] == "g" else 1)
         # Spark's own rule for what a JVM takes beyond its heap, and room for the master or the worker beside it.
         total = mebibytes + max(384, mebibytes // 10) + _SPARK_DAEMON_MEBIBYTES
-        settings = {"cores": str(cores or math.ceil(fields.amount(role.cpu or "1"))), "memory": heap}
+        settings = {"cores": str(cores or math.ceil(fields.parse_quantity(role.cpu or "1"))), "memory": heap}
         sized = {"cpu": str(cores or role.cpu or 1), "memory": f"{total}Mi", "settings": settings}
         return _with_ranks(options, role.model_copy(update=sized), per_gpu=False)
 
@@ -159,7 +159,7 @@ def volcano(options: VolcanoOptions, has_function: bool) -> Arrangement:
         for number, image in enumerate(images)
     ]
     if strangers := sorted(options.roles.keys() - {role.name for role in roles}):
-        _refuse(f"roles: there is no task {strangers[0]!r}; {fields.nearest(strangers[0], [r.name for r in roles])}")
+        _refuse(f"roles: there is no task {strangers[0]!r}; {fields.suggestion(strangers[0], [r.name for r in roles])}")
     if not options.command and not has_function and not any(role.image or role.command for role in roles):
         _refuse("there is nothing to run. Give task_images, a command or a python_callable.")
     return Arrangement("volcano", [_with_ranks(options, role, per_gpu=False) for role in roles if role.replicas])
@@ -171,7 +171,7 @@ def ray(options: TrainingOptions, has_function: bool) -> Arrangement:
             f"num_nodes is {options.worker_count}, but a Ray driver runs once, and starts its own workers. Remove it."
         )
     driver = _with_ranks(options, _role(options, has_function, "driver"), per_gpu=False)
-    settings = {RAY_CPUS: str(math.ceil(fields.amount(driver.cpu)))} if driver.cpu else {}
+    settings = {RAY_CPUS: str(math.ceil(fields.parse_quantity(driver.cpu)))} if driver.cpu else {}
     return Arrangement("ray", _runnable(options, [driver.model_copy(update={"settings": settings})], entry_point=False))
 
 
@@ -225,7 +225,7 @@ def _role(options: TrainingOptions, has_function: bool, name: str, /, **particul
         role = role.model_copy(update={"command": [*role.command, *role.args], "args": []})
     for resource in ("cpu", "memory"):
         request, limit = getattr(role, resource), getattr(role, f"{resource}_limit")
-        if request and limit and fields.amount(limit) < fields.amount(request):
+        if request and limit and fields.parse_quantity(limit) < fields.parse_quantity(request):
             _refuse(
                 f"the {resource} limit of the role {name} is {limit}, but must not be below its request, {request}."
             )
@@ -243,7 +243,7 @@ def _with_ranks(options: TrainingOptions, role: Role, per_gpu: bool) -> Role:
     processes = options.processes_per_node
     if processes == AUTO:
         # The node's own share, never the cores of the machine that it lands on.
-        processes = role.gpu_count or int(fields.amount(role.cpu or "1"))
+        processes = role.gpu_count or int(fields.parse_quantity(role.cpu or "1"))
     return role.model_copy(update={"processes": int(processes or (per_gpu and role.gpu_count) or 1)})
 
 

@@ -19,8 +19,8 @@ from airflow.utils.cli import suppress_logs_and_warning
 from airflow_provider_distjob._airflow.orphans import use_metadata_database
 from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob._airflow.settings import chosen_conn_id
+from airflow_provider_distjob.backends import retry
 from airflow_provider_distjob.exceptions import DistJobError
-from airflow_provider_distjob.lifecycle import retry
 
 _PATIENCE_SECONDS = 10
 _INTERRUPTED = 130
@@ -53,7 +53,7 @@ def command(action: Callable[[Namespace], Coroutine[Any, Any, None]]) -> Callabl
         use_metadata_database()
         try:
             args.is_conn_id_given, args.conn_id = args.conn_id is not None, chosen_conn_id(args.conn_id)
-            with retry.shortened_to(_PATIENCE_SECONDS), contextlib.suppress(BrokenPipeError):
+            with retry.retry_limit(_PATIENCE_SECONDS), contextlib.suppress(BrokenPipeError):
                 asyncio.run(action(args))
         except DistJobError as error:
             sys.exit(f"{type(error).__name__}: {error}")

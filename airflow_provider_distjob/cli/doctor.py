@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 
 from airflow_provider_distjob._airflow import sweeper
-from airflow_provider_distjob.backends.base import Backend, Finding
+from airflow_provider_distjob.backends.api import Backend, Finding
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.cli.console import command, show, terminal
 from airflow_provider_distjob.exceptions import DistJobError

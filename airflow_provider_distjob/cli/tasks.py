@@ -21,7 +21,7 @@ from airflow_provider_distjob.builders import load_job
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.operators import DistributedTrainingOperator
 from airflow_provider_distjob.operators.base import JobOperator
-from airflow_provider_distjob.spec.fields import nearest
+from airflow_provider_distjob.spec.fields import suggestion
 from airflow_provider_distjob.spec.job import JobSpec
 
 
@@ -50,7 +50,7 @@ def task_of_dag(dag_id: str, task_id: str) -> JobOperator:
         raise InvalidJobError(str(error)) from None
     own = {name: task for name, task in tasks.items() if isinstance(task, JobOperator)}
     if task_id not in own:
-        hint = nearest(task_id, own) if own else "it has none."
+        hint = suggestion(task_id, own) if own else "it has none."
         raise InvalidJobError(f"{task_id!r} is no unmapped task of {dag_id} that submits a job; {hint}")
     return own[task_id]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from airflow_provider_distjob.frameworks import mpi, mxnet, pytorch, ray, spark, tensorflow, volcano
-from airflow_provider_distjob.frameworks.base import Wiring
+from airflow_provider_distjob.frameworks.api import Wiring
 
 WIRINGS: dict[str, Wiring] = {
     "mpi": mpi,

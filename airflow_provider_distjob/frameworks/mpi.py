@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from airflow_provider_distjob.frameworks.base import LOOPBACK, Layout, Process, Replica, RoleShape
+from airflow_provider_distjob.frameworks.api import LOOPBACK, Layout, Process, RolePlan, RoleReplica
 from airflow_provider_distjob.frameworks.commands import simple_commands
 
 STARTER = "starter"
@@ -23,15 +23,15 @@ def runs_a_launcher(argv: Sequence[str]) -> bool:
     )
 
 
-def check(roles: Sequence[RoleShape]) -> list[str]:
+def check(roles: Sequence[RolePlan]) -> list[str]:
     return []
 
 
-def ranks(replica: Replica, roles: Sequence[RoleShape]) -> Sequence[int]:
+def ranks(replica: RoleReplica, roles: Sequence[RolePlan]) -> Sequence[int]:
     return ()
 
 
-def wire(replica: Replica, layout: Layout) -> list[Process]:
+def wire(replica: RoleReplica, layout: Layout) -> list[Process]:
     launcher, worker, workers = layout.role("launcher"), layout.role("worker"), layout.addresses["worker"]
     on_one_machine = workers[0].host == LOOPBACK
     if on_one_machine and replica.role is worker:
@@ -64,7 +64,7 @@ def rehosting(before: Layout, after: Layout, notice: Mapping[str, Any] | None) -
         changed = ["localhost"] * len(changed)
     env = {
         **(notice["envs"] if notice else {}),
-        **wire(Replica(after.role("launcher"), 0), after)[0].env,
+        **wire(RoleReplica(after.role("launcher"), 0), after)[0].env,
         "DISTJOB_CHANGED": ",".join(f"{host}:{worker.processes}" for host in changed),
         "DISTJOB_LEAVING": " ".join(old[len(new) :]),
     }

@@ -166,7 +166,7 @@ rank() {
   export LOCAL_RANK="${OMPI_COMM_WORLD_LOCAL_RANK:-${MPI_LOCALRANKID:-$HOROVOD_LOCAL_RANK}}"
   eval "set -- $DISTJOB_RANK_COMMAND"
   [ -n "$DISTJOB_COLLECTOR" ] && command -v "$DISTJOB_PYTHON" >/dev/null || exec "$@"
-  exec "$DISTJOB_PYTHON" -c 'from airflow_provider_distjob.runtime.collecting import main; main()' "$@"
+  exec "$DISTJOB_PYTHON" -c 'from airflow_provider_distjob.runtime.ranks.log_forwarding import main; main()' "$@"
 }
 
 is_hydra() { "$(the_images "$1")" --version 2>&1 | grep -qE 'HYDRA|Intel'; }

@@ -5,15 +5,15 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
-from airflow_provider_distjob.frameworks.base import (
+from airflow_provider_distjob.frameworks.api import (
     LOOPBACK,
     Layout,
     Process,
-    Replica,
-    RoleShape,
-    lone_process,
+    RolePlan,
+    RoleReplica,
     node_number,
     one_process_each,
+    single_process,
 )
 
 SERVER_KEY = "tuner-server-key"
@@ -21,16 +21,16 @@ SERVER_KEY = "tuner-server-key"
 _OUTLAST_THE_WORKERS = '"$@" || exit; while sleep 3600; do :; done'
 
 
-def check(roles: Sequence[RoleShape]) -> list[str]:
+def check(roles: Sequence[RolePlan]) -> list[str]:
     return one_process_each(roles, "MXNet")
 
 
-def ranks(replica: Replica, roles: Sequence[RoleShape]) -> Sequence[int]:
+def ranks(replica: RoleReplica, roles: Sequence[RolePlan]) -> Sequence[int]:
     rank = node_number(replica, [role for role in roles if role.decides])
     return () if rank is None else (rank,)
 
 
-def wire(replica: Replica, layout: Layout) -> list[Process]:
+def wire(replica: RoleReplica, layout: Layout) -> list[Process]:
     role, addresses = replica.role, layout.addresses
     config = {
         "cluster": {name: [{"url": host, "port": port} for host, port in own] for name, own in addresses.items()},
@@ -56,4 +56,4 @@ def wire(replica: Replica, layout: Layout) -> list[Process]:
     if role.name == "scheduler":
         argv = ["/bin/sh", "-c", _OUTLAST_THE_WORKERS, "sh", *argv]
     deciding = [one for one in layout.roles if one.decides]
-    return lone_process(argv, env, node_number(replica, deciding), sum(one.replicas for one in deciding))
+    return single_process(argv, env, node_number(replica, deciding), sum(one.replicas for one in deciding))

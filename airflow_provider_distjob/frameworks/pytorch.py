@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-from airflow_provider_distjob.frameworks.base import Layout, Process, Replica, RoleShape, node_number
+from airflow_provider_distjob.frameworks.api import Layout, Process, RolePlan, RoleReplica, node_number
 from airflow_provider_distjob.frameworks.commands import simple_commands
 
 _TORCHRUN_SWITCHES = {"standalone", "m", "module", "no-python", "run-path"}
 
 
-def check(roles: Sequence[RoleShape]) -> list[str]:
+def check(roles: Sequence[RolePlan]) -> list[str]:
     nodes, problems = sum(role.replicas for role in roles), []
     for role in roles:
         flags = torchrun_flags(role.argv) or {}
@@ -30,7 +30,7 @@ def check(roles: Sequence[RoleShape]) -> list[str]:
     return problems
 
 
-def ranks(replica: Replica, roles: Sequence[RoleShape]) -> Sequence[int]:
+def ranks(replica: RoleReplica, roles: Sequence[RolePlan]) -> Sequence[int]:
     first = 0
     for role in roles:
         flags = torchrun_flags(role.argv) or {}
@@ -44,7 +44,7 @@ def ranks(replica: Replica, roles: Sequence[RoleShape]) -> Sequence[int]:
     return ()
 
 
-def wire(replica: Replica, layout: Layout) -> list[Process]:
+def wire(replica: RoleReplica, layout: Layout) -> list[Process]:
     role, roles = replica.role, layout.roles
     master, node = layout.addresses[roles[0].name][0], str(node_number(replica, roles))
     meeting = {

@@ -4,27 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from airflow_provider_distjob.frameworks.base import (
+from airflow_provider_distjob.frameworks.api import (
     LOOPBACK,
     Layout,
     Process,
-    Replica,
-    RoleShape,
-    lone_process,
+    RolePlan,
+    RoleReplica,
     node_number,
     one_process_each,
+    single_process,
 )
 
 
-def check(roles: Sequence[RoleShape]) -> list[str]:
+def check(roles: Sequence[RolePlan]) -> list[str]:
     return one_process_each(roles, "Spark")
 
 
-def ranks(replica: Replica, roles: Sequence[RoleShape]) -> Sequence[int]:
+def ranks(replica: RoleReplica, roles: Sequence[RolePlan]) -> Sequence[int]:
     return (0,) if replica.role.decides else ()
 
 
-def wire(replica: Replica, layout: Layout) -> list[Process]:
+def wire(replica: RoleReplica, layout: Layout) -> list[Process]:
     driver, executor, master = layout.role("driver"), layout.role("executor"), layout.addresses["driver"][0]
     properties = {
         "spark.master": f"spark://{master.host}:{master.port}",
@@ -52,4 +52,4 @@ def wire(replica: Replica, layout: Layout) -> list[Process]:
         f"{layout.library}/spark.sh",
         *(["driver", *driver.argv] if replica.role is driver else ["executor"]),
     ]
-    return lone_process(argv, env, node_number(replica, [driver]), world_size=1)
+    return single_process(argv, env, node_number(replica, [driver]), world_size=1)

@@ -5,27 +5,27 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 
-from airflow_provider_distjob.frameworks.base import (
+from airflow_provider_distjob.frameworks.api import (
     Layout,
     Process,
-    Replica,
-    RoleShape,
-    lone_process,
+    RolePlan,
+    RoleReplica,
     node_number,
     one_process_each,
+    single_process,
 )
 
 
-def check(roles: Sequence[RoleShape]) -> list[str]:
+def check(roles: Sequence[RolePlan]) -> list[str]:
     return one_process_each(roles, "TensorFlow")
 
 
-def ranks(replica: Replica, roles: Sequence[RoleShape]) -> Sequence[int]:
+def ranks(replica: RoleReplica, roles: Sequence[RolePlan]) -> Sequence[int]:
     rank = node_number(replica, _trainers(roles))
     return () if rank is None else (rank,)
 
 
-def wire(replica: Replica, layout: Layout) -> list[Process]:
+def wire(replica: RoleReplica, layout: Layout) -> list[Process]:
     # The evaluator only reads checkpoints. In the cluster, the others would wait for it to answer.
     cluster = {
         role: [f"{host}:{port}" for host, port in addresses]
@@ -35,8 +35,8 @@ def wire(replica: Replica, layout: Layout) -> list[Process]:
     config = {"cluster": cluster, "task": {"type": replica.role.name, "index": replica.number}, "environment": "cloud"}
     trainers = _trainers(layout.roles)
     env = {"TF_CONFIG": json.dumps(config, separators=(",", ":"))}
-    return lone_process(replica.role.argv, env, node_number(replica, trainers), sum(one.replicas for one in trainers))
+    return single_process(replica.role.argv, env, node_number(replica, trainers), sum(one.replicas for one in trainers))
 
 
-def _trainers(roles: Sequence[RoleShape]) -> list[RoleShape]:
+def _trainers(roles: Sequence[RolePlan]) -> list[RolePlan]:
     return [role for name in ("chief", "worker") for role in roles if role.name == name]

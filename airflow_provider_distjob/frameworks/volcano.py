@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 
 from airflow_provider_distjob.frameworks import pytorch
-from airflow_provider_distjob.frameworks.base import Layout, Process, Replica
+from airflow_provider_distjob.frameworks.api import Layout, Process, RoleReplica
 
 check = pytorch.check
 ranks = pytorch.ranks
 
 
-def wire(replica: Replica, layout: Layout) -> list[Process]:
+def wire(replica: RoleReplica, layout: Layout) -> list[Process]:
     env = {"VC_TASK_INDEX": str(replica.number)}
     for task, addresses in layout.addresses.items():
         prefix = f"VC_{task.upper().replace('-', '_')}"

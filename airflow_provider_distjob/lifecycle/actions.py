@@ -7,11 +7,11 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_provider_distjob.backends.base import Backend, OutOfReachError
+from airflow_provider_distjob.backends.api import Backend, OutOfReachError
+from airflow_provider_distjob.backends.logger import Logger
+from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.connections import open_backend
-from airflow_provider_distjob.lifecycle.logger import Logger
-from airflow_provider_distjob.lifecycle.retry import retry_transient
 from airflow_provider_distjob.lifecycle.services import Services, TaskKey
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, answers_to, digest, job_name, slug
@@ -20,15 +20,15 @@ from airflow_provider_distjob.spec.status import BackendStatus, Stop
 _STOP_POLL_SECONDS = 0.25
 
 
-async def new_ref(backend: Backend, spec: JobSpec, seed: str, log: Logger, **fields: Any) -> JobRef:
+async def check_and_make_ref(backend: Backend, spec: JobSpec, seed: str, log: Logger, **fields: Any) -> JobRef:
     """Check a job against its backend, and name it. Nothing is started."""
     notes = await retry_transient(lambda: backend.check(spec), log, "check the job")
     for note in notes:
         log.warning("%s", note)
-    return named(backend, spec, seed, location=await backend.locate(spec), **fields)
+    return make_ref(backend, spec, seed, location=await backend.locate(spec), **fields)
 
 
-def named(backend: Backend, spec: JobSpec, seed: str, **fields: Any) -> JobRef:
+def make_ref(backend: Backend, spec: JobSpec, seed: str, **fields: Any) -> JobRef:
     return JobRef(
         name=job_name(spec.options.name or "job", seed),
         backend=backend.name,
@@ -53,7 +53,7 @@ async def stop_and_wait(backend: Backend, ref: JobRef, stop: Stop, log: Logger) 
     return status
 
 
-async def jobs_of(backend: Backend, conn_id: str | None, name: str | None, log: Logger) -> list[JobRef]:
+async def latest_generations(backend: Backend, conn_id: str | None, name: str | None, log: Logger) -> list[JobRef]:
     """Newest first, each in its last generation."""
     newest: dict[str, JobRef] = {}
     for ref in await retry_transient(lambda: backend.jobs(name), log, f"look for {name or 'jobs'}"):
@@ -74,7 +74,7 @@ async def find_job(job: JobRef | Mapping[str, Any] | str, conn_id: str | None, s
             "Pass the submitting task's output itself, not a template that turns it into text."
         )
     async with open_backend(conn_id, services) as backend:
-        found = await jobs_of(backend, conn_id, job, services.log)
+        found = await latest_generations(backend, conn_id, job, services.log)
         live = []
         for ref in found if len(found) > 1 else ():
             with contextlib.suppress(OutOfReachError):

@@ -9,18 +9,18 @@ from typing import Any
 
 import pendulum
 
-from airflow_provider_distjob.backends.base import Backend, OutOfReachError, Submission
+from airflow_provider_distjob.backends.api import Backend, OutOfReachError, Submission
+from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import BackendError, JobTimeoutError
 from airflow_provider_distjob.lifecycle import actions, generations
 from airflow_provider_distjob.lifecycle.connections import masked_secrets, open_backend, open_backend_of, redactor_for
 from airflow_provider_distjob.lifecycle.follow import follow
-from airflow_provider_distjob.lifecycle.output import Output
+from airflow_provider_distjob.lifecycle.logs.processor import LogProcessor
 from airflow_provider_distjob.lifecycle.progress import Progress
+from airflow_provider_distjob.lifecycle.resize.initial_size import with_elastic_range, with_initial_size
+from airflow_provider_distjob.lifecycle.resize.jobs import JobResizeRequest, scale
 from airflow_provider_distjob.lifecycle.results import fetch_result
-from airflow_provider_distjob.lifecycle.retry import retry_transient
-from airflow_provider_distjob.lifecycle.scaling import JobOrder, scale
 from airflow_provider_distjob.lifecycle.services import Services
-from airflow_provider_distjob.lifecycle.sizing import sized, with_range
 from airflow_provider_distjob.lifecycle.verdict import WatchRequest
 from airflow_provider_distjob.spec import JobRef, JobState, JobStatus
 from airflow_provider_distjob.spec.checking import check_options, refuse
@@ -32,8 +32,10 @@ _AT_ONCE = 16
 
 async def submit(spec: JobSpec, conn_id: str | None, services: Services) -> JobRef:
     async with open_backend(conn_id, services) as backend:
-        spec = await sized(backend, spec, services.log)
-        ref = await actions.new_ref(backend, spec, str(uuid.uuid4()), services.log, conn_id=conn_id, detached=True)
+        spec = await with_initial_size(backend, spec, services.log)
+        ref = await actions.check_and_make_ref(
+            backend, spec, str(uuid.uuid4()), services.log, conn_id=conn_id, detached=True
+        )
         submission = Submission(ref, spec, ref.name, await services.resolve_secrets(spec.options.secret_envs))
         await retry_transient(lambda: backend.submit(submission), services.log, "submit the job")
         return ref
@@ -44,8 +46,8 @@ async def dry_run(spec: JobSpec, conn_id: str | None, services: Services) -> lis
         services.log.warning("num_nodes is auto, which depends on what is free. This shows the fewest.")
         spec = spec.resized(spec.options.min_workers or 1)
     async with open_backend(conn_id, services) as backend:
-        spec = with_range(backend, spec, services.log)
-        ref = actions.named(backend, spec, "dry run", conn_id=conn_id)
+        spec = with_elastic_range(backend, spec, services.log)
+        ref = actions.make_ref(backend, spec, "dry run", conn_id=conn_id)
         notes, documents = await backend.dry_run(
             Submission(ref, spec, ref.name, masked_secrets(spec.options.secret_envs))
         )
@@ -81,7 +83,7 @@ async def show_log(ref: JobRef, services: Services, *, until_the_end: bool) -> N
         if until_the_end or now.state.is_finished:
             services.log.warning("%s", (await follow(WatchRequest(job=ref), services, shows_output=True)).message)
             return
-        output = Output(ref.nonce, Progress(), await redactor_for(ref.secrets, services), services.log, None)
+        output = LogProcessor(ref.nonce, Progress(), await redactor_for(ref.secrets, services), services.log, None)
         for replica in (one for one in now.replicas if one.has_output):
             output.take(replica, await backend.tail(ref, replica.name), None)
         output.flush()
@@ -100,7 +102,7 @@ async def resize(ref: JobRef, workers: Any, by: Any, allowed: Any, services: Ser
     refuse("The resize", problems + [NO_WORKERS] * (given.get("workers") == 0))
     asker, seconds = uuid.uuid4().hex[:16], given.pop("scale_timeout")
     return await scale(
-        JobOrder(target=WatchRequest(job=ref), asker=asker, attempt=asker, seconds=seconds, **given), services
+        JobResizeRequest(target=WatchRequest(job=ref), asker=asker, attempt=asker, seconds=seconds, **given), services
     )
 
 
@@ -117,5 +119,5 @@ async def survey(conn_id: str | None, services: Services) -> list[tuple[JobRef, 
             return None
 
     async with open_backend(conn_id, services) as backend:
-        refs = await actions.jobs_of(backend, conn_id, None, services.log)
+        refs = await actions.latest_generations(backend, conn_id, None, services.log)
         return list(filter(None, await asyncio.gather(*(look(backend, ref) for ref in refs))))

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import TypeVar
 
-from airflow_provider_distjob.backends.base import Backend, OutOfReachError
+from airflow_provider_distjob.backends.api import Backend, OutOfReachError
+from airflow_provider_distjob.backends.retry import Backoff, retry
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.services import Services
-from airflow_provider_distjob.runtime.redaction import Redactor
+from airflow_provider_distjob.runtime.protocol.redaction import Redactor
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.secrets import SecretReference
 
 _T = TypeVar("_T")
-LOOKUP_PAUSES = (1, 2, 4, 8, 15, 30)
+LOOKUP_SECONDS = 60
 
 
 @contextlib.asynccontextmanager
@@ -27,7 +27,7 @@ async def open_backend(conn_id: str | None, services: Services) -> AsyncIterator
 @contextlib.asynccontextmanager
 async def reopen_backend(conn_id: str | None, services: Services) -> AsyncIterator[Backend]:
     """For a connection that this task has used before."""
-    async with contextlib.aclosing(await despite_an_outage(lambda: services.create_backend(conn_id))) as backend:
+    async with contextlib.aclosing(await retry_lookup(lambda: services.create_backend(conn_id))) as backend:
         yield backend
 
 
@@ -42,13 +42,9 @@ async def open_backend_of(ref: JobRef, services: Services) -> AsyncIterator[Back
         yield backend
 
 
-async def despite_an_outage(look_up: Callable[[], Awaitable[_T]]) -> _T:
+async def retry_lookup(look_up: Callable[[], Awaitable[_T]]) -> _T:
     """For a connection or a Variable that was there before. Airflow reports an outage of its own as "not found"."""
-    for pause in LOOKUP_PAUSES:
-        with contextlib.suppress(InvalidJobError):
-            return await look_up()
-        await asyncio.sleep(pause)
-    return await look_up()
+    return await retry(look_up, InvalidJobError, LOOKUP_SECONDS, Backoff())
 
 
 def masked_secrets(secret_envs: Mapping[str, str]) -> dict[str, str]:

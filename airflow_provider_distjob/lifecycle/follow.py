@@ -5,12 +5,11 @@ from __future__ import annotations
 import asyncio
 import contextlib
 
-from airflow_provider_distjob.backends.base import OutOfReachError
+from airflow_provider_distjob.backends.api import OutOfReachError
+from airflow_provider_distjob.backends.retry import Backoff, retry_transient
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.lifecycle import generations
 from airflow_provider_distjob.lifecycle.connections import open_backend_of, redactor_for
-from airflow_provider_distjob.lifecycle.progress_store import ProgressStore
-from airflow_provider_distjob.lifecycle.retry import Backoff, retry_transient
 from airflow_provider_distjob.lifecycle.services import (
     ENDED_TASK_STATES,
     JOB_REF,
@@ -22,7 +21,8 @@ from airflow_provider_distjob.lifecycle.services import (
 )
 from airflow_provider_distjob.lifecycle.submission import events
 from airflow_provider_distjob.lifecycle.verdict import SUMMARY_VERSION, Verdict, WatchProblem, WatchRequest
-from airflow_provider_distjob.lifecycle.watch import Watch
+from airflow_provider_distjob.lifecycle.watch.progress_store import ProgressStore
+from airflow_provider_distjob.lifecycle.watch.watcher import JobWatcher
 from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState, Stop
@@ -49,7 +49,7 @@ async def follow(
             redact = await redactor_for(found.secrets, services)
             await store.load()
             while True:
-                verdict = await Watch(backend, found, request, store, redact, services).run()
+                verdict = await JobWatcher(backend, found, request, store, redact, services).run()
                 if request.owns_job or verdict.state is None:
                     return verdict
                 after = await generations.wait_for_resubmit(
@@ -120,7 +120,7 @@ async def job_of_task(request: WatchRequest, services: Services) -> JobRef | Ver
                 return ref
             backoff.reset()
         except AirflowUnavailableError as error:
-            await backoff.after(error)
+            await backoff.wait(error)
         if request.deadline and request.deadline.is_past():
             return Verdict(message=f"The task {task.task_id} was last seen in the state {state}.")
         await asyncio.sleep(TASK_POLL_SECONDS)

@@ -8,11 +8,11 @@ import time
 
 import pendulum
 
-from airflow_provider_distjob.backends.base import Backend
+from airflow_provider_distjob.backends.api import Backend
+from airflow_provider_distjob.backends.logger import Logger
+from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle import actions
-from airflow_provider_distjob.lifecycle.logger import Logger
-from airflow_provider_distjob.lifecycle.retry import retry_transient
 from airflow_provider_distjob.lifecycle.submission.machine import next_action
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord
 from airflow_provider_distjob.lifecycle.submission.states import (

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import pendulum
 from pydantic import BaseModel, ConfigDict, Field
 
-from airflow_provider_distjob.lifecycle.blame import Incident
-from airflow_provider_distjob.lifecycle.view import View
+from airflow_provider_distjob.lifecycle.watch.blame import Incident
+from airflow_provider_distjob.lifecycle.watch.view import JobTabView
 from airflow_provider_distjob.spec.base import Stored
 
 MAX_METRICS = 32
@@ -58,7 +58,7 @@ class Progress(Stored):
     unsaved_result: dict[str, Any] | None = Field(default=None, exclude=True)
     """The result's message, which is saved apart because of its size."""
     size_revision: int = 0
-    view: View | None = None
+    view: JobTabView | None = None
     triggerers: list[int] = []
     """Those that have written to this try's log, each to a file of its own."""
     incidents: list[Incident] = []
@@ -66,7 +66,7 @@ class Progress(Stored):
     timeline: list[tuple[float, str, str]] = []
     """The time, state and reason of each change."""
 
-    def turned_to(self, try_id: str, submission: str) -> Progress:
+    def for_submission(self, try_id: str, submission: str) -> Progress:
         """Another try starts afresh. Another generation keeps the story so far."""
         if (self.try_id, self.submission) == (try_id, submission):
             return self

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from airflow_provider_distjob.backends.base import Backend, LogStoreError
+from airflow_provider_distjob.backends.api import Backend, LogStoreError
+from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import BackendError, JobFailedError
 from airflow_provider_distjob.lifecycle.connections import open_backend_of
-from airflow_provider_distjob.lifecycle.retry import retry_transient
+from airflow_provider_distjob.lifecycle.logs.storable import storable
 from airflow_provider_distjob.lifecycle.services import JOB_RESULT, RETURN_VALUE, Services, TaskKey
-from airflow_provider_distjob.lifecycle.storable import storable
 from airflow_provider_distjob.lifecycle.verdict import Verdict
-from airflow_provider_distjob.runtime.messages import Decoder
+from airflow_provider_distjob.runtime.protocol.messages import Decoder
 from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.ref import JobRef
 

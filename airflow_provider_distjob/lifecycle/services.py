@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from airflow_provider_distjob.backends.base import Backend, TransientBackendError
-from airflow_provider_distjob.lifecycle.logger import Logger
+from airflow_provider_distjob.backends.api import Backend, TransientBackendError
+from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.spec.base import Value
 
 JOB_REF = "job_ref"

@@ -15,10 +15,10 @@ from airflow_provider_distjob.exceptions import (
     JobTimeoutError,
 )
 from airflow_provider_distjob.lifecycle.services import TaskKey
-from airflow_provider_distjob.spec.base import Moment, Stored
+from airflow_provider_distjob.spec.base import Stored, Timestamp
 from airflow_provider_distjob.spec.job import Limits
 from airflow_provider_distjob.spec.ref import JobRef
-from airflow_provider_distjob.spec.size import Size
+from airflow_provider_distjob.spec.size import ElasticState
 from airflow_provider_distjob.spec.status import JobState
 
 SUMMARY_VERSION = 1
@@ -43,7 +43,7 @@ class WatchRequest(Stored):
     owns_job: bool = False
     """Whether to enforce the limits, and to stop the job when the task is stopped."""
     limits: Limits = Limits.model_construct()
-    deadline: Moment | None = None
+    deadline: Timestamp | None = None
     """An owner's execution_timeout; anyone else just stops waiting."""
     log_ranks: tuple[int, ...] | None = None
 
@@ -76,7 +76,7 @@ class Verdict(Stored):
     result_task: TaskKey | None = None
     """The task that has already returned the result."""
     summary: dict[str, Any] = {}
-    size: Size | None = None
+    size: ElasticState | None = None
     """The last of an elastic job that was preempted, which its backend may no longer have."""
 
     @model_validator(mode="before")

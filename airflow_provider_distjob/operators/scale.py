@@ -15,14 +15,14 @@ from airflow_provider_distjob._airflow.services import TaskStateStore
 from airflow_provider_distjob._airflow.settings import Settings, chosen_conn_id
 from airflow_provider_distjob._airflow.targets import TargetsAJob
 from airflow_provider_distjob._airflow.templating import KeepsPlainText
+from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.builders.job import split_kind, standard_names
 from airflow_provider_distjob.builders.kinds import kind_named
 from airflow_provider_distjob.builders.resolving import fill_params
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, ScaleError
-from airflow_provider_distjob.lifecycle.clusters import ClusterOrder, cluster_order
-from airflow_provider_distjob.lifecycle.retry import retry_transient
+from airflow_provider_distjob.lifecycle.resize.clusters import ClusterResizeRequest, plan_cluster_resize
+from airflow_provider_distjob.lifecycle.resize.jobs import JobResizeRequest, scale
 from airflow_provider_distjob.lifecycle.scale_record import SCALE_RECORD_KEY, ScaleRecord
-from airflow_provider_distjob.lifecycle.scaling import JobOrder, scale
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.operators.describing import plain_job
 from airflow_provider_distjob.spec.base import check_version
@@ -31,7 +31,7 @@ from airflow_provider_distjob.spec.framework_options import ScaleOptions
 from airflow_provider_distjob.spec.options import AUTO
 from airflow_provider_distjob.spec.ref import digest
 from airflow_provider_distjob.spec.scaling import CLUSTER_SECONDS, JOB_SECONDS, NO_WORKERS, ScaleArguments
-from airflow_provider_distjob.spec.size import Notice
+from airflow_provider_distjob.spec.size import HostChangeScript
 from airflow_provider_distjob.triggers import ScaleTrigger
 
 if TYPE_CHECKING:
@@ -117,7 +117,7 @@ class ElasticScaleOperator(KeepsPlainText, TargetsAJob):
         await retry_transient(lambda: store.set(SCALE_RECORD_KEY, record.to_dict()), self.log, "save the task's state")
         return record
 
-    def _order(self, context: Context, settings: Settings) -> JobOrder | ClusterOrder:
+    def _order(self, context: Context, settings: Settings) -> JobResizeRequest | ClusterResizeRequest:
         given = fill_params({name: getattr(self, name) for name in ScaleArguments.model_fields}, context["params"], {})
         valid, problems = check_options(ScaleArguments, given, rendered=True)
         refuse(f"The task {self.task_id}", problems)
@@ -130,10 +130,10 @@ class ElasticScaleOperator(KeepsPlainText, TargetsAJob):
         if arguments.compute:
             seconds = min(arguments.scale_timeout or CLUSTER_SECONDS, allowed or float("inf"))
             conn_id = chosen_conn_id(self.conn_id)
-            order = self._run(lambda: cluster_order(conn_id, arguments, time.time() + seconds, self._services))
+            order = self._run(lambda: plan_cluster_resize(conn_id, arguments, time.time() + seconds, self._services))
             before = self._run(lambda: self._record(context, order.before)).before
             return order.model_copy(update={"before": before, "try_id": str(ti.id)})
-        return JobOrder(
+        return JobResizeRequest(
             target=self._target(job, TaskKey.of(ti), settings, until="running", deadline=deadline),
             try_id=str(ti.id),
             asker=digest(f"{TaskKey.of(ti).to_dict()} {self._run(lambda: self._record(context)).request_id}", 16),
@@ -142,7 +142,7 @@ class ElasticScaleOperator(KeepsPlainText, TargetsAJob):
             by=sign * request.count if request else arguments.by or 0,
             seconds=arguments.scale_timeout or (request.timeout if request else JOB_SECONDS),
             tries=1 + (request.retry if request else 0),
-            notice=Notice(script=request.script, envs=request.envs) if request and request.script else None,
+            notice=HostChangeScript(script=request.script, envs=request.envs) if request and request.script else None,
         )
 
     def _request(self, context: Context) -> tuple[int, ScaleOptions]:

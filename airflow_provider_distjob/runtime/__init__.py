@@ -4,7 +4,7 @@ This package ships with every job, needs only the standard library and runs on P
 Outside a job the same code runs as rank 0 of 1.
 """
 
-from airflow_provider_distjob.runtime.api import (
+from airflow_provider_distjob.runtime.ranks.api import (
     checkpoint_dir,
     is_master,
     local_rank,

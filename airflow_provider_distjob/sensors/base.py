@@ -12,7 +12,7 @@ from airflow.sdk.exceptions import AirflowRescheduleException, AirflowSkipExcept
 from airflow_provider_distjob._airflow import sdk
 from airflow_provider_distjob._airflow.execution import LifecycleOperator
 from airflow_provider_distjob._airflow.templating import KeepsPlainText
-from airflow_provider_distjob.lifecycle.retry import retry_transient
+from airflow_provider_distjob.backends.retry import retry_transient
 
 if TYPE_CHECKING:
     from airflow.sdk import Context

@@ -10,11 +10,11 @@ from airflow.sdk.exceptions import AirflowSensorTimeout
 
 from airflow_provider_distjob._airflow.refusals import invalid_is_final
 from airflow_provider_distjob._airflow.settings import Settings, chosen_conn_id
-from airflow_provider_distjob.backends.base import Capacity
+from airflow_provider_distjob.backends.api import Capacity
 from airflow_provider_distjob.builders.resolving import fill_params, resolve
 from airflow_provider_distjob.exceptions import BackendError
-from airflow_provider_distjob.lifecycle.capacity import Lookout, wait_for_room
 from airflow_provider_distjob.lifecycle.connections import open_backend
+from airflow_provider_distjob.lifecycle.resize.capacity import CapacityRequest, wait_for_capacity
 from airflow_provider_distjob.sensors.base import Sensor
 from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.checking import check_options, refuse
@@ -95,7 +95,7 @@ class ClusterCapacitySensor(Sensor):
             if Settings.of(self, context["params"]).deferrable and may_defer:
                 self._defer_to(CapacityTrigger(**lookout.to_dict()), context)
             this_wait = lookout.model_copy(update={"deadline": pendulum.now()}) if self.reschedule else lookout
-            found = self._run(lambda: wait_for_room(this_wait, self._services))
+            found = self._run(lambda: wait_for_capacity(this_wait, self._services))
         if found.workers < lookout.workers:
             self._come_back_if_before(lookout.deadline)
         return self._conclude(found, lookout.workers)
@@ -106,14 +106,16 @@ class ClusterCapacitySensor(Sensor):
         refuse(f"The task {self.task_id}", problems)
         return CapacityArguments.model_construct(**valid).workers
 
-    async def _lookout(self, context: Context, deadline: pendulum.DateTime) -> Lookout:
+    async def _lookout(self, context: Context, deadline: pendulum.DateTime) -> CapacityRequest:
         options = {name: getattr(self, name) for name in _OF_A_WORKER}
         job = {**options, "command": "true", "azureml": {"compute": self.compute}}
         spec, conn_id = resolve(job, params=context["params"]), chosen_conn_id(self.conn_id)
         async with open_backend(conn_id, self._services) as backend:
             need = backend.need(spec)
         wait = {"workers": self._wanted(context), "interval": self.poke_interval, "deadline": deadline}
-        return Lookout.model_validate({"conn_id": conn_id, "need": need, "try_id": str(context["ti"].id), **wait})
+        return CapacityRequest.model_validate(
+            {"conn_id": conn_id, "need": need, "try_id": str(context["ti"].id), **wait}
+        )
 
     def _conclude(self, found: Capacity, wanted: int) -> int:
         if found.workers < wanted:

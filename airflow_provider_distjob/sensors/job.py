@@ -13,10 +13,10 @@ from airflow_provider_distjob._airflow.settings import Settings
 from airflow_provider_distjob._airflow.targets import TargetsAJob
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, JobFailedError
 from airflow_provider_distjob.lifecycle.follow import follow, follow_on_worker, is_outdated
-from airflow_provider_distjob.lifecycle.progress_store import start_progress
 from airflow_provider_distjob.lifecycle.results import fetch_result
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchProblem, WatchRequest
+from airflow_provider_distjob.lifecycle.watch.progress_store import start_progress
 from airflow_provider_distjob.sensors.base import Sensor
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState

@@ -48,7 +48,7 @@ def _input(value: Any) -> str | dict[str, str]:
 
 def _known(value: Any) -> Any:
     for key in value if isinstance(value, Mapping) else ():
-        if instead := _ELSEWHERE.get(fields.squeezed(key)):
+        if instead := _ELSEWHERE.get(fields.normalize_key(key)):
             raise ValueError(f"has the key {key!r}, which is not given here. Set {instead} on the task")
     return fields.known_keys(value, _Settings.__annotations__, _ALIASES)
 

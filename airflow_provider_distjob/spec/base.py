@@ -19,7 +19,7 @@ def _to_pendulum(value: datetime.datetime) -> pendulum.DateTime:
     return pendulum.instance(value).in_timezone("UTC")
 
 
-Moment = Annotated[
+Timestamp = Annotated[
     pendulum.DateTime,
     GetPydanticSchema(
         lambda *_: core_schema.no_info_after_validator_function(_to_pendulum, core_schema.datetime_schema())
@@ -30,7 +30,10 @@ Moment = Annotated[
 
 class Value(BaseModel):
     # Validators are built on first use, so parsing a DAG does not pay for them.
-    model_config = ConfigDict(frozen=True, defer_build=True, hide_input_in_errors=True)
+    # A field's alias is its stored key, which stays as released when the field is renamed.
+    model_config = ConfigDict(
+        frozen=True, defer_build=True, hide_input_in_errors=True, validate_by_name=True, serialize_by_alias=True
+    )
 
     def to_dict(self) -> dict[str, Any]:
         """This value as plain JSON data."""

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.spec.fields import nearest
+from airflow_provider_distjob.spec.fields import suggestion
 
 PARAMS_PREFIX = "params:"
 COUNT_OPTIONS = frozenset(
@@ -64,7 +64,7 @@ def check_options(
     valid, problems = {}, []
     for name, value in options.items():
         if name not in model.model_fields:
-            problems.append(f"{name}: unknown option; {nearest(str(name), model.model_fields)}")
+            problems.append(f"{name}: unknown option; {suggestion(str(name), model.model_fields)}")
             continue
         if value is None or (not rendered and is_params_reference(name, value)):
             continue

@@ -10,7 +10,7 @@ from typing import Any
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec.base import Value
 from airflow_provider_distjob.spec.checking import check_options, refuse
-from airflow_provider_distjob.spec.fields import nearest
+from airflow_provider_distjob.spec.fields import suggestion
 from airflow_provider_distjob.spec.options import ProcessCount, WorkerCount
 
 CONFIG_ATTRIBUTE = "distributed_config"
@@ -40,7 +40,7 @@ def framework_named(value: Any, field: str = "framework") -> Framework:
     try:
         return Framework(value)
     except ValueError:
-        hint = nearest(str(value).lower(), [member.value for member in Framework])
+        hint = suggestion(str(value).lower(), [member.value for member in Framework])
         raise InvalidJobError(f"{field} is {value!r}, which is no known framework; {hint}") from None
 
 

@@ -93,7 +93,7 @@ def seconds(value: Any) -> float:
     return number
 
 
-def amount(quantity: str) -> Decimal:
+def parse_quantity(quantity: str) -> Decimal:
     """The number that a Kubernetes quantity stands for."""
     found = _QUANTITY.fullmatch(quantity)
     if not found:
@@ -102,14 +102,14 @@ def amount(quantity: str) -> Decimal:
 
 
 def cpu(value: Any) -> str:
-    if amount(found := text(value).strip()) < Decimal("0.001") or found[-1] not in "m0123456789":
+    if parse_quantity(found := text(value).strip()) < Decimal("0.001") or found[-1] not in "m0123456789":
         raise ValueError('must be a number of cores, such as 2, 0.5 or "500m"')
     return found
 
 
 def memory(value: Any) -> str:
     # "512m" is half a byte and 16 is 16 bytes: neither is what was meant.
-    if amount(found := text(value).strip()) < 1_000_000:
+    if parse_quantity(found := text(value).strip()) < 1_000_000:
         raise ValueError('must be an amount of memory with its unit, such as "512Mi" or "16Gi"')
     return found
 
@@ -123,16 +123,16 @@ def jvm_memory(value: Any) -> str:
     found = text(value).strip()
     if own := re.fullmatch(r"(\d+)([kmgt])b?", found, re.IGNORECASE):
         found = f"{own[1]}{own[2].upper()}i"
-    if (mebibytes := int(amount(found) / 2**20)) < 450:
+    if (mebibytes := int(parse_quantity(found) / 2**20)) < 450:
         raise ValueError('must be an amount of memory of at least Spark\'s 450m, such as "500m" or "4g"')
     return f"{mebibytes // 1024}g" if mebibytes % 1024 == 0 else f"{mebibytes}m"
 
 
-def filled(fields: Mapping[str, Any]) -> dict[str, Any]:
+def without_empty(fields: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value}
 
 
-def squeezed(key: Any) -> str:
+def normalize_key(key: Any) -> str:
     """What is left of a key whichever way it was spelled."""
     return re.sub(r"[\s_-]", "", str(key)).lower()
 
@@ -141,14 +141,16 @@ def known_keys(value: Any, names: Collection[str], aliases: Mapping[str, str] | 
     """A dict with each key in its standard spelling, and without what is None."""
     if not isinstance(value, Mapping):
         return value
-    known = {squeezed(alias): name for alias, name in {**{name: name for name in names}, **(aliases or {})}.items()}
+    known = {
+        normalize_key(alias): name for alias, name in {**{name: name for name in names}, **(aliases or {})}.items()
+    }
     for key in value:
-        if squeezed(key) not in known:
-            raise ValueError(f"has the unknown key {key!r}; {nearest(str(key), names)}".rstrip("."))
-    return {known[squeezed(key)]: item for key, item in value.items() if item is not None}
+        if normalize_key(key) not in known:
+            raise ValueError(f"has the unknown key {key!r}; {suggestion(str(key), names)}".rstrip("."))
+    return {known[normalize_key(key)]: item for key, item in value.items() if item is not None}
 
 
-def nearest(word: str, known: Iterable[str]) -> str:
+def suggestion(word: str, known: Iterable[str]) -> str:
     """The end of a sentence about an unknown word."""
     choices = sorted(known)
     close = [meant for meant in [_MEANT.get(word.lower())] if meant in choices]

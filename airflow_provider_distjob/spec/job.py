@@ -5,14 +5,14 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_distjob.frameworks.base import RoleShape
+from airflow_provider_distjob.frameworks.api import RolePlan
 from airflow_provider_distjob.spec.base import Value
 from airflow_provider_distjob.spec.config import Framework
 from airflow_provider_distjob.spec.fields import Seconds
 from airflow_provider_distjob.spec.options import TrainingOptions
-from airflow_provider_distjob.spec.size import Size
+from airflow_provider_distjob.spec.size import ElasticState
 
-FUNCTION_RUNNER = "airflow_provider_distjob.runtime.function_runner"
+FUNCTION_RUNNER = "airflow_provider_distjob.runtime.ranks.function_runner"
 
 MASTERS = ("master", "chief")
 
@@ -88,13 +88,13 @@ class JobSpec(Value):
     grace_period: float = 30
     is_auto: bool = False
     """Whether its number of workers is yet to be taken from what is free."""
-    size: Size | None = None
+    size: ElasticState | None = None
     """Set if it can be resized."""
 
-    def shapes(self, python: str) -> list[RoleShape]:
+    def shapes(self, python: str) -> list[RolePlan]:
         """The roles as a framework sees them, for a job whose interpreter is ``python``."""
         return [
-            RoleShape(
+            RolePlan(
                 role.name,
                 role.replicas,
                 role.processes,
@@ -107,7 +107,7 @@ class JobSpec(Value):
         ]
 
     @property
-    def growing_role(self) -> Role | None:
+    def scalable_role(self) -> Role | None:
         """The one whose replicas ``num_nodes`` sets."""
         named = [role for role in self.roles if role.name in ("worker", "executor")]
         return named[0] if named else self.roles[-1] if self.wiring == "volcano" else None
@@ -115,10 +115,10 @@ class JobSpec(Value):
     @property
     def workers(self) -> int:
         """Its nodes, the master included, without those that only launch or serve."""
-        return sum(role.replicas for role in self.roles if role is self.growing_role or role.name in MASTERS)
+        return sum(role.replicas for role in self.roles if role is self.scalable_role or role.name in MASTERS)
 
     def resized(self, workers: int) -> JobSpec:
-        growing = self.growing_role
+        growing = self.scalable_role
         if growing is None:
             return self
         count = max(1, workers - self.workers + growing.replicas)
@@ -134,6 +134,6 @@ class JobSpec(Value):
         return any(role.launched_by for role in self.roles)
 
     @property
-    def masters_role(self) -> Role:
+    def master_role(self) -> Role:
         """The role on whose first node rank 0 runs."""
         return next((role for role in self.roles if role.launched_by), self.roles[0])

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
-from airflow_provider_distjob.spec.base import Moment, Stored, Value
-from airflow_provider_distjob.spec.size import Elastic
+from airflow_provider_distjob.spec.base import Stored, Timestamp, Value
+from airflow_provider_distjob.spec.size import ElasticStatus
 
 
 class JobState(enum.StrEnum):
@@ -81,7 +81,7 @@ class ReplicaStatus(Value):
     """Whether it has started, so that there is a log to read."""
     exit_code: int | None = None
     """Negative for a signal."""
-    finished_at: Moment | None = None
+    finished_at: Timestamp | None = None
     stopped: bool = False
     """Whether it ended because it was told to."""
     reason: str = ""
@@ -96,10 +96,10 @@ class JobStatus(Value):
     """What it waits for, or why it ended."""
     limit: str | None = None
     """The name of the time limit that ended it."""
-    submitted_at: Moment | None = None
-    placed_at: Moment | None = None
-    started_at: Moment | None = None
-    finished_at: Moment | None = None
+    submitted_at: Timestamp | None = None
+    placed_at: Timestamp | None = None
+    started_at: Timestamp | None = None
+    finished_at: Timestamp | None = None
     replicas: tuple[ReplicaStatus, ...] = ()
     links: dict[str, str] = {}
     """The addresses of what is served beside the job, such as TensorBoard."""
@@ -113,11 +113,11 @@ class JobStatus(Value):
 class BackendStatus(JobStatus):
     """With what only the lifecycle needs, which is not public."""
 
-    bound_to: JobState | None = Field(default=None, exclude=True)
+    pending_outcome: JobState | None = Field(default=None, exclude=True)
     """How it must end, if that is certain and yet it will not end by itself. Its task then stops it."""
-    is_winding_up: bool = Field(default=False, exclude=True)
+    is_finalizing: bool = Field(default=False, exclude=True)
     """Its processes have ended, and the backend is saving what they wrote."""
-    elastic: Elastic | None = Field(default=None, exclude=True)
+    elastic: ElasticStatus | None = Field(default=None, exclude=True)
     """Set if it can be resized."""
     origin: StopOrigin = Field(default=StopOrigin.OUTSIDE, exclude=True)
     """Who stopped it, if it was cancelled."""

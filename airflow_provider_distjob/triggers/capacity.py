@@ -10,7 +10,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from airflow_provider_distjob._airflow.event_gate import EventGate
 from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob.exceptions import DistJobError
-from airflow_provider_distjob.lifecycle.capacity import Lookout, wait_for_room
+from airflow_provider_distjob.lifecycle.resize.capacity import CapacityRequest, wait_for_capacity
 
 
 class CapacityTrigger(BaseTrigger):
@@ -21,7 +21,7 @@ class CapacityTrigger(BaseTrigger):
 
     def __init__(self, **lookout: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._lookout = Lookout.from_dict(lookout)
+        self._lookout = CapacityRequest.from_dict(lookout)
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         return "airflow_provider_distjob.triggers.CapacityTrigger", self._lookout.to_dict()
@@ -29,7 +29,7 @@ class CapacityTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         gate = EventGate(self)
         try:
-            event = (await wait_for_room(self._lookout, AirflowServices(self.log)))._asdict()
+            event = (await wait_for_capacity(self._lookout, AirflowServices(self.log)))._asdict()
         except DistJobError as error:
             event = {"error": str(error)}
         yield await gate.event({"version": 1, "try_id": self._lookout.try_id, **event})

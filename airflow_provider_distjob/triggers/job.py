@@ -13,13 +13,13 @@ from airflow_provider_distjob._airflow import sdk
 from airflow_provider_distjob._airflow.cancelling import cancelled_once, see_through
 from airflow_provider_distjob._airflow.event_gate import EventGate
 from airflow_provider_distjob._airflow.services import AirflowServices
+from airflow_provider_distjob.backends.retry import RETRY_SECONDS
 from airflow_provider_distjob.lifecycle.follow import follow
-from airflow_provider_distjob.lifecycle.progress_store import ProgressStore
-from airflow_provider_distjob.lifecycle.retry import PATIENCE_SECONDS
 from airflow_provider_distjob.lifecycle.submission import interruption
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord
 from airflow_provider_distjob.lifecycle.submission.states import TaskStatus
 from airflow_provider_distjob.lifecycle.verdict import WatchRequest
+from airflow_provider_distjob.lifecycle.watch.progress_store import ProgressStore
 
 
 class JobTrigger(BaseTrigger):
@@ -78,4 +78,4 @@ class JobTrigger(BaseTrigger):
         job, task = self._request.job, self._request.task
         if self._request.owns_job and job and task and not self._stopping:
             stop = interruption.stop_for_killed_trigger(job, task, AirflowServices(self.log))
-            self._stopping = asyncio.create_task(interruption.warn_if_stop_fails(stop, job, PATIENCE_SECONDS, self.log))
+            self._stopping = asyncio.create_task(interruption.warn_if_stop_fails(stop, job, RETRY_SECONDS, self.log))

@@ -10,8 +10,8 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from airflow_provider_distjob._airflow.event_gate import EventGate
 from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob.exceptions import DistJobError, InvalidJobError, ScaleError
-from airflow_provider_distjob.lifecycle.clusters import ClusterOrder
-from airflow_provider_distjob.lifecycle.scaling import JobOrder, scale
+from airflow_provider_distjob.lifecycle.resize.clusters import ClusterResizeRequest
+from airflow_provider_distjob.lifecycle.resize.jobs import JobResizeRequest, scale
 
 
 class ScaleTrigger(BaseTrigger):
@@ -22,7 +22,9 @@ class ScaleTrigger(BaseTrigger):
 
     def __init__(self, **order: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._order: JobOrder | ClusterOrder = (ClusterOrder if "compute" in order else JobOrder).from_dict(order)
+        self._order: JobResizeRequest | ClusterResizeRequest = (
+            ClusterResizeRequest if "compute" in order else JobResizeRequest
+        ).from_dict(order)
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         return "airflow_provider_distjob.triggers.ScaleTrigger", self._order.to_dict()

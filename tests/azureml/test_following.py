@@ -12,14 +12,15 @@ import pytest
 from airflow.sdk import task
 
 from airflow_provider_distjob import runtime
+from airflow_provider_distjob.backends import retry
 from airflow_provider_distjob.backends.azureml import backend as azureml
 from airflow_provider_distjob.backends.azureml import state
-from airflow_provider_distjob.backends.azureml.api import explain
-from airflow_provider_distjob.backends.azureml.cluster import Cluster
+from airflow_provider_distjob.backends.azureml.client import explain
+from airflow_provider_distjob.backends.azureml.cluster import ComputeCluster
 from airflow_provider_distjob.exceptions import BackendError, JobFailedError, JobTimeoutError
-from airflow_provider_distjob.lifecycle import retry, streams
-from airflow_provider_distjob.lifecycle.limits import next_limit
+from airflow_provider_distjob.lifecycle.logs import streams
 from airflow_provider_distjob.lifecycle.verdict import WatchRequest
+from airflow_provider_distjob.lifecycle.watch.limits import next_limit
 from airflow_provider_distjob.spec import JobState
 from tests.support.azure.runs import Run
 from tests.support.azure.service import Fault
@@ -151,7 +152,7 @@ def test_a_job_outlasts_expiring_tokens_and_links_and_outages_and_none_is_shown(
 
 @pytest.mark.parametrize("answer", [403, 404])
 def test_storage_that_cannot_be_read_fails_no_command_and_repeats_no_function(site, service, run, monkeypatch, answer):
-    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(retry, "RETRY_SECONDS", 1)
     monkeypatch.setattr(streams, "DRAIN_PATIENCE_SECONDS", 1)
     service.faults.append(Fault("GET /logs", answer, math.inf))
     site.task("command", command="true")
@@ -235,7 +236,7 @@ def test_a_trigger_does_not_import_the_sdk(site, database):
 
 @pytest.mark.parametrize("word", ["NotResponding", "Paused", "Unknown", "SomethingNew"])
 def test_a_doubtful_status_is_waited_out(word):
-    seen = state.Seen(running_since=1)
+    seen = state.WatchHistory(running_since=1)
     status = state.status_of({"properties": {"status": word}}, {}, seen, 2)
     assert (status.state, word in status.reason) == (JobState.RUNNING, True)
 
@@ -243,7 +244,7 @@ def test_a_doubtful_status_is_waited_out(word):
 def status_of(word, error="", limits=None):
     own = {"status": word, "properties": {"distjob_limits": json.dumps(limits or {})}}
     job = {"properties": own, "systemData": {"createdAt": "2020-01-01T00:00:00Z"}}
-    return state.status_of(job, {"error": {"error": {"message": error}}}, state.Seen(), time.time())
+    return state.status_of(job, {"error": {"error": {"message": error}}}, state.WatchHistory(), time.time())
 
 
 def test_no_limit_is_held_against_a_job_in_doubt_or_winding_up():
@@ -285,14 +286,17 @@ def recorded():
 
 
 def test_recorded_jobs_are_understood(recorded):
-    seen, jobs = state.Seen(), [body for body in recorded("ray-job-lifecycle") if "status" in body["properties"]]
+    seen, jobs = (
+        state.WatchHistory(),
+        [body for body in recorded("ray-job-lifecycle") if "status" in body["properties"]],
+    )
     statuses = [state.status_of(job, {}, seen, time.time()) for job in jobs]
     assert [state for state, _ in itertools.groupby(one.state for one in statuses)] == [
         "queued",
         "running",
         "succeeded",
     ]
-    created = state.status_of(recorded("mpi-job-created")[0], {}, state.Seen(), time.time())
+    created = state.status_of(recorded("mpi-job-created")[0], {}, state.WatchHistory(), time.time())
     assert created.submitted_at.isoformat().startswith("2022-09-29T23:51:56")
     assert created.links["Azure ML Studio"].startswith("https://studio.invalid/runs/mpi_job?wsid=")
 
@@ -302,8 +306,8 @@ def test_recorded_errors_and_clusters_are_understood(recorded):
         "canceled. (CancelPipelineRunInTerminalStatus)"
     )
     resizing = "the cluster cpu-cluster has 1 idle and 2 busy of at most 6, and is resizing"
-    assert str(Cluster.of(recorded("compute-get")[1])) == resizing
-    assert Cluster.of(recorded("compute-update")[0])[2:5] == (0, 0, False)
+    assert str(ComputeCluster.of(recorded("compute-get")[1])) == resizing
+    assert ComputeCluster.of(recorded("compute-update")[0])[2:5] == (0, 0, False)
 
 
 def test_a_cancel_does_not_wait_for_its_reason_to_be_stored(site, service, monkeypatch):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from airflow.sdk import task
 
-from airflow_provider_distjob.backends.azureml import support
+from airflow_provider_distjob.backends.azureml import validation
 from airflow_provider_distjob.builders import PyTorchJobBuilder, load_job
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import InvalidJobError
@@ -202,7 +202,7 @@ def test_an_sdk_that_does_not_import_fails_only_a_submit(site, monkeypatch):
 )
 def test_what_azure_cannot_do_is_refused_with_the_alternative(options, problem):
     with pytest.raises(InvalidJobError, match=re.escape(problem)):
-        support.check(resolve({"kind": "pytorch", "image": "a", "command": "true", **options}), None)
+        validation.check(resolve({"kind": "pytorch", "image": "a", "command": "true", **options}), None)
 
 
 def test_a_submit_leaves_no_cloud_in_the_environment(site):

@@ -12,7 +12,7 @@ from airflow.sdk import DAG, task
 from airflow_provider_distjob import runtime
 from airflow_provider_distjob.builders import ScaleOutETJobBuilder
 from airflow_provider_distjob.exceptions import BackendError, JobFailedError, ScaleError
-from airflow_provider_distjob.lifecycle.resizer import Resizer
+from airflow_provider_distjob.lifecycle.resize.resizer import Resizer
 from airflow_provider_distjob.operators import ElasticScaleOperator
 from airflow_provider_distjob.sensors import DistributedJobSensor
 from tests.support.dag_runs import run_through_airflow

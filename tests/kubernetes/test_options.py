@@ -97,7 +97,7 @@ def test_an_init_containers_lines_are_shown_and_its_failure_is_named(site, run, 
 
 
 def test_a_sidecar_that_never_ends_costs_neither_the_verdict_nor_the_result(site, run, monkeypatch):
-    monkeypatch.setattr("airflow_provider_distjob.backends.kubernetes.endings.SIDECAR_SECONDS", 1)
+    monkeypatch.setattr("airflow_provider_distjob.backends.kubernetes.status.outcomes.SIDECAR_SECONDS", 1)
     sidecar = {"name": "proxy", "image": site.cluster.image, "command": ["sleep", "600"]}
 
     @task.distributed_job(**site.arguments({"pod_template": {"spec": {"containers": [sidecar]}}}, log_ranks=[]))

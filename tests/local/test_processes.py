@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 from airflow_provider_distjob.backends.local.capacity import this_machine
-from airflow_provider_distjob.backends.local.home import Home
+from airflow_provider_distjob.backends.local.root_folder import RootFolder
 from airflow_provider_distjob.exceptions import JobFailedError, JobTimeoutError
-from airflow_provider_distjob.runtime import process_tree
+from airflow_provider_distjob.runtime.agent import process_tree
 from airflow_provider_distjob.spec import JobState
 from tests.support.resizing import Elastic, resize
 from tests.support.sites import assert_nothing_left, script, when_running
@@ -191,7 +191,7 @@ def test_a_jobs_gpus_are_free_by_the_time_that_it_is_seen_to_have_ended(local_si
         assert supervisor.is_running() or "finished_at" in local_site.saved_status(ref.name)
     with contextlib.suppress(psutil.NoSuchProcess):
         supervisor.suspend()
-    assert this_machine(Home(local_site.root)).free.gpus == 2
+    assert this_machine(RootFolder(local_site.root)).free.gpus == 2
 
 
 def test_a_job_queues_for_gpus_that_another_holds(local_site, run, monkeypatch):

@@ -12,7 +12,7 @@ from tests.support.sites import cannot_run
 PRELUDE = """
 import os, subprocess, sys, time
 from airflow_provider_distjob.runtime import process_tree
-from airflow_provider_distjob.runtime.process_tree import ProcessTree
+from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree
 
 process_tree.PROC = sys.argv[1]
 

@@ -3,7 +3,7 @@
 import contextvars
 import types
 
-from airflow_provider_distjob.backends.base import TransientBackendError
+from airflow_provider_distjob.backends.api import TransientBackendError
 
 
 class ViolationError(BaseException):

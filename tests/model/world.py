@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import pendulum
 
+from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import BackendError, DistJobError
 from airflow_provider_distjob.lifecycle import generations
-from airflow_provider_distjob.lifecycle.retry import retry_transient
 from airflow_provider_distjob.lifecycle.services import JOB_TRY, TryEndedError
 from airflow_provider_distjob.lifecycle.submission import events, interruption
 from airflow_provider_distjob.lifecycle.submission.controller import JobController

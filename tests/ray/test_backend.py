@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from airflow_provider_distjob import runtime, sizing
-from airflow_provider_distjob.backends.ray.api import Api
+from airflow_provider_distjob.backends.ray.client import RayClient
 from airflow_provider_distjob.exceptions import (
     BackendError,
     InvalidJobError,
@@ -69,12 +69,12 @@ def test_a_ray_driver_runs_once_and_its_workers_have_its_code_and_variables(site
 
 def test_a_job_cancelled_while_pending_never_runs_its_work(site, tmp_path, monkeypatch):
     # As if Ray had lost the stop, which it does while a job has no supervisor yet.
-    original = Api.json
+    original = RayClient.json
 
     async def without_stops(self, method, path, *args, **kwargs):
         return None if path.endswith("/stop") else await original(self, method, path, *args, **kwargs)
 
-    monkeypatch.setattr(Api, "json", without_stops)
+    monkeypatch.setattr(RayClient, "json", without_stops)
     ref = site.hook.submit(site.described(command=["touch", str(tmp_path / "ran")]))
     assert site.hook.cancel(ref, "not wanted").reason == "not wanted"
     eventually(lambda: site.record(ref.name)["status"] == "FAILED", "its driver gives up")
@@ -85,7 +85,7 @@ def test_no_process_outlives_a_driver_that_is_killed(site, run):
     def kill_driver(name):
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                is_driver = process.cmdline()[-1:] == ["airflow_provider_distjob.runtime.ray_gang"]
+                is_driver = process.cmdline()[-1:] == ["airflow_provider_distjob.runtime.ray.supervisor"]
                 if is_driver and name in process.environ()["RAY_JOB_CONFIG_JSON_ENV_VAR"]:
                     process.kill()
 
@@ -113,14 +113,14 @@ def test_a_lost_node_is_a_preemption(site, run):
 
 
 def test_following_a_log_does_not_download_it_again(site, monkeypatch):
-    fetched, original = [], Api.file
+    fetched, original = [], RayClient.file
 
     async def counting(self, node_id, name):
         content = await original(self, node_id, name)
         fetched.append(len(content))
         return content
 
-    monkeypatch.setattr(Api, "file", counting)
+    monkeypatch.setattr(RayClient, "file", counting)
     source = "import time\nprint(('x' * 99 + '\\n') * 50_000, end='')\nfor n in range(10): time.sleep(0.6); print(n)"
     ref = site.hook.submit(site.described(command=script(source)))
 
@@ -162,14 +162,14 @@ def test_a_job_lost_with_the_head_ends(run, tmp_path, monkeypatch):
 
 
 def test_a_running_job_finds_a_request_to_stop_although_rays_own_stop_is_lost(site, monkeypatch):
-    original = Api.json
+    original = RayClient.json
 
     async def without_stops(self, method, path, *args, **kwargs):
         return None if path.endswith("/stop") else await original(self, method, path, *args, **kwargs)
 
     ref = site.hook.submit(site.described(command="sleep 600"))
     eventually(lambda: site.hook.status(ref).state == "running", "it runs")
-    monkeypatch.setattr(Api, "json", without_stops)
+    monkeypatch.setattr(RayClient, "json", without_stops)
     assert in_background(lambda: site.hook.cancel(ref, "not wanted")).result(60).reason == "not wanted"
     assert_nothing_left(site)
 

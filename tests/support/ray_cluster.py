@@ -23,12 +23,12 @@ WORKER = {"num_cpus": 4, "num_gpus": 2}
 
 class RayCluster:
     def __init__(self, port=None, token=None):
-        from airflow_provider_distjob.runtime.private_ray import sealed_environment
+        from airflow_provider_distjob.runtime.ray.local_cluster import loopback_only_environment
 
         self.folder = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
         self.port = port or free_port()
         env = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")}
-        env.update(sealed_environment(self.folder), **({"RAY_AUTH_TOKEN": token} if token else {}))
+        env.update(loopback_only_environment(self.folder), **({"RAY_AUTH_TOKEN": token} if token else {}))
         env.update(AUTOSCALER_METRIC_PORT=str(free_port()), DASHBOARD_METRIC_PORT=str(free_port()))
         env.update(
             PATH=f"{Path(sys.executable).parent}:{env['PATH']}",

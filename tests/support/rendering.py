@@ -1,5 +1,6 @@
-from airflow_provider_distjob.backends.base import Submission
-from airflow_provider_distjob.backends.kubernetes import kinds, payload, render, support
+from airflow_provider_distjob.backends.api import Submission
+from airflow_provider_distjob.backends.kubernetes import kinds, validation
+from airflow_provider_distjob.backends.kubernetes.render import manifests, payload
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.spec import JobRef
 from airflow_provider_distjob.spec.ref import job_name
@@ -11,7 +12,7 @@ def render_job(job, generation=0, **settings):
     """What would be sent to Kubernetes, after every check that needs no cluster."""
     spec = resolve(job, **settings)
     kind, namespace = kinds.chosen_for(spec, ""), spec.options.namespace or "default"
-    support.check(spec, namespace, kind)
+    validation.check(spec, namespace, kind)
     ref = JobRef(
         name=job_name(spec.options.name or "job", "seed"),
         backend="kubernetes",
@@ -20,7 +21,7 @@ def render_job(job, generation=0, **settings):
         generation=generation,
     )
     submission = Submission(ref, spec, "key")
-    return render.render(submission, payload.files(submission))
+    return manifests.render(submission, payload.files(submission))
 
 
 def pods_of(objects):

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.lifecycle.scaling import JobOrder, scale
+from airflow_provider_distjob.lifecycle.resize.jobs import JobResizeRequest, scale
 from airflow_provider_distjob.lifecycle.verdict import WatchRequest
 from airflow_provider_distjob.spec import JobState
 from tests.support.services import SERVICES
@@ -47,7 +47,7 @@ class Elastic:
 
 
 def order(ref, asker="a task", seconds=90, **change):
-    return JobOrder(target=WatchRequest(job=ref), asker=asker, attempt="1", seconds=seconds, **change)
+    return JobResizeRequest(target=WatchRequest(job=ref), asker=asker, attempt="1", seconds=seconds, **change)
 
 
 def together(*orders):

@@ -19,7 +19,7 @@ from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.decorators import distributed_job
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.operators import DistributedTrainingOperator
-from airflow_provider_distjob.runtime.redaction import Redactor
+from airflow_provider_distjob.runtime.protocol.redaction import Redactor
 from airflow_provider_distjob.sensors import DistributedJobSensor
 from airflow_provider_distjob.triggers import JobTrigger
 from tests.support.sites import oldest_python

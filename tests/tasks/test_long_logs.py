@@ -11,7 +11,7 @@ from airflow.sdk import task
 from airflow_provider_distjob._airflow import log_channel, sdk
 from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob.hooks import DistJobHook
-from airflow_provider_distjob.lifecycle import watch
+from airflow_provider_distjob.lifecycle.watch import watcher
 from airflow_provider_distjob.operators import DistributedTrainingOperator
 from airflow_provider_distjob.sensors import DistributedJobSensor
 
@@ -24,7 +24,7 @@ SET_RESULT = "python -c 'from airflow_provider_distjob import runtime; runtime.s
 def hand_over(monkeypatch):
     """Makes the trigger slow, and does something to the job's folder before the worker goes on."""
     monkeypatch.setattr(AirflowServices, "in_triggerer", True)
-    monkeypatch.setattr(watch, "_TRIGGERS_DRAIN_SECONDS", 0)
+    monkeypatch.setattr(watcher, "_TRIGGERS_DRAIN_SECONDS", 0)
     monkeypatch.setattr(log_channel, "until_log_has_room", lambda: asyncio.sleep(0.7 * AirflowServices.in_triggerer))
 
     def arrange(meanwhile, kind=DistributedTrainingOperator):

@@ -250,7 +250,7 @@ def test_a_job_that_was_out_of_reach_at_a_clear_is_stopped_later(
         return ClearMark(trace=str(context["ti"].id), clears_of_run=context["ti"].try_number)
 
     monkeypatch.setenv("AIRFLOW_CONN_SECOND", json.dumps(local_site.connection))
-    monkeypatch.setattr("airflow_provider_distjob.lifecycle.connections.LOOKUP_PAUSES", ())
+    monkeypatch.setattr("airflow_provider_distjob.lifecycle.connections.LOOKUP_SECONDS", 0)
     with monkeypatch.context() as patch:
         patch.setattr("airflow_provider_distjob.operators.base.clear_mark_of", cleared_before_each_try)
         patch.setattr(JobOperator, "_stop_if_abandoned", mock.AsyncMock())
@@ -290,7 +290,7 @@ def test_a_job_out_of_reach_is_named_tried_less_and_less_and_given_up(
     leave_behind("job")
     sql("UPDATE task_instance SET state='failed' WHERE dag_id=:dag")
     monkeypatch.delenv(f"AIRFLOW_CONN_{local_site.conn_id.upper()}")
-    monkeypatch.setattr("airflow_provider_distjob.lifecycle.connections.LOOKUP_PAUSES", ())
+    monkeypatch.setattr("airflow_provider_distjob.lifecycle.connections.LOOKUP_SECONDS", 0)
     for now in [*range(0, 600, 10), 100_000, 200_000, 300_000]:
         sweeper.sweep(now)
     assert (live(local_site), 5 < len(sweeper.attempts) < 15) == ({"job"}, True)

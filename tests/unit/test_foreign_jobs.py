@@ -200,4 +200,4 @@ def test_a_shortcut_cannot_change_a_manifest(load):
 
 
 def test_the_manifests_that_load_are_those_that_can_be_submitted():
-    assert set(manifests.FRAMEWORKS) == {(kind.resource.api_version, kind.api_kind) for kind in kinds.CONTROLLED}
+    assert set(manifests.FRAMEWORKS) == {(kind.resource.api_version, kind.api_kind) for kind in kinds.CUSTOM_RESOURCES}

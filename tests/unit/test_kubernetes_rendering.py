@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_provider_distjob.backends import registry
-from airflow_provider_distjob.backends.base import Submission
-from airflow_provider_distjob.backends.kubernetes import render, support
+from airflow_provider_distjob.backends.api import Submission
+from airflow_provider_distjob.backends.kubernetes import validation
+from airflow_provider_distjob.backends.kubernetes.render import manifests
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec import JobRef
@@ -28,7 +29,7 @@ def rendered(spec, name="job", origin=None, generation=0):
     ref = ref.model_copy(
         update={"owner": origin and Owner(**origin, dag_id="d", map_index=-1, try_id="1", max_tries=0)}
     )
-    return render.render(Submission(ref, spec, "key", {"TOKEN": "planted"}), {"start.sh": b""})
+    return manifests.render(Submission(ref, spec, "key", {"TOKEN": "planted"}), {"start.sh": b""})
 
 
 def pod_of(**options):
@@ -107,12 +108,12 @@ def test_each_role_is_a_job_and_a_secrets_value_is_only_in_the_secret():
 )
 def test_what_cannot_be_honoured_is_refused(options, complaint):
     with pytest.raises(InvalidJobError, match=complaint):
-        support.check(spec_of(**options), "default")
+        validation.check(spec_of(**options), "default")
 
 
 @pytest.mark.parametrize(("root", "lasts"), [("/data/runs", True), ("/database", False), ("/data/../tmp", False)])
 def test_checkpoints_last_only_on_a_volume(root, lasts):
-    notes = support.check(spec_of(datas={"claim": "/data"}, settings={"checkpoint_root": root}), "default")
+    notes = validation.check(spec_of(datas={"claim": "/data"}, settings={"checkpoint_root": root}), "default")
     assert bool(notes) != lasts
 
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_provider_distjob.backends.kubernetes.logs import ROTATED, Place, Reader
-from airflow_provider_distjob.backends.kubernetes.state import status_of
-from airflow_provider_distjob.backends.kubernetes.views import Condition, JobRecord, JobView, PodView
+from airflow_provider_distjob.backends.kubernetes.client.logs import ROTATED, LogPosition, PodLogParser
+from airflow_provider_distjob.backends.kubernetes.status.job_status import status_of
+from airflow_provider_distjob.backends.kubernetes.status.views import Condition, JobRecord, JobView, PodView
 from airflow_provider_distjob.spec import JobRef
 
 RECORD = JobRecord(
@@ -209,9 +209,9 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_state(case):
-    the_job, pods, now, state, bound_to = CASES[case]
+    the_job, pods, now, state, pending_outcome = CASES[case]
     status = status_of([the_job], pods, None, now)
-    assert (status.state, status.bound_to) == (state, bound_to)
+    assert (status.state, status.pending_outcome) == (state, pending_outcome)
 
 
 def served(records, since=""):
@@ -232,9 +232,9 @@ def read(reader, data, size):
 def test_a_log_that_is_cut_anywhere_resumes_with_no_byte_lost_or_repeated(records, cut, size):
     records = sorted(records[:8], key=lambda record: record[0])
     size = max(size, len(served(records)) // 300)
-    first = read(Reader(Place("pod")), served(records)[: int(cut * len(served(records)))], size)
-    place = Place.parse(first[-1].cursor) if first else Place("pod")
-    second = read(Reader(place), served(records, since=place.time[17:19]), size)
+    first = read(PodLogParser(LogPosition("pod")), served(records)[: int(cut * len(served(records)))], size)
+    place = LogPosition.parse(first[-1].cursor) if first else LogPosition("pod")
+    second = read(PodLogParser(place), served(records, since=place.time[17:19]), size)
     shown = b"".join(line for chunk in first + second for line in chunk.lines)
     expected = b"".join(text + b"\n" for _, text in records)
     # A long line gains newlines where it is cut.
@@ -243,8 +243,8 @@ def test_a_log_that_is_cut_anywhere_resumes_with_no_byte_lost_or_repeated(record
 
 
 def test_a_log_that_no_longer_has_the_last_line_read_is_said_to_have_a_gap():
-    place = Place.parse(read(Reader(Place("pod")), served([(1, b"old")]), 100)[-1].cursor)
-    assert read(Reader(place), served([(2, b"new")]), 100)[0].lines == [ROTATED, b"new\n"]
+    place = LogPosition.parse(read(PodLogParser(LogPosition("pod")), served([(1, b"old")]), 100)[-1].cursor)
+    assert read(PodLogParser(place), served([(2, b"new")]), 100)[0].lines == [ROTATED, b"new\n"]
 
 
 def test_the_wait_for_a_pod_that_a_controller_replaces_counts_from_then():

@@ -1,7 +1,7 @@
 import pytest
 
 from airflow_provider_distjob.runtime.pool import files
-from airflow_provider_distjob.runtime.redaction import Redactor
+from airflow_provider_distjob.runtime.protocol.redaction import Redactor
 
 
 def test_results_past_the_limit_are_refused_before_the_work_is_done(monkeypatch):
@@ -13,7 +13,7 @@ def test_results_past_the_limit_are_refused_before_the_work_is_done(monkeypatch)
 
 
 def test_a_file_of_results_drops_a_half_written_line_and_holds_no_secret(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "own_redactor", lambda: Redactor(["planted"]))
+    monkeypatch.setattr(files, "job_redactor", lambda: Redactor(["planted"]))
     first = files.ResultsFile(str(tmp_path / "out"), "work")
     first.add(1, [{"error": "bad key planted"}])
     first.add(0, [0])

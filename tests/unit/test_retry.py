@@ -1,7 +1,7 @@
 import asyncio
 from unittest import mock
 
-from airflow_provider_distjob.lifecycle.retry import Backoff, LoadAwareBackoff
+from airflow_provider_distjob.backends.retry import Backoff, LoadAwareBackoff
 
 
 def test_a_crowd_spreads_its_tries_and_holds_up_nobody_else(monkeypatch):
@@ -10,7 +10,7 @@ def test_a_crowd_spreads_its_tries_and_holds_up_nobody_else(monkeypatch):
 
     async def fail_together(*kinds):
         log = mock.Mock()
-        await asyncio.gather(*(kind(log, "look").after(OSError()) for kind in kinds))
+        await asyncio.gather(*(kind(log, "look").wait(OSError()) for kind in kinds))
 
     asyncio.run(fail_together(*[LoadAwareBackoff] * 4000, Backoff))
     assert sum(pause < 1 for pause in pauses) <= 800

@@ -2,21 +2,24 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_provider_distjob.frameworks.base import RoleShape
-from airflow_provider_distjob.runtime import rounds
-from airflow_provider_distjob.runtime.plan import Elasticity, Plan
-from airflow_provider_distjob.runtime.rounds import Report, Rounds
+from airflow_provider_distjob.frameworks.api import RolePlan
+from airflow_provider_distjob.runtime.elastic import rounds
+from airflow_provider_distjob.runtime.elastic.rounds import NodeReport, RoundCoordinator
+from airflow_provider_distjob.runtime.protocol.plan import ElasticPlan, Plan
 
 
 class Job:
     def __init__(self):
-        elastic = Elasticity("worker", 0, "worker-0", restarts=True, announces_start=False)
-        role = RoleShape(name="worker", replicas=2, processes=1, argv=["true"])
-        self.rounds, self.revision = Rounds(Plan([role], "python", "", {}, "pytorch", "n", 1, None, elastic)), 0
+        elastic = ElasticPlan("worker", 0, "worker-0", restarts=True, announces_start=False)
+        role = RolePlan(name="worker", replicas=2, processes=1, argv=["true"])
+        self.rounds, self.revision = (
+            RoundCoordinator(Plan([role], "python", "", {}, "pytorch", "n", 1, None, elastic)),
+            0,
+        )
 
     def say(self, state, *numbers, now=0):
         for number in numbers:
-            self.rounds.hear(Report(f"worker-{number}", ["host", 1], self.rounds.orders.round, state), now)
+            self.rounds.hear(NodeReport(f"worker-{number}", ["host", 1], self.rounds.orders.round, state), now)
         self.rounds.decide(now)
         return self.rounds.orders[1:3]
 

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 from airflow_provider_distjob import frameworks, runtime
 from airflow_provider_distjob.frameworks import pytorch
-from airflow_provider_distjob.frameworks.base import Address, Layout, Replica, RoleShape
-from airflow_provider_distjob.runtime import environment, messages
-from airflow_provider_distjob.runtime.errors import describe_exception
-from airflow_provider_distjob.runtime.jsonable import NotJsonError, to_jsonable
-from airflow_provider_distjob.runtime.labelling import Labeller
-from airflow_provider_distjob.runtime.lines import MAX_LINE_BYTES, LineSplitter
-from airflow_provider_distjob.runtime.redaction import own_redactor
+from airflow_provider_distjob.frameworks.api import Address, Layout, RolePlan, RoleReplica
+from airflow_provider_distjob.runtime.protocol import environment, messages
+from airflow_provider_distjob.runtime.protocol.errors import describe_exception
+from airflow_provider_distjob.runtime.protocol.jsonable import NotJsonError, to_jsonable
+from airflow_provider_distjob.runtime.protocol.lines import MAX_LINE_BYTES, LineSplitter
+from airflow_provider_distjob.runtime.protocol.redaction import job_redactor
+from airflow_provider_distjob.runtime.ranks.labelling import Labeller
 
 NONCE = "0123456789ab"
 
@@ -32,7 +32,7 @@ def test_outside_a_job_it_is_rank_0_of_1_and_prints_nothing(capfd):
 
 def test_what_ships_imports_only_the_standard_library_and_parses_as_python_3_9():
     for package in (runtime, frameworks):
-        for path in Path(package.__file__).parent.glob("*.py"):
+        for path in Path(package.__file__).parent.rglob("*.py"):
             for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))):
                 if isinstance(node, ast.Import | ast.ImportFrom):
                     module = node.module if isinstance(node, ast.ImportFrom) else node.names[0].name
@@ -100,10 +100,10 @@ def test_an_endless_line_is_cut_between_characters():
     ],
 )
 def test_torchrun_runs_once_per_node(argv, processes, ranks):
-    role = RoleShape("worker", 2, 2, argv)
+    role = RolePlan("worker", 2, 2, argv)
     layout = Layout([role], "python", "/lib", {"worker": [Address("a", 1), Address("b", 2)]})
-    assert len(pytorch.wire(Replica(role, 1), layout)) == processes
-    assert list(pytorch.ranks(Replica(role, 1), [role])) == ranks
+    assert len(pytorch.wire(RoleReplica(role, 1), layout)) == processes
+    assert list(pytorch.ranks(RoleReplica(role, 1), [role])) == ranks
 
 
 @pytest.mark.parametrize("weights", [np.broadcast_to(0.5, (10**6, 10**6)), range(10**12)], ids=["array", "sequence"])
@@ -116,9 +116,9 @@ def test_a_result_that_no_memory_could_hold_as_json_is_refused_too(weights):
 def secret(monkeypatch):
     monkeypatch.setenv(environment.SECRET_NAMES, "TOKEN")
     monkeypatch.setenv("TOKEN", "Q" * 40)
-    own_redactor.cache_clear()
+    job_redactor.cache_clear()
     yield "Q" * 40
-    own_redactor.cache_clear()
+    job_redactor.cache_clear()
 
 
 def test_no_part_of_a_secret_is_left_where_a_long_text_is_cut(secret):

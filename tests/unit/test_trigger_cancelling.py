@@ -63,7 +63,7 @@ def test_a_stop_that_takes_a_while_is_carried_out_even_if_on_kill_is_not_reached
 
 
 def test_a_stop_that_never_gets_through_is_given_up_with_a_warning(monkeypatch):
-    monkeypatch.setattr(job_module, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(job_module, "RETRY_SECONDS", 0.1)
     monkeypatch.setattr(interruption, "stop_for_killed_trigger", lambda *arguments: asyncio.Event().wait())
     monkeypatch.setattr(JobTrigger, "log", log := mock.Mock())
     stop_from_the_ui()

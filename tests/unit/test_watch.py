@@ -8,14 +8,15 @@ import sys
 import pendulum
 import pytest
 
-from airflow_provider_distjob.backends.base import LogChunk, TransientBackendError
+from airflow_provider_distjob.backends.api import LogChunk, TransientBackendError
 from airflow_provider_distjob.backends.ray import state as ray_state
-from airflow_provider_distjob.lifecycle import streams, watch
+from airflow_provider_distjob.backends.retry import LoadAwareBackoff
+from airflow_provider_distjob.lifecycle.logs import streams
 from airflow_provider_distjob.lifecycle.progress import MAX_METRICS, MAX_POINTS, MAX_TIMELINE, Progress
-from airflow_provider_distjob.lifecycle.progress_store import ProgressStore
-from airflow_provider_distjob.lifecycle.retry import LoadAwareBackoff
 from airflow_provider_distjob.lifecycle.verdict import WatchRequest
-from airflow_provider_distjob.runtime.redaction import Redactor
+from airflow_provider_distjob.lifecycle.watch import watcher
+from airflow_provider_distjob.lifecycle.watch.progress_store import ProgressStore
+from airflow_provider_distjob.runtime.protocol.redaction import Redactor
 from airflow_provider_distjob.spec import JobRef, JobState, ReplicaStatus
 from airflow_provider_distjob.spec.job import Limits
 from airflow_provider_distjob.spec.status import BackendStatus
@@ -66,7 +67,9 @@ class Scripted:
 
 def follow(backend, deadline=None, **limits):
     request = WatchRequest(job=REF, owns_job=True, limits=Limits(**limits), deadline=deadline)
-    return asyncio.run(watch.Watch(backend, REF, request, ProgressStore(request, SERVICES), Redactor(), SERVICES).run())
+    return asyncio.run(
+        watcher.JobWatcher(backend, REF, request, ProgressStore(request, SERVICES), Redactor(), SERVICES).run()
+    )
 
 
 def test_a_limit_that_has_long_passed_does_not_touch_a_job_that_has_moved_on():
@@ -98,7 +101,7 @@ def test_the_deadline_ends_the_wait_for_a_backend_that_never_answers():
 
 @pytest.mark.parametrize(("logs_fail", "cancels"), [(True, []), (False, ["stall_timeout"])])
 def test_a_log_that_cannot_be_read_is_not_a_stall(monkeypatch, logs_fail, cancels):
-    monkeypatch.setattr(watch, "_STALL_RECHECK_SECONDS", 0.05)
+    monkeypatch.setattr(watcher, "_STALL_RECHECK_SECONDS", 0.05)
     backend = Scripted(status("running"), 1, status("succeeded"), fresh=status("running"), logs_fail=logs_fail)
     follow(backend, stall_timeout=0.1)
     assert backend.cancels == cancels
@@ -142,8 +145,8 @@ def test_saved_progress_stays_bounded_and_spans_the_run():
 
 def test_progress_of_another_try_is_not_used():
     saved = Progress(try_id="first", submission="job", cursors={"worker-0": "9"})
-    assert saved.turned_to("first", "job").cursors == {"worker-0": "9"}
-    assert saved.turned_to("second", "job").cursors == saved.turned_to("first", "job-r1").cursors == {}
+    assert saved.for_submission("first", "job").cursors == {"worker-0": "9"}
+    assert saved.for_submission("second", "job").cursors == saved.for_submission("first", "job-r1").cursors == {}
 
 
 def test_parsing_a_dag_imports_no_sdk():
@@ -161,7 +164,7 @@ def test_a_triggerer_whose_file_airflow_overwrites_shows_the_log_again(caplog):
     def taken_up_by(triggerer, progress):
         store = ProgressStore(WatchRequest(try_id="1"), SERVICES, triggerer)
         store._progress = Progress.from_dict(progress.to_dict())
-        return store.turn_to("job")
+        return store.progress_for("job")
 
     progress = taken_up_by(4, Progress())
     progress.cursors["worker-0"] = "100"

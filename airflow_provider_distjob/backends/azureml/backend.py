@@ -11,12 +11,7 @@ import time
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any, NamedTuple
 
-from airflow_provider_distjob.backends.azureml import logs, render, sdk, state, support
-from airflow_provider_distjob.backends.azureml.api import Access, Json, Workspace
-from airflow_provider_distjob.backends.azureml.cluster import Cluster
-from airflow_provider_distjob.backends.azureml.connection import read_connection
-from airflow_provider_distjob.backends.azureml.shape import Shape, attempt_of, log_key
-from airflow_provider_distjob.backends.base import (
+from airflow_provider_distjob.backends.api import (
     Backend,
     Capacity,
     ClusterSize,
@@ -26,12 +21,17 @@ from airflow_provider_distjob.backends.base import (
     Submission,
     TransientBackendError,
 )
+from airflow_provider_distjob.backends.azureml import logs, render, sdk, state, validation
+from airflow_provider_distjob.backends.azureml.client import AzureSession, Json, Workspace
+from airflow_provider_distjob.backends.azureml.cluster import ComputeCluster
+from airflow_provider_distjob.backends.azureml.connection import read_connection
+from airflow_provider_distjob.backends.azureml.process_layout import ProcessLayout, attempt_of, log_key
 from airflow_provider_distjob.backends.http import without_queries
 from airflow_provider_distjob.backends.polling import Polling
 from airflow_provider_distjob.exceptions import BackendError, DistJobError, InvalidJobError
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, name_stem, readable_refs, stem_of
-from airflow_provider_distjob.spec.size import Need
+from airflow_provider_distjob.spec.size import WorkerResources
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
 _REASON_SECONDS = 2
@@ -43,10 +43,10 @@ _POLLING = Polling(shortest=0.5, longest=15, share_of_age=1 / 40)
 
 
 def create(conn_id: str | None, connection: Mapping[str, Any]) -> AzureMLBackend:
-    return AzureMLBackend(Access(read_connection(conn_id, connection)))
+    return AzureMLBackend(AzureSession(read_connection(conn_id, connection)))
 
 
-class _Reading(NamedTuple):
+class _AzureSnapshot(NamedTuple):
     status: BackendStatus
     job: Json = {}
     details: Json = {}
@@ -61,13 +61,13 @@ class AzureMLBackend(Backend):
     enforces = frozenset(render.ENFORCED)
     reports_exits = False
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: AzureSession) -> None:
         self._access = access
         self._connection = access.connection
         self._workspace = Workspace(access, access.connection.place)
         self._began = time.monotonic()
-        self._seen: dict[str, state.Seen] = collections.defaultdict(state.Seen)
-        self._readings: dict[str, _Reading] = {}
+        self._seen: dict[str, state.WatchHistory] = collections.defaultdict(state.WatchHistory)
+        self._readings: dict[str, _AzureSnapshot] = {}
         self._watched: set[str] = set()
         self._logs_wanted = False
 
@@ -76,14 +76,14 @@ class AzureMLBackend(Backend):
 
     async def check(self, spec: JobSpec) -> list[str]:
         compute = render.compute_of(spec, self._connection.compute)
-        notes = await asyncio.to_thread(support.check, spec, compute)
+        notes = await asyncio.to_thread(validation.check, spec, compute)
         await asyncio.to_thread(sdk.load)
         await self._workspace.itself()
         if compute:
-            cluster, nodes = Cluster.of(await self._existing_compute(compute)), Shape.of(spec).nodes
-            if cluster and cluster.most < nodes:
+            cluster, nodes = ComputeCluster.of(await self._existing_compute(compute)), ProcessLayout.of(spec).nodes
+            if cluster and cluster.max_nodes < nodes:
                 raise InvalidJobError(
-                    f"The job has {nodes} nodes, but the cluster {compute} has at most {cluster.most}. "
+                    f"The job has {nodes} nodes, but the cluster {compute} has at most {cluster.max_nodes}. "
                     "Lower num_nodes, or raise the cluster's maximum."
                 )
         return notes
@@ -203,7 +203,7 @@ class AzureMLBackend(Backend):
     async def dry_run(self, submission: Submission) -> DryRun:
         submission = submission.at(self._connection.place)
         compute = render.compute_of(submission.spec, self._connection.compute)
-        notes = await asyncio.to_thread(support.check, submission.spec, compute)
+        notes = await asyncio.to_thread(validation.check, submission.spec, compute)
         return DryRun(notes, await asyncio.to_thread(render.documents, submission, compute))
 
     async def describe(self) -> str:
@@ -211,36 +211,36 @@ class AzureMLBackend(Backend):
         text = f"the Azure ML workspace {workspace['name']} in {workspace.get('location')}"
         if not compute or compute.lower() == "serverless":
             return f"{text}, where jobs are serverless by default"
-        return f"{text}; {Cluster.of(await self._existing_compute(compute)) or f'it has the compute {compute}'}"
+        return f"{text}; {ComputeCluster.of(await self._existing_compute(compute)) or f'it has the compute {compute}'}"
 
-    def need(self, spec: JobSpec) -> Need:
-        return Need(place={"compute": render.compute_of(spec, self._connection.compute)})
+    def need(self, spec: JobSpec) -> WorkerResources:
+        return WorkerResources(place={"compute": render.compute_of(spec, self._connection.compute)})
 
-    async def capacity(self, need: Need) -> Capacity:
+    async def capacity(self, need: WorkerResources) -> Capacity:
         if not (name := need.place.get("compute")):
             raise InvalidJobError("Azure does not say how much serverless capacity is free. Name a compute.")
         if (cluster := await self._scaling_cluster(name)).is_updating:
             raise TransientBackendError(f"The cluster {name} is being changed, and has no counts for now.")
-        free = max(0, cluster.most - cluster.busy)
+        free = max(0, cluster.max_nodes - cluster.busy)
         return Capacity(free, f"{free} worker(s) fit, one on each node of any size: {cluster}.")
 
-    def keeps_its_size(self, spec: JobSpec | None) -> str:
+    def why_not_resizable(self, spec: JobSpec | None) -> str:
         return (
             "Azure ML cannot change a running job. Only its cluster can be sized, with ElasticScaleOperator's compute"
         )
 
     async def cluster(self, name: str) -> ClusterSize:
         cluster = await self._scaling_cluster(name)
-        return ClusterSize(cluster.scale["minNodeCount"], cluster.most, cluster.idle + cluster.busy, str(cluster))
+        return ClusterSize(cluster.scale["minNodeCount"], cluster.max_nodes, cluster.idle + cluster.busy, str(cluster))
 
-    async def set_cluster(self, name: str, least: int, most: int) -> None:
+    async def set_cluster(self, name: str, min_nodes: int, max_nodes: int) -> None:
         # The SDK would send the whole cluster back, and lose some of its settings on the way.
         old = (await self._scaling_cluster(name)).scale
-        if (scale := {**old, "minNodeCount": least, "maxNodeCount": most}) != old:
+        if (scale := {**old, "minNodeCount": min_nodes, "maxNodeCount": max_nodes}) != old:
             await self._workspace.patch_compute(name, {"properties": {"properties": {"scaleSettings": scale}}})
 
-    async def _scaling_cluster(self, name: str) -> Cluster:
-        if not (cluster := Cluster.of(await self._existing_compute(name))):
+    async def _scaling_cluster(self, name: str) -> ComputeCluster:
+        if not (cluster := ComputeCluster.of(await self._existing_compute(name))):
             raise InvalidJobError(f"compute is {name!r}, which is no cluster that scales. Name an AmlCompute one.")
         return cluster
 
@@ -262,22 +262,22 @@ class AzureMLBackend(Backend):
             raise InvalidJobError(f"The workspace has a job {ref.submission} that is not this one. Clear the task.")
         return bool(job)
 
-    async def _latest(self, ref: JobRef) -> _Reading:
+    async def _latest(self, ref: JobRef) -> _AzureSnapshot:
         """A watch's readings serve the logs of every replica."""
         last = self._readings.get(ref.submission)
         is_good = last and (last.status.state.is_finished or ref.submission in self._watched)
         return last if last and is_good else await self._read(ref, is_poll=True)
 
-    def _forget_if_last(self, ref: JobRef, reading: _Reading) -> None:
+    def _forget_if_last(self, ref: JobRef, reading: _AzureSnapshot) -> None:
         """No watch will replace the reading of a job that has ended."""
         if reading.status.state.is_finished:
             self._readings.pop(ref.submission, None)
 
-    async def _read(self, ref: JobRef, *, is_poll: bool = False) -> _Reading:
+    async def _read(self, ref: JobRef, *, is_poll: bool = False) -> _AzureSnapshot:
         workspace, last = self._workspace_of(ref), self._readings.get(ref.submission)
         job = await workspace.job(ref.submission, is_poll=is_poll) or await _unless_gone(workspace, ref.submission)
         if not job:
-            self._readings[ref.submission] = reading = _Reading(BackendStatus(state=JobState.MISSING))
+            self._readings[ref.submission] = reading = _AzureSnapshot(BackendStatus(state=JobState.MISSING))
             return reading
         word, details, trouble = job["properties"].get("status"), last.details if last else {}, ""
         is_news = not last or not last.details or word != last.job["properties"].get("status") or word in state.ENDED
@@ -294,7 +294,7 @@ class AzureMLBackend(Backend):
         for path in (path for path in listed if path.startswith("user_logs/")):
             by_key[log_key(path)][attempt_of(path)] = listed[path]
         urls = {replica.name: by_key[key] for key, replica in state.shape_of(job).replicas() if key in by_key}
-        self._readings[ref.submission] = reading = _Reading(status, job, details, urls, trouble)
+        self._readings[ref.submission] = reading = _AzureSnapshot(status, job, details, urls, trouble)
         return reading
 
     async def _explained(
@@ -302,7 +302,7 @@ class AzureMLBackend(Backend):
     ) -> BackendStatus:
         compute, more = (job["properties"].get("computeId") or "").rpartition("/")[2], ""
         if job["properties"].get("status") == "Queued" and compute:
-            cluster = Cluster.of(await workspace.compute(compute, _CLUSTER_NEWS_SECONDS))
+            cluster = ComputeCluster.of(await workspace.compute(compute, _CLUSTER_NEWS_SECONDS))
             more = f"; {cluster}" if cluster else ""
         elif status.state is JobState.FAILED and not status.started_at:
             for url in [url for path, url in sorted(listed.items()) if "image_build_log" in path][-1:]:
@@ -322,7 +322,7 @@ async def _unless_gone(workspace: Workspace, name: str) -> Json:
     return await workspace.job(name)
 
 
-def _is_complete(reading: _Reading) -> bool:
+def _is_complete(reading: _AzureSnapshot) -> bool:
     """Whether the run history has caught up with a job that has ended."""
     status = reading.status
     if status.state is JobState.MISSING:

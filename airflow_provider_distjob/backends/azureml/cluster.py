@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from airflow_provider_distjob.backends.azureml.api import Json, explain
+from airflow_provider_distjob.backends.azureml.client import Json, explain
 
 
-class Cluster(NamedTuple):
+class ComputeCluster(NamedTuple):
     name: str
     scale: dict[str, Any]
     idle: int
@@ -17,7 +17,7 @@ class Cluster(NamedTuple):
     is_updating: bool
 
     @classmethod
-    def of(cls, record: Json) -> Cluster | None:
+    def of(cls, record: Json) -> ComputeCluster | None:
         """None for other kinds of compute, which do not scale."""
         own = (record.get("properties") or {}).get("properties") or {}
         if not own.get("scaleSettings"):
@@ -30,9 +30,9 @@ class Cluster(NamedTuple):
         return cls(record["name"], own["scaleSettings"], idle, busy, is_steady, errors, not counts)
 
     @property
-    def most(self) -> int:
+    def max_nodes(self) -> int:
         return int(self.scale["maxNodeCount"])
 
     def __str__(self) -> str:
-        text = f"the cluster {self.name} has {self.idle} idle and {self.busy} busy of at most {self.most}"
+        text = f"the cluster {self.name} has {self.idle} idle and {self.busy} busy of at most {self.max_nodes}"
         return text + ", and is resizing" * (not self.is_steady) + (f": {self.errors}" if self.errors else "")

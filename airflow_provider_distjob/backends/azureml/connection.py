@@ -61,10 +61,10 @@ class Connection(NamedTuple):
 def read_connection(conn_id: str | None, given: Mapping[str, Any]) -> Connection:
     own = {}
     for key, value in given.items():
-        word = fields.squeezed(re.sub(r"^extra__\w+?__", "", key))
+        word = fields.normalize_key(re.sub(r"^extra__\w+?__", "", key))
         if value not in (None, ""):
             own[_OTHER_SPELLINGS.get(word, word)] = value
-    place = {name: str(own.get(fields.squeezed(name), "")).strip() for name in _PLACE}
+    place = {name: str(own.get(fields.normalize_key(name), "")).strip() for name in _PLACE}
     problems = [
         f"{name} is {value!r}, but must be just its name or id." if value else f"{name} is missing. Add it as an extra."
         for name, value in place.items()
@@ -79,7 +79,7 @@ def read_connection(conn_id: str | None, given: Mapping[str, Any]) -> Connection
 
 def _cloud(given: Any, problems: list[str]) -> Cloud:
     for cloud in _CLOUDS:
-        if fields.squeezed(given).replace("public", "") == cloud.name.lower():
+        if fields.normalize_key(given).replace("public", "") == cloud.name.lower():
             return cloud
     with contextlib.suppress(ValueError, TypeError, AttributeError):
         endpoints = json.loads(given) if isinstance(given, str) else given
@@ -97,7 +97,7 @@ def _identity(own: Mapping[str, Any], cloud: Cloud, problems: list[str]) -> Iden
     tenant = str(own.get("tenantid") or own.get("federatedtenant") or "").strip()
     client = str(own.get("login") or own.get("identity") or own.get("clientid") or "").strip()
     secret = str(own.get("password", ""))
-    auth = next((one for one in AUTHS if fields.squeezed(one) == fields.squeezed(own.get("auth", ""))), "")
+    auth = next((one for one in AUTHS if fields.normalize_key(one) == fields.normalize_key(own.get("auth", ""))), "")
     if "auth" in own and not auth:
         problems.append(f"auth is {own['auth']!r}, but must be one of {', '.join(AUTHS)}.")
         return Identity(cloud, auth)

@@ -11,15 +11,15 @@ from typing import Any
 from azure import identity as credentials
 from azure.core.credentials import AccessToken, TokenCredential
 
+from airflow_provider_distjob.backends.api import TransientBackendError
 from airflow_provider_distjob.backends.azureml.connection import Identity
-from airflow_provider_distjob.backends.base import TransientBackendError
 from airflow_provider_distjob.exceptions import BackendError
 
 _RENEW_SECONDS = 240  # Inside the five minutes in which the credentials stop giving out the token that they hold.
 _REST_SECONDS = 2
 
 
-class Login:
+class TokenCache:
     """It is also the credential that the SDK is given."""
 
     def __init__(self, identity: Identity) -> None:
@@ -68,8 +68,8 @@ class Login:
 
 
 @functools.lru_cache(maxsize=64)
-def login_of(identity: Identity) -> Login:
-    return Login(identity)
+def token_cache_for(identity: Identity) -> TokenCache:
+    return TokenCache(identity)
 
 
 def _credential(identity: Identity) -> TokenCredential:

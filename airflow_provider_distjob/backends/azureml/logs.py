@@ -5,15 +5,15 @@ from __future__ import annotations
 import zlib
 from collections.abc import Mapping
 
-from airflow_provider_distjob.backends.azureml.api import Access
-from airflow_provider_distjob.backends.base import TAIL_BYTES, LogChunk, LogStoreError, batches, whole_lines
+from airflow_provider_distjob.backends.api import TAIL_BYTES, LogChunk, LogStoreError, batches, whole_lines
+from airflow_provider_distjob.backends.azureml.client import AzureSession
 
 _OVERLAP = 64
 _STARTED_ANEW = b"[distjob] Azure has started this log anew, as it does when it runs a job again.\n"
 
 
 async def read_on(
-    access: Access, urls: Mapping[int, str], cursor: str | None, *, over: bool
+    access: AzureSession, urls: Mapping[int, str], cursor: str | None, *, over: bool
 ) -> tuple[list[LogChunk], bool]:
     """The next lines, and whether more are there already. ``urls`` has a file for each of Azure's attempts.
 
@@ -39,7 +39,7 @@ async def read_on(
     return chunks, more_follows and bool(chunks)
 
 
-async def read_tail(access: Access, url: str) -> list[bytes]:
+async def read_tail(access: AzureSession, url: str) -> list[bytes]:
     data, size = await access.read_range(url, 0, TAIL_BYTES)
     if size and size > TAIL_BYTES:
         return (await access.read_range(url, size - TAIL_BYTES, TAIL_BYTES))[0].splitlines(keepends=True)[1:]

@@ -11,11 +11,11 @@ import shlex
 from pathlib import Path
 from typing import Any
 
+from airflow_provider_distjob.backends.api import Submission
 from airflow_provider_distjob.backends.azureml import script
-from airflow_provider_distjob.backends.azureml.shape import Shape
-from airflow_provider_distjob.backends.base import Submission
+from airflow_provider_distjob.backends.azureml.process_layout import ProcessLayout
 from airflow_provider_distjob.backends.bundle import code_files, library_files, with_package_zipped
-from airflow_provider_distjob.spec.fields import amount
+from airflow_provider_distjob.spec.fields import parse_quantity
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import stem_of
 
@@ -58,7 +58,7 @@ def files(submission: Submission) -> dict[str, bytes | Path]:
 def arguments(submission: Submission, compute: str | None) -> dict[str, Any]:
     """As plain data."""
     spec, ref, settings = submission.spec, submission.ref, submission.spec.options.azureml
-    shape = Shape.of(spec)
+    shape = ProcessLayout.of(spec)
     limits = {name: seconds for name, seconds in submission.limits.items() if name in ENFORCED}
     saved_ref = json.dumps(ref.to_dict(), separators=(",", ":"))
     counts = {"worker_count": shape.nodes, "parameter_server_count": shape.servers}
@@ -77,7 +77,7 @@ def arguments(submission: Submission, compute: str | None) -> dict[str, Any]:
         "instance_type": settings.get("instance_type"),
         "instance_count": shape.nodes,
         "distribution": {"type": shape.distribution, **each},
-        "shm_size": spec.options.shm_size and f"{math.ceil(amount(spec.options.shm_size) / 2**20)}m",
+        "shm_size": spec.options.shm_size and f"{math.ceil(parse_quantity(spec.options.shm_size) / 2**20)}m",
         "inputs": settings.get("inputs"),
         "outputs": {**settings.get("outputs", {}), script.CHECKPOINTS: checkpoints},
         "identity": settings.get("identity"),

@@ -9,10 +9,10 @@ import shlex
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from airflow_provider_distjob.backends.azureml.shape import Shape, uses_torchrun
-from airflow_provider_distjob.backends.base import Submission
-from airflow_provider_distjob.runtime import environment, placeholders
-from airflow_provider_distjob.runtime.node import RUN_MODULE
+from airflow_provider_distjob.backends.api import Submission
+from airflow_provider_distjob.backends.azureml.process_layout import ProcessLayout, uses_torchrun
+from airflow_provider_distjob.runtime.agent.node import RUN_MODULE
+from airflow_provider_distjob.runtime.protocol import environment, placeholders
 from airflow_provider_distjob.spec.job import JobSpec, Role
 
 FOLDER = "distjob"
@@ -49,7 +49,7 @@ def _paths(spec: JobSpec) -> list[tuple[str, str]]:
 
 
 def _job_lines(submission: Submission) -> Iterator[str]:
-    spec, shape = submission.spec, Shape.of(submission.spec)
+    spec, shape = submission.spec, ProcessLayout.of(submission.spec)
     paths = [environment.CHECKPOINT_DIR, *(placeholders.variable(*one) for one in _paths(spec)[1:])]
     settings = {
         "distribution": shape.distribution,
@@ -82,7 +82,7 @@ def _role_lines(submission: Submission, executables: Collection[str]) -> Iterato
 
 
 def _start_lines(submission: Submission, role: Role, starter: Role) -> Iterator[str]:
-    spec, nodes = submission.spec, Shape.of(submission.spec).nodes
+    spec, nodes = submission.spec, ProcessLayout.of(submission.spec).nodes
     known = declared(spec)
     sizes = {"NNODES": nodes, "NPROC_PER_NODE": role.processes}
     env = {**starter.envs, **submission.env(role, "")}

@@ -16,10 +16,10 @@ from typing import Any
 
 from azure.core.exceptions import AzureError, HttpResponseError
 
+from airflow_provider_distjob.backends.api import Submission, TransientBackendError
 from airflow_provider_distjob.backends.azureml import render
-from airflow_provider_distjob.backends.azureml.api import Access, explain, refusal
+from airflow_provider_distjob.backends.azureml.client import AzureSession, explain, refusal
 from airflow_provider_distjob.backends.azureml.connection import Cloud
-from airflow_provider_distjob.backends.base import Submission, TransientBackendError
 from airflow_provider_distjob.backends.http import without_queries
 from airflow_provider_distjob.exceptions import BackendError, DistJobError, InvalidJobError
 from airflow_provider_distjob.spec.ref import digest
@@ -43,7 +43,7 @@ def load() -> Any:
     return sdk
 
 
-def submit(access: Access, submission: Submission, compute: str | None, given_up: threading.Event) -> None:
+def submit(access: AzureSession, submission: Submission, compute: str | None, given_up: threading.Event) -> None:
     def unless_given_up(request: object) -> None:
         """A thread cannot be cancelled, and would go on to create the job of a task that has been stopped."""
         if given_up.is_set():
@@ -128,7 +128,7 @@ def _in_its_classes(sdk: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     return made
 
 
-def _translated(error: Exception, access: Access, hidden: list[str]) -> DistJobError:
+def _translated(error: Exception, access: AzureSession, hidden: list[str]) -> DistJobError:
     """The SDK wraps some errors in its own, which say nothing of whether to try again."""
 
     def clean(text: str) -> str:

@@ -50,7 +50,7 @@ case $distjob_python in /*) export PATH="${distjob_python%/*}:$PATH" ;; esac
 
 if "$distjob_python" -I -S -c 'import sys; sys.exit(sys.version_info < (3, 9))' 2>/dev/null; then
   exec "$distjob_python" -I -S -c "$distjob_runner" "$distjob_here/library.zip" \
-    airflow_provider_distjob.runtime.lone_process "$distjob_grace" "$@"
+    airflow_provider_distjob.runtime.agent.single_process "$distjob_grace" "$@"
 elif [ -n "$distjob_needs_python" ]; then
   echo "[distjob] The image has no Python 3.9 or later named $distjob_python, which this job needs. Set python."
   exit 127

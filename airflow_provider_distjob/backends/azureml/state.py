@@ -12,8 +12,8 @@ from typing import Any
 import pendulum
 
 from airflow_provider_distjob.backends.azureml import render
-from airflow_provider_distjob.backends.azureml.api import Json, explain
-from airflow_provider_distjob.backends.azureml.shape import Shape, log_key
+from airflow_provider_distjob.backends.azureml.client import Json, explain
+from airflow_provider_distjob.backends.azureml.process_layout import ProcessLayout, log_key
 from airflow_provider_distjob.backends.http import without_queries
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec.ref import JobRef
@@ -33,7 +33,7 @@ _CLOCK_SLACK_SECONDS = 2
 
 
 @dataclass
-class Seen:
+class WatchHistory:
     """What one watcher knows of a job that Azure does not say."""
 
     waiting_at: float = 0
@@ -50,10 +50,14 @@ def saved_ref(job: Json) -> JobRef | None:
     return JobRef.from_dict(json.loads(text)) if text else None
 
 
-def shape_of(job: Json) -> Shape:
+def shape_of(job: Json) -> ProcessLayout:
     """A job that is not ours counts as one process."""
     saved = (job["properties"].get("properties") or {}).get(render.SHAPE_KEY)
-    return Shape.from_dict(json.loads(saved)) if saved else Shape(distribution="pytorch", roles={"worker": 1})
+    return (
+        ProcessLayout.from_dict(json.loads(saved))
+        if saved
+        else ProcessLayout(distribution="pytorch", roles={"worker": 1})
+    )
 
 
 def request_to_stop(job: Json, details: Json) -> Stop | None:
@@ -65,7 +69,7 @@ def request_to_stop(job: Json, details: Json) -> Stop | None:
         return None
 
 
-def status_of(job: Json, details: Json, seen: Seen, now: float) -> BackendStatus:
+def status_of(job: Json, details: Json, seen: WatchHistory, now: float) -> BackendStatus:
     """It adds to ``seen``."""
     word, azures_start = str(job["properties"].get("status")), _time(details.get("startTimeUtc"))
     if word in WAITING:
@@ -106,7 +110,7 @@ def status_of(job: Json, details: Json, seen: Seen, now: float) -> BackendStatus
             facts["reason"] += f". {warnings[-1]}"
         # Azure's own timeout leaves out the wait.
         if word != "Finalizing" and created and now - created > limits.get("active_deadline_seconds", float("inf")):
-            facts.update(bound_to=JobState.TIMED_OUT, limit="active_deadline_seconds")
+            facts.update(pending_outcome=JobState.TIMED_OUT, limit="active_deadline_seconds")
 
     studio = ((job["properties"].get("services") or {}).get("Studio") or {}).get("endpoint")
     # In a doubtful state it may have run for days, which no queue_timeout is to end.
@@ -128,7 +132,7 @@ def _cancellation(asked: Stop | None, limits: Mapping[str, float], lasted: float
     return {"state": JobState.CANCELLED, "reason": "it was cancelled in Azure"}
 
 
-def _replicas(shape: Shape, word: str, has_run: bool, error: str) -> tuple[ReplicaStatus, ...]:
+def _replicas(shape: ProcessLayout, word: str, has_run: bool, error: str) -> tuple[ReplicaStatus, ...]:
     """Azure gives no exit codes, unless its error names a log and a code."""
     code = re.search(r"exited with status code (\d+)", error)
     blamed = {log_key(error): int(code[1])} if code and word == "Failed" else {}

@@ -14,7 +14,7 @@ from typing import Any
 
 from airflow.sdk import conf
 
-from airflow_provider_distjob.backends.base import (
+from airflow_provider_distjob.backends.api import (
     Backend,
     Capacity,
     DryRun,
@@ -23,18 +23,26 @@ from airflow_provider_distjob.backends.base import (
     Submission,
     TransientBackendError,
 )
-from airflow_provider_distjob.backends.kubernetes import capacity, kinds, logs, names, payload, pod, render, support
-from airflow_provider_distjob.backends.kubernetes.api import BY_KIND, Api, Object, RefusedError, Resource
-from airflow_provider_distjob.backends.kubernetes.login import read_extras
-from airflow_provider_distjob.backends.kubernetes.objects import Objects, list_jobs
-from airflow_provider_distjob.backends.kubernetes.resizing import Resizing
-from airflow_provider_distjob.backends.kubernetes.shared import Cluster, Namespace, Tracked
-from airflow_provider_distjob.backends.kubernetes.state import depends_on_the_clock, status_of
-from airflow_provider_distjob.backends.kubernetes.views import JobView, PodView
+from airflow_provider_distjob.backends.kubernetes import capacity, kinds, names, validation
+from airflow_provider_distjob.backends.kubernetes.client import logs
+from airflow_provider_distjob.backends.kubernetes.client.api import (
+    BY_KIND,
+    KubernetesClient,
+    Object,
+    RefusedError,
+    Resource,
+)
+from airflow_provider_distjob.backends.kubernetes.client.cache import CachedJob, NamespaceCache, SharedCluster
+from airflow_provider_distjob.backends.kubernetes.client.login import read_extras
+from airflow_provider_distjob.backends.kubernetes.client.objects import JobObjects, list_jobs
+from airflow_provider_distjob.backends.kubernetes.client.resizing import ResizableJobObjects
+from airflow_provider_distjob.backends.kubernetes.render import manifests, payload, pod
+from airflow_provider_distjob.backends.kubernetes.status.job_status import depends_on_the_clock, status_of
+from airflow_provider_distjob.backends.kubernetes.status.views import JobView, PodView
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, readable_refs
-from airflow_provider_distjob.spec.size import Need, Size
+from airflow_provider_distjob.spec.size import ElasticState, WorkerResources
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
 _CLOCK_SECONDS = 5
@@ -52,17 +60,17 @@ class KubernetesBackend(Backend):
         self._conn_id = conn_id
         self._extras = extras
         self._default_kind = default_kind
-        self._followed: dict[str, tuple[Namespace, Tracked]] = {}
+        self._followed: dict[str, tuple[NamespaceCache, CachedJob]] = {}
         self._deleted: dict[str, list[JobView]] = {}
         self._ended: set[str] = set()
         self._last_read: dict[str, list[PodView]] = {}
 
     @functools.cached_property
-    def _cluster(self) -> Cluster:
-        return Cluster.acquire(self._conn_id, self._extras)
+    def _cluster(self) -> SharedCluster:
+        return SharedCluster.acquire(self._conn_id, self._extras)
 
     @property
-    def _api(self) -> Api:
+    def _api(self) -> KubernetesClient:
         return self._cluster.api
 
     async def aclose(self) -> None:
@@ -74,10 +82,10 @@ class KubernetesBackend(Backend):
     async def check(self, spec: JobSpec) -> list[str]:
         location = await self.locate(spec)
         namespace, kind = location["namespace"], kinds.BY_NAME[location["kind"]]
-        notes = support.check(spec, namespace, kind)
-        await support.check_installed(self._api, kind)
+        notes = validation.check(spec, namespace, kind)
+        await validation.check_installed(self._api, kind)
         is_gang = spec.options.scheduler_name == names.VOLCANO
-        await support.check_rights(self._api, namespace, kind, volcano=is_gang, elastic=spec.size is not None)
+        await validation.check_permissions(self._api, namespace, kind, volcano=is_gang, elastic=spec.size is not None)
         return notes
 
     async def locate(self, spec: JobSpec) -> dict[str, str]:
@@ -89,7 +97,7 @@ class KubernetesBackend(Backend):
 
     async def submit(self, submission: Submission) -> str:
         objects, resource = self._objects(submission.ref), kinds.kind_of(submission.ref).resource
-        lead, *others = await asyncio.to_thread(lambda: render.render(submission, payload.files(submission)))
+        lead, *others = await asyncio.to_thread(lambda: manifests.render(submission, payload.files(submission)))
         name = lead["metadata"]["name"]
         created = await self._create(submission, resource, lead)
         uids = (
@@ -100,7 +108,7 @@ class KubernetesBackend(Backend):
         try:
             for item in others:
                 await self._create(
-                    submission, BY_KIND.get(item["kind"], resource), render.owned_by(item, lead, uids[0])
+                    submission, BY_KIND.get(item["kind"], resource), manifests.owned_by(item, lead, uids[0])
                 )
         except (InvalidJobError, RefusedError):
             # Its pods would hold their machines and never start.
@@ -123,7 +131,7 @@ class KubernetesBackend(Backend):
             jobs = [dataclasses.replace(job, deleting=True) for job in self._deleted.get(ref.submission, stopped)]
         status = status_of(jobs, list(pods.values()), namespace, time.time())
         if status.elastic and status.elastic.size.pending:
-            word = await Resizing(self._api, ref).with_controllers_word(status.elastic, jobs[0])
+            word = await ResizableJobObjects(self._api, ref).with_controller_status(status.elastic, jobs[0])
             status = status.model_copy(update={"elastic": word})
         if tracked:
             self._last_read[ref.submission] = list(pods.values())
@@ -145,10 +153,14 @@ class KubernetesBackend(Backend):
                 yield status
                 return
             # The watches of Jobs and of pods can each lag, so ask before anything else rests on them.
-            if (status.state.is_finished or status.bound_to) and confirmed != (changed, status.state, status.bound_to):
-                confirmed = (changed, status.state, status.bound_to)
+            if (status.state.is_finished or status.pending_outcome) and confirmed != (
+                changed,
+                status.state,
+                status.pending_outcome,
+            ):
+                confirmed = (changed, status.state, status.pending_outcome)
                 yield await self.status(ref)
-            elif not status.state.is_finished and not status.bound_to:
+            elif not status.state.is_finished and not status.pending_outcome:
                 yield status
             pause = _CLOCK_SECONDS if depends_on_the_clock(jobs, pods, status) else None
             with contextlib.suppress(TimeoutError):
@@ -195,12 +207,12 @@ class KubernetesBackend(Backend):
         jobs = await list_jobs(self._api, kinds.kind_of(ref), ref.location["namespace"], names.ALL_JOBS)
         return [one.generation for one in readable_refs(jobs, lambda job: job.record.ref) if one.name == ref.name]
 
-    async def resize(self, ref: JobRef, size: Size) -> None:
+    async def resize(self, ref: JobRef, size: ElasticState) -> None:
         if size.pending:
             self._follow(ref)  # For the events that say why a new pod waits.
-        await Resizing(self._api, ref).apply(size)
+        await ResizableJobObjects(self._api, ref).apply(size)
 
-    def keeps_its_size(self, spec: JobSpec | None) -> str | None:
+    def why_not_resizable(self, spec: JobSpec | None) -> str | None:
         kind = spec and kinds.chosen_for(spec, self._default_kind)
         if spec and kind and not kind.resizes:
             return f"a {kind.name} cannot be resized"
@@ -208,11 +220,11 @@ class KubernetesBackend(Backend):
             return "Kueue admits it at one size"
         return "min_available lets it start without some of its pods" if spec and spec.options.min_available else None
 
-    def need(self, spec: JobSpec) -> Need:
+    def need(self, spec: JobSpec) -> WorkerResources:
         own = capacity.need_of(pod.placement(spec), spec.options.namespace or self._extras["namespace"])
         return own.model_copy(update={"beside": super().need(spec).beside})
 
-    async def capacity(self, need: Need) -> Capacity:
+    async def capacity(self, need: WorkerResources) -> Capacity:
         return await capacity.read(self._api, need.place["namespace"], need)
 
     async def release(self, ref: JobRef) -> None:
@@ -220,7 +232,7 @@ class KubernetesBackend(Backend):
 
     async def jobs(self, name: str | None) -> list[JobRef]:
         jobs = await list_jobs(self._api, kinds.PLAIN, self._extras["namespace"], names.ALL_JOBS)
-        for kind in kinds.CONTROLLED:
+        for kind in kinds.CUSTOM_RESOURCES:
             # A kind that is not installed, or not ours to list, has no job of ours.
             with contextlib.suppress(RefusedError):
                 jobs += await list_jobs(self._api, kind, self._extras["namespace"], names.ALL_JOBS)
@@ -229,18 +241,18 @@ class KubernetesBackend(Backend):
 
     async def dry_run(self, submission: Submission) -> DryRun:
         submission = submission.at(location := await self.locate(submission.spec))
-        notes = support.check(submission.spec, location["namespace"], kinds.kind_of(submission.ref))
+        notes = validation.check(submission.spec, location["namespace"], kinds.kind_of(submission.ref))
         files = await asyncio.to_thread(payload.files, submission)
-        return DryRun(notes, render.render(submission, payload.without_keys(files)))
+        return DryRun(notes, manifests.render(submission, payload.without_keys(files)))
 
     async def examine(self) -> list[Finding]:
         return await asyncio.gather(
-            *(support.examine(self._api, self._extras["namespace"], kind) for kind in kinds.CONTROLLED)
+            *(validation.examine(self._api, self._extras["namespace"], kind) for kind in kinds.CUSTOM_RESOURCES)
         )
 
     async def describe(self) -> str:
         version = await self._api.request("get", "/version", "the version")
-        await support.check_rights(self._api, self._extras["namespace"])
+        await validation.check_permissions(self._api, self._extras["namespace"])
         return f"Kubernetes {version['gitVersion']}, with the rights to run jobs in {self._extras['namespace']}"
 
     def _newest_pod(self, ref: JobRef, pods: Iterable[PodView], replica: str) -> PodView | None:
@@ -249,14 +261,14 @@ class KubernetesBackend(Backend):
         own = [one for one in known if one.replica == replica and one.has_output]
         return max(own, key=lambda one: (one.created_at, one.gone, one.exit is not None), default=None)
 
-    def _follow(self, ref: JobRef) -> tuple[Namespace, Tracked]:
+    def _follow(self, ref: JobRef) -> tuple[NamespaceCache, CachedJob]:
         if ref.submission not in self._followed:
             namespace = self._cluster.namespace(ref.location["namespace"], ref.submission)
             self._followed[ref.submission] = namespace, namespace.follow(ref.submission, kinds.kind_of(ref))
         return self._followed[ref.submission]
 
-    def _objects(self, ref: JobRef) -> Objects:
-        return Objects(self._api, ref)
+    def _objects(self, ref: JobRef) -> JobObjects:
+        return JobObjects(self._api, ref)
 
     async def _create(self, submission: Submission, resource: Resource, item: Object) -> Object | None:
         """None if it exists already."""

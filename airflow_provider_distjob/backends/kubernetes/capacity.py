@@ -8,12 +8,19 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
-from airflow_provider_distjob.backends.base import Capacity
-from airflow_provider_distjob.backends.kubernetes.api import NODES, PODS, QUOTAS, Api, Object, RefusedError
+from airflow_provider_distjob.backends.api import Capacity
+from airflow_provider_distjob.backends.kubernetes.client.api import (
+    NODES,
+    PODS,
+    QUOTAS,
+    KubernetesClient,
+    Object,
+    RefusedError,
+)
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.sizing.core import Amounts, Node
-from airflow_provider_distjob.spec.fields import amount
-from airflow_provider_distjob.spec.size import Need
+from airflow_provider_distjob.spec.fields import parse_quantity
+from airflow_provider_distjob.spec.size import WorkerResources
 
 GPU = "nvidia.com/gpu"
 _MAIN = ("cpu", GPU, "memory")
@@ -22,13 +29,13 @@ _PLACEMENT = ("nodeSelector", "tolerations", "affinity", "priorityClassName", "a
 Requests = collections.Counter[str]
 
 
-def need_of(pod: Object, namespace: str) -> Need:
+def need_of(pod: Object, namespace: str) -> WorkerResources:
     asked = requests_of(pod)
     place = {key: pod[key] for key in _PLACEMENT if key in pod}
     limits = {name: str(value) for name, value in requests_of(pod, "limits").items()}
     others = {name: str(value) for name, value in asked.items() if name not in _MAIN}
     cpus, gpus, memory = (float(asked[name]) for name in _MAIN)
-    return Need(
+    return WorkerResources(
         cpus=cpus,
         gpus=gpus,
         memory=memory,
@@ -37,7 +44,7 @@ def need_of(pod: Object, namespace: str) -> Need:
     )
 
 
-async def read(api: Api, namespace: str, need: Need) -> Capacity:
+async def read(api: KubernetesClient, namespace: str, need: WorkerResources) -> Capacity:
     used: dict[str, Requests] = collections.defaultdict(collections.Counter)
     try:
         nodes = [_slim(one) async for page in api.pages(NODES, "") for one in page["items"]]
@@ -55,7 +62,7 @@ async def read(api: Api, namespace: str, need: Need) -> Capacity:
     return await asyncio.to_thread(count, nodes, used, quotas, need)
 
 
-def count(nodes: list[Object], used: Mapping[str, Requests], quotas: list[Object], need: Need) -> Capacity:
+def count(nodes: list[Object], used: Mapping[str, Requests], quotas: list[Object], need: WorkerResources) -> Capacity:
     """Pure."""
     left_out: collections.Counter[str] = collections.Counter()
     usable, most = [], 0
@@ -65,7 +72,7 @@ def count(nodes: list[Object], used: Mapping[str, Requests], quotas: list[Object
         if why := _keeps_out(node, need):
             left_out[why] += 1
             continue
-        name, total = node["name"], {key: amount(value) for key, value in node["allocatable"].items()}
+        name, total = node["name"], {key: parse_quantity(value) for key, value in node["allocatable"].items()}
         free = {key: max(Decimal(0), value - used.get(name, {}).get(key, 0)) for key, value in total.items()}
         room = min(int(free.get(key, 0) // value) for key, value in others.items() if value)
         # What runs out first, such as pod slots or RDMA devices, leaves the rest of the node of no use.
@@ -92,7 +99,7 @@ def requests_of(pod: Object, side: str = "requests") -> Requests:
     def of(holder: Object) -> dict[str, Any]:
         resources = holder.get("resources") or {}
         given = {**(resources.get("limits") or {}), **(resources.get(side) or {})}
-        return {name: amount(str(value)) for name, value in given.items()}
+        return {name: parse_quantity(str(value)) for name, value in given.items()}
 
     running: Requests = collections.Counter()
     peak: Requests = collections.Counter()
@@ -114,7 +121,7 @@ def _slim(node: Object) -> Object:
     return {**own, **(node.get("spec") or {}), "allocatable": status.get("allocatable") or {}}
 
 
-def _keeps_out(node: Object, need: Need) -> str | None:
+def _keeps_out(node: Object, need: WorkerResources) -> str | None:
     required = ((need.place.get("affinity") or {}).get("nodeAffinity") or {}).get(
         "requiredDuringSchedulingIgnoredDuringExecution"
     )
@@ -155,7 +162,7 @@ def _holds(value: str | None, rule: Object) -> bool:
     )
 
 
-def _quota_limits(quota: Object, need: Need) -> Iterable[tuple[int, str]]:
+def _quota_limits(quota: Object, need: WorkerResources) -> Iterable[tuple[int, str]]:
     own = {"cpu": need.cpus, GPU: need.gpus, "memory": need.memory, **need.place.get("others", {})}
     beside = dict(zip(_MAIN, need.beside, strict=True))
     scopes = {
@@ -172,6 +179,6 @@ def _quota_limits(quota: Object, need: Need) -> Iterable[tuple[int, str]]:
         asked = {**own, **need.place.get("limits", {})} if side == "limits" else own
         each = Decimal(1) if key in ("pods", "count/pods") else Decimal(str(asked.get(name, 0)))
         if each:
-            left = amount(hard) - amount(((quota.get("status") or {}).get("used") or {}).get(key, "0"))
+            left = parse_quantity(hard) - parse_quantity(((quota.get("status") or {}).get("used") or {}).get(key, "0"))
             left -= Decimal(str(beside.get(name, 0)))
             yield max(0, int(left // each)), f"The {key} of the quota {quota['metadata']['name']}"

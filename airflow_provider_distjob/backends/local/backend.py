@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from airflow.sdk import conf
 
-from airflow_provider_distjob.backends.base import (
+from airflow_provider_distjob.backends.api import (
     SUPERVISED_LIMITS,
     TAIL_BYTES,
     Backend,
@@ -27,20 +27,20 @@ from airflow_provider_distjob.backends.base import (
     batches,
     whole_lines,
 )
-from airflow_provider_distjob.backends.local import capacity, support
+from airflow_provider_distjob.backends.local import capacity, validation
 from airflow_provider_distjob.backends.local.gpus import visible_gpus
-from airflow_provider_distjob.backends.local.home import Home
 from airflow_provider_distjob.backends.local.launch import launch, processes
+from airflow_provider_distjob.backends.local.root_folder import RootFolder
 from airflow_provider_distjob.backends.polling import Polling
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
-from airflow_provider_distjob.runtime import job_folder
-from airflow_provider_distjob.runtime.job_folder import JobFolder, read_json, write_json
-from airflow_provider_distjob.runtime.node import owner_mark
-from airflow_provider_distjob.runtime.process_tree import ProcessTree
+from airflow_provider_distjob.runtime.agent.node import owner_mark
+from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree
+from airflow_provider_distjob.runtime.protocol import job_folder
+from airflow_provider_distjob.runtime.protocol.job_folder import JobFolder, read_json, write_json
 from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, readable_refs
-from airflow_provider_distjob.spec.size import Need, Size
+from airflow_provider_distjob.spec.size import ElasticState, WorkerResources
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
 _T = TypeVar("_T")
@@ -74,7 +74,7 @@ class LocalBackend(Backend):
         self._python = python
 
     async def check(self, spec: JobSpec) -> list[str]:
-        return await _off_loop(support.check, spec, self._interpreter(spec))
+        return await _off_loop(validation.check, spec, self._interpreter(spec))
 
     async def locate(self, spec: JobSpec) -> dict[str, str]:
         return {"host": socket.gethostname(), "root": str(self._root)}
@@ -114,33 +114,33 @@ class LocalBackend(Backend):
         if not (await self.status(ref)).state.is_finished:
             await _off_loop(_request_stop, _folder(ref), stop.to_dict())
 
-    async def capacity(self, need: Need) -> Capacity:
-        machine = await _off_loop(capacity.this_machine, Home(self._root))
+    async def capacity(self, need: WorkerResources) -> Capacity:
+        machine = await _off_loop(capacity.this_machine, RootFolder(self._root))
         return Capacity.on([machine], need)
 
-    def need(self, spec: JobSpec) -> Need:
-        cpus = capacity.cpus_of(spec.growing_role or spec.roles[0])
+    def need(self, spec: JobSpec) -> WorkerResources:
+        cpus = capacity.cpus_of(spec.scalable_role or spec.roles[0])
         return super().need(spec).model_copy(update={"cpus": cpus, "node_selectors": {}})
 
-    def keeps_its_size(self, spec: JobSpec | None) -> str | None:
-        if spec and spec.uses_ssh and spec.masters_role.gpu_count:
+    def why_not_resizable(self, spec: JobSpec | None) -> str | None:
+        if spec and spec.uses_ssh and spec.master_role.gpu_count:
             return "on this machine its launcher holds all of its GPUs from the start"
         return None
 
-    async def resize(self, ref: JobRef, size: Size) -> None:
+    async def resize(self, ref: JobRef, size: ElasticState) -> None:
         path = _folder(ref).size_revision(size.revision)
         if not await _off_loop(path.exists):
             await _off_loop(lambda: write_json(path, size.to_dict(), only_if_new=True))
 
     async def jobs(self, name: str | None) -> list[JobRef]:
-        return await _off_loop(_jobs, Home(self._root))
+        return await _off_loop(_jobs, RootFolder(self._root))
 
     async def dry_run(self, submission: Submission) -> DryRun:
         spec = submission.spec
-        return DryRun(await self.check(spec), processes(Home(self._root), submission, self._interpreter(spec)))
+        return DryRun(await self.check(spec), processes(RootFolder(self._root), submission, self._interpreter(spec)))
 
     async def describe(self) -> str:
-        await _off_loop(Home(self._root).create)
+        await _off_loop(RootFolder(self._root).create)
         gpus = await _off_loop(visible_gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
         return f"{socket.gethostname()}, with {os.cpu_count()} CPUs and {len(gpus)} GPUs; jobs are kept in {self._root}"
 
@@ -158,8 +158,8 @@ async def _off_loop(action: Callable[..., _T], *args: Any) -> _T:
         raise BackendError(f"The job's files on this machine cannot be used: {error}") from None
 
 
-def _home(ref: JobRef) -> Home:
-    return Home(Path(ref.location["root"]))
+def _home(ref: JobRef) -> RootFolder:
+    return RootFolder(Path(ref.location["root"]))
 
 
 def _folder(ref: JobRef) -> JobFolder:
@@ -229,7 +229,7 @@ def _request_stop(folder: JobFolder, request: dict[str, Any]) -> None:
         folder.stop_request.touch()
 
 
-def _jobs(home: Home) -> list[JobRef]:
+def _jobs(home: RootFolder) -> list[JobRef]:
     found = []
     for folder in home.jobs():
         saved, status = read_json(folder.ref), read_json(folder.status)

@@ -8,11 +8,11 @@ import re
 import socket
 from pathlib import Path
 
-from airflow_provider_distjob.backends.base import amounts_of
+from airflow_provider_distjob.backends.api import amounts_of
 from airflow_provider_distjob.backends.local.gpus import visible_gpus
-from airflow_provider_distjob.backends.local.home import Home
-from airflow_provider_distjob.runtime.job_folder import JobFolder, read_json
-from airflow_provider_distjob.runtime.leases import Leases
+from airflow_provider_distjob.backends.local.root_folder import RootFolder
+from airflow_provider_distjob.runtime.protocol.job_folder import JobFolder, read_json
+from airflow_provider_distjob.runtime.supervisor.leases import Leases
 from airflow_provider_distjob.sizing.core import Amounts, Node
 from airflow_provider_distjob.spec.job import Role
 
@@ -23,7 +23,7 @@ def cpus_of(role: Role) -> float:
     return amounts_of(role).cpus or role.processes * bool(computes)
 
 
-def this_machine(home: Home) -> Node:
+def this_machine(home: RootFolder) -> Node:
     home.create()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     devices = visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))

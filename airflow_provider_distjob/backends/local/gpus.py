@@ -13,20 +13,20 @@ from airflow_provider_distjob.spec.job import JobSpec
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
-class Share(NamedTuple):
+class GpuAllocation(NamedTuple):
     devices: list[str]
     by_role: dict[str, int]
     """GPUs for each node. The nodes of a role that is not here see them all."""
     reserve: bool
 
 
-def share_gpus(spec: JobSpec) -> Share:
+def allocate_gpus(spec: JobSpec) -> GpuAllocation:
     """``gpu_count`` reserves devices. Without it, the machine's are split evenly, if there are enough to go round."""
     asked = {role.name: role.gpu_count for role in spec.roles if role.gpu_count is not None}
     wanted = sum(role.replicas * asked.get(role.name, 0) for role in spec.roles)
     open_roles = [role for role in spec.roles if role.name not in asked]
     if not wanted and not open_roles:
-        return Share([], asked, reserve=False)
+        return GpuAllocation([], asked, reserve=False)
     devices = visible_gpus(spec.options.envs.get(_VISIBLE, os.environ.get(_VISIBLE)))
     if wanted > len(devices):
         nodes = sum(role.replicas for role in spec.roles if asked.get(role.name))
@@ -35,9 +35,9 @@ def share_gpus(spec: JobSpec) -> Share:
             f"shows {len(devices)}. Lower gpu_count or num_nodes, or set conn_id to a cluster."
         )
     each = 0 if wanted else len(devices) // sum(role.replicas for role in open_roles)
-    if each and spec.size and spec.growing_role:
+    if each and spec.size and spec.scalable_role:
         # Leave some for the nodes that may come.
-        each = max(1, min(each, len(devices) // spec.size.most)) if spec.options.max_workers else each
+        each = max(1, min(each, len(devices) // spec.size.max_nodes)) if spec.options.max_workers else each
     by_role = {**{role.name: each for role in open_roles if each or wanted}, **asked}
     # On one machine a launcher starts the ranks itself, so it gets what its workers would.
     for role in spec.roles:
@@ -45,7 +45,7 @@ def share_gpus(spec: JobSpec) -> Share:
             by_role.update({role.launched_by: role.replicas * by_role[role.name], role.name: 0})
         elif role.launched_by:
             del by_role[role.launched_by]
-    return Share(devices, by_role, reserve=bool(wanted))
+    return GpuAllocation(devices, by_role, reserve=bool(wanted))
 
 
 def visible_gpus(visible: str | None) -> list[str]:

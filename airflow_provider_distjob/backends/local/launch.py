@@ -12,18 +12,18 @@ import time
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_distjob.backends.base import Submission, TransientBackendError
+from airflow_provider_distjob.backends.api import Submission, TransientBackendError
 from airflow_provider_distjob.backends.bundle import code_files, library_files
 from airflow_provider_distjob.backends.local.capacity import cpus_of
-from airflow_provider_distjob.backends.local.gpus import share_gpus
-from airflow_provider_distjob.backends.local.home import Home
-from airflow_provider_distjob.backends.local.support import search_path
+from airflow_provider_distjob.backends.local.gpus import allocate_gpus
+from airflow_provider_distjob.backends.local.root_folder import RootFolder
+from airflow_provider_distjob.backends.local.validation import search_path
 from airflow_provider_distjob.exceptions import BackendError
-from airflow_provider_distjob.frameworks.base import LOOPBACK, Address
-from airflow_provider_distjob.runtime import environment
-from airflow_provider_distjob.runtime.job_folder import JobFolder, try_lock, write_json
-from airflow_provider_distjob.runtime.node import own_command
-from airflow_provider_distjob.runtime.supervisor import Settings
+from airflow_provider_distjob.frameworks.api import LOOPBACK, Address
+from airflow_provider_distjob.runtime.agent.node import module_command
+from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol.job_folder import JobFolder, try_lock, write_json
+from airflow_provider_distjob.runtime.supervisor.local import SupervisorSettings
 from airflow_provider_distjob.spec.job import JobSpec
 
 _PATIENCE_SECONDS = 30
@@ -33,7 +33,7 @@ _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 _NOT_INHERITED = ("AIRFLOW", "_AIRFLOW", "__AIRFLOW", "DISTJOB_", "PET_", "TORCHELASTIC_", "TF_CONFIG", "DMLC_")
 
 
-def launch(home: Home, submission: Submission, python: str) -> str:
+def launch(home: RootFolder, submission: Submission, python: str) -> str:
     """Give the job's checkpoint folder. A job that already has a status is left alone."""
     spec, folder = submission.spec, home.job(submission.ref.submission)
     checkpoint_dir = _checkpoint_dir(home, submission)
@@ -60,7 +60,7 @@ def launch(home: Home, submission: Submission, python: str) -> str:
     return checkpoint_dir
 
 
-def processes(home: Home, submission: Submission, python: str) -> list[dict[str, Any]]:
+def processes(home: RootFolder, submission: Submission, python: str) -> list[dict[str, Any]]:
     """Those that would start. Ports are 0, since free ones are picked at the start."""
     spec = submission.spec
     plan = submission.plan(python, str(home.job(submission.ref.submission).library))
@@ -78,14 +78,14 @@ def processes(home: Home, submission: Submission, python: str) -> list[dict[str,
     ]
 
 
-def _checkpoint_dir(home: Home, submission: Submission) -> str:
+def _checkpoint_dir(home: RootFolder, submission: Submission) -> str:
     spec = submission.spec
     root = (spec.base_folder / Path(spec.checkpoint_root).expanduser()) if spec.checkpoint_root else home.checkpoints
     return str(root.absolute() / submission.checkpoint_key)
 
 
 def _write_folder(
-    home: Home, folder: JobFolder, submission: Submission, python: str, checkpoint_dir: str, work: Path
+    home: RootFolder, folder: JobFolder, submission: Submission, python: str, checkpoint_dir: str, work: Path
 ) -> dict[str, str]:
     """Give the environment that all roles start from, which is not written down."""
     spec, options = submission.spec, submission.spec.options
@@ -111,9 +111,9 @@ def _write_folder(
         if env is shared or "PYTHONPATH" in env:
             env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder.library), env.get("PYTHONPATH")]))
 
-    gpus = share_gpus(spec)
+    gpus = allocate_gpus(spec)
     sync = ["/bin/sh", str(folder.library / "sync.sh"), str(options.sync_mode), str(options.sync_source), "code"]
-    settings = Settings(
+    settings = SupervisorSettings(
         lease_folder=str(home.leases),
         gpus=gpus.devices,
         gpus_by_role=gpus.by_role,
@@ -131,7 +131,7 @@ def _write_folder(
     return shared
 
 
-def _working_folder(home: Home, folder: JobFolder, spec: JobSpec) -> Path:
+def _working_folder(home: RootFolder, folder: JobFolder, spec: JobSpec) -> Path:
     if spec.options.working_dir:
         return Path(spec.options.working_dir)
     work = home.work(folder.path.name)
@@ -164,7 +164,7 @@ def _start_supervisor(folder: JobFolder, lock: int, env: dict[str, str], working
     # A session of its own and no inherited stream: the job outlives the task, and does not hold its worker.
     with folder.supervisor_log.open("ab") as log:
         started = subprocess.run(
-            [*own_command(folder.library, "supervisor"), str(folder.path), str(lock)],
+            [*module_command(folder.library, "supervisor.local"), str(folder.path), str(lock)],
             env=env,
             cwd=working_folder,
             stdin=subprocess.DEVNULL,

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any, NamedTuple
 
-from airflow_provider_distjob.backends.base import (
+from airflow_provider_distjob.backends.api import (
     SUPERVISED_LIMITS,
     TAIL_BYTES,
     Backend,
@@ -21,13 +21,13 @@ from airflow_provider_distjob.backends.base import (
     whole_lines,
 )
 from airflow_provider_distjob.backends.polling import Polling
-from airflow_provider_distjob.backends.ray import capacity, render, support
-from airflow_provider_distjob.backends.ray.api import Api, Endpoint
+from airflow_provider_distjob.backends.ray import capacity, render, validation
+from airflow_provider_distjob.backends.ray.client import Endpoint, RayClient
 from airflow_provider_distjob.backends.ray.state import ENDED, status_of
-from airflow_provider_distjob.runtime import ray_files
+from airflow_provider_distjob.runtime.protocol import ray_files
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, readable_refs
-from airflow_provider_distjob.spec.size import Elastic, Need, Size
+from airflow_provider_distjob.spec.size import ElasticState, ElasticStatus, WorkerResources
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
 _POLLING = Polling(shortest=0.5, longest=5, share_of_age=1 / 60, looks_a_second=25)
@@ -38,7 +38,7 @@ def create(conn_id: str | None, connection: Mapping[str, Any]) -> RayBackend:
     return RayBackend(Endpoint(conn_id, connection))
 
 
-class _Reading(NamedTuple):
+class _RaySnapshot(NamedTuple):
     status: BackendStatus
     node_id: str = ""
     log_bytes: Mapping[str, int] = {}
@@ -51,16 +51,16 @@ class RayBackend(Backend):
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._address = endpoint.address
-        self._api = Api(endpoint)
+        self._api = RayClient(endpoint)
         self._began = time.monotonic()
-        self._readings: dict[str, _Reading] = {}
+        self._readings: dict[str, _RaySnapshot] = {}
         self._reading = asyncio.Lock()
 
     async def aclose(self) -> None:
         await self._api.close()
 
     async def check(self, spec: JobSpec) -> list[str]:
-        notes = await asyncio.to_thread(support.check, spec)
+        notes = await asyncio.to_thread(validation.check, spec)
         await self._version()
         return notes
 
@@ -84,20 +84,20 @@ class RayBackend(Backend):
         while status.elastic and (
             newer := await self._held(ray_files.size_request(ref.submission, status.elastic.size.revision + 1), "size")
         ):
-            elastic = Elastic(size=Size.from_dict(newer))
+            elastic = ElasticStatus(size=ElasticState.from_dict(newer))
             status = status.model_copy(update={"elastic": elastic})
         return status
 
-    async def resize(self, ref: JobRef, size: Size) -> None:
+    async def resize(self, ref: JobRef, size: ElasticState) -> None:
         name = ray_files.size_request(ref.submission, size.revision)
         if size.revision and await self._api.job(name) is None:
             metadata = {"size": json.dumps(size.to_dict())}
             await self._create({"submission_id": name, "entrypoint": "true", "metadata": metadata})
 
-    async def capacity(self, need: Need) -> Capacity:
+    async def capacity(self, need: WorkerResources) -> Capacity:
         return Capacity.on(await capacity.free_nodes(self._api, need.node_selectors), need)
 
-    def need(self, spec: JobSpec) -> Need:
+    def need(self, spec: JobSpec) -> WorkerResources:
         need = super().need(spec)
         return need.model_copy(update={"cpus": need.cpus or 1})
 
@@ -164,7 +164,7 @@ class RayBackend(Backend):
         return readable_refs(filter(None, texts), lambda text: JobRef.from_dict(json.loads(text)))
 
     async def dry_run(self, submission: Submission) -> DryRun:
-        notes = await asyncio.to_thread(support.check, submission.spec)
+        notes = await asyncio.to_thread(validation.check, submission.spec)
         return DryRun(notes, await asyncio.to_thread(render.documents, submission))
 
     async def describe(self) -> str:
@@ -196,7 +196,7 @@ class RayBackend(Backend):
         text = ((await self._api.job(request) or {}).get("metadata") or {}).get(key)
         return json.loads(text) if text else None
 
-    async def _recent(self, ref: JobRef) -> _Reading:
+    async def _recent(self, ref: JobRef) -> _RaySnapshot:
         """One reading serves the watch and the logs of every replica."""
         async with self._reading:
             last = self._readings.get(ref.submission)
@@ -205,19 +205,21 @@ class RayBackend(Backend):
             )
             return last if last and is_good else await self._read(ref)
 
-    async def _read(self, ref: JobRef) -> _Reading:
+    async def _read(self, ref: JobRef) -> _RaySnapshot:
         record = await self._api.job(ref.submission)
         if record is None:
             is_new = (await self._version()).get("session_name") != ref.location.get("session")
             reason = "Ray's head was replaced, and the job was lost with it" if is_new else ""
-            reading = _Reading(BackendStatus(state=JobState.MISSING, reason=reason))
+            reading = _RaySnapshot(BackendStatus(state=JobState.MISSING, reason=reason))
         else:
             saved = await self._saved_status(ref, record)
             is_plain = saved and (JobState(saved["state"]).is_finished or record["status"] not in ENDED)
             asked = None if is_plain else await self._held(ray_files.stop_request(ref.submission), "stop")
             status = status_of(record, saved, Stop.from_dict(asked) if asked else None)
             status = status.model_copy(update={"links": {"Ray dashboard": f"{self._address}/#/jobs/{ref.submission}"}})
-            reading = _Reading(status, record.get("driver_node_id") or "", saved.get("log_bytes", {}), time.monotonic())
+            reading = _RaySnapshot(
+                status, record.get("driver_node_id") or "", saved.get("log_bytes", {}), time.monotonic()
+            )
         self._readings[ref.submission] = reading
         return reading
 
@@ -242,7 +244,7 @@ class RayBackend(Backend):
         nodes = (await self._api.json("GET", f"/api/v0/nodes?{query}"))["data"]["result"]["result"]
         return any(node["state"] == "ALIVE" for node in nodes)
 
-    async def _segment(self, ref: JobRef, reading: _Reading, replica: str, offset: int) -> bytes:
+    async def _segment(self, ref: JobRef, reading: _RaySnapshot, replica: str, offset: int) -> bytes:
         """From ``offset`` to the end of its segment, or of what the status has announced."""
         content = await self._api.file(reading.node_id, ray_files.segment_file(ref.submission, replica, offset))
         return content[offset % ray_files.SEGMENT_BYTES :][: reading.log_bytes[replica] - offset]

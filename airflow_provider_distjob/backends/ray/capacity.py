@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_provider_distjob.backends.base import TransientBackendError
-from airflow_provider_distjob.backends.ray.api import Api
+from airflow_provider_distjob.backends.api import TransientBackendError
+from airflow_provider_distjob.backends.ray.client import RayClient
 from airflow_provider_distjob.sizing.core import Amounts, Node
 
 _RESOURCES = ("CPU", "GPU", "memory")
@@ -15,7 +15,7 @@ _FIGURE = r"([\d.e+-]+)([KMGT]iB|B)?"
 _USAGE = re.compile(rf"(?m)^{_FIGURE}/{_FIGURE} (CPU|GPU|memory)\b(?: \({_FIGURE} used of {_FIGURE} reserved)?")
 
 
-async def free_nodes(api: Api, selectors: Mapping[str, str]) -> list[Node]:
+async def free_nodes(api: RayClient, selectors: Mapping[str, str]) -> list[Node]:
     listed = (await api.json("GET", "/api/v0/nodes?detail=1&limit=10000"))["data"]["result"]["result"]
     alive = [
         one for one in listed if one["state"] == "ALIVE" and selectors.items() <= (one.get("labels") or {}).items()

@@ -10,12 +10,12 @@ import zipfile
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from airflow_provider_distjob.backends.base import Submission
+from airflow_provider_distjob.backends.api import Submission
 from airflow_provider_distjob.backends.bundle import code_files, library_files
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.runtime import environment, ray_files
+from airflow_provider_distjob.runtime.protocol import environment, ray_files
 from airflow_provider_distjob.sizing.ray_capacity import HEAD_MARK
-from airflow_provider_distjob.spec.fields import amount
+from airflow_provider_distjob.spec.fields import parse_quantity
 from airflow_provider_distjob.spec.job import JobSpec, Role
 
 REF_KEY = "distjob/ref"
@@ -56,7 +56,7 @@ def render(submission: Submission) -> Rendered:
     }
     request = {
         "submission_id": name,
-        "entrypoint": "exec python -m airflow_provider_distjob.runtime.ray_gang",
+        "entrypoint": "exec python -m airflow_provider_distjob.runtime.ray.supervisor",
         "runtime_env": runtime_env,
         "metadata": {REF_KEY: json.dumps(submission.ref.to_dict()), **submission.origin},
     }
@@ -99,7 +99,11 @@ def _own_files(submission: Submission) -> dict[str, bytes]:
 
 
 def _bundle(spec: JobSpec, role: Role) -> dict[str, float]:
-    asked = {"CPU": float(amount(role.cpu or "0")), "GPU": role.gpu_count, "memory": int(amount(role.memory or "0"))}
+    asked = {
+        "CPU": float(parse_quantity(role.cpu or "0")),
+        "GPU": role.gpu_count,
+        "memory": int(parse_quantity(role.memory or "0")),
+    }
     bundle = {name: float(quantity) for name, quantity in asked.items() if quantity}
     if spec.wiring != "ray":
         return {"CPU": 1, **bundle}

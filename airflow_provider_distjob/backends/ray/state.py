@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_provider_distjob.runtime import job_folder
+from airflow_provider_distjob.runtime.protocol import job_folder
 from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 

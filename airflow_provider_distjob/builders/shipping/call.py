@@ -10,7 +10,7 @@ from typing import Any
 from airflow_provider_distjob.builders.shipping.cutter import cut, cut_class
 from airflow_provider_distjob.builders.shipping.modules import ModuleRules
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.runtime.jsonable import NotJsonError, to_jsonable
+from airflow_provider_distjob.runtime.protocol.jsonable import NotJsonError, to_jsonable
 from airflow_provider_distjob.spec.job import ShippedFunction
 
 # What `**kwargs` receives. Reading some other entries of the context asks Airflow's database.

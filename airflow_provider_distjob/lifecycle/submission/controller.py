@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from dataclasses import replace
 
-from airflow_provider_distjob.backends.base import Backend, OutOfReachError
+from airflow_provider_distjob.backends.api import Backend, OutOfReachError
+from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle import actions
 from airflow_provider_distjob.lifecycle.connections import open_backend_of
-from airflow_provider_distjob.lifecycle.retry import retry_transient
 from airflow_provider_distjob.lifecycle.services import Services
 from airflow_provider_distjob.lifecycle.submission.machine import next_action
 from airflow_provider_distjob.lifecycle.submission.record import Phase, RecordStore, TaskRecord

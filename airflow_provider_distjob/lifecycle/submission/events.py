@@ -16,7 +16,7 @@ from airflow_provider_distjob.lifecycle.services import (
     TryEndedError,
 )
 from airflow_provider_distjob.lifecycle.verdict import Verdict
-from airflow_provider_distjob.spec.base import Moment, Stored
+from airflow_provider_distjob.spec.base import Stored, Timestamp
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState
 
@@ -27,7 +27,7 @@ class DeferredTry(Stored):
     described_as: ClassVar[str] = "deferred try"
 
     try_id: str
-    started_at: Moment
+    started_at: Timestamp
 
 
 async def has_moved_on(task: TaskKey, try_id: str, services: Services) -> bool:

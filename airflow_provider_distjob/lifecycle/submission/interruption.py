@@ -10,9 +10,9 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable
 
+from airflow_provider_distjob.backends.logger import Logger
+from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.lifecycle.connections import open_backend_of
-from airflow_provider_distjob.lifecycle.logger import Logger
-from airflow_provider_distjob.lifecycle.retry import retry_transient
 from airflow_provider_distjob.lifecycle.services import ENDED_TASK_STATES, JOB_REF, Services, TaskKey, TryEndedError
 from airflow_provider_distjob.lifecycle.submission.machine import next_action
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord, TaskStore

@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 from typing import Any, NamedTuple
 
+from airflow_provider_distjob.backends.logger import Logger
+from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import JobFailedError
 from airflow_provider_distjob.lifecycle.follow import follow
 from airflow_provider_distjob.lifecycle.generations import as_vetoed
-from airflow_provider_distjob.lifecycle.logger import Logger
 from airflow_provider_distjob.lifecycle.results import fetch_result
-from airflow_provider_distjob.lifecycle.retry import retry_transient
 from airflow_provider_distjob.lifecycle.services import Services, TaskKey
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord, TaskStore
 from airflow_provider_distjob.lifecycle.verdict import SUMMARY_VERSION, Verdict, WatchRequest

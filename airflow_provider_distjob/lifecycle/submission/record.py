@@ -7,9 +7,9 @@ from typing import Any, ClassVar, Protocol, Self
 
 from pydantic import model_validator
 
-from airflow_provider_distjob.spec.base import Moment, Stored, Value
+from airflow_provider_distjob.spec.base import Stored, Timestamp, Value
 from airflow_provider_distjob.spec.ref import JobRef
-from airflow_provider_distjob.spec.size import Size
+from airflow_provider_distjob.spec.size import ElasticState
 from airflow_provider_distjob.spec.status import JobState
 
 RECORD_KEY = "distjob"
@@ -61,9 +61,9 @@ class TaskRecord(Stored):
     jobs_named: int = 1
     checkpoint_key: str
     checkpoint_dir: str | None = None
-    deadline: Moment | None = None
+    deadline: Timestamp | None = None
     workers: int | None = None
-    size: Size | None = None
+    size: ElasticState | None = None
     """The size with which this generation was submitted."""
     outcome: JobState | None = None
     success: dict[str, Any] | None = None

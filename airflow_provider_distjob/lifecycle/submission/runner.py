@@ -9,15 +9,15 @@ from typing import Any
 
 import pendulum
 
-from airflow_provider_distjob.backends.base import OutOfReachError, Submission
+from airflow_provider_distjob.backends import retry
+from airflow_provider_distjob.backends.api import OutOfReachError, Submission
+from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, JobTimeoutError
-from airflow_provider_distjob.lifecycle import actions, retry
-from airflow_provider_distjob.lifecycle.connections import despite_an_outage, open_backend
+from airflow_provider_distjob.lifecycle import actions
+from airflow_provider_distjob.lifecycle.connections import open_backend, retry_lookup
 from airflow_provider_distjob.lifecycle.follow import follow, follow_on_worker
-from airflow_provider_distjob.lifecycle.progress_store import start_progress
-from airflow_provider_distjob.lifecycle.retry import retry_transient
+from airflow_provider_distjob.lifecycle.resize.initial_size import with_initial_size, with_previous_size
 from airflow_provider_distjob.lifecycle.services import JOB_REF, JOB_SUMMARY, Services, TaskKey
-from airflow_provider_distjob.lifecycle.sizing import sized, sized_as_before
 from airflow_provider_distjob.lifecycle.submission import events, states
 from airflow_provider_distjob.lifecycle.submission.controller import JobController
 from airflow_provider_distjob.lifecycle.submission.machine import next_action
@@ -25,6 +25,7 @@ from airflow_provider_distjob.lifecycle.submission.outcome import Outcome, concl
 from airflow_provider_distjob.lifecycle.submission.record import Phase, TaskRecord, TaskStore
 from airflow_provider_distjob.lifecycle.submission.states import CurrentTry, Observation, Obstacle
 from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchProblem, WatchRequest
+from airflow_provider_distjob.lifecycle.watch.progress_store import start_progress
 from airflow_provider_distjob.spec.job import JobSpec, Limits
 from airflow_provider_distjob.spec.ref import JobRef, Owner
 from airflow_provider_distjob.spec.status import JobState, Stop
@@ -113,7 +114,7 @@ class TaskRunner(JobController):
         try:
             backend = await self._backend_of(ref)
             # After a deferral the watch comes next, and it waits out an outage within the job's limits.
-            with retry.shortened_to(0) if is_resumed else contextlib.nullcontext():
+            with retry.retry_limit(0) if is_resumed else contextlib.nullcontext():
                 status = await retry_transient(lambda: backend.status(ref), self._log, f"see {ref.submission}")
             seen = await self._observation(record, status.state)
             if record.phase is Phase.RESUBMITTED:
@@ -169,8 +170,8 @@ class TaskRunner(JobController):
         allowed = request.limits.execution_timeout if request.wait else None
         backend = await self._closing.enter_async_context(open_backend(current.conn_id, self._services))
         self._backends[current.conn_id] = backend
-        spec = await sized(backend, spec, self._log)
-        ref = await actions.new_ref(
+        spec = await with_initial_size(backend, spec, self._log)
+        ref = await actions.check_and_make_ref(
             backend,
             spec,
             seed,
@@ -258,14 +259,14 @@ class TaskRunner(JobController):
 
     async def _send(self, record: TaskRecord) -> str:
         ref, services = record.ref, self._services
-        spec = self._spec or sized_as_before(await self._request.make_spec(), record.workers, record.size)
+        spec = self._spec or with_previous_size(await self._request.make_spec(), record.workers, record.size)
         time_left = max(1, (record.deadline - pendulum.now()).total_seconds()) if record.deadline else None
         limited = spec.model_copy(update={"limits": spec.limits.model_copy(update={"execution_timeout": time_left})})
 
         def look_up() -> Awaitable[dict[str, str]]:
             return services.resolve_secrets(spec.options.secret_envs)
 
-        secrets = await (despite_an_outage(look_up) if ref.generation else look_up())
+        secrets = await (retry_lookup(look_up) if ref.generation else look_up())
         submission = Submission(ref, limited, record.checkpoint_key, secrets)
         backend = await self._backend_of(ref)
         checkpoint_dir = await retry_transient(lambda: backend.submit(submission), self._log, "submit the job")

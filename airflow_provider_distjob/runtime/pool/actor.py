@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import ray
 
-from airflow_provider_distjob.runtime.errors import describe_exception
-from airflow_provider_distjob.runtime.jsonable import to_jsonable
+from airflow_provider_distjob.runtime.protocol.errors import describe_exception
+from airflow_provider_distjob.runtime.protocol.jsonable import to_jsonable
 
 _PLAIN = frozenset({int, str, bool, type(None)})
 
 
-class Done(NamedTuple):
+class ChunkResult(NamedTuple):
     """The first part of a chunk, or all of it."""
 
     results: list[Any]
@@ -49,7 +49,7 @@ class PoolActor:
         gc.freeze()  # Or every few thousand results, the collector would walk through all that has been imported.
         return None
 
-    def work(self, items: list[Any], budget: float) -> Done:
+    def work(self, items: list[Any], budget: float) -> ChunkResult:
         """Stops after the call that passes ``budget`` seconds, so that slow items are shared out again.
 
         It also stops at an error. A retry comes from the driver, whose copy of the item no call has changed.
@@ -60,8 +60,8 @@ class PoolActor:
             try:
                 results += self._apply(items[len(results) : len(results) + size])
             except Exception as error:
-                return Done(results, time.perf_counter() - began, describe_exception(error))
-        return Done(results, time.perf_counter() - began)
+                return ChunkResult(results, time.perf_counter() - began, describe_exception(error))
+        return ChunkResult(results, time.perf_counter() - began)
 
     def _apply(self, batch: list[Any]) -> list[Any]:
         if self._batch_size is None:

@@ -13,12 +13,12 @@ from typing import Any
 import ray
 
 from airflow_provider_distjob.exceptions import JobFailedError
-from airflow_provider_distjob.runtime import api
-from airflow_provider_distjob.runtime.pool.actor import Done
+from airflow_provider_distjob.runtime.pool.actor import ChunkResult
+from airflow_provider_distjob.runtime.pool.actor_group import ActorGroup, ActorState, is_node_loss
 from airflow_provider_distjob.runtime.pool.chunks import TARGET_SECONDS, Chunk, Chunks
-from airflow_provider_distjob.runtime.pool.crew import Crew, Worker, is_node_loss
 from airflow_provider_distjob.runtime.pool.files import Items, Results, ResultsFile
 from airflow_provider_distjob.runtime.pool.settings import PoolSettings
+from airflow_provider_distjob.runtime.ranks import api
 
 _BUDGET_SECONDS = 2 * TARGET_SECONDS
 _RESIZE_SECONDS = 2
@@ -39,7 +39,7 @@ class Pool:
         self._chunks = Chunks(
             items.after(self._skipped), self._skipped, self._total, settings.batch_size or 1, items.bytes_each
         )
-        self._crew = Crew(settings, module, name, keywords)
+        self._actors = ActorGroup(settings, module, name, keywords)
         self._failed = 0
         self._began: float | None = None
 
@@ -52,8 +52,8 @@ class Pool:
             try:
                 self._work()
             finally:
-                for worker in list(self._crew.workers):
-                    self._crew.dismiss(worker)
+                for worker in list(self._actors.workers):
+                    self._actors.dismiss(worker)
         return self._results.finish()
 
     def _work(self) -> None:
@@ -61,7 +61,7 @@ class Pool:
         while self._done < self._total:
             now = time.monotonic()
             if now >= next_resize:
-                self._crew.resize(self._total - self._done)
+                self._actors.resize(self._total - self._done)
                 next_resize = now + _RESIZE_SECONDS
             if now >= next_progress:
                 self._show_progress()
@@ -72,7 +72,7 @@ class Pool:
         self._show_progress()
 
     def _feed(self) -> None:
-        ready, chunks = self._crew.ready, self._chunks
+        ready, chunks = self._actors.ready, self._chunks
         # A second call in the queue hides the wait for the next. Near the end it could be stuck behind a slow one.
         is_quick = chunks.seconds_each * (self._settings.batch_size or 1) < TARGET_SECONDS
         for depth in (0, 1) if is_quick and chunks.waiting > 4 * len(ready) else (0,):
@@ -85,10 +85,10 @@ class Pool:
         if self._settings.gpus and not chunks.waiting and len(ready) > 1:
             for worker in ready:
                 if not worker.calls and time.monotonic() - worker.busy_since > 60:
-                    self._crew.dismiss(worker)
+                    self._actors.dismiss(worker)
 
     def _take_answers(self) -> None:
-        workers = self._crew.workers
+        workers = self._actors.workers
         awaited = {one.starting or one.calls[0][0]: one for one in workers if one.starting or one.calls}
         if not awaited:
             time.sleep(0.1)
@@ -99,7 +99,7 @@ class Pool:
         for call in answered:
             worker = awaited[call]
             if worker.starting:
-                self._crew.note_started(worker)
+                self._actors.note_started(worker)
                 continue
             try:
                 done = ray.get(call)
@@ -109,7 +109,7 @@ class Pool:
                 worker.busy_since = time.monotonic()
                 self._accept(worker.calls.popleft()[1], done)
 
-    def _accept(self, chunk: Chunk, done: Done) -> None:
+    def _accept(self, chunk: Chunk, done: ChunkResult) -> None:
         count = len(done.results)
         rest = count + (self._settings.batch_size or 1) * bool(done.error)
         self._chunks.put_back(Chunk(chunk.start + rest, chunk.items[rest:]))
@@ -133,14 +133,14 @@ class Pool:
 
     def _end_overdue_calls(self) -> None:
         limit = self._settings.item_timeout or math.inf
-        for worker in list(self._crew.workers):
+        for worker in list(self._actors.workers):
             is_late = worker.calls and time.monotonic() - worker.busy_since > limit + _BUDGET_SECONDS
             # This process may be the one that was slow.
             if is_late and not ray.wait([worker.calls[0][0]], timeout=0)[0]:
                 self._replace(worker, f"it passed the item_timeout of {limit:g} s", is_nodes_fault=False)
 
-    def _replace(self, worker: Worker, cause: str, *, is_nodes_fault: bool) -> None:
-        self._crew.dismiss(worker)
+    def _replace(self, worker: ActorState, cause: str, *, is_nodes_fault: bool) -> None:
+        self._actors.dismiss(worker)
         suspect, *queued = (chunk for _, chunk in worker.calls)
         for chunk in queued:
             self._chunks.put_back(chunk)
@@ -165,6 +165,6 @@ class Pool:
 
     def _show_progress(self) -> None:
         rate = (self._done - self._skipped) / (time.monotonic() - self._began) if self._began else 0
-        figures = {"total": self._total, "failed": self._failed, "actors": len(self._crew.ready)}
+        figures = {"total": self._total, "failed": self._failed, "actors": len(self._actors.ready)}
         pace = {"per_second": round(rate, 1), "seconds_left": round((self._total - self._done) / rate)} if rate else {}
         api.report(None, done=self._done, **figures, **pace)

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_distjob.runtime import environment
-from airflow_provider_distjob.runtime.redaction import own_redactor
+from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol.redaction import job_redactor
 
 MAX_RESULTS_BYTES = 48 * 1024 * 1024
 
@@ -112,5 +112,5 @@ class ResultsFile(Results):
         return {"output_path": str(self._path.absolute()), "count": self.count}
 
     def _keep(self, values: list[Any]) -> None:
-        self._file.write("".join(f"{json.dumps(value)}\n" for value in own_redactor()(values)).encode())
+        self._file.write("".join(f"{json.dumps(value)}\n" for value in job_redactor()(values)).encode())
         self._file.flush()

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, NoReturn
 
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
-from airflow_provider_distjob.backends.kubernetes.views import Condition, JobView, conditions_of
+from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.status.views import Condition, JobView, conditions_of
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec.job import JobSpec, Role
-from airflow_provider_distjob.spec.size import Size
+from airflow_provider_distjob.spec.size import ElasticState
 
 
 @dataclass(frozen=True)
-class Order:
+class WorkloadInput:
     """A job, ready to be written as any kind."""
 
     name: str
@@ -39,7 +39,7 @@ class Workload(NamedTuple):
     """None if it has the pods of every role."""
 
 
-class Slot(NamedTuple):
+class RoleTemplate(NamedTuple):
     """Where a resource describes the pods of one role."""
 
     role: str
@@ -52,7 +52,7 @@ class Slot(NamedTuple):
     """Whether the job goes on when such a pod fails."""
 
 
-class Reading(NamedTuple):
+class ControllerStatus(NamedTuple):
     """A controller's word. With neither condition, the job is still going."""
 
     succeeded: Condition | None = None
@@ -61,7 +61,7 @@ class Reading(NamedTuple):
     note: str = ""
 
 
-class Kind(abc.ABC):
+class ResourceKind(abc.ABC):
     name: ClassVar[str]
     resource: ClassVar[Resource]
     container: ClassVar[str] = names.CONTAINER
@@ -83,7 +83,7 @@ class Kind(abc.ABC):
         return f"{job}-{role}-{number}.{job}"
 
     @abc.abstractmethod
-    def workloads(self, order: Order) -> list[Workload]:
+    def workloads(self, order: WorkloadInput) -> list[Workload]:
         """The first is to own everything else."""
 
     @abc.abstractmethod
@@ -107,7 +107,7 @@ class Kind(abc.ABC):
         raise InvalidJobError(f"The job, as a {self.name}: {problem}")
 
 
-class Controlled(Kind):
+class CustomResourceKind(ResourceKind):
     """A custom resource, whose controller makes the pods."""
 
     controller: ClassVar[str]
@@ -115,20 +115,20 @@ class Controlled(Kind):
     """None for any."""
 
     @abc.abstractmethod
-    def spec(self, order: Order) -> Object: ...
+    def spec(self, order: WorkloadInput) -> Object: ...
 
     @abc.abstractmethod
-    def slots(self, spec: Object) -> list[Slot]:
+    def slots(self, spec: Object) -> list[RoleTemplate]:
         """Of our own spec or a user's. The master's role comes first."""
 
     @abc.abstractmethod
-    def read(self, item: Object) -> Reading: ...
+    def read(self, item: Object) -> ControllerStatus: ...
 
     def fewest_pods(self, spec: Object) -> int | None:
         """With how many the job can run, if not all."""
         return None
 
-    def elasticity(self, spec: Object) -> tuple[str, Size] | None:
+    def elasticity(self, spec: Object) -> tuple[str, ElasticState] | None:
         """The role that is resized and the job's size, if a user's spec is elastic."""
         return None
 
@@ -140,7 +140,7 @@ class Controlled(Kind):
         """Whether the controller would never give up on a container that keeps crashing."""
         return False
 
-    def workloads(self, order: Order) -> list[Workload]:
+    def workloads(self, order: WorkloadInput) -> list[Workload]:
         return [Workload(order.name, self.spec(order))]
 
     def view(self, item: Object) -> JobView:
@@ -157,12 +157,12 @@ class Controlled(Kind):
         )
 
 
-def template_slot(role: str, holder: Object, container: str | None = None, decides: bool = True) -> Slot:
+def template_slot(role: str, holder: Object, container: str | None = None, decides: bool = True) -> RoleTemplate:
     """For the usual shape: ``replicas`` beside a pod ``template``."""
     template = holder["template"]
     containers = [one["name"] for one in template["spec"]["containers"]]
     own = next((name for name in containers if name == container), containers[0])
-    return Slot(role, int(holder.get("replicas", 1)), part(template, "metadata"), own, decides)
+    return RoleTemplate(role, int(holder.get("replicas", 1)), part(template, "metadata"), own, decides)
 
 
 def part(holder: Object, key: str) -> Object:

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from airflow_provider_distjob.backends.kubernetes.api import JOBS, Object
-from airflow_provider_distjob.backends.kubernetes.kinds.base import Kind, Order, Workload
-from airflow_provider_distjob.backends.kubernetes.views import JobView
-from airflow_provider_distjob.spec.fields import filled
+from airflow_provider_distjob.backends.kubernetes.client.api import JOBS, Object
+from airflow_provider_distjob.backends.kubernetes.kinds.base import ResourceKind, Workload, WorkloadInput
+from airflow_provider_distjob.backends.kubernetes.status.views import JobView
+from airflow_provider_distjob.spec.fields import without_empty
 
 _LONGEST_LEAD_SECONDS = 30 * 24 * 60 * 60
 
 
-class IndexedJobs(Kind):
+class IndexedJobKind(ResourceKind):
     name = "Job"
     resource = JOBS
     resizes = True
 
-    def workloads(self, order: Order) -> list[Workload]:
+    def workloads(self, order: WorkloadInput) -> list[Workload]:
         workloads = [
             Workload(f"{order.name}-{role.name}", _job(order, role.replicas, template), role.name)
             for role, template in order.pods
@@ -37,7 +37,7 @@ class IndexedJobs(Kind):
         return JobView.of(item)
 
 
-def _job(order: Order, replicas: int, template: Object) -> Object:
+def _job(order: WorkloadInput, replicas: int, template: Object) -> Object:
     return {
         "completionMode": "Indexed",
         "completions": replicas,
@@ -49,5 +49,5 @@ def _job(order: Order, replicas: int, template: Object) -> Object:
             "rules": [{"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}]
         },
         "template": template,
-        **filled({"activeDeadlineSeconds": order.deadline, "suspend": order.waits_for_kueue}),
+        **without_empty({"activeDeadlineSeconds": order.deadline, "suspend": order.waits_for_kueue}),
     }

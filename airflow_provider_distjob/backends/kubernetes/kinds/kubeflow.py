@@ -6,20 +6,20 @@ from collections.abc import Collection, Sequence
 from typing import ClassVar
 
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.api import Object
+from airflow_provider_distjob.backends.kubernetes.client.api import Object
 from airflow_provider_distjob.backends.kubernetes.kinds.base import (
-    Controlled,
-    Order,
-    Reading,
-    Slot,
+    ControllerStatus,
+    CustomResourceKind,
+    RoleTemplate,
+    WorkloadInput,
     template_slot,
 )
-from airflow_provider_distjob.backends.kubernetes.views import conditions_of
-from airflow_provider_distjob.spec.fields import filled
+from airflow_provider_distjob.backends.kubernetes.status.views import conditions_of
+from airflow_provider_distjob.spec.fields import without_empty
 from airflow_provider_distjob.spec.job import JobSpec
 
 
-class KubeflowJob(Controlled):
+class KubeflowKind(CustomResourceKind):
     controller = "Kubeflow's training-operator"
     index_field = f"metadata.labels['{names.KUBEFLOW_INDEX_LABEL}']"
     specs_key: ClassVar[str]
@@ -36,7 +36,7 @@ class KubeflowJob(Controlled):
     def ttl_of(self, spec: Object) -> int | None:
         return super().ttl_of(spec.get("runPolicy") or {})
 
-    def own_fields(self, order: Order) -> Object:
+    def own_fields(self, order: WorkloadInput) -> Object:
         return {}
 
     def scaled(self, spec: Object, role: str, replicas: int) -> Object:
@@ -52,13 +52,13 @@ class KubeflowJob(Controlled):
     def deciding(self, roles: Collection[str]) -> Collection[str]:
         return roles
 
-    def spec(self, order: Order) -> Object:
+    def spec(self, order: WorkloadInput) -> Object:
         options, spelled = order.spec.options, {name.lower(): name for name in self.replica_types}
         gang = {"minAvailable": order.gang_size, "queue": options.queue, "priorityClass": options.priority}
         optional = {
             "activeDeadlineSeconds": order.deadline,
             "suspend": order.waits_for_kueue,
-            "schedulingPolicy": options.scheduler_name == names.VOLCANO and filled(gang),
+            "schedulingPolicy": options.scheduler_name == names.VOLCANO and without_empty(gang),
         }
         for role, template in order.pods:
             if role.port and self.port_name:
@@ -72,7 +72,7 @@ class KubeflowJob(Controlled):
                 "cleanPodPolicy": "Running" if _has_one_deciding_role(order.spec) else "None",
                 "backoffLimit": 0,
                 "ttlSecondsAfterFinished": order.ttl,
-                **filled(optional),
+                **without_empty(optional),
             },
             self.specs_key: {
                 spelled[role.name]: {"replicas": role.replicas, "restartPolicy": "Never", "template": template}
@@ -80,7 +80,7 @@ class KubeflowJob(Controlled):
             },
         }
 
-    def slots(self, spec: Object) -> list[Slot]:
+    def slots(self, spec: Object) -> list[RoleTemplate]:
         given = {name.lower(): holder for name, holder in spec[self.specs_key].items()}
         order = [name.lower() for name in self.replica_types]
         if strangers := sorted(given.keys() - {*order}):
@@ -88,10 +88,10 @@ class KubeflowJob(Controlled):
         deciding = self.deciding(given.keys())
         return [template_slot(name, given[name], self.container, name in deciding) for name in order if name in given]
 
-    def read(self, item: Object) -> Reading:
+    def read(self, item: Object) -> ControllerStatus:
         true = conditions_of(item, "True")
         suspended = bool((item["spec"].get("runPolicy") or {}).get("suspend"))
-        return Reading(true.get("Succeeded"), true.get("Failed"), suspended)
+        return ControllerStatus(true.get("Succeeded"), true.get("Failed"), suspended)
 
     def restarts_for_ever(self, spec: Object) -> bool:
         return (spec.get("runPolicy") or {}).get("backoffLimit") is None

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
 from airflow_provider_distjob.backends.kubernetes.kinds.base import (
-    Order,
+    WorkloadInput,
 )
-from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import KubeflowJob
+from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import KubeflowKind
 from airflow_provider_distjob.spec.job import JobSpec
 
 
-class MXJob(KubeflowJob):
+class MXJobKind(KubeflowKind):
     name = "MXJob"
     controller = "Kubeflow's training-operator, version 1.8 or earlier"
     resource = Resource("mxjobs", "kubeflow.org")
@@ -22,7 +22,7 @@ class MXJob(KubeflowJob):
     specs_key = "mxReplicaSpecs"
     replica_types = ("Worker", "Tuner", "Scheduler", "Server", "TunerTracker", "TunerServer")
 
-    def own_fields(self, order: Order) -> Object:
+    def own_fields(self, order: WorkloadInput) -> Object:
         return {"jobMode": "MXTune" if order.pods[0][0].name == "tuner" else "MXTrain"}
 
     def stops_servers(self, spec: JobSpec) -> bool:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
 from airflow_provider_distjob.backends.kubernetes.kinds.base import (
-    Order,
+    WorkloadInput,
 )
-from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import KubeflowJob
-from airflow_provider_distjob.spec.size import Size
+from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import KubeflowKind
+from airflow_provider_distjob.spec.size import ElasticState
 
 
-class PyTorchJob(KubeflowJob):
+class PyTorchJobKind(KubeflowKind):
     """Ours has only workers, unless the job names a master. With a master it would succeed whatever they did."""
 
     name = "PyTorchJob"
@@ -21,18 +21,18 @@ class PyTorchJob(KubeflowJob):
     specs_key = "pytorchReplicaSpecs"
     replica_types = ("Master", "Worker")
 
-    def own_fields(self, order: Order) -> Object:
+    def own_fields(self, order: WorkloadInput) -> Object:
         return {"nprocPerNode": str(order.pods[-1][0].processes)}
 
     def fewest_pods(self, spec: Object) -> int | None:
         fewest: int | None = (spec.get("elasticPolicy") or {}).get("minReplicas")
         return fewest
 
-    def elasticity(self, spec: Object) -> tuple[str, Size] | None:
+    def elasticity(self, spec: Object) -> tuple[str, ElasticState] | None:
         policy, counts = spec.get("elasticPolicy"), {slot.role: slot.replicas for slot in self.slots(spec)}
         # With metrics, an autoscaler owns the replicas.
         if not policy or policy.get("metrics") or not counts.get("worker"):
             return None
         total = sum(counts.values())
-        least = max(policy.get("minReplicas") or total, counts.get("master", 0) + 1)
-        return "worker", Size.of(total, least, policy.get("maxReplicas") or total)
+        min_nodes = max(policy.get("minReplicas") or total, counts.get("master", 0) + 1)
+        return "worker", ElasticState.of(total, min_nodes, policy.get("maxReplicas") or total)

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
 from airflow_provider_distjob.backends.kubernetes.kinds.base import (
-    Controlled,
-    Order,
-    Reading,
-    Slot,
+    ControllerStatus,
+    CustomResourceKind,
+    RoleTemplate,
+    WorkloadInput,
     part,
 )
-from airflow_provider_distjob.backends.kubernetes.views import Condition, time_of
-from airflow_provider_distjob.spec.fields import filled
+from airflow_provider_distjob.backends.kubernetes.status.views import Condition, time_of
+from airflow_provider_distjob.spec.fields import without_empty
 from airflow_provider_distjob.spec.framework_options import SparkOptions
 
 # The operator reads it only to learn whether Spark is new enough for pod templates.
 _SPARK_VERSION = "3.5.0"
 
 
-class SparkApplication(Controlled):
+class SparkApplicationKind(CustomResourceKind):
     name = "SparkApplication"
     controller = "spark-operator, whose chart by default watches only the namespace default"
     resource = Resource("sparkapplications", "sparkoperator.k8s.io", "v1beta2")
@@ -32,7 +32,7 @@ class SparkApplication(Controlled):
     def container_of(self, role: str) -> str:
         return f"spark-kubernetes-{role}"
 
-    def spec(self, order: Order) -> Object:
+    def spec(self, order: WorkloadInput) -> Object:
         options = order.spec.options
         if not isinstance(options, SparkOptions) or not options.jar or order.spec.code:
             self.refuse("it runs a jar or a Python file of the image or at a URL: not a command, a function or code.")
@@ -46,7 +46,7 @@ class SparkApplication(Controlled):
             "mainApplicationFile": f"local://{options.jar}" if options.jar.startswith("/") else options.jar,
             "restartPolicy": {"type": "Never"},
             "timeToLiveSeconds": order.ttl,
-            **filled(
+            **without_empty(
                 {
                     "mainClass": options.main_class,
                     "arguments": [*map(names.escaped, options.arguments)],
@@ -67,23 +67,25 @@ class SparkApplication(Controlled):
         part(spec, "executor")["instances"] = order.pods[1][0].replicas
         return spec
 
-    def slots(self, spec: Object) -> list[Slot]:
+    def slots(self, spec: Object) -> list[RoleTemplate]:
         driver, executor = part(spec, "driver"), part(spec, "executor")
         return [
-            Slot("driver", 1, driver, self.container_of("driver")),
-            Slot("executor", int(executor.get("instances", 1)), executor, self.container_of("executor"), False, True),
+            RoleTemplate("driver", 1, driver, self.container_of("driver")),
+            RoleTemplate(
+                "executor", int(executor.get("instances", 1)), executor, self.container_of("executor"), False, True
+            ),
         ]
 
     def ttl_of(self, spec: Object) -> int | None:
         ttl: int | None = spec.get("timeToLiveSeconds")
         return ttl
 
-    def read(self, item: Object) -> Reading:
+    def read(self, item: Object) -> ControllerStatus:
         status = item.get("status") or {}
         state = status.get("applicationState") or {}
         name, message = state.get("state", ""), state.get("errorMessage", "")
         word = Condition(name, message, time_of(status.get("terminationTime")) or 0)
-        return Reading(
+        return ControllerStatus(
             word if name == "COMPLETED" else None,
             word if name == "FAILED" else None,
             bool(item["spec"].get("suspend")),

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
 from airflow_provider_distjob.backends.kubernetes.kinds.base import (
-    Order,
+    WorkloadInput,
 )
-from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import KubeflowJob
+from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import KubeflowKind
 
 
-class TFJob(KubeflowJob):
+class TFJobKind(KubeflowKind):
     name = "TFJob"
     resource = Resource("tfjobs", "kubeflow.org")
     wirings = frozenset({"tensorflow"})
@@ -20,7 +20,7 @@ class TFJob(KubeflowJob):
     replica_types = ("Chief", "Master", "Worker", "PS", "Evaluator")
     port_name = "tfjob-port"
 
-    def own_fields(self, order: Order) -> Object:
+    def own_fields(self, order: WorkloadInput) -> Object:
         return {"successPolicy": "AllWorkers"}
 
     def deciding(self, roles: Collection[str]) -> Collection[str]:

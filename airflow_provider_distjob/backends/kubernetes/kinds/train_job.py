@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
 from airflow_provider_distjob.backends.kubernetes.kinds.base import (
-    Controlled,
-    Order,
-    Reading,
-    Slot,
+    ControllerStatus,
+    CustomResourceKind,
+    RoleTemplate,
+    WorkloadInput,
 )
-from airflow_provider_distjob.backends.kubernetes.views import conditions_of
-from airflow_provider_distjob.spec.fields import filled
+from airflow_provider_distjob.backends.kubernetes.status.views import conditions_of
+from airflow_provider_distjob.spec.fields import without_empty
 
 _DEFAULT_RUNTIME = "torch-distributed"
 _MANAGER = "distjob/airflow"
@@ -22,7 +22,7 @@ _POD_FIELDS = (
 _THE_RUNTIMES_OWN = ("restartPolicy", "enableServiceLinks")
 
 
-class TrainJob(Controlled):
+class TrainJobKind(CustomResourceKind):
     name = "TrainJob"
     controller = "Kubeflow Trainer, version 2.2 or later"
     resource = Resource("trainjobs", "trainer.kubeflow.org", "v1alpha1")
@@ -33,7 +33,7 @@ class TrainJob(Controlled):
     def host(self, job: str, role: str, number: int | str) -> str:
         return f"{job}-{_NODE}-0-{number}.{job}"
 
-    def spec(self, order: Order) -> Object:
+    def spec(self, order: WorkloadInput) -> Object:
         if [role.name for role, _ in order.pods] != ["worker"]:
             self.refuse("it has like nodes only, so no master. Remove that role, or use PyTorchJob.")
         ((role, template),) = order.pods
@@ -51,22 +51,22 @@ class TrainJob(Controlled):
         runtime = (order.spec.options.kubernetes_kind or "").partition("/")[2] or _DEFAULT_RUNTIME
         return {
             "runtimeRef": {"name": runtime},
-            "trainer": filled(trainer),
+            "trainer": without_empty(trainer),
             "runtimePatches": [_patch({"metadata": template["metadata"], "spec": {**pod, "containers": [container]}})],
-            **filled({"activeDeadlineSeconds": order.deadline, "suspend": order.waits_for_kueue}),
+            **without_empty({"activeDeadlineSeconds": order.deadline, "suspend": order.waits_for_kueue}),
         }
 
-    def slots(self, spec: Object) -> list[Slot]:
+    def slots(self, spec: Object) -> list[RoleTemplate]:
         patches = spec["runtimePatches"] = spec.get("runtimePatches") or []
         if not patches or patches[-1]["manager"] != _MANAGER:
             patches.append(_patch({"metadata": {}}))
         (job,) = patches[-1]["trainingRuntimeSpec"]["template"]["spec"]["replicatedJobs"]
         nodes = int((spec.get("trainer") or {}).get("numNodes", 1))
-        return [Slot("worker", nodes, job["template"]["spec"]["template"]["metadata"], _NODE)]
+        return [RoleTemplate("worker", nodes, job["template"]["spec"]["template"]["metadata"], _NODE)]
 
-    def read(self, item: Object) -> Reading:
+    def read(self, item: Object) -> ControllerStatus:
         true = conditions_of(item, "True")
-        return Reading(true.get("Complete"), true.get("Failed"), bool(item["spec"].get("suspend")))
+        return ControllerStatus(true.get("Complete"), true.get("Failed"), bool(item["spec"].get("suspend")))
 
 
 def _patch(pod_template: Object) -> Object:

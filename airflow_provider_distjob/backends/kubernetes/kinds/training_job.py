@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
 from airflow_provider_distjob.backends.kubernetes.kinds.base import (
-    Controlled,
-    Order,
-    Reading,
-    Slot,
+    ControllerStatus,
+    CustomResourceKind,
+    RoleTemplate,
+    WorkloadInput,
     template_slot,
 )
-from airflow_provider_distjob.backends.kubernetes.views import Condition, conditions_of, time_of
+from airflow_provider_distjob.backends.kubernetes.status.views import Condition, conditions_of, time_of
 from airflow_provider_distjob.spec.fields import MAX_REPLICAS
-from airflow_provider_distjob.spec.size import Size
+from airflow_provider_distjob.spec.size import ElasticState
 
 
-class TrainingJob(Controlled):
+class TrainingJobKind(CustomResourceKind):
     name = "TrainingJob"
     controller = "et-operator"
     resource = Resource("trainingjobs", "kai.alibabacloud.com", "v1alpha1")
@@ -29,16 +29,16 @@ class TrainingJob(Controlled):
     def host(self, job: str, role: str, number: int | str) -> str | None:
         return f"{job}-worker-{number}" if role == "worker" else None
 
-    def spec(self, order: Order) -> Object:
-        options, worker = order.spec.options, order.spec.masters_role
+    def spec(self, order: WorkloadInput) -> Object:
+        options, worker = order.spec.options, order.spec.master_role
         if options.enable_tensorboard:
             self.refuse("enable_tensorboard needs a sidecar, which its schema lacks. Use MPIJob or Job.")
         specs = {
             role.name: {"replicas": role.replicas, "restartPolicy": "Never", "template": template}
             for role, template in order.pods
         }
-        size = order.spec.size or Size.of(worker.replicas, worker.replicas, worker.replicas)
-        specs["worker"].update(minReplicas=size.least, maxReplicas=size.most)
+        size = order.spec.size or ElasticState.of(worker.replicas, worker.replicas, worker.replicas)
+        specs["worker"].update(minReplicas=size.min_nodes, maxReplicas=size.max_nodes)
         return {
             "restartPolicy": "Never",
             "launcherAttachMode": "ssh",
@@ -47,16 +47,16 @@ class TrainingJob(Controlled):
             "etReplicaSpecs": specs,
         }
 
-    def slots(self, spec: Object) -> list[Slot]:
+    def slots(self, spec: Object) -> list[RoleTemplate]:
         launcher, worker = (spec["etReplicaSpecs"][role] for role in ("launcher", "worker"))
         return [template_slot("launcher", launcher), template_slot("worker", worker, decides=False)]
 
-    def elasticity(self, spec: Object) -> tuple[str, Size] | None:
+    def elasticity(self, spec: Object) -> tuple[str, ElasticState] | None:
         worker = spec["etReplicaSpecs"]["worker"]
-        least, most = worker.get("minReplicas") or 1, worker.get("maxReplicas") or MAX_REPLICAS
-        return "worker", Size.of(self.slots(spec)[1].replicas, least, most, takes_notice=True)
+        min_nodes, max_nodes = worker.get("minReplicas") or 1, worker.get("maxReplicas") or MAX_REPLICAS
+        return "worker", ElasticState.of(self.slots(spec)[1].replicas, min_nodes, max_nodes, accepts_script=True)
 
-    def read(self, item: Object) -> Reading:
+    def read(self, item: Object) -> ControllerStatus:
         spec, status = item["spec"], item.get("status") or {}
         phase = status.get("phase", "")
         word = conditions_of(item, "True").get(phase) or Condition(
@@ -65,4 +65,4 @@ class TrainingJob(Controlled):
         will_retry = spec.get("restartPolicy") == "OnFailure" and status.get("restartCount", 0) < spec["backoffLimit"]
         # It has no way back from Suspended.
         has_failed = phase == "Suspended" or (phase == "Failed" and not will_retry)
-        return Reading(word if phase == "Succeeded" else None, word if has_failed else None)
+        return ControllerStatus(word if phase == "Succeeded" else None, word if has_failed else None)

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
 from airflow_provider_distjob.backends.kubernetes.kinds.base import (
-    Controlled,
-    Order,
-    Reading,
-    Slot,
+    ControllerStatus,
+    CustomResourceKind,
+    RoleTemplate,
+    WorkloadInput,
     template_slot,
 )
-from airflow_provider_distjob.backends.kubernetes.views import Condition, time_of
-from airflow_provider_distjob.spec.fields import MAX_REPLICAS, filled
+from airflow_provider_distjob.backends.kubernetes.status.views import Condition, time_of
+from airflow_provider_distjob.spec.fields import MAX_REPLICAS, without_empty
 from airflow_provider_distjob.spec.job import JobSpec
-from airflow_provider_distjob.spec.size import Size
+from airflow_provider_distjob.spec.size import ElasticState
 
 
-class VolcanoJob(Controlled):
+class VolcanoJobKind(CustomResourceKind):
     name = "VolcanoJob"
     api_kind = "Job"
     controller = "Volcano"
@@ -30,7 +30,7 @@ class VolcanoJob(Controlled):
     def is_volcano_gang(self, spec: JobSpec) -> bool:
         return True
 
-    def spec(self, order: Order) -> Object:
+    def spec(self, order: WorkloadInput) -> Object:
         options = order.spec.options
         tasks = [{"name": role.name, "replicas": role.replicas, "template": template} for role, template in order.pods]
         for task, (role, template) in zip(tasks, order.pods, strict=True):
@@ -51,10 +51,10 @@ class VolcanoJob(Controlled):
             # resize for either event, and the nodes of an elastic job end each other.
             "policies": [] if order.spec.size else [{"events": ["PodFailed", "PodEvicted"], "action": "TerminateJob"}],
             "tasks": tasks,
-            **filled({"priorityClassName": options.priority}),
+            **without_empty({"priorityClassName": options.priority}),
         }
 
-    def slots(self, spec: Object) -> list[Slot]:
+    def slots(self, spec: Object) -> list[RoleTemplate]:
         ends_job = [
             any("CompleteJob" in policy.values() for policy in task.get("policies") or ()) for task in spec["tasks"]
         ]
@@ -63,10 +63,10 @@ class VolcanoJob(Controlled):
             for number, task in enumerate(spec["tasks"])
         ]
 
-    def elasticity(self, spec: Object) -> tuple[str, Size] | None:
+    def elasticity(self, spec: Object) -> tuple[str, ElasticState] | None:
         slots = self.slots(spec)
         growing = next((slot for slot in slots if slot.role == "worker"), slots[-1])
-        return (growing.role, Size.of(growing.replicas, 1, MAX_REPLICAS)) if growing.replicas else None
+        return (growing.role, ElasticState.of(growing.replicas, 1, MAX_REPLICAS)) if growing.replicas else None
 
     def scaled(self, spec: Object, role: str, replicas: int) -> Object:
         """No minimum may be above the replicas, so those come down in the same patch."""
@@ -86,12 +86,12 @@ class VolcanoJob(Controlled):
     def restarts_for_ever(self, spec: Object) -> bool:
         return any(task["template"]["spec"].get("restartPolicy") != "Never" for task in spec["tasks"])
 
-    def read(self, item: Object) -> Reading:
+    def read(self, item: Object) -> ControllerStatus:
         state = (item.get("status") or {}).get("state") or {}
         phase, message = state.get("phase", ""), state.get("message", "")
         word = Condition(phase, message or f"it is {phase}", time_of(state.get("lastTransitionTime")) or 0)
         queue = item["spec"].get("queue", "default")
-        return Reading(
+        return ControllerStatus(
             word if phase == "Completed" else None,
             word if phase in ("Failed", "Terminated", "Aborted") else None,
             note=(message or f"its gang is pending in the Volcano queue {queue}") if phase == "Pending" else "",

@@ -1,0 +1,204 @@
+"""A workspace's HTTP APIs: the resource manager, the run history and the storage that holds the logs."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import json
+import os
+import ssl
+import time
+import urllib.request
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from yarl import URL
+
+from airflow_provider_distjob.backends.api import LogStoreError, TransientBackendError
+from airflow_provider_distjob.backends.azureml.connection import Connection
+from airflow_provider_distjob.backends.azureml.login import token_cache_for
+from airflow_provider_distjob.backends.azureml.rate_limit import rate_limiter_for
+from airflow_provider_distjob.backends.http import HttpClient, HttpResponse, without_queries
+from airflow_provider_distjob.exceptions import BackendError
+
+Json = dict[str, Any]
+
+_JOBS, _CANCEL = "2024-01-01-preview", "2023-04-01-preview"
+_WORKSPACES, _COMPUTES = "2024-10-01-preview", "2023-08-01-preview"
+_KNOWN: dict[str, tuple[float, Any]] = {}
+_LOCKS: weakref.WeakValueDictionary[tuple[int, object], asyncio.Lock] = weakref.WeakValueDictionary()
+
+
+class AzureSession:
+    """Reading certificates blocks, so make it off the event loop."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.login = token_cache_for(connection.identity)
+        self.client = HttpClient()
+        # The same settings as the SDK's own requests have.
+        self._tls = _tls(os.environ.get("REQUESTS_CA_BUNDLE"))
+        self._proxies = urllib.request.getproxies_environment()
+
+    async def send(self, service: str, method: str, url: str, **options: Any) -> HttpResponse:
+        target = URL(url, encoded=True)
+        is_direct = urllib.request.proxy_bypass_environment(target.host, self._proxies)  # type: ignore[attr-defined]
+        proxy = None if is_direct else self._proxies.get(target.scheme)
+        return await self.client.send(service, method, target, ssl=self._tls, proxy=proxy, **options)
+
+    async def token(self) -> str:
+        async with _lock(self.login):
+            return self.login.held_token() or await asyncio.to_thread(self.login.fetch_token)
+
+    async def read_range(self, url: str, start: int, length: int) -> tuple[bytes, int | None]:
+        """Part of a log, and the size of all of it. That is 0 if it ends before ``start``, and None if it is gone."""
+        wanted = {"Range": f"bytes={start}-{start + length - 1}"}
+        try:
+            reply = await self.send("The workspace's storage", "GET", url, most=length, headers=wanted)
+        except BackendError as error:
+            raise LogStoreError(str(error)) from None
+        if reply.status in (404, 416):
+            return b"", None if reply.status == 404 else 0
+        if reply.status != 206 and (reply.status != 200 or start):
+            code = reply.headers.get("x-ms-error-code", "")
+            raise LogStoreError(
+                f"The workspace's storage answered {reply.status} {code}. Is it closed to this network?"
+            )
+        size = reply.headers.get("Content-Range", "").rpartition("/")[2] or reply.headers.get("Content-Length", "")
+        return reply.content, int(size) if size.isdecimal() else start + len(reply.content)
+
+
+class Workspace:
+    def __init__(self, access: AzureSession, place: Mapping[str, str]) -> None:
+        self._access = access
+        self._manager = access.connection.identity.cloud.resource_manager
+        self._subscription = place["subscription_id"]
+        self._path = quote(
+            f"/subscriptions/{place['subscription_id']}/resourceGroups/{place['resource_group']}"
+            f"/providers/Microsoft.MachineLearningServices/workspaces/{place['workspace_name']}"
+        )
+
+    async def itself(self) -> Json:
+        return await self._call("GET", self._url("", _WORKSPACES))
+
+    async def job(self, name: str, *, is_poll: bool = False) -> Json:
+        """Empty if there is none."""
+        return await self._call("GET", self._url(f"/jobs/{name}", _JOBS), is_poll=is_poll, missing=True)
+
+    async def jobs(self, properties: str) -> AsyncIterator[Json]:
+        url = self._url("/jobs", _JOBS, properties=properties, listViewType="All")
+        while url:
+            page = await self._call("GET", url)
+            for job in page.get("value", []):
+                yield job
+            # The token goes to no other host, whatever the link says.
+            url = self._manager + URL(page["nextLink"], encoded=True).raw_path_qs if page.get("nextLink") else ""
+
+    async def cancel(self, name: str) -> None:
+        await self._call("POST", self._url(f"/jobs/{name}/cancel", _CANCEL), missing=True)
+
+    async def details(self, name: str, *, is_poll: bool = False) -> Json:
+        return await self._call("GET", f"{await self._history()}/runs/{name}/details", is_poll=is_poll, missing=True)
+
+    async def add_tags(self, job: Json, tags: Mapping[str, str]) -> None:
+        experiment = quote(job["properties"]["experimentName"])
+        await self._call(
+            "PATCH", f"{await self._history()}/experiments/{experiment}/runs/{job['name']}", {"tags": tags}
+        )
+
+    async def compute(self, name: str, max_age: float = 0) -> Json:
+        """Empty if there is none."""
+        url = self._url(f"/computes/{name}", _COMPUTES)
+        found: Json = await _remembered(url, max_age, lambda: self._call("GET", url, missing=True))
+        return found
+
+    async def patch_compute(self, name: str, body: Json) -> None:
+        await self._call("PATCH", self._url(f"/computes/{name}", _COMPUTES), body)
+
+    def _url(self, path: str, version: str, **query: str) -> str:
+        return f"{self._manager}{self._path}{path}?{urlencode({'api-version': version, **query})}"
+
+    async def _history(self) -> str:
+        async def discover() -> str:
+            url = (await self.itself()).get("properties", {}).get("discoveryUrl", "")
+            reply = await self._access.send("Azure ML's discovery service", "GET", url)
+            base = str(_parsed(reply).get("api", "")).rstrip("/")
+            if not base.startswith("https://"):
+                raise TransientBackendError(
+                    f"Azure ML's discovery service answered {reply.status}, with no run history."
+                )
+            return base
+
+        return f"{await _remembered(self._url('', _WORKSPACES), 3600, discover)}/history/v1.0{self._path}"
+
+    async def _call(
+        self, method: str, url: str, body: Json | None = None, *, is_poll: bool = False, missing: bool = False
+    ) -> Json:
+        access, connection = self._access, self._access.connection
+        service = self._manager if url.startswith(self._manager + self._path) else "history"
+        pace = rate_limiter_for(service, self._subscription, connection.identity.client_id, method == "GET")
+        for is_last in (False, True):
+            await pace.wait(is_poll=is_poll)
+            token = await access.token()
+            reply = await access.send("Azure", method, url, json=body, headers={"Authorization": f"Bearer {token}"})
+            pace.hear(reply.status, reply.headers)
+            if reply.status != 401 or is_last:
+                break
+            access.login.forget(token)
+        if missing and reply.status == 404:
+            return {}
+        if reply.status >= 300:
+            raise refusal(reply.status, explain(_parsed(reply).get("error")), connection)
+        if method == "GET" and not (found := _parsed(reply)):
+            raise TransientBackendError("What answered for Azure gave no JSON.")
+        return found if method == "GET" else {}
+
+
+def refusal(status: int, said: str, connection: Connection) -> BackendError:
+    text = f"Azure answered {status}: {said or 'no reason given'}"
+    if status in (401, 403):
+        text += f" The login of the connection {connection.conn_id} needs the role AzureML Data Scientist there."
+    return TransientBackendError(text) if status in (408, 409, 429) or status >= 500 else BackendError(text)
+
+
+def explain(error: Any) -> str:
+    """Azure's own code is mostly just UserError. The innermost one is exact."""
+    if not isinstance(error, dict):
+        return ""
+    extras = {one.get("type"): one.get("info") or {} for one in error.get("additionalInfo") or []}
+    code, inner = error.get("code"), error.get("innerError") or extras.get("InnerError", {}).get("value")
+    while isinstance(inner, dict):
+        code, inner = inner.get("code") or code, inner.get("innerError")
+    said = without_queries(str(error.get("message") or "")).strip()[:3000]
+    return f"{said} ({code})".strip() if code and code != "UserError" else said
+
+
+def _parsed(reply: HttpResponse) -> Json:
+    with contextlib.suppress(ValueError):
+        if isinstance(found := json.loads(reply.content), dict):
+            return found
+    return {}
+
+
+async def _remembered(key: str, max_age: float, fetch: Callable[[], Awaitable[Any]]) -> Any:
+    """One request serves every job of the process."""
+    async with _lock(key):
+        if key not in _KNOWN or time.monotonic() - _KNOWN[key][0] >= max_age:
+            value = await fetch()
+            _KNOWN[key] = time.monotonic(), value
+        return _KNOWN[key][1]
+
+
+def _lock(key: object) -> asyncio.Lock:
+    return _LOCKS.setdefault((id(asyncio.get_running_loop()), key), asyncio.Lock())
+
+
+@functools.lru_cache(maxsize=8)
+def _tls(authorities: str | None) -> ssl.SSLContext:
+    is_folder = authorities and os.path.isdir(authorities)
+    return (
+        ssl.create_default_context(capath=authorities) if is_folder else ssl.create_default_context(cafile=authorities)
+    )

@@ -1,0 +1,75 @@
+"""The processes that Azure starts for a job. It is kept with the job, so that any watcher can name its logs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import ClassVar, Literal
+
+from airflow_provider_distjob.frameworks import pytorch
+from airflow_provider_distjob.frameworks.api import RoleReplica
+from airflow_provider_distjob.spec.base import Stored
+from airflow_provider_distjob.spec.config import Framework
+from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.status import ReplicaStatus
+
+_LOG = re.compile(r"user_logs/(?:retry_\d+/)?std_log(?:_process_(\d+)|_node_(\d+)_(worker|ps))?\.txt")
+
+
+class ProcessLayout(Stored):
+    described_as: ClassVar[str] = "Azure ML job"
+
+    distribution: Literal["pytorch", "tensorflow", "mpi"]
+    roles: dict[str, int]
+    """The nodes of each role that trains, in order."""
+    processes: int = 1
+    """How often Azure starts the command on each node."""
+    ranks_each: int = 1
+    """More where that command is torchrun, and 0 where only torchrun knows."""
+    servers: int = 0
+
+    @classmethod
+    def of(cls, spec: JobSpec) -> ProcessLayout:
+        roles = {role.name: role.replicas for role in spec.roles if role.name not in ("launcher", "ps")}
+        if spec.wiring == "tensorflow":
+            servers = sum(role.replicas for role in spec.roles if role.name == "ps")
+            return cls(distribution="tensorflow", roles=roles, servers=servers)
+        if spec.wiring == "pytorch" and uses_torchrun(spec):
+            shapes = spec.shapes("python")
+            return cls(
+                distribution="pytorch", roles=roles, ranks_each=len(pytorch.ranks(RoleReplica(shapes[0], 0), shapes))
+            )
+        usual = "pytorch" if spec.framework is Framework.PYTORCH else "mpi"
+        chosen = spec.options.azureml.get("distribution", usual)
+        return cls.model_validate({"distribution": chosen, "roles": roles, "processes": spec.master_role.processes})
+
+    @property
+    def nodes(self) -> int:
+        return sum(self.roles.values())
+
+    def replicas(self) -> Iterator[tuple[str, ReplicaStatus]]:
+        """One for each process, since each has a log of its own; and the key of that log."""
+        nodes = [f"{role}-{index}" for role, count in self.roles.items() for index in range(count)]
+        for number in range(self.nodes * self.processes):
+            node = nodes[number // self.processes]
+            name = node if self.processes == 1 else f"{node}.{number % self.processes}"
+            ranks = tuple(range(number * self.ranks_each, (number + 1) * self.ranks_each))
+            yield f"worker {number}", ReplicaStatus(name=name, ranks=ranks)
+        for number in range(self.servers):
+            yield f"ps {number}", ReplicaStatus(name=f"ps-{number}", decides=False)
+
+
+def uses_torchrun(spec: JobSpec) -> bool:
+    return any(pytorch.torchrun_flags(shape.argv) is not None for shape in spec.shapes("python"))
+
+
+def log_key(text: str) -> str | None:
+    """Of the first log that the text names."""
+    found = _LOG.search(text)
+    return found and f"{found[3] or 'worker'} {int(found[1] or found[2] or 0)}"
+
+
+def attempt_of(path: str) -> int:
+    """When Azure runs a job again, it may keep the old logs and write the new ones in a folder."""
+    found = re.match(r"user_logs/retry_(\d+)/", path)
+    return int(found[1]) if found else 0

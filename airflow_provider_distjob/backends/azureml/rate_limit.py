@@ -1,0 +1,51 @@
+"""Keeps all the jobs that a process watches within Azure's read limits."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Mapping
+
+POLLS_A_SECOND = 10.0
+"""Azure allows a login 25 reads a second in a subscription, which other triggerers and tools share."""
+
+_BURST = 20
+_LOW_BUDGET = 100
+_LONGEST_HOLD = 600
+
+
+class RateLimiter:
+    def __init__(self) -> None:
+        self._next_turn = 0.0
+        self._held_until = 0.0
+        self._slowness = 1
+
+    async def wait(self, *, is_poll: bool) -> None:
+        """Polls stand in a line. What someone is waiting for, such as a cancel, goes past it."""
+        while True:
+            while (held := self._held_until - time.monotonic()) > 0:
+                await asyncio.sleep(held)
+            if not is_poll:
+                return
+            now = time.monotonic()
+            turn = max(self._next_turn, now - _BURST / POLLS_A_SECOND)
+            self._next_turn = turn + self._slowness / POLLS_A_SECOND
+            await asyncio.sleep(max(0, turn - now))
+            if self._held_until <= time.monotonic():
+                return
+
+    def hear(self, status: int, headers: Mapping[str, str]) -> None:
+        with contextlib.suppress(KeyError, ValueError):
+            self._slowness = 3 if int(headers["x-ms-ratelimit-remaining-subscription-reads"]) < _LOW_BUDGET else 1
+        if status == 429 or (status == 503 and "Retry-After" in headers):
+            asked = headers.get("Retry-After", "")
+            seconds = min(int(asked), _LONGEST_HOLD) if asked.isdecimal() else 5
+            self._held_until = max(self._held_until, time.monotonic() + seconds)
+
+
+@functools.cache
+def rate_limiter_for(service: str, subscription: str, client: str, reading: bool) -> RateLimiter:
+    """Azure counts each of these apart."""
+    return RateLimiter()

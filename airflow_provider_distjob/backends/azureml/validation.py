@@ -1,0 +1,111 @@
+"""What a job may ask for on Azure ML."""
+
+from __future__ import annotations
+
+import json
+import re
+
+from airflow_provider_distjob.backends import containerless
+from airflow_provider_distjob.backends.azureml import script
+from airflow_provider_distjob.backends.azureml.process_layout import ProcessLayout
+from airflow_provider_distjob.backends.azureml.render import DATASTORE_PATH, IGNORE_FILE, MAX_LABELS
+from airflow_provider_distjob.backends.bundle import code_files
+from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.frameworks.mpi import STARTER
+from airflow_provider_distjob.frameworks.pytorch import torchrun_flags
+from airflow_provider_distjob.spec.checking import refuse
+from airflow_provider_distjob.spec.config import Framework
+from airflow_provider_distjob.spec.fields import suggestion
+from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.options import AUTO
+
+_RUNS_HERE = (Framework.PYTORCH, Framework.TENSORFLOW, Framework.MPI, Framework.HOROVOD, Framework.DEEPSPEED)
+_MAX_MPI_NODES = 100
+_MEANT_AS_PLACEHOLDER = re.compile(r"\$\{\{\s*(inputs?|outputs?)\.([\w.-]+)\s*\}\}", re.IGNORECASE)
+_REFUSED = {
+    **dict.fromkeys(["datas", "data_dirs"], "Give the data as azureml(inputs=...), and read it at ${{inputs.NAME}}."),
+    **dict.fromkeys(["config_files", "sync_mode"], "Ship the files with code."),
+    "enable_tensorboard": "Write the logs to one of azureml(outputs=...), and point your own TensorBoard there.",
+    "log_dir": "Only TensorBoard reads it: remove it.",
+    "runtime_env": "It is Ray's: use image, or azureml(environment=...).",
+}
+_HAS_EFFECT = ("image", "worker_image", "ps_image", "shm_size", "labels", "azureml")
+
+
+def check(spec: JobSpec, compute: str | None) -> list[str]:
+    """``compute`` is None for a serverless job."""
+    if spec.framework not in _RUNS_HERE and not spec.options.manifest:
+        raise InvalidJobError(
+            f"The job, on Azure ML: a {spec.framework} job cannot run here, only {', '.join(map(str, _RUNS_HERE))}. "
+            f"Set conn_id to a {'Ray' if spec.framework is Framework.RAY else 'Kubernetes'} cluster, or leave it out."
+        )
+    options, settings = spec.options, spec.options.azureml
+    problems = containerless.needs_of_a_pod(spec) + _shape_problems(spec)
+    problems += [f"{name} is not supported here. {_REFUSED[name]}" for name in options.given(*_REFUSED)]
+    images = {role.image for role in spec.roles}
+    if "environment" not in settings and (len(images) > 1 or None in images):
+        wrong = "its roles have different images" if len(images) > 1 else "it has no image"
+        problems.append(f"{wrong}. Give one image for the whole job, or azureml(environment=...).")
+    if not compute and "instance_type" not in settings and any(role.gpu_count for role in spec.roles):
+        problems.append("it asks for GPUs, and a serverless job has none by default. Set azureml(instance_type=...).")
+    if options.processes_per_node == AUTO and not any(role.gpu_count or role.cpu for role in spec.roles):
+        problems.append("processes_per_node is auto, but Azure must be told before a node exists. Set gpu_count.")
+    if len(options.labels) > MAX_LABELS:
+        problems.append(f"it has {len(options.labels)} labels, and there is room for {MAX_LABELS} among Azure's tags.")
+    root = spec.checkpoint_root or ""
+    if ":" in root and not DATASTORE_PATH.fullmatch(root):
+        problems.append(f"checkpoint_root is {root!r}, but must be like azureml://datastores/NAME/paths/FOLDER.")
+    if script.CHECKPOINTS in settings.get("outputs", {}) or "default" in settings.get("outputs", {}):
+        problems.append(f"the outputs {script.CHECKPOINTS} and default are taken. Give yours another name.")
+    declared, undeclared = script.declared(spec), _undeclared(spec)
+    if declared:
+        known = [f"{side}.{name}" for side, name in declared]
+        problems += [f"${{{{{text}}}}} is not declared in azureml; {suggestion(text, known)}" for text in undeclared]
+    refuse("The job, on Azure ML", problems)
+    code_files(spec, IGNORE_FILE)
+
+    notes = _notes(spec, compute)
+    return notes + [f"${{{{{text}}}}} stays as text: azureml declares no inputs or outputs." for text in undeclared]
+
+
+def _shape_problems(spec: JobSpec) -> list[str]:
+    shape, problems = ProcessLayout.of(spec), []
+    if any(role.settings.get(STARTER) == "own" for role in spec.roles):
+        problems.append(
+            "its command starts the ranks itself, and here Azure does. "
+            "Give the command of one rank, such as python train.py, with num_nodes and processes_per_node."
+        )
+    if "distribution" in spec.options.azureml and spec.framework is not Framework.DEEPSPEED:
+        problems.append("azureml's distribution is a choice that only a DeepSpeed job has. Remove it.")
+    if shape.distribution == "mpi" and shape.nodes > _MAX_MPI_NODES:
+        problems.append(f"it has {shape.nodes} nodes, and Azure's MPI takes {_MAX_MPI_NODES}. Use larger nodes.")
+    if shape.distribution == "tensorflow" and shape.roles.keys() != {"worker"}:
+        problems.append("Azure's TensorFlow has only workers and parameter servers, and worker 0 acts as the chief.")
+    if shape.servers > shape.nodes:
+        problems.append(f"ps_count is {shape.servers}, but Azure puts at most one on each of the {shape.nodes} nodes.")
+    ways = {(role.processes, torchrun_flags(role.argv) is None) for role in spec.shapes("python")}
+    if spec.wiring == "pytorch" and len(ways) > 1:
+        problems.append("its master and its workers differ in how they start ranks. Give them the same processes.")
+    return problems
+
+
+def _undeclared(spec: JobSpec) -> list[str]:
+    call = [spec.function.arguments, spec.function.keywords] if spec.function else []
+    text = json.dumps([call, [[role.command, role.envs, role.working_dir] for role in spec.roles]])
+    return sorted(map(".".join, {*_MEANT_AS_PLACEHOLDER.findall(text)} - {*script.declared(spec)}))
+
+
+def _notes(spec: JobSpec, compute: str | None) -> list[str]:
+    options, root = spec.options, spec.checkpoint_root
+    unused = containerless.unused(spec, but=_HAS_EFFECT)
+    unused += options.given("image") if "environment" in options.azureml else []
+    unused += ["startup_timeout (the whole wait counts as queue_timeout)"] * bool(spec.limits.startup_timeout)
+    unused += ["azureml's tier (a cluster has its own)"] * bool(compute and "tier" in options.azureml)
+    notes = [f"No effect on Azure ML: {', '.join(unused)}."] if unused else []
+    if any(role.cpu or role.gpu_count for role in spec.roles):
+        notes.append("On Azure ML a job has whole nodes: cpu and gpu_count only set its threads and processes.")
+    if root and not DATASTORE_PATH.fullmatch(root):
+        notes.append(f"checkpoint_root is {root}, which is no datastore path, so workspaceblobstore is used.")
+    if options.secret_envs:
+        notes.append("Azure ML has no secret fields: whoever can read this job can read its secret_envs.")
+    return notes

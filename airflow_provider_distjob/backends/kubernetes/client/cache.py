@@ -1,0 +1,187 @@
+"""What all the tasks in one event loop share: a client for each connection, and a watch for each namespace."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from airflow_provider_distjob.backends.kubernetes import names
+from airflow_provider_distjob.backends.kubernetes.client.api import EVENTS, PODS, KubernetesClient
+from airflow_provider_distjob.backends.kubernetes.client.informer import Informer
+from airflow_provider_distjob.backends.kubernetes.kinds import ResourceKind
+from airflow_provider_distjob.backends.kubernetes.status.views import EventView, JobView, PodView
+
+_WOKEN_AT_ONCE = 10
+_CLUSTERS: dict[tuple[asyncio.AbstractEventLoop, str | None, str], SharedCluster] = {}
+
+
+class CachedJob:
+    """The objects of one job."""
+
+    def __init__(self) -> None:
+        self.kind = ""
+        self.jobs: dict[str, JobView] = {}
+        """While anyone follows the job this also has what was deleted to stop it, which says why."""
+        self.pods: dict[str, PodView] = {}
+        """While anyone follows the job this also has its deleted pods, as they were last seen."""
+        self.followers = 0
+        self.changed = asyncio.Event()
+        """Set at the next change, and then replaced."""
+
+    def wake(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+
+class NamespaceCache:
+    """A process that follows one job watches only that. With a second, it watches all of the namespace's."""
+
+    def __init__(self, api: KubernetesClient, name: str, first: str) -> None:
+        self._api, self._name = api, name
+        self._only: str | None = first
+        self._tracked: dict[str, CachedJob] = {}
+        self._to_wake: list[CachedJob] = []
+        self._owners: dict[str, str] = {}
+        self._warnings: dict[str, dict[str, EventView]] = {}
+        self._query = {"labelSelector": names.selector(first)}
+        self._kinds: dict[str, Informer[JobView]] = {}
+        self._pods = Informer(api, PODS, name, self._query, PodView.of, self._on_pod, self._wake_all)
+        self._events: Informer[EventView] | None = None
+
+    def follow(self, submission: str, kind: ResourceKind) -> CachedJob:
+        if self._only not in (None, submission):
+            self._only, self._query = None, {"labelSelector": names.ALL_JOBS}
+            for informer in self._informers:
+                informer.change_query(self._query)
+        if kind.name not in self._kinds:
+            self._kinds[kind.name] = Informer(
+                self._api, kind.resource, self._name, self._query, kind.view, self._on_job, self._wake_all
+            )
+        tracked = self._tracked.setdefault(submission, CachedJob())
+        tracked.kind = kind.name
+        tracked.followers += 1
+        return tracked
+
+    def unfollow(self, submission: str) -> None:
+        tracked = self._tracked[submission]
+        tracked.followers -= 1
+        if not tracked.followers:
+            tracked.pods = {uid: pod for uid, pod in tracked.pods.items() if not pod.gone}
+            tracked.jobs = {uid: job for uid, job in tracked.jobs.items() if uid in self._owners}
+            self._forget_if_empty(submission)
+
+    async def until_current(self, tracked: CachedJob) -> None:
+        """Raises while the watch is broken, since what it holds may then be old."""
+        while True:
+            jobs = self._kinds[tracked.kind]
+            if error := jobs.error or self._pods.error:
+                raise type(error)(str(error))
+            if jobs.listed and self._pods.listed:
+                return
+            await tracked.changed.wait()
+
+    def warnings(self, uid: str) -> list[EventView]:
+        """The warnings about an object, newest first. Events are watched once someone asks for them."""
+        if self._events is None:
+            query = {"fieldSelector": "type=Warning"}
+            self._events = Informer(self._api, EVENTS, self._name, query, EventView.of, self._on_event, self._wake_all)
+        return sorted(self._warnings.get(uid, {}).values(), key=lambda event: event.time, reverse=True)
+
+    @property
+    def may_read_events(self) -> bool:
+        return getattr(self._events and self._events.error, "status", None) != 403
+
+    async def close(self) -> None:
+        await asyncio.gather(*(informer.close() for informer in (*self._informers, self._events) if informer))
+
+    @property
+    def _informers(self) -> list[Informer[Any]]:
+        return [*self._kinds.values(), self._pods]
+
+    def _on_job(self, job: JobView, deleted: bool) -> None:
+        # A controller's own Job, such as an MPI launcher, can have the labels of its pods.
+        if not job.record_text:
+            return
+        tracked = self._tracked.setdefault(job.submission, CachedJob())
+        tracked.jobs[job.uid] = dataclasses.replace(job, deleting=job.deleting or deleted)
+        if deleted and not (job.stop_text and tracked.followers):
+            del tracked.jobs[job.uid]
+        self._note(job.uid, job.submission, deleted)
+
+    def _on_pod(self, pod: PodView, deleted: bool) -> None:
+        tracked = self._tracked.setdefault(pod.submission, CachedJob())
+        before = tracked.pods.get(pod.uid)
+        # A pod's last update moves its deletion time, which says whether it was stopped or failed by itself.
+        asked_at = before.delete_asked_at if before and before.delete_asked_at else pod.delete_asked_at
+        tracked.pods[pod.uid] = dataclasses.replace(pod, gone=deleted, delete_asked_at=asked_at)
+        if deleted and not tracked.followers:
+            del tracked.pods[pod.uid]
+        self._note(pod.uid, pod.submission, deleted)
+
+    def _on_event(self, event: EventView, deleted: bool) -> None:
+        known = self._warnings.setdefault(event.about, {})
+        known[event.uid] = event
+        if deleted:
+            del known[event.uid]
+        if not known:
+            del self._warnings[event.about]
+        with contextlib.suppress(KeyError):
+            self._tracked[self._owners[event.about]].wake()
+
+    def _note(self, uid: str, submission: str, deleted: bool) -> None:
+        self._owners[uid] = submission
+        if deleted:
+            del self._owners[uid]
+        self._tracked[submission].wake()
+        self._forget_if_empty(submission)
+
+    def _forget_if_empty(self, submission: str) -> None:
+        tracked = self._tracked[submission]
+        if not (tracked.followers or tracked.jobs or tracked.pods):
+            del self._tracked[submission]
+
+    def _wake_all(self) -> None:
+        """A few at a time, since thousands that wake together hold up every other trigger."""
+        was_waking, self._to_wake = bool(self._to_wake), [one for one in self._tracked.values() if one.followers]
+        if not was_waking:
+            self._wake_some()
+
+    def _wake_some(self) -> None:
+        for tracked in self._to_wake[-_WOKEN_AT_ONCE:]:
+            tracked.wake()
+        del self._to_wake[-_WOKEN_AT_ONCE:]
+        if self._to_wake:
+            asyncio.get_running_loop().call_soon(self._wake_some)
+
+
+class SharedCluster:
+    def __init__(self, key: tuple[asyncio.AbstractEventLoop, str | None, str], extras: Mapping[str, Any]) -> None:
+        self.api = KubernetesClient(key[1], extras)
+        self._key = key
+        self._users = 0
+        self._namespaces: dict[str, NamespaceCache] = {}
+
+    @classmethod
+    def acquire(cls, conn_id: str | None, extras: Mapping[str, Any]) -> SharedCluster:
+        key = (asyncio.get_running_loop(), conn_id, json.dumps(extras, sort_keys=True))
+        cluster = _CLUSTERS.get(key) or _CLUSTERS.setdefault(key, cls(key, extras))
+        cluster._users += 1
+        return cluster
+
+    def namespace(self, name: str, submission: str) -> NamespaceCache:
+        return self._namespaces.get(name) or self._namespaces.setdefault(
+            name, NamespaceCache(self.api, name, submission)
+        )
+
+    async def release(self) -> None:
+        self._users -= 1
+        if not self._users:
+            del _CLUSTERS[self._key]
+            try:
+                await asyncio.gather(*(namespace.close() for namespace in self._namespaces.values()))
+            finally:
+                await self.api.close()

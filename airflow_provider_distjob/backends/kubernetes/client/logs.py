@@ -1,0 +1,166 @@
+"""Reads a pod's log, and goes on from the exact byte after a cut."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from typing import NamedTuple
+
+from airflow_provider_distjob.backends.api import CHUNK_LINES, TAIL_BYTES, LogChunk
+from airflow_provider_distjob.backends.kubernetes.client.api import POD_LOGS, KubernetesClient, RefusedError
+from airflow_provider_distjob.backends.kubernetes.status.views import PodView
+from airflow_provider_distjob.backends.retry import Backoff
+from airflow_provider_distjob.runtime.protocol.lines import LineSplitter
+
+_STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[+-]\d\d:\d\d) ")
+_LONGEST_STAMP = 40
+_READ_BYTES = 16 * 1024
+_TAIL_LINES = 2000
+_NO_LOG = (400, 404)
+
+ROTATED = b"[distjob] The node rotated this log while it was not being read, so lines may be missing here.\n"
+DELETED = b"[distjob] The pod was deleted before its log had been read to the end, so lines may be missing here.\n"
+
+
+class LogPosition(NamedTuple):
+    """Many lines can share a time, so a place is a time and a number of the bytes that were logged at it."""
+
+    pod: str
+    time: str = ""
+    zone: str = ""
+    offset: int = 0
+    complete: bool = False
+
+    @classmethod
+    def parse(cls, cursor: str | None) -> LogPosition:
+        if not cursor:
+            return cls("")
+        pod, time, zone, offset, complete = cursor.split(" ")
+        return cls(pod, time, zone, int(offset), complete == "1")
+
+    def __str__(self) -> str:
+        return f"{self.pod} {self.time} {self.zone} {self.offset} {self.complete:d}"
+
+
+class PodLogParser:
+    """Takes one response, whose lines start with their time, and skips what has been read before."""
+
+    def __init__(self, place: LogPosition) -> None:
+        self.place = place
+        self._skip_to = place if place.time else None
+        self._met_old_lines = False
+        self._splitter = LineSplitter()
+        self._head: bytes | None = b""
+        self._is_kubelets_own = False
+        self._time, self._zone, self._offset = "", "", 0
+
+    def feed(self, data: bytes) -> Iterator[LogChunk]:
+        lines: list[bytes] = []
+        for segment in re.findall(rb"[^\n]*\n|[^\n]+", data):
+            lines += self._take(self._without_stamp(segment))
+            if segment.endswith(b"\n"):
+                self._head = b""
+            if len(lines) >= CHUNK_LINES:
+                yield LogChunk(lines, str(self.place))
+                lines = []
+        if lines:
+            yield LogChunk(lines, str(self.place))
+
+    def finish(self) -> LogChunk:
+        """The container has ended, so an unfinished line will stay so."""
+        self.place = self.place._replace(complete=True)
+        return LogChunk(self._splitter.flush(), str(self.place))
+
+    def _without_stamp(self, segment: bytes) -> bytes:
+        if self._head is not None:
+            segment = self._head + segment
+            stamp = _STAMP.match(segment)
+            if not stamp and len(segment) < _LONGEST_STAMP and not segment.endswith(b"\n"):
+                self._head = segment
+                return b""
+            # With no time it is the kubelet's complaint, such as that the container is gone.
+            self._head, self._is_kubelets_own = None, stamp is None
+            if stamp:
+                time = f"{stamp[1].decode()}.{(stamp[2] or b'').decode():0<9}"
+                if time != self._time:
+                    self._time, self._zone, self._offset = time, stamp[3].decode(), 0
+                segment = segment[stamp.end() :]
+        return b"" if self._is_kubelets_own else segment
+
+    def _take(self, content: bytes) -> list[bytes]:
+        if not content:
+            return []
+        self._offset += len(content)
+        note = []
+        if old := self._skip_to:
+            if (self._time, self._offset) <= (old.time, old.offset):
+                self._met_old_lines = True
+                return []
+            if self._time == old.time:
+                content = content[-(self._offset - old.offset) :]
+            elif not self._met_old_lines:
+                note = [ROTATED]
+            self._skip_to = None
+        lines = note + self._splitter.feed(content)
+        if lines:
+            self.place = LogPosition(self.place.pod, self._time, self._zone, self._offset - self._splitter.held_bytes)
+        return lines
+
+
+async def follow(
+    api: KubernetesClient,
+    namespace: str,
+    cursor: str | None,
+    next_pod: Callable[[str | None], Awaitable[PodView | None]],
+) -> AsyncGenerator[LogChunk]:
+    """``next_pod`` waits for the replica's pod, other than the one with a given uid. None means the job is over."""
+    place, backoff, ended_cleanly = LogPosition.parse(cursor), Backoff(), False
+    while pod := await next_pod(place.pod if place.complete else None):
+        if pod.uid != place.pod:
+            setting_up = [line for name in pod.finished_inits for line in await _init_lines(api, namespace, pod, name)]
+            place, ended_cleanly = LogPosition(pod.uid, complete=bool(pod.broken_init)), False
+            yield LogChunk(setting_up, str(place))
+            if pod.broken_init:
+                continue
+        reader = PodLogParser(place)
+        query = {"container": pod.container, "follow": "true", "timestamps": "true"}
+        if place.time:
+            query["sinceTime"] = place.time.partition(".")[0] + place.zone
+        try:
+            async with api.stream("get", POD_LOGS, namespace, pod.name, query, silence=None) as reply:
+                yield LogChunk([], None)
+                async for data in reply.content.iter_chunked(_READ_BYTES):
+                    for chunk in reader.feed(data):
+                        backoff.reset()
+                        yield chunk
+        except RefusedError as error:
+            if error.status not in _NO_LOG or not (error.status == 404 or pod.exit or pod.has_ended):
+                raise
+            place = place._replace(complete=True)
+            yield LogChunk([] if ended_cleanly else [DELETED], str(place))
+            continue
+        # Only a read that began after the container's end is sure to have had all of it.
+        if pod.exit or pod.has_ended:
+            yield reader.finish()
+        else:
+            await backoff.wait()
+        place, ended_cleanly = reader.place, True
+    if place.pod and not place.complete and not ended_cleanly:
+        yield LogChunk([DELETED], str(place._replace(complete=True)))
+
+
+async def _init_lines(api: KubernetesClient, namespace: str, pod: PodView, container: str) -> list[bytes]:
+    lines = await tail(api, namespace, pod, container)
+    return [f"({container}) ".encode() + line for line in lines[-CHUNK_LINES:]]
+
+
+async def tail(api: KubernetesClient, namespace: str, pod: PodView, container: str | None = None) -> list[bytes]:
+    query, kept = {"container": container or pod.broken_init or pod.container, "tailLines": str(_TAIL_LINES)}, b""
+    try:
+        async with api.stream("get", POD_LOGS, namespace, pod.name, query, silence=30) as reply:
+            async for data in reply.content.iter_chunked(TAIL_BYTES):
+                kept = (kept + data)[-TAIL_BYTES:]
+    except RefusedError as error:
+        if error.status not in _NO_LOG:
+            raise
+    return [] if kept.startswith(b"unable to retrieve container logs") else kept.splitlines(keepends=True)

@@ -1,0 +1,98 @@
+"""Brings a job's objects to the size that is stored with them."""
+
+from __future__ import annotations
+
+import json
+import math
+import shlex
+import time
+
+from airflow_provider_distjob.backends.kubernetes import names
+from airflow_provider_distjob.backends.kubernetes.client.api import PODS, SCALE_INS, SCALE_OUTS, Object, RefusedError
+from airflow_provider_distjob.backends.kubernetes.client.objects import JobObjects
+from airflow_provider_distjob.backends.kubernetes.kinds.training_job import TrainingJobKind
+from airflow_provider_distjob.backends.kubernetes.render.manifests import owned_by
+from airflow_provider_distjob.backends.kubernetes.status.views import JobView, PodView, conditions_of
+from airflow_provider_distjob.spec.size import ElasticState, ElasticStatus
+
+
+class ResizableJobObjects(JobObjects):
+    async def apply(self, wanted: ElasticState) -> None:
+        item, job = await self._holder()
+        if not (item and job and job.size) or job.stop_text or job.finished_at or job.failure:
+            return
+        size = job.size
+        if wanted.revision == size.revision + 1:
+            size, count = wanted, (wanted.nodes or 0) - job.record.fixed_workers
+            # One patch has both the size and the replicas, and fails if anyone else came first.
+            marks = {"resourceVersion": item["metadata"]["resourceVersion"], "annotations": _marks(size)}
+            body = {"metadata": marks, "spec": self._kind.scaled(item["spec"], job.record.growing or "", count)}
+            await self._api.call("patch", self._kind.resource, self._namespace, job.name, body)
+        if isinstance(self._kind, TrainingJobKind):
+            await self._ask_controller(item, job, size)
+            size = size.model_copy(update={"changes": ()})  # Its controller runs the script.
+        await self._tell_leader(size)
+
+    async def with_controller_status(self, elastic: ElasticStatus, job: JobView) -> ElasticStatus:
+        """et-operator says only on the request whether it has finished, its script included."""
+        if not isinstance(self._kind, TrainingJobKind) or not (change := elastic.size.pending):
+            return elastic
+        resource = SCALE_OUTS if change.after > change.before else SCALE_INS
+        query = {"fieldSelector": f"metadata.name={_request_name(job, elastic.size)}"}
+        requests = [one async for page in self._api.pages(resource, self._namespace, **query) for one in page["items"]]
+        phase = (requests[0].get("status") or {}).get("phase") if requests else None
+        if phase == "ScaleFailed":
+            said = conditions_of(requests[0], "True").get(phase)
+            return elastic.model_copy(update={"reason": f"et-operator says: {said and said.message}", "hopeless": True})
+        if phase == "ScaleSucceeded":
+            return elastic
+        return elastic.model_copy(update={"running": None, "reason": elastic.reason or "et-operator is not done"})
+
+    async def _holder(self) -> tuple[Object | None, JobView | None]:
+        async for page in self._api.pages(self._kind.resource, self._namespace, labelSelector=self._selector):
+            for item in page["items"]:
+                if (job := self._kind.view(item)).size:
+                    return item, job
+        return None, None
+
+    async def _tell_leader(self, size: ElasticState) -> None:
+        """The kubelet copies a pod's annotation into the job's size file."""
+        if not size.leader_replica:
+            return
+        selector = f"{self._selector},{names.ROLE_LABEL}={size.leader_replica.rpartition('-')[0]}"
+        async for page in self._api.pages(PODS, self._namespace, labelSelector=selector):
+            for item in page["items"]:
+                told = json.loads(item["metadata"].get("annotations", {}).get(names.SIZE_ANNOTATION, "{}"))
+                if PodView.of(item).replica == size.leader_replica and told.get("revision", 0) < size.revision:
+                    marks = {"resourceVersion": item["metadata"]["resourceVersion"], "annotations": _marks(size)}
+                    await self._api.call("patch", PODS, self._namespace, item["metadata"]["name"], {"metadata": marks})
+
+    async def _ask_controller(self, item: Object, job: JobView, size: ElasticState) -> None:
+        change, current = size.pending, (item.get("status") or {}).get("currentWorkers")
+        # With no change under way, it is only to take back what a request did too late.
+        step = change.after - change.before if change else (size.nodes or 0) - len(current) if current else 0
+        if not step:
+            return
+        spec: Object = {"selector": {"name": job.name}, "toAdd" if step > 0 else "toDelete": {"count": abs(step)}}
+        if change:
+            spec["timeout"] = max(1, math.ceil(change.deadline - time.time()))
+        if change and change.notice:
+            # It exports the values unquoted.
+            env = [{"name": name, "value": shlex.quote(value)} for name, value in change.notice.envs.items()]
+            spec.update(script=change.notice.script, env=env)
+        resource, kind = (SCALE_OUTS, "ScaleOut") if step > 0 else (SCALE_INS, "ScaleIn")
+        request = {"apiVersion": resource.api_version, "kind": kind, "metadata": {"name": _request_name(job, size)}}
+        try:
+            body = owned_by({**request, "spec": spec}, item, job.uid)
+            await self._api.call("create", resource, self._namespace, body=body)
+        except RefusedError as error:
+            if error.status != 409:
+                raise
+
+
+def _request_name(job: JobView, size: ElasticState) -> str:
+    return f"{job.name}-{size.revision}"
+
+
+def _marks(size: ElasticState) -> dict[str, str]:
+    return {names.SIZE_ANNOTATION: json.dumps(size.to_dict())}

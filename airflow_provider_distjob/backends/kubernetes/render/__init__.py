@@ -1,0 +1,1 @@
+"""Builds a job's Kubernetes objects. ``pod.py`` builds the pod template."""

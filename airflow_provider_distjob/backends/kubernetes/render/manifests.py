@@ -1,0 +1,211 @@
+"""The objects that make up a job. Pure."""
+
+from __future__ import annotations
+
+import base64
+import copy
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from airflow_provider_distjob.backends.api import Submission
+from airflow_provider_distjob.backends.kubernetes import names
+from airflow_provider_distjob.backends.kubernetes.client.api import Object
+from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, kind_of
+from airflow_provider_distjob.backends.kubernetes.kinds.base import (
+    CustomResourceKind,
+    RoleTemplate,
+    Workload,
+    WorkloadInput,
+    part,
+)
+from airflow_provider_distjob.backends.kubernetes.render import pod, sidecars
+from airflow_provider_distjob.backends.kubernetes.render.addresses import plan_with_addresses
+from airflow_provider_distjob.backends.kubernetes.status.views import JobRecord, RoleRecord
+from airflow_provider_distjob.frameworks.api import RoleReplica
+from airflow_provider_distjob.runtime.protocol.plan import Plan
+from airflow_provider_distjob.spec.fields import without_empty
+from airflow_provider_distjob.spec.size import ElasticState
+
+DEFAULT_TTL_SECONDS = 7 * 24 * 60 * 60
+"""A finished job goes away even if Airflow never comes back, but not before an outage would be over."""
+
+CRASHES_ALLOWED = 6
+"""For a manifest that sets no limit, as for a Job."""
+
+_NOT_TO_BE_MOVED = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
+
+
+def render(submission: Submission, files: Mapping[str, bytes]) -> list[Object]:
+    """The first object is to own all the others."""
+    spec, name, kind = submission.spec, submission.ref.submission, kind_of(submission.ref)
+    if spec.options.manifest and isinstance(kind, CustomResourceKind):
+        return [_as_written(submission, kind)]
+    plan = plan_with_addresses(submission)
+    order, deadline_name = _order(submission, plan, files)
+    workloads = kind.workloads(order)
+    slots = kind.slots(workloads[0].spec) if isinstance(kind, CustomResourceKind) else []
+    for slot in slots:
+        _mark_pods(submission, slot)
+    record = _record(submission, plan, {slot.role for slot in slots if slot.expendable}, deadline_name)
+    lead, *others = (_workload(submission, workload, record) for workload in workloads)
+    for item in (lead, *others) if order.waits_for_kueue else ():
+        item["metadata"]["labels"][names.KUEUE_LABEL] = spec.options.queue
+
+    for item in (lead, *others) if spec.size and spec.scalable_role else ():
+        if item["metadata"]["labels"].get(names.ROLE_LABEL, record.growing) == record.growing:
+            _mark_size(item, spec.size)
+
+    around = []
+    if kind is PLAIN:
+        # A peer's name must resolve before anything listens on it.
+        service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {names.JOB_LABEL: name}}
+        around.append(_object(submission, name, "v1", "Service", spec=service))
+    if kind is PLAIN and not all(role.decides for role in spec.roles):
+        working = {"clusterIP": "None", "selector": {names.JOB_LABEL: name, names.DECIDES_LABEL: "true"}}
+        around.append(_object(submission, names.ready_deciders(name), "v1", "Service", spec=working))
+    if kind is PLAIN and spec.options.scheduler_name == names.VOLCANO:
+        group = {"minMember": order.gang_size, "queue": spec.options.queue or "default"}
+        group.update(without_empty({"priorityClassName": spec.options.priority}))
+        around.append(_object(submission, name, "scheduling.volcano.sh/v1beta1", "PodGroup", spec=group))
+    secret_values = {pod.secret_key(env): value.encode() for env, value in submission.secrets.items()}
+    data = {key: base64.b64encode(content).decode() for key, content in {**files, **secret_values}.items()}
+    # No container starts without the Secret, so a submit that is cut short never leaves a job running in part.
+    return [lead, *around, *others, _object(submission, names.secret(name), "v1", "Secret", immutable=True, data=data)]
+
+
+def owned_by(item: Mapping[str, Any], lead: Mapping[str, Any], uid: str) -> Object:
+    owner = {"apiVersion": lead["apiVersion"], "kind": lead["kind"], "name": lead["metadata"]["name"], "uid": uid}
+    return {**item, "metadata": {**item["metadata"], "ownerReferences": [owner]}}
+
+
+def _order(submission: Submission, plan: Plan, files: Mapping[str, bytes]) -> tuple[WorkloadInput, str | None]:
+    """Also gives the name of the limit that the deadline stands for."""
+    spec, options, kind = submission.spec, submission.spec.options, kind_of(submission.ref)
+    limits = {
+        "execution_timeout": spec.limits.execution_timeout,
+        "active_deadline_seconds": options.active_deadline_seconds,
+    }
+    seconds, limit = min(((value, name) for name, value in limits.items() if value), default=(0, None))
+    pods = []
+    for role in spec.roles:
+        metadata = _metadata(submission)
+        metadata["labels"].update({names.ROLE_LABEL: role.name, names.DECIDES_LABEL: str(role.decides).lower()})
+        metadata["annotations"] = {**_NOT_TO_BE_MOVED, **metadata["annotations"]}
+        if kind is PLAIN and options.scheduler_name == names.VOLCANO:
+            metadata["annotations"]["scheduling.k8s.io/group-name"] = submission.ref.submission
+        template = pod.template(submission, plan, role, metadata, files)
+        if seconds and not kind.has_deadline:
+            template["spec"]["activeDeadlineSeconds"] = math.ceil(seconds)
+        pods.append((role, template))
+    ttl = DEFAULT_TTL_SECONDS if options.ttl_seconds_after_finished is None else options.ttl_seconds_after_finished
+    for_kueue = bool(options.queue) and not kind.is_volcano_gang(spec)
+    return WorkloadInput(submission.ref.submission, spec, pods, math.ceil(seconds) or None, ttl, for_kueue), limit
+
+
+def _record(submission: Submission, plan: Plan, expendable: set[str], deadline_name: str | None) -> JobRecord:
+    options, kind, roles = submission.spec.options, kind_of(submission.ref), []
+    for shape in plan.roles:
+        ranks = plan.ranks(RoleReplica(shape, 0))
+        roles.append(
+            RoleRecord(
+                name=shape.name,
+                replicas=shape.replicas,
+                decides=shape.decides,
+                expendable=shape.name in expendable,
+                first_rank=ranks[0] if ranks else 0,
+                ranks_each=len(ranks),
+            )
+        )
+    masters = submission.spec.master_role.name
+    host = kind.host(submission.ref.submission, masters, 0) or "<the pod's address>"
+    return JobRecord(
+        ref=submission.ref,
+        roles=roles,
+        fewest_pods=options.min_available,
+        growing=plan.elastic and plan.elastic.role,
+        fixed_workers=plan.elastic.others if plan.elastic else 0,
+        controller_decides=not kind.starts_our_script,
+        crashes_allowed=0,
+        deadline_name=deadline_name,
+        clean_pod_policy=options.clean_pod_policy,
+        ttl=options.ttl_seconds_after_finished,
+        tensorboard=(f"{masters}-0", f"{host}:{sidecars.TENSORBOARD_PORT}") if options.enable_tensorboard else None,
+    )
+
+
+def _as_written(submission: Submission, kind: CustomResourceKind) -> Object:
+    manifest: Object = copy.deepcopy(submission.spec.options.manifest)
+    slots = slots_of(manifest, kind)
+    for slot in slots:
+        _mark_pods(submission, slot)
+    growing, size = kind.elasticity(manifest["spec"]) or (None, None)
+    record = JobRecord(
+        ref=submission.ref,
+        growing=growing,
+        fixed_workers=size.workers - next(s.replicas for s in slots if s.role == growing)
+        if size and size.workers
+        else 0,
+        roles=[RoleRecord(name=s.role, replicas=s.replicas, decides=s.decides, expendable=s.expendable) for s in slots],
+        fewest_pods=kind.fewest_pods(manifest["spec"]),
+        controller_decides=True,
+        crashes_allowed=CRASHES_ALLOWED if kind.restarts_for_ever(manifest["spec"]) else None,
+        clean_pod_policy="None",
+    )
+    item = _workload(submission, Workload(submission.ref.submission, manifest["spec"]), record)
+    _mark_size(item, size)
+    own, ours = part(manifest, "metadata"), item["metadata"]
+    merged = {key: {**part(own, key), **ours[key]} for key in ("labels", "annotations")}
+    return {**item, "metadata": {**own, **ours, **merged}}
+
+
+def _mark_size(item: Object, size: ElasticState | None) -> None:
+    if size:
+        item["metadata"]["annotations"][names.SIZE_ANNOTATION] = json.dumps(size.to_dict())
+
+
+def slots_of(manifest: Object, kind: CustomResourceKind) -> Sequence[RoleTemplate]:
+    """The schemas accept almost anything, so what is needed to follow the job is checked here."""
+    try:
+        slots = kind.slots(manifest["spec"])
+    except KeyError as error:
+        kind.refuse(f"its spec lacks {error.args[0]}.")
+    except (TypeError, ValueError, AttributeError, IndexError):
+        kind.refuse("each role of its spec needs a whole number of replicas, and a template with a container.")
+    if any(slot.replicas < 0 for slot in slots) or not any(slot.decides and slot.replicas for slot in slots):
+        kind.refuse("it needs a replica of a role that does the work, and no count below 0.")
+    return slots
+
+
+def _mark_pods(submission: Submission, slot: RoleTemplate) -> None:
+    ours = _metadata(submission)
+    ours["labels"][names.ROLE_LABEL] = slot.role
+    ours["annotations"][names.CONTAINER_ANNOTATION] = slot.container
+    for key, marks in ours.items():
+        slot.metadata[key] = {**marks, **part(slot.metadata, key), **_only_ours(marks)}
+
+
+def _only_ours(marks: Mapping[str, str]) -> dict[str, str]:
+    return {key: value for key, value in marks.items() if key.startswith("distjob/") or key == names.MANAGED_BY[0]}
+
+
+def _workload(submission: Submission, workload: Workload, record: JobRecord) -> Object:
+    kind = kind_of(submission.ref)
+    item = _object(submission, workload.name, kind.resource.api_version, kind.api_kind, spec=workload.spec)
+    item["metadata"]["labels"].update(without_empty({names.ROLE_LABEL: workload.role}))
+    item["metadata"]["annotations"][names.RECORD_ANNOTATION] = json.dumps(record.to_dict())
+    return item
+
+
+def _metadata(submission: Submission) -> dict[str, dict[str, str]]:
+    options = submission.spec.options
+    origin = {f"distjob/{key.replace('_', '-')}": value for key, value in submission.origin.items() if value != "-1"}
+    labels = {key: names.label_value(value) for key, value in origin.items()}
+    labels.update([names.MANAGED_BY, (names.JOB_LABEL, submission.ref.submission)])
+    return {"labels": {**options.labels, **labels}, "annotations": {**options.annotations, **origin}}
+
+
+def _object(submission: Submission, name: str, api_version: str, kind: str, **content: Any) -> Object:
+    place = {"name": name, "namespace": submission.ref.location["namespace"]}
+    return {"apiVersion": api_version, "kind": kind, "metadata": {**place, **_metadata(submission)}, **content}

@@ -1,0 +1,152 @@
+"""The files that a job's pods mount from its Secret."""
+
+from __future__ import annotations
+
+import gzip
+import io
+import shlex
+import tarfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from airflow_provider_distjob.backends.api import Submission
+from airflow_provider_distjob.backends.bundle import code_files, library_files, with_package_zipped
+from airflow_provider_distjob.backends.kubernetes import names
+from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, kind_of
+from airflow_provider_distjob.backends.kubernetes.render import pod
+from airflow_provider_distjob.backends.kubernetes.render.addresses import (
+    IndexedValue,
+    needs_all_pods,
+    plan_with_addresses,
+    wired_env,
+)
+from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.runtime.protocol.plan import Plan
+from airflow_provider_distjob.spec.job import JobSpec
+
+MAX_BYTES = 1024 * 1024
+_MOST_PEERS_AWAITED = 64
+
+
+def files(submission: Submission) -> dict[str, bytes]:
+    """Reads the DAG's folder, so call it off the event loop."""
+    if submission.spec.options.manifest:
+        return {}
+    spec, plan = submission.spec, plan_with_addresses(submission)
+    found = {
+        "start.sh": Path(__file__).with_name("start.sh").read_bytes(),
+        "job.sh": _job_script(submission, plan).encode(),
+        "passwd": pod.PASSWD.encode(),
+        "plan.json": plan.to_json().encode(),
+        **with_package_zipped(library_files(spec)),
+        **{f"config-{number}": _read(spec, path) for number, path in enumerate(spec.options.config_files)},
+        **({"code.tar.gz": _archive(code_files(spec))} if spec.code else {}),
+        **(_ssh_keys() if spec.uses_ssh else {}),
+    }
+    if sum(map(len, [*found.values(), *submission.secrets.values()])) > MAX_BYTES:
+        largest = max(found, key=lambda name: len(found[name]))
+        culprit = {"code": "code", "conf": "config_files", "dist": "the function's source and arguments"}
+        raise _too_large(culprit.get(largest[:4], "the list of its nodes"))
+    return found
+
+
+def without_keys(found: Mapping[str, bytes]) -> dict[str, bytes]:
+    return {name: b"***" if name.endswith("-key") else content for name, content in found.items()}
+
+
+def _ssh_keys() -> dict[str, bytes]:
+    key = Ed25519PrivateKey.generate()
+    return {
+        "ssh-key": key.private_bytes(
+            serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
+        ),
+        "ssh-key.pub": key.public_key().public_bytes(
+            serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
+        ),
+    }
+
+
+def _too_large(culprit: str) -> InvalidJobError:
+    return InvalidJobError(
+        f"{culprit} takes the job past the 1 MB that Kubernetes can ship with it. List data in a .distjobignore file, "
+        "put large files in the image or on a volume (datas), or fetch code with sync_mode."
+    )
+
+
+def _read(spec: JobSpec, path: str) -> bytes:
+    try:
+        with (spec.base_folder / Path(path).expanduser()).open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InvalidJobError(f"config_files names {path!r}: {error.strerror}. It is relative to the DAG.") from None
+
+
+def _archive(paths: Mapping[str, Path]) -> bytes:
+    class Bounded(io.BytesIO):
+        def write(self, data: bytes, /) -> int:  # type: ignore[override]
+            if self.tell() > MAX_BYTES:
+                raise _too_large("code")
+            return super().write(data)
+
+    buffer = Bounded()
+    with gzip.GzipFile(fileobj=buffer, mode="wb", mtime=0) as packed, tarfile.open(fileobj=packed, mode="w") as archive:
+        for name, path in paths.items():
+            entry, details = tarfile.TarInfo(name), path.stat()
+            entry.size, entry.mtime = details.st_size, int(details.st_mtime)
+            entry.mode = 0o755 if details.st_mode & 0o100 else 0o644
+            with path.open("rb") as file:
+                archive.addfile(entry, file)
+    return buffer.getvalue()
+
+
+def _job_script(submission: Submission, plan: Plan) -> str:
+    """What start.sh needs to know of this job."""
+    spec, kind = submission.spec, kind_of(submission.ref)
+    every_peer = [address.host for addresses in plan.addresses.values() for address in addresses]
+    ends = [address.host for addresses in plan.addresses.values() for address in (addresses[0], addresses[-1])]
+    # A launcher that has no name waits for its workers itself, and they do not wait for it.
+    awaits_peers = len(every_peer) > 1 and all(every_peer) and needs_all_pods(submission)
+    needs_python = ""
+    if spec.function:
+        needs_python = "a function"
+    elif any(role.processes > 1 and not role.launched_by for role in spec.roles):
+        needs_python = "a node with several processes"
+    elif plan.elastic:
+        needs_python = "an elastic job"
+    elif plan.has_stages:
+        needs_python = "role_sequence"
+    elif spec.python:
+        needs_python = "this job"
+    settings = {
+        "python": plan.python,
+        "needs_python": needs_python,
+        # The pods of a gang are placed together, so a peer with no address soon after has already finished.
+        "patience": "30" if kind.is_volcano_gang(spec) else "300",
+        "gathers": "yes" if plan.rendezvous_address else "",
+        "peers": " ".join(every_peer if len(every_peer) <= _MOST_PEERS_AWAITED else ends) if awaits_peers else "",
+    }
+    lines = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
+
+    deciders = [(kind.host(submission.ref.submission, r.name, "#"), r.replicas) for r in spec.roles if r.decides]
+    looks = [f"any_resolves {host.replace('#', f' {count} ')}" for host, count in deciders if host]
+    can_tell = len(looks) == len(deciders) and needs_all_pods(submission) and not kind.stops_servers(spec)
+    if kind is PLAIN:
+        looks = [f"resolves {names.ready_deciders(submission.ref.submission)}"]
+    lines += [f"a_decider_lives() {{ {' || '.join(looks) or 'true'}; }}", "case $DISTJOB_ROLE in"]
+    for role, shape in zip(spec.roles, plan.roles, strict=True):
+        env = {} if needs_python else wired_env(plan, shape)
+        lines += [
+            f"  {role.name})",
+            f"    serves={'yes' * (can_tell and not role.decides)} has_checkpoints={'yes' * role.mounts_claims}",
+            f"    wire() {{ {'; '.join(_export(name, value) for name, value in env.items()) or ':'}; }} ;;",
+        ]
+    return "\n".join([*lines, "esac", ""])
+
+
+def _export(name: str, value: str | IndexedValue) -> str:
+    if isinstance(value, str):
+        return f"export {name}={shlex.quote(value)}"
+    return f"export {name}={shlex.quote(value.before)}$((DISTJOB_INDEX + {value.first})){shlex.quote(value.after)}"

@@ -1,0 +1,262 @@
+"""The pod template of one role. Pure."""
+
+from __future__ import annotations
+
+import copy
+import math
+import posixpath
+from collections.abc import Iterable
+from typing import Any
+
+from airflow_provider_distjob.backends.api import Submission
+from airflow_provider_distjob.backends.kubernetes import names
+from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, kind_of
+from airflow_provider_distjob.backends.kubernetes.render import sidecars
+from airflow_provider_distjob.backends.kubernetes.render.addresses import wired_env
+from airflow_provider_distjob.backends.kubernetes.render.merging import merge
+from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.frameworks.api import RoleReplica
+from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol.plan import Plan
+from airflow_provider_distjob.spec.fields import without_empty
+from airflow_provider_distjob.spec.job import JobSpec, Role
+from airflow_provider_distjob.spec.secrets import SecretReference
+
+SCRATCH = "/distjob/scratch"
+SIZE = "/distjob/size"
+WORK = "/distjob/work"
+HOME = "/distjob/home"
+USER_ID = 65532
+PASSWD = f"root:x:0:0::/root:/bin/sh\ndistjob:x:{USER_ID}:{USER_ID}::{HOME}:/bin/sh\n"
+_NODE_EXIT_SECONDS = 4
+# It tells a pod that waits for its peers from one that trains. It never gives up: the task has the limits.
+_HAS_GATHERED = {
+    "exec": {"command": ["/bin/sh", "-c", f"test -e {SCRATCH}/.started"]},
+    "periodSeconds": 1,
+    "timeoutSeconds": 10,
+    "failureThreshold": 10**8,
+}
+
+
+def secret_key(env_name: str) -> str:
+    return f"env-{env_name}"
+
+
+def is_on_a_volume(spec: JobSpec, role: Role, path: str) -> bool:
+    """Whether the path is under something that the user has had mounted."""
+    template = merge(merge({}, spec.options.pod_template), role.pod_template)
+    containers = template.get("spec", {}).get("containers", [])
+    own = [one for one in containers if one.get("name", names.CONTAINER) == names.CONTAINER]
+    mounts = [mount.get("mountPath", "") for container in own for mount in container.get("volumeMounts", [])]
+    mounts += [*spec.options.datas.values(), *spec.options.data_dirs.values()]
+    return any(f"{posixpath.normpath(path)}/".startswith(f"{posixpath.normpath(mount)}/") for mount in mounts)
+
+
+def checkpoint_root(spec: JobSpec) -> str | None:
+    """The root, if it is on a volume that the job mounts. Anywhere else it would not outlast the pod."""
+    lasts = spec.checkpoint_root and spec.roles and is_on_a_volume(spec, spec.master_role, spec.checkpoint_root)
+    return posixpath.normpath(spec.checkpoint_root or "") if lasts else None
+
+
+def is_restricted(spec: JobSpec) -> bool:
+    """Whether its pods run as a user of ours. sshd, host paths and RDMA need more than that allows."""
+    return bool(spec.function or spec.code) and not (
+        spec.uses_ssh or spec.options.data_dirs or spec.options.enable_rdma
+    )
+
+
+def checkpoint_dir(submission: Submission) -> str:
+    root = checkpoint_root(submission.spec)
+    return posixpath.join(root, submission.checkpoint_key) if root else f"{SCRATCH}/checkpoints"
+
+
+def template(
+    submission: Submission, plan: Plan, role: Role, metadata: dict[str, Any], file_names: Iterable[str]
+) -> dict[str, Any]:
+    spec, options, kind = submission.spec, submission.spec.options, kind_of(submission.ref)
+    argv = plan.processes(RoleReplica(plan.role(role.name), 0))[0].argv if kind.starts_our_script else []
+    # An entry point expects the image's own working directory.
+    own_folder = WORK if spec.function or spec.code else "/root" if argv or options.sync_mode else None
+    folder = role.working_dir or own_folder
+    volumes, mounts = _storage(submission, role, file_names, folder)
+    container = without_empty(
+        {
+            "name": names.CONTAINER,
+            "image": role.image,
+            "command": argv and ["/bin/sh", f"{names.FILES}/start.sh"],
+            "args": [names.escaped(argument) for argument in argv or role.args],
+            "workingDir": folder,
+            "env": _env(submission, plan, role, is_wired_here=kind.starts_our_script and not argv),
+            "resources": _resources(spec, role),
+            "volumeMounts": mounts,
+            # The Services of controllers hide a pod that is not ready, so there it could never meet its peers.
+            "startupProbe": argv and kind is PLAIN and _HAS_GATHERED,
+            "securityContext": options.enable_rdma and {"capabilities": {"add": ["IPC_LOCK"]}},
+        }
+    )
+    pod: dict[str, Any] = {
+        "restartPolicy": "Never",
+        "subdomain": kind is PLAIN and submission.ref.submission,
+        "terminationGracePeriodSeconds": math.ceil(spec.grace_period) + _NODE_EXIT_SECONDS,
+        "volumes": volumes,
+        "nodeSelector": role.node_selectors,
+        "tolerations": options.tolerations,
+        "priorityClassName": options.priority,
+        "serviceAccountName": options.service_account,
+        "schedulerName": options.scheduler_name,
+        "imagePullSecrets": [{"name": name} for name in options.image_pull_secrets],
+    }
+    if is_restricted(spec):
+        container["securityContext"] = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+        pod["securityContext"] = {
+            "runAsNonRoot": True,
+            **dict.fromkeys(["runAsUser", "runAsGroup", "fsGroup"], USER_ID),
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        }
+    if role.gpu_topology:
+        topology = {"gpu-topology": submission.ref.submission, "gpu-topology-replica": str(role.replicas)}
+        metadata["labels"].update(topology)
+        pod["hostNetwork"] = True
+        # So that no two workers are placed on one machine, where their sshd would collide.
+        container["ports"] = [{"containerPort": role.port, "hostPort": role.port}]
+    merged: dict[str, Any] = {
+        "metadata": metadata,
+        "spec": {**without_empty(pod), "enableServiceLinks": False, "containers": [container]},
+    }
+    for users in (options.pod_template, role.pod_template):
+        merged = merge(merged, users)
+    merged = copy.deepcopy(merged)
+    _finish(merged["spec"], spec, role, f"{folder}/code")
+    merged["spec"]["containers"][0]["name"] = kind.container_of(role.name)
+    return merged
+
+
+def placement(spec: JobSpec) -> dict[str, Any]:
+    """As much of a worker's pod as decides where it fits."""
+    role, options = spec.scalable_role or spec.roles[0], spec.options
+    pod = {
+        "nodeSelector": role.node_selectors,
+        "tolerations": options.tolerations,
+        "priorityClassName": options.priority,
+    }
+    own = {
+        "spec": {**without_empty(pod), "containers": [{"name": names.CONTAINER, "resources": _resources(spec, role)}]}
+    }
+    merged: dict[str, Any] = merge(merge(own, options.pod_template), role.pod_template)["spec"]
+    return merged
+
+
+def _finish(pod: dict[str, Any], spec: JobSpec, role: Role, code_folder: str) -> None:
+    """What depends on the user's template."""
+    container = pod["containers"][0]
+    limits = container.get("resources", {}).get("limits", {})
+    has_gpu = role.gpu_count or any(name.startswith("nvidia.com/") for name in limits)
+    has_own_say = pod.get("resourceClaims") or any(one["name"] == "NVIDIA_VISIBLE_DEVICES" for one in container["env"])
+    if not has_gpu and not has_own_say:
+        # CUDA images otherwise see every GPU of the machine, other jobs' included.
+        container["env"].append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
+    own_user = container.get("securityContext", {}).get("runAsUser")
+    if 0 in (own_user, pod.get("securityContext", {}).get("runAsUser")):
+        pod.get("securityContext", {}).pop("runAsNonRoot", None)
+    if (own_user or pod.get("securityContext", {}).get("runAsUser")) == USER_ID and is_restricted(spec):
+        # The image has no entry for this user, without which Java and ssh do not start.
+        _mount_file(pod["volumes"], container["volumeMounts"], "passwd", "/etc/passwd")
+    if pod.get("hostNetwork"):
+        pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
+    ours = [sidecars.sync(spec.options, container, code_folder)] if spec.options.sync_mode else []
+    if spec.options.enable_tensorboard and role == spec.master_role:
+        if pod.get("hostNetwork"):
+            raise InvalidJobError("enable_tensorboard would be open to all on the host's network. Remove one of them.")
+        ours.append(sidecars.tensorboard(spec.options, container))
+    if ours:
+        pod["initContainers"] = merge(ours, pod.get("initContainers", []))
+
+
+def _resources(spec: JobSpec, role: Role) -> dict[str, Any]:
+    devices = {
+        "aliyun.com/gpu" if role.gpu_topology else "nvidia.com/gpu": role.gpu_count and str(role.gpu_count),
+        "rdma/hca": spec.options.enable_rdma and "1",
+    }
+    limits = {"cpu": role.cpu_limit or role.cpu, "memory": role.memory_limit or role.memory}
+    requests = {"cpu": role.cpu, "memory": role.memory}
+    return without_empty(
+        {"requests": without_empty({**requests, **devices}), "limits": without_empty({**limits, **devices})}
+    )
+
+
+def _env(submission: Submission, plan: Plan, role: Role, *, is_wired_here: bool) -> list[dict[str, Any]]:
+    """``is_wired_here`` is for an entry point, before which no script of ours runs."""
+    spec, kind = submission.spec, kind_of(submission.ref)
+    plain = {
+        **({"HOME": HOME, "USER": "distjob"} if is_restricted(spec) else {}),
+        **({environment.LOG_DIR: spec.options.log_dir} if spec.options.has_log_dir else {}),
+        **submission.env(role, checkpoint_dir(submission)),
+        environment.ROLE: role.name,
+        environment.SCRATCH: SCRATCH,
+        **({environment.SIZE_FILE: f"{SIZE}/size.json"} if spec.size else {}),
+    }
+    env: dict[str, dict[str, Any]] = {name: {"value": names.escaped(value)} for name, value in plain.items()}
+    for name, field in {environment.INDEX: kind.index_field, environment.IP: "status.podIP"}.items():
+        env[name] = {"valueFrom": {"fieldRef": {"fieldPath": field}}}
+    for name, value in wired_env(plan, plan.role(role.name)).items() if is_wired_here else ():
+        if isinstance(value, str):
+            env[name] = {"value": names.escaped(value)}
+        elif value.first:
+            # Kubernetes can put the pod's index in a variable, but cannot add to it. The other frameworks have
+            # variables of their own that count within a role, and PyTorchJob's controller sets this one.
+            if name == "NODE_RANK" and plan.wiring == "pytorch" and kind.name != "PyTorchJob":
+                raise InvalidJobError(
+                    f"The role {role.name} runs an entry point, which cannot be told its rank. Give a command."
+                )
+        else:
+            env[name] = {"value": f"{names.escaped(value.before)}$({environment.INDEX}){names.escaped(value.after)}"}
+    for name, text in spec.options.secret_envs.items():
+        source, secret, key = SecretReference.parse(text)
+        if source != "kubernetes":
+            secret, key = names.secret(submission.ref.submission), secret_key(name)
+        env[name] = {"valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
+    return [{"name": name, **source} for name, source in env.items()]
+
+
+def _storage(
+    submission: Submission, role: Role, file_names: Iterable[str], folder: str | None
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    spec, options = submission.spec, submission.spec.options
+    files = {
+        "secretName": names.secret(submission.ref.submission),
+        "items": [{"key": n, "path": n} for n in file_names],
+    }
+    by_path: dict[str, tuple[str, dict[str, Any]]] = {
+        names.FILES: ("distjob-files", {"secret": files}),
+        # With no size, it may grow to the pod's memory limit.
+        "/dev/shm": ("distjob-shm", {"emptyDir": without_empty({"medium": "Memory", "sizeLimit": options.shm_size})}),
+    }
+    if spec.size:
+        field = {"fieldPath": f"metadata.annotations['{names.SIZE_ANNOTATION}']"}
+        by_path[SIZE] = ("distjob-size", {"downwardAPI": {"items": [{"path": "size.json", "fieldRef": field}]}})
+    empty = {
+        "work": (spec.function or spec.code) and WORK,
+        "home": (spec.function or spec.code) and HOME,
+        "scratch": SCRATCH,
+        "code": options.sync_mode and posixpath.join(folder or "", "code"),
+        "logs": options.has_log_dir and not is_on_a_volume(spec, role, options.log_dir) and options.log_dir,
+    }
+    by_path.update({path: (f"distjob-{name}", {"emptyDir": {}}) for name, path in without_empty(empty).items()})
+    for number, (claim, path) in enumerate(options.datas.items() if role.mounts_claims else ()):
+        by_path[path] = (f"data-{number}", {"persistentVolumeClaim": {"claimName": claim}})
+    for number, (host_path, path) in enumerate(options.data_dirs.items()):
+        # Without a type, a misspelt folder would be created empty.
+        by_path[path] = (f"host-{number}", {"hostPath": {"path": host_path, "type": "Directory"}})
+    mounts = [{"name": name, "mountPath": path} for path, (name, _) in by_path.items()]
+    volumes = [{"name": name, **source} for name, source in by_path.values()]
+    for number, path in enumerate(options.config_files.values()):
+        _mount_file(volumes, mounts, f"config-{number}", path)
+    return volumes, mounts
+
+
+def _mount_file(volumes: list[dict[str, Any]], mounts: list[dict[str, Any]], key: str, path: str) -> None:
+    """Through a volume of its own, since a TrainJob mounts each only once."""
+    secret = {"secretName": volumes[0]["secret"]["secretName"], "items": [{"key": key, "path": key}]}
+    volumes.append({"name": f"distjob-{key}", "secret": secret})
+    mounts.append({"name": f"distjob-{key}", "mountPath": path, "subPath": key})

@@ -1,0 +1,65 @@
+"""The status of an elastic job, some of whose pods may be coming or going. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from airflow_provider_distjob.backends.kubernetes.status import outcomes, pending
+from airflow_provider_distjob.backends.kubernetes.status.views import JobView, PodView
+from airflow_provider_distjob.runtime.agent.node import STOPPED_EXIT_CODE
+from airflow_provider_distjob.spec.size import ElasticState, ElasticStatus
+from airflow_provider_distjob.spec.status import JobState, Stop
+
+
+def holder(jobs: Sequence[JobView]) -> JobView | None:
+    """The one that has the job's size."""
+    return next((job for job in jobs if job.size), None)
+
+
+def within(job: JobView, workers: int | None, pods: Mapping[str, PodView]) -> dict[str, PodView]:
+    """The pods that the job has at that size."""
+    count = (workers or 0) - job.record.fixed_workers
+    return {name: pod for name, pod in pods.items() if pod.role != job.record.growing or pod.index < count}
+
+
+def members(job: JobView, size: ElasticState, pods: Mapping[str, PodView]) -> dict[str, PodView]:
+    """The pods whose end says something about the job. A newcomer's does once it has taken the job down with it."""
+    lead = pods.get(f"{job.record.roles[0].name}-0")
+    return within(job, size.nodes if lead and lead.exit_code else size.settled, pods)
+
+
+def ending(jobs: Sequence[JobView], pods: Mapping[str, PodView], now: float) -> Stop | None:
+    """For a job whose own nodes end each other, and whose first node ends last."""
+    lead = pods.get(f"{jobs[0].record.roles[0].name}-0")
+    if (lead and lead.exit_code == 0) or (not lead and any("Complete" in job.conditions for job in jobs)):
+        return Stop(ending=JobState.SUCCEEDED)
+    causes = [
+        pod for pod in pods.values() if pod.exit_code != STOPPED_EXIT_CODE or pod.delete_asked_at or pod.disruption
+    ]
+    if stop := outcomes.unsuccessful_outcome(jobs, causes, now):
+        return stop
+    if deleted := next((pod for pod in causes if outcomes.was_stopped(pod) and pod.exit_code != 0), None):
+        return Stop(ending=JobState.CANCELLED, reason=f"its pod {deleted.name} was deleted")
+    return Stop(ending=JobState.FAILED) if lead and lead.exit_code else None
+
+
+def report(
+    job: JobView, size: ElasticState, pods: Mapping[str, PodView], source: pending.Warnings | None, now: float
+) -> ElasticStatus:
+    role, fixed = job.record.growing, job.record.fixed_workers
+    existing = [pod for pod in pods.values() if pod.role == role and not pod.gone]
+    staying = [pod for pod in existing if not pod.delete_due_at]
+    running = [pod for pod in staying if pod.started_at and not pod.has_ended and not pod.exit]
+    wait = pending.PendingReason("")
+    if size.pending and fixed + len(running) < (size.nodes or 0):
+        wait = pending.explain([job], staying, source, now, only_role=role)
+        if broken := next((pod for pod in staying if outcomes.has_failed(pod)), None):
+            cause = outcomes.exit_reason(broken) or f"exit code {broken.exit_code}"
+            wait = pending.PendingReason(f"{broken.replica} failed: {cause}", hopeless=True)
+    return ElasticStatus(
+        size=size,
+        running=fixed + len(running),
+        present=fixed + len(existing),
+        reason=wait.reason,
+        hopeless=wait.hopeless,
+    )

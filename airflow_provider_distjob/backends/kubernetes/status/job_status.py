@@ -1,0 +1,171 @@
+"""Works out a job's status from its Jobs and pods. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from airflow_provider_distjob.backends.kubernetes.status import elastic, outcomes, pending
+from airflow_provider_distjob.backends.kubernetes.status.views import JobView, PodView, RoleRecord
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus, Stop
+
+
+def status_of(
+    jobs: Sequence[JobView], every_pod: Sequence[PodView], source: pending.Warnings | None, now: float
+) -> BackendStatus:
+    """``every_pod`` includes the deleted ones that were seen."""
+    busy = [pod for pod in every_pod if not pod.has_ended and not outcomes.is_on_silent_node(pod, now)]
+    if not jobs:
+        if not busy:
+            return BackendStatus(state=JobState.MISSING)
+        orphaned = any(pod.delete_due_at is None for pod in busy)
+        reason = "its Job was deleted outside Airflow"
+        return BackendStatus(
+            state=JobState.STOPPING, reason=reason, pending_outcome=JobState.CANCELLED if orphaned else None
+        )
+
+    resumed_at = max((job.resumed_at or 0) for job in jobs)
+    suspended = any(job.suspended or "Suspended" in job.conditions for job in jobs)
+    # Suspending a Job deletes its pods, and resuming it makes new ones.
+    pods = [pod for pod in every_pod if not (pod.delete_asked_at and (suspended or pod.created_at < resumed_at))]
+    pods = outcomes.with_final_crashes(jobs[0], pods)
+    current = {pod.replica: pod for pod in sorted(pods, key=lambda pod: pod.created_at)}
+    facts, holder = _facts(jobs, current), elastic.holder(jobs)
+    if holder and holder.size:
+        facts["elastic"] = elastic.report(holder, holder.size, current, source, now)
+        current = elastic.members(holder, holder.size, current)
+        pods = list(current.values())
+    if holder and holder.size and holder.size.leader_replica:
+        own = elastic.ending(jobs, current, now)
+    elif jobs[0].controller:
+        own = outcomes.of_resource(jobs[0], pods, current, now)
+    else:
+        own = outcomes.of_jobs(jobs, list(current.values()), now)
+    asked = next((stop for job in jobs if (stop := job.stop)), None)
+    stop = own if own and own.ending is JobState.SUCCEEDED else asked or own
+    if stop and stop.ending is JobState.SUCCEEDED:
+        # What still runs, a server or a sidecar, is stopped when the task has read the result, or else stops itself.
+        ends = [one.finished_at.timestamp() for one in facts["replicas"] if one.decides and one.finished_at]
+        return BackendStatus(
+            state=JobState.SUCCEEDED, finished_at=max(ends, default=jobs[0].finished_at or now), **facts
+        )
+    if stop:
+        facts.update(reason=stop.reason, limit=stop.limit, origin=stop.origin)
+        if not busy and all(map(_makes_no_more_pods, jobs)):
+            return BackendStatus(state=stop.ending, finished_at=max(job.finished_at or now for job in jobs), **facts)
+        needs_help = _needs_help(jobs, stop, pods, busy, now)
+        return BackendStatus(state=JobState.STOPPING, pending_outcome=stop.ending if needs_help else None, **facts)
+
+    if facts["started_at"]:
+        return BackendStatus(state=JobState.RUNNING, **facts)
+    if jobs[0].record.controller_decides and any(pod.started_at for pod in every_pod):
+        # Its controller is replacing a pod of a job that may have run for days, so this wait is a new one.
+        changes = [time for pod in every_pod for time in (pod.created_at, pod.delete_asked_at) if time]
+        facts["submitted_at"] = max(facts["submitted_at"], *changes)
+    wait = pending.explain(jobs, [pod for pod in current.values() if not pod.gone], source, now)
+    return BackendStatus(
+        state=JobState.STARTING if facts["placed_at"] else JobState.QUEUED,
+        reason=wait.reason,
+        pending_outcome=JobState.FAILED if wait.hopeless else None,
+        **facts,
+    )
+
+
+def depends_on_the_clock(jobs: Sequence[JobView], pods: Sequence[PodView], status: BackendStatus) -> bool:
+    """Whether the status can change with no change to any object."""
+    if any(not pod.has_ended and (pod.exit or pod.delete_due_at) for pod in pods):
+        return True
+    awaits_controller = any(job.controller and (job.finished_at or any(p.exit for p in pods)) for job in jobs)
+    return status.state is JobState.STOPPING or awaits_controller or not all(job.claimed for job in jobs)
+
+
+def _makes_no_more_pods(job: JobView) -> bool:
+    return bool(job.failure or job.finished_at or job.deleting or (job.suspended and job.stop_text))
+
+
+def _needs_help(
+    jobs: Sequence[JobView], stop: Stop, pods: Sequence[PodView], busy: Sequence[PodView], now: float
+) -> bool:
+    """Whether a job that is not going to succeed would go on holding machines if it were left alone."""
+    if jobs[0].controller or elastic.holder(jobs):
+        if all(map(_makes_no_more_pods, jobs)) and all(pod.delete_due_at for pod in busy):
+            return False
+        times = [pod.exit.time if pod.exit else pod.delete_asked_at for pod in pods if pod.exit_code != 0]
+        since = min(filter(None, [*times, jobs[0].finished_at]), default=0)
+        return stop.ending is JobState.PREEMPTED or now > since + outcomes.CONTROLLER_SECONDS
+    left_alone = [job for job in jobs if not (job.stop_text or _makes_no_more_pods(job))]
+    # The Job controller ends a plain failure itself, and keeps the failed pod for its log. It knows of no other role.
+    if left_alone and (len(left_alone) < len(jobs) or stop.ending is JobState.CANCELLED):
+        return any(job.failure or job.stop_text for job in jobs) or stop.ending is not JobState.FAILED
+    is_asked = any(job.stop_text for job in jobs)
+    return not is_asked and (stop.ending is JobState.PREEMPTED or any(outcomes.is_held_up(pod, now) for pod in busy))
+
+
+def _facts(jobs: Sequence[JobView], pods: dict[str, PodView]) -> dict[str, Any]:
+    record, replicas, done = jobs[0].record, [], set()
+    own = {role.name: (role, job.completed_indexes) for job in jobs for role in job.roles}
+    holder = elastic.holder(jobs)
+    size = holder and holder.size
+    for role, completed in (own.get(role.name, (role, set())) for role in record.roles):
+        # A controller may replace a pod by one with a higher number.
+        extra = {int(number) for name in pods if (number := name.removeprefix(f"{role.name}-")).isdecimal()}
+        for index in sorted({*range(role.replicas), *extra}):
+            replicas.append(_replica(role, index, pods.get(f"{role.name}-{index}"), index in completed))
+            if size and role.name == record.growing and index >= role.replicas:
+                # It stays in the list, for its log.
+                replicas[-1] = replicas[-1].model_copy(update={"ranks": (), "decides": False, "stopped": True})
+            done |= {replicas[-1].name} if index in completed or role.expendable else set()
+
+    # A pod that has succeeded may be collected while the others run on, and a stopped job has few left.
+    is_over = any(job.failure or job.stop_text for job in jobs)
+    expected = set() if is_over else {replica.name for replica in replicas} - done
+    expendable = {role.name for role in record.roles if role.expendable}
+    needed = [pod for pod in pods.values() if pod.role not in expendable]
+    if holder and size and size.revision:
+        # It ran before it was resized, and its clocks go on from then.
+        needed, expected = [pod for pod in needed if not pod.index], set()
+
+    def when_all(times: Iterable[float | None]) -> float | None:
+        known = sorted(time for time in times if time)
+        if record.fewest_pods and not (size and size.revision) and len(known) >= record.fewest_pods:
+            return known[record.fewest_pods - 1]
+        return known[-1] if known and len(known) == len(needed) and expected <= pods.keys() else None
+
+    queued_at = [job.conditions["Suspended"].time for job in jobs if "Suspended" in job.conditions]
+    return {
+        "replicas": replicas,
+        "submitted_at": max(queued_at, default=0) or max(job.resumed_at or job.created_at for job in jobs),
+        "placed_at": when_all(pod.scheduled_at for pod in needed),
+        "started_at": when_all(pod.started_at if pod.gathered or is_over else None for pod in needed),
+        "links": _links(jobs[0], pods),
+    }
+
+
+def _links(job: JobView, pods: dict[str, PodView]) -> dict[str, str]:
+    replica, address = job.record.tensorboard or ("", "")
+    if replica not in pods:
+        return {}
+    namespace, port = job.record.ref.location["namespace"], address.rpartition(":")[2]
+    return {
+        "TensorBoard": f"http://{address}/",
+        "TensorBoard, from outside the cluster": f"kubectl -n {namespace} port-forward {pods[replica].name} {port}",
+    }
+
+
+def _replica(role: RoleRecord, index: int, pod: PodView | None, completed: bool) -> ReplicaStatus:
+    name, first = f"{role.name}-{index}", role.first_rank + index * role.ranks_each
+    ranks = tuple(range(first, first + role.ranks_each))
+    if pod is None:
+        return ReplicaStatus(name=name, ranks=ranks, decides=role.decides, exit_code=0 if completed else None)
+    code = 1 if pod.exit_code is None and pod.phase == "Failed" else pod.exit_code
+    return ReplicaStatus(
+        name=name,
+        ranks=ranks,
+        decides=role.decides,
+        host=pod.node,
+        has_output=pod.has_output,
+        exit_code=128 - code if code and 128 < code < 160 else code,
+        finished_at=(pod.exit.time or None) if pod.exit else None,
+        stopped=code != 0 and outcomes.was_stopped(pod),
+        reason=outcomes.exit_reason(pod),
+    )

@@ -1,0 +1,181 @@
+"""How a job that nobody here has told to stop is going to end, if that is decided. Pure."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from airflow_provider_distjob.backends.kubernetes.status.views import JobView, PodView
+from airflow_provider_distjob.spec.status import JobState, Stop
+
+CONTROLLER_SECONDS = 10
+"""How long a controller gets to act on what its pods show, before the task does."""
+
+STRAGGLER_SECONDS = 300
+"""How long a manifest's worker may run on after its controller has called the job a success."""
+
+SILENT_NODE_SECONDS = 60
+"""A pod that is still there this long after its grace period is on a node that no longer answers."""
+
+SIDECAR_SECONDS = 30
+_DEADLINE = re.compile(r"^DeadlineExceeded |longer than specified deadline")
+_NODE_WAS_LOST = ("DeletionByPodGC", "DeletionByTaintManager")
+_NODE_TURNED_IT_AWAY = re.compile(r"OutOf.*|UnexpectedAdmissionError|NodeAffinity|(Node)?Shutdown|NodeLost|Terminated")
+
+
+def was_stopped(pod: PodView) -> bool:
+    if pod.delete_asked_at is None or (pod.exit and pod.exit.reason == "OOMKilled"):
+        return False
+    return pod.exit is None or not pod.exit.time or pod.delete_asked_at <= pod.exit.time
+
+
+def is_on_silent_node(pod: PodView, now: float) -> bool:
+    return not pod.has_ended and pod.delete_due_at is not None and now > pod.delete_due_at + SILENT_NODE_SECONDS
+
+
+def is_held_up(pod: PodView, now: float) -> bool:
+    """A sidecar that an admission webhook added can keep a pod running after the job's container has ended."""
+    return pod.exit is not None and not pod.has_ended and now > pod.exit.time + SIDECAR_SECONDS
+
+
+def has_failed(pod: PodView) -> bool:
+    return bool(pod.exit_code or pod.phase == "Failed") and not was_stopped(pod)
+
+
+def of_jobs(jobs: Sequence[JobView], pods: Sequence[PodView], now: float) -> Stop | None:
+    roles, have_jobs = jobs[0].record.roles, {job.role for job in jobs}
+    complete = {job.role for job in jobs if "Complete" in job.conditions}
+    if all(role.name in complete for role in roles if role.decides):
+        return Stop(ending=JobState.SUCCEEDED)
+    # No container starts before every Job has been created.
+    if len(have_jobs) < len(roles) and any(pod.started_at for pod in pods):
+        return Stop(ending=JobState.CANCELLED, reason="one of its Jobs was deleted outside Airflow")
+    if finished_at := _work_done_at(jobs, {pod.replica: pod for pod in pods}):
+        # A server may well break as the ranks leave. The Jobs have the last word, unless a sidecar keeps it from them.
+        deciding = {role.name for role in roles if role.decides}
+        if not any(job.failure or job.deleting for job in jobs if job.role in deciding):
+            return Stop(ending=JobState.SUCCEEDED) if now > finished_at + SIDECAR_SECONDS else None
+    return unsuccessful_outcome(jobs, pods, now)
+
+
+def of_resource(job: JobView, pods: Sequence[PodView], current: Mapping[str, PodView], now: float) -> Stop | None:
+    """A controller's word is checked against the pods, since several call a job with a failed worker a success."""
+    record = job.record
+    deciding = [pod for pod in current.values() if any(r.decides and r.name == pod.role for r in record.roles)]
+    if complete := job.conditions.get("Complete"):
+        if any(map(has_failed, deciding)):
+            return Stop(ending=JobState.FAILED)
+        working = [pod for pod in deciding if not (pod.has_ended or pod.exit)]
+        if record.controller_decides:
+            is_early = any(not pod.delete_due_at for pod in working) and now < complete.time + STRAGGLER_SECONDS
+            return None if is_early else Stop(ending=JobState.SUCCEEDED)
+        if cut_off := next((pod for pod in deciding if was_stopped(pod) and pod.exit_code != 0), None):
+            return Stop(ending=JobState.CANCELLED, reason=f"its pod {cut_off.name} was deleted")
+        return None if working else Stop(ending=JobState.SUCCEEDED)
+    if finished_at := _work_done_at([job], current):
+        return Stop(ending=JobState.SUCCEEDED) if job.failure or now > finished_at + CONTROLLER_SECONDS else None
+
+    expendable = {role.name for role in record.roles if role.expendable}
+    needed = [pod for pod in (current.values() if record.controller_decides else pods) if pod.role not in expendable]
+    if looping := next((pod for pod in needed if pod.last_crash and pod.exit_code and pod.restarts), None):
+        reason = f"{looping.replica} keeps crashing, and was restarted {looping.restarts} times"
+        return Stop(ending=JobState.FAILED, reason=reason if record.crashes_allowed else "")
+    if record.controller_decides and not job.failure and not job.deleting:
+        return None
+    if not job.failure and not job.deleting and not any(map(has_failed, needed)):
+        # Its controller would make a new pod, which cannot rejoin the others.
+        taken = [pod for pod in needed if was_stopped(pod) and not pod.disruption and pod.exit_code != 0]
+        if taken:
+            return Stop(ending=JobState.CANCELLED, reason=f"its pod {taken[0].name} was deleted")
+    return unsuccessful_outcome([job], needed, now)
+
+
+def with_final_crashes(job: JobView, pods: Sequence[PodView]) -> list[PodView]:
+    """Counts a restarted container as failed, once it has used up its restarts."""
+    allowed = job.record.crashes_allowed
+
+    def is_final(pod: PodView) -> bool:
+        is_spent = bool(job.finished_at) or (allowed is not None and pod.restarts >= allowed)
+        return bool(job.failure) or allowed == 0 or (pod.is_down and is_spent)
+
+    return [pod.as_crashed() if is_final(pod) else pod for pod in pods]
+
+
+def _work_done_at(jobs: Sequence[JobView], current: Mapping[str, PodView]) -> float | None:
+    """When the last pod of the deciding roles exited with 0, if they all have."""
+    own = {role.name: role for job in jobs for role in job.roles}
+    roles = [own.get(role.name, role) for role in jobs[0].record.roles if role.decides]
+    pods = [current.get(f"{role.name}-{number}") for role in roles for number in range(role.replicas)]
+    # A runtime or a controller may have made more than were asked for.
+    pods += [pod for pod in current.values() if any(pod.role == role.name for role in roles)]
+    ends = [pod.exit.time for pod in pods if pod and pod.exit and pod.exit_code == 0]
+    return max(ends) if len(ends) == len(pods) else None
+
+
+def unsuccessful_outcome(jobs: Sequence[JobView], pods: Sequence[PodView], now: float) -> Stop | None:
+    if any(job.deleting for job in jobs):
+        return Stop(ending=JobState.CANCELLED, reason="its Job was deleted outside Airflow")
+    failures, limit = [job.failure for job in jobs if job.failure], jobs[0].record.deadline_name
+    if any(_DEADLINE.search(f"{one.reason} {one.message}") for one in failures) or any(
+        pod.reason == "DeadlineExceeded" for pod in pods
+    ):
+        if limit or jobs[0].controller:
+            return Stop(ending=JobState.TIMED_OUT, limit=limit or "activeDeadlineSeconds")
+        return Stop(ending=JobState.CANCELLED, reason="its Job was given a deadline")
+
+    failed = [pod for pod in pods if has_failed(pod)]
+    failed_at = min((pod.exit.time for pod in failed if pod.exit and pod.exit.time), default=float("inf"))
+    for pod in pods:
+        if loss := _loss(pod, failed_at, now):
+            return Stop(ending=JobState.PREEMPTED, reason=f"{pod.replica} {loss}")
+    for failure in failures:
+        # The Job remembers it although the pod is gone.
+        if "DisruptionTarget" in failure.message and not any(pod.disruption for pod in pods):
+            return Stop(ending=JobState.PREEMPTED, reason="one of its pods was evicted or preempted")
+
+    if failures:
+        decided_at = min(failed_at, *(failure.time for failure in failures))
+        is_ours = not failed and not jobs[0].record.controller_decides
+        deleted = [pod for pod in pods if was_stopped(pod) and (is_ours or (pod.delete_asked_at or 0) < decided_at)]
+        if deleted:
+            first = min(deleted, key=lambda pod: pod.delete_asked_at or 0)
+            return Stop(ending=JobState.CANCELLED, reason=f"its pod {first.name} was deleted")
+        if jobs[0].controller and not failed:
+            return Stop(
+                ending=JobState.FAILED, reason=f"its controller says: {failures[0].message or failures[0].reason}"
+            )
+    return Stop(ending=JobState.FAILED, reason=_unseen_cause(failed)) if failed or failures else None
+
+
+def _unseen_cause(failed: Sequence[PodView]) -> str:
+    """Why the job failed, where no log will tell."""
+    if not failed:
+        return "a pod failed or was deleted, and is gone"
+    if all(pod.exit_code == 0 for pod in failed):
+        return f"{failed[0].replica} finished, but another container of its pod {failed[0].name} failed"
+    silent = next((pod for pod in failed if not pod.has_output), None)
+    return f"{silent.replica} could not start: {exit_reason(silent)}" if silent else ""
+
+
+def exit_reason(pod: PodView) -> str:
+    reason, message, _ = pod.exit or ("", "", 0)
+    own = {"OOMKilled": "out of memory", "StartError": message}.get(reason) or pod.message
+    words = [f"in its init container {pod.broken_init}" if pod.broken_init else "", own.strip().rstrip(".")]
+    return ", ".join(filter(None, words))
+
+
+def _loss(pod: PodView, failed_at: float, now: float) -> str | None:
+    """How the cluster took a pod away, unless the job had already failed by itself."""
+    if pod.exit_code == 0 or (pod.exit and pod.exit.reason == "OOMKilled"):
+        return None
+    if pod.exit and pod.exit.reason == "Unknown" and not pod.delete_asked_at:
+        return f"was on the node {pod.node}, which restarted"
+    if is_on_silent_node(pod, now) and pod.exit is None:
+        return f"is on the node {pod.node}, which no longer answers"
+    # Without a deletion the mark may yet be withdrawn.
+    if pod.disruption and (pod.delete_asked_at or pod.has_ended):
+        is_cause = pod.disruption.reason in _NODE_WAS_LOST or pod.disruption.time <= failed_at
+        return f"was evicted ({pod.disruption.reason}): {pod.disruption.message}" if is_cause else None
+    if pod.phase == "Failed" and _NODE_TURNED_IT_AWAY.fullmatch(pod.reason):
+        return f"lost its node ({pod.reason}): {pod.message}"
+    return None

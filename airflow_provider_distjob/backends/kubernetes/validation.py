@@ -1,0 +1,176 @@
+"""What a job may ask for on Kubernetes, and the rights that running it takes."""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import re
+from typing import Any
+
+from airflow_provider_distjob.backends.api import Finding
+from airflow_provider_distjob.backends.kubernetes import names
+from airflow_provider_distjob.backends.kubernetes.client.api import (
+    POD_GROUPS,
+    POD_LOGS,
+    PODS,
+    SECRETS,
+    SERVICES,
+    KubernetesClient,
+    RefusedError,
+    Resource,
+)
+from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, CustomResourceKind, ResourceKind
+from airflow_provider_distjob.backends.kubernetes.render import pod
+from airflow_provider_distjob.backends.kubernetes.render.manifests import CRASHES_ALLOWED, slots_of
+from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
+from airflow_provider_distjob.spec.checking import refuse
+from airflow_provider_distjob.spec.job import JobSpec
+
+MIN_TTL_SECONDS = 60
+_RIGHTS = {PODS: ("list", "watch", "delete"), POD_LOGS: ("get",), SECRETS: ("create",)}
+_OURS_IN_POD = ("restartPolicy", "subdomain", "hostname")
+_OURS_IN_CONTAINER = ("command", "args", "startupProbe")
+
+
+def check(spec: JobSpec, namespace: str, kind: ResourceKind = PLAIN) -> list[str]:
+    options = spec.options
+    templates = [options.pod_template, *(role.pod_template for role in spec.roles)]
+    problems = list(dict.fromkeys(problem for template in templates for problem in _template_problems(template)))
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", namespace):
+        problems.append(f"namespace is {namespace!r}, but must be lower-case letters, digits and hyphens.")
+    if not all(role.image for role in spec.roles):
+        problems.append("image is missing. Give one that has the job's libraries.")
+    if spec.wiring == "ray" or options.runtime_env:
+        problems.append("a Ray driver or a runtime_env needs Ray. Use a distjob_ray connection, or this machine.")
+    problems += _scheduling_problems(spec, kind)
+    if options.sync_mode == "rsync" and not options.sync_image and pod.is_restricted(spec):
+        problems.append("sync_image is missing. The default installs rsync as root, and this job does not run as root.")
+    if options.ttl_seconds_after_finished is not None and not kind.has_ttl:
+        problems.append(f"ttl_seconds_after_finished: a {kind.name} has no such setting. Use clean_pod_policy.")
+    if options.ttl_seconds_after_finished is not None and options.ttl_seconds_after_finished < MIN_TTL_SECONDS:
+        problems.append(
+            f"ttl_seconds_after_finished is {options.ttl_seconds_after_finished}, which would delete the job before "
+            f"its task has read the verdict. Use {MIN_TTL_SECONDS} or more, or clean_pod_policy All."
+        )
+    paths = [*options.datas.values(), *options.data_dirs.values(), *options.config_files.values()]
+    for path in sorted({path for path in paths if paths.count(path) > 1 or f"{path}/".startswith("/distjob/")}):
+        problems.append(f"{path} is taken, by another mount or by the job's own files. Use another path.")
+    refuse("The job, on Kubernetes", problems)
+
+    if options.manifest and isinstance(kind, CustomResourceKind):
+        return _notes_on_manifest(spec, kind)
+    notes = ["No effect on Kubernetes: azureml."] if options.azureml else []
+    if not pod.checkpoint_root(spec):
+        why = f"checkpoint_root {spec.checkpoint_root} is on no volume of the job" if spec.checkpoint_root else ""
+        notes.append(
+            f"checkpoint_dir() is scratch space that ends with each pod{why and f', since {why}'}. To keep "
+            "checkpoints, mount a shared volume with datas and set checkpoint_root to a path on it."
+        )
+    return notes
+
+
+def _scheduling_problems(spec: JobSpec, kind: ResourceKind) -> list[str]:
+    options = spec.options
+    if kind.is_volcano_gang(spec):
+        mend = "Use another kubernetes_kind, or another scheduler."
+        return [] if kind.takes_volcano else [f"scheduler_name: a {kind.name} cannot be a Volcano gang here. {mend}"]
+    problems = ["min_available is for Volcano. Set scheduler_name to volcano."] if options.min_available else []
+    if options.queue and not kind.takes_kueue:
+        problems.append(f"queue: Kueue does not admit a {kind.name}. Use another kubernetes_kind, or Volcano.")
+    if options.queue and kind is PLAIN and len(spec.roles) > 1:
+        problems.append("queue: Kueue would admit each role's Job alone. Use a kubernetes_kind that it admits whole.")
+    return problems
+
+
+def _notes_on_manifest(spec: JobSpec, kind: CustomResourceKind) -> list[str]:
+    manifest: Any = copy.deepcopy(spec.options.manifest)
+    slots_of(manifest, kind)
+    if isinstance(ttl := kind.ttl_of(manifest["spec"]), int) and ttl < MIN_TTL_SECONDS:
+        kind.refuse(
+            f"its time to live of {ttl} s would delete it before its task has read the verdict. "
+            f"Use {MIN_TTL_SECONDS} or more."
+        )
+    notes = ["A manifest gets no checkpoint_dir(), so checkpoint_root has no effect."] if spec.checkpoint_root else []
+    if kind.restarts_for_ever(manifest["spec"]):
+        notes.append(f"The manifest sets no limit on restarts, so the task ends it after {CRASHES_ALLOWED} of a pod.")
+    return notes
+
+
+async def check_installed(api: KubernetesClient, kind: ResourceKind) -> None:
+    if not isinstance(kind, CustomResourceKind):
+        return
+    try:
+        served = (await api.request("get", f"/apis/{kind.resource.api_version}", "the API's resources"))["resources"]
+    except RefusedError as error:
+        if error.status != 404:
+            raise
+        served = []
+    if not any(resource["name"] == kind.resource.name for resource in served):
+        raise InvalidJobError(
+            f"This cluster has no CRD for {kind.name} ({kind.resource}, {kind.resource.version}). Install "
+            f"{kind.controller}; or describe the job with a builder and kubernetes_kind='Job', which needs none."
+        )
+
+
+async def examine(api: KubernetesClient, namespace: str, kind: ResourceKind) -> Finding:
+    try:
+        await check_installed(api, kind)
+        await check_permissions(api, namespace, kind)
+    except (InvalidJobError, BackendError) as error:
+        return Finding(kind.name, "note", str(error))
+    return Finding(kind.name, "ok", "Its CRD is installed, and the connection may use it.")
+
+
+def _template_problems(template: Any) -> list[str]:
+    spec, metadata = template.get("spec", {}), template.get("metadata", {})
+    containers = spec.get("containers", []) if isinstance(spec, dict) else None
+    is_shaped = isinstance(containers, list) and all(isinstance(one, dict) for one in [metadata, *containers])
+    if template.keys() - {"metadata", "spec"} or not is_shaped:
+        return ["pod_template must look like {metadata: {...}, spec: {containers: [{...}], ...}}, each part optional."]
+    labels = metadata.get("labels", {})
+    ours = [f"spec.{field}" for field in _OURS_IN_POD if field in spec]
+    ours += [
+        label for label in (names.JOB_LABEL, names.ROLE_LABEL, names.MANAGED_BY[0]) if labels is None or label in labels
+    ]
+    problems = []
+    for container in containers or ():
+        if container.get("name", names.CONTAINER) == names.CONTAINER:
+            ours += [field for field in _OURS_IN_CONTAINER if field in container]
+            ours += [field for field in ("env", "volumeMounts", "resources") if container.get(field, ()) is None]
+        elif "image" not in container:
+            problems.append(f"pod_template: the job's container is named {names.CONTAINER}, not {container['name']}.")
+    return problems + [f"pod_template sets {field}, on which the job depends. Remove it." for field in ours]
+
+
+async def check_permissions(
+    api: KubernetesClient, namespace: str, kind: ResourceKind = PLAIN, *, volcano: bool = False, elastic: bool = False
+) -> None:
+    """Ask first: a job that could be started but not followed or stopped would be an orphan."""
+
+    async def lacks(verb: str, resource: Resource) -> str | None:
+        name, _, part = resource.name.partition("/")
+        wanted = {"namespace": namespace, "verb": verb, "group": resource.group, "resource": name, "subresource": part}
+        path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+        try:
+            review = await api.request("create", path, "an access review", {"spec": {"resourceAttributes": wanted}})
+        except RefusedError as error:
+            if error.status == 401:
+                raise
+            return None
+        return None if review["status"]["allowed"] else f"{verb} {resource}"
+
+    rights = {kind.resource: ("create", "list", "watch", "patch", "delete"), **_RIGHTS}
+    rights.update(dict.fromkeys([SERVICES, *[POD_GROUPS] * volcano] if kind is PLAIN else (), ("create",)))
+    if elastic:
+        rights[PODS] = (*rights[PODS], "patch")
+    answers = await asyncio.gather(
+        *(lacks(verb, resource) for resource, verbs in rights.items() for verb in verbs), return_exceptions=True
+    )
+    for answer in answers:
+        if isinstance(answer, BaseException):
+            raise answer
+    if missing := [answer for answer in answers if isinstance(answer, str)]:
+        raise BackendError(
+            f"In the namespace {namespace}, the connection may not {', '.join(missing)}. "
+            "Add that to its Role, or check the namespace's name."
+        )

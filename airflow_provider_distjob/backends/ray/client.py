@@ -1,0 +1,117 @@
+"""The HTTP API of a Ray cluster's dashboard."""
+
+from __future__ import annotations
+
+import functools
+import json
+import ssl
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from airflow_provider_distjob.backends.api import TransientBackendError
+from airflow_provider_distjob.backends.http import HttpClient
+from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
+from airflow_provider_distjob.spec import fields
+
+_NOT_THERE = {404: b"does not exist", 500: b"A file is not found"}
+
+
+class Endpoint:
+    """What a connection says. Reading certificates blocks, so make it off the event loop."""
+
+    def __init__(self, conn_id: str | None, given: Mapping[str, Any]) -> None:
+        self.conn_id = conn_id
+        self.address = _address(conn_id, given)
+        try:
+            headers = given.get("headers") or {}
+            headers = json.loads(headers) if isinstance(headers, str) else headers
+            self.headers = {str(name): str(value) for name, value in headers.items()}
+        except (ValueError, AttributeError):
+            raise InvalidJobError(f"The connection {conn_id}: headers must be a JSON object.") from None
+        if token := given.get("password"):
+            # A proxy in front of Ray may have taken the usual header for itself.
+            is_taken = "authorization" in map(str.lower, self.headers)
+            self.headers["X-Ray-Authorization" if is_taken else "Authorization"] = f"Bearer {token}"
+        self.tls = _tls(conn_id, str(given.get("verify") if given.get("verify") not in (None, "") else True))
+
+
+def _address(conn_id: str | None, given: Mapping[str, Any]) -> str:
+    text = str(given.get("host") or "").strip().rstrip("/")
+    has_scheme = "://" in text
+    parts = urlsplit(text if has_scheme else f"{given.get('schema') or 'http'}://{text}")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.username:
+        raise InvalidJobError(
+            f"The connection {conn_id}: host must be the address of Ray's dashboard, such as http://ray-head:8265, "
+            "with no login in it. ray:// addresses are another service."
+        )
+    port = given.get("port") or (None if has_scheme else 8265)
+    has_port = parts.netloc.rpartition("]")[2].count(":")
+    return parts._replace(netloc=parts.netloc if has_port or not port else f"{parts.netloc}:{port}").geturl()
+
+
+@functools.lru_cache(maxsize=32)
+def _tls(conn_id: str | None, verify: str) -> ssl.SSLContext | bool:
+    try:
+        return fields.flag(verify) and ssl.create_default_context()
+    except ValueError:
+        pass
+    try:
+        return ssl.create_default_context(cafile=verify)
+    except OSError as error:
+        raise InvalidJobError(
+            f"The connection {conn_id}: verify is {verify!r}, but must be true, false or a CA file: {error}"
+        ) from None
+
+
+class RayClient:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._client = HttpClient()
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def job(self, submission_id: str) -> dict[str, Any] | None:
+        found: dict[str, Any] | None = await self.json("GET", f"/api/jobs/{submission_id}", missing=True)
+        return found
+
+    async def file(self, node_id: str, name: str) -> bytes:
+        """Empty if it is not there."""
+        query = {"node_id": node_id, "filename": name, "lines": "-1"}
+        return await self.request("GET", "/api/v0/logs/file", query=query, missing=True) or b""
+
+    async def json(self, method: str, path: str, body: Any = None, *, missing: bool = False) -> Any:
+        content = await self.request(method, path, None if body is None else json.dumps(body).encode(), missing=missing)
+        try:
+            return None if content is None else json.loads(content)
+        except ValueError:
+            raise TransientBackendError(f"What answered at {self._endpoint.address} was not Ray's dashboard.") from None
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: bytes | None = None,
+        query: Mapping[str, str] | None = None,
+        *,
+        missing: bool = False,
+    ) -> bytes | None:
+        """With ``missing``, None is Ray's word that there is no such job or file."""
+        endpoint = self._endpoint
+        options: dict[str, Any] = {"data": body, "params": query, "headers": endpoint.headers, "ssl": endpoint.tls}
+        url = endpoint.address + path
+        status, _, content = await self._client.send(f"Ray at {endpoint.address}", method, url, **options)
+        # An ingress answers 404 too, while it has no route to Ray.
+        if missing and status in _NOT_THERE and _NOT_THERE[status] in content:
+            return None
+        if status < 300:
+            return content
+        if status in (401, 403):
+            raise BackendError(
+                f"Ray does not accept the token of the connection {endpoint.conn_id} ({status}). Put the cluster's in "
+                "its password, or empty that if the cluster has no authentication."
+            )
+        said = content[-1000:].decode(errors="replace").strip().rpartition("\n")[2]
+        error_type = TransientBackendError if status in (404, 408, 429) or status >= 500 else BackendError
+        raise error_type(f"Ray answered {status} to {method} {path}: {said}")

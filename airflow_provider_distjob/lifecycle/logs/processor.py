@@ -1,0 +1,172 @@
+"""Reads a job's output: shows its lines, and takes note of its messages."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from airflow_provider_distjob.backends.logger import Logger
+from airflow_provider_distjob.lifecycle.logs.storable import storable
+from airflow_provider_distjob.lifecycle.progress import Progress
+from airflow_provider_distjob.lifecycle.watch.blame import Incident, with_incident
+from airflow_provider_distjob.runtime.protocol.messages import SMALL_PARTS, Decoder, Frame, is_redraw
+from airflow_provider_distjob.runtime.protocol.redaction import Redactor
+from airflow_provider_distjob.spec.status import ReplicaStatus
+
+REDRAW_SECONDS = 10
+"""A progress bar or a report is shown at most this often for each rank, and once more at the end."""
+
+_AFTER_EVERY_RANK = 2**31 - 1
+_RESULT_KINDS = ("result", "returned")
+_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
+
+
+def label_of(replica: ReplicaStatus, rank: int | None = None) -> str:
+    ranks = replica.ranks if rank is None else (rank,)
+    if not ranks:
+        return replica.name
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]}-{ranks[-1]}"
+
+
+def printable(data: bytes) -> str:
+    return _ESCAPES.sub("", data.decode(errors="replace")).rstrip()
+
+
+class LogProcessor:
+    def __init__(
+        self, nonce: str, progress: Progress, redact: Redactor, log: Logger, shown_ranks: Collection[int] | None
+    ) -> None:
+        self.last_activity: dict[str, float] = {}
+        """When each rank last printed or reported, by its label."""
+        self.stacks: dict[int, str] = {}
+        self.finished_ranks: set[int] = set()
+        self.replicas_with_exit_message: set[str] = set()
+        self._nonce = nonce
+        self._progress = progress
+        self._redact = redact
+        self._log = log
+        self._shown_ranks = shown_ranks
+        self._decoders: dict[str, Decoder] = {}
+        self._held: dict[tuple[str, str], str] = {}
+        self._shown_at: dict[tuple[str, str], float] = {}
+
+    def take(self, replica: ReplicaStatus, lines: Sequence[bytes], cursor: str | None) -> None:
+        """Take the next lines of a replica's output, which end at ``cursor``."""
+        decoder = self._decoders.get(replica.name) or self._decoders.setdefault(replica.name, Decoder(self._nonce))
+        for raw in lines:
+            rank, text, frame = decoder.parse(raw)
+            if text or not frame:
+                self._show(replica, rank, text, "bar" if is_redraw(raw) else None)
+            if frame and frame.kind in _RESULT_KINDS:
+                here = {replica.name: self._progress.cursors.get(replica.name)}
+                self._take_result(decoder, frame, self._progress.result_at if frame.part else here)
+            elif frame and (body := decoder.assemble(frame)):
+                body = storable(body, huge_number=float)
+                if frame.kind == "report":
+                    self._take_report(replica, body)
+                elif frame.kind == "mark":
+                    self._take_mark(replica.name, body["number"])
+                elif frame.kind == "halted":
+                    self._forget_result(replica.name)
+                self._take_evidence(replica.name, frame.kind, body)
+        if cursor is not None:
+            self._progress.cursors[replica.name] = cursor
+
+    def examine(self, replica: str, lines: Sequence[bytes]) -> list[str]:
+        """Take the evidence in lines that are not to be shown, and give their text."""
+        decoder, texts = Decoder(self._nonce), []
+        for raw in lines:
+            _, text, frame = decoder.parse(raw)
+            if text.strip() and not is_redraw(raw):
+                texts.append(text)
+            if frame and (body := decoder.assemble(frame)):
+                self._take_evidence(replica, frame.kind, storable(body))
+        return [self._redact(printable(text)) for text in texts[-30:]]
+
+    def look_ahead(self, replica: str, last_lines: Sequence[bytes]) -> None:
+        """Take the result from the end of an output that has not been read that far."""
+        decoder = Decoder(self._nonce)
+        for frame in (decoder.parse(raw).frame for raw in last_lines):
+            if frame and frame.kind in _RESULT_KINDS:
+                self._take_result(decoder, frame, {replica: None})
+            elif frame and frame.kind == "halted":
+                self._forget_result(replica)
+
+    def flush(self) -> None:
+        """Show the last state of each progress bar and report."""
+        for (label, _), text in self._held.items():
+            self._log.info("[%s] %s", label, text)
+        self._held.clear()
+
+    def _show(self, replica: ReplicaStatus, rank: int | None, data: bytes, thinned_as: str | None) -> None:
+        label, now = label_of(replica, rank), time.monotonic()
+        self.last_activity[label] = now
+        ranks = replica.ranks if rank is None else (rank,)
+        if self._shown_ranks is not None and not any(one in self._shown_ranks for one in ranks or self._shown_ranks):
+            return
+        text = self._redact(printable(data))
+        if thinned_as is None:
+            # A bar's last state is the line itself, or, if the line is empty, the last redraw.
+            bar = self._held.pop((label, "bar"), "")
+            self._log.info("[%s] %s", label, text or bar)
+        elif text and now - self._shown_at.get((label, thinned_as), -REDRAW_SECONDS) < REDRAW_SECONDS:
+            self._held[label, thinned_as] = text
+        elif text:
+            self._held.pop((label, thinned_as), None)
+            self._shown_at[label, thinned_as] = now
+            self._log.info("[%s] %s", label, text)
+
+    def _take_result(self, decoder: Decoder, frame: Frame, at: dict[str, str | None]) -> None:
+        if frame.kind == "result" or not self._progress.result_at:
+            self._progress.result_at = at
+            self._progress.unsaved_result = decoder.assemble(frame) if frame.parts <= SMALL_PARTS else None
+
+    def _forget_result(self, replica: str) -> None:
+        """A resize starts the ranks again, and only what the last of them say counts."""
+        if replica in self._progress.result_at:
+            self._progress.result_at, self._progress.unsaved_result = {}, None
+
+    def _take_mark(self, replica: str, number: int) -> None:
+        if number > self._progress.marks.get(replica, 0) + 1:
+            self._log.warning(
+                "Part of the log of %s is missing here: it was rotated away, or its disk was full.", replica
+            )
+        self._progress.marks[replica] = number
+        self._progress.open_ended.add(replica)
+
+    def _take_report(self, replica: ReplicaStatus, body: dict[str, Any]) -> None:
+        rank, step, metrics = body["rank"], body["step"], body["metrics"]
+        self._progress.add_report(_AFTER_EVERY_RANK if rank is None else rank, step, metrics)
+        figures = [
+            f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={value}" for name, value in metrics.items()
+        ]
+        words = " ".join(figures if step is None else [f"step={step}", *figures])
+        self._show(replica, rank, words[:2000].encode(errors="replace"), "report")
+
+    def _take_evidence(self, replica: str, kind: str, body: dict[str, Any]) -> None:
+        progress, rank = self._progress, body.get("rank")
+        if kind == "stack" and rank is not None:
+            self.stacks[rank] = body["detail"]
+        elif kind in ("error", "unwinding"):
+            incident = Incident(replica=replica, raised=True, unconfirmed=kind == "unwinding", **body)
+            progress.incidents = with_incident(progress.incidents, incident)
+        elif kind == "halted":
+            progress.incidents = [one for one in progress.incidents if one.replica != replica]
+        elif kind == "recovered":
+            progress.incidents = [
+                one for one in progress.incidents if one.key != (replica, rank) or not one.unconfirmed
+            ]
+        elif kind == "exit":
+            self.replicas_with_exit_message.add(replica)
+            progress.open_ended.discard(replica)
+            if body["stopped"]:
+                return
+            if body["code"]:
+                last_lines = [printable(line.encode(errors="replace")) for line in body["last_lines"]]
+                incident = Incident.of_exit(replica, rank, body["time"], body["code"], last_lines)
+                progress.incidents = with_incident(progress.incidents, incident)
+            else:
+                self.finished_ranks |= set() if rank is None else {rank}
+                progress.incidents = [one for one in progress.incidents if one.key != (replica, rank)]

@@ -1,0 +1,1 @@
+"""Chooses a job's first size, resizes jobs and clusters, and waits for capacity."""

@@ -1,0 +1,40 @@
+"""Waits for room on a backend. The same code runs in a waiting sensor and in a trigger."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import ClassVar
+
+import pendulum
+
+from airflow_provider_distjob.backends.api import Capacity
+from airflow_provider_distjob.backends.retry import retry_transient
+from airflow_provider_distjob.lifecycle.connections import reopen_backend
+from airflow_provider_distjob.lifecycle.services import Services
+from airflow_provider_distjob.spec.base import Stored, Timestamp
+from airflow_provider_distjob.spec.size import WorkerResources
+
+
+class CapacityRequest(Stored):
+    described_as: ClassVar[str] = "capacity trigger"
+
+    conn_id: str | None = None
+    need: WorkerResources
+    workers: int
+    interval: float
+    deadline: Timestamp
+    try_id: str = ""
+
+
+async def wait_for_capacity(lookout: CapacityRequest, services: Services) -> Capacity:
+    """Gives the last reading, which is too small if the deadline came first."""
+    last, log = None, services.log
+    async with reopen_backend(lookout.conn_id, services) as backend:
+        while True:
+            found = await retry_transient(lambda: backend.capacity(lookout.need), log, "see what is free")
+            if last is None or found.workers != last.workers:
+                log.info("%d worker(s) are wanted. %s", lookout.workers, (last := found).explanation)
+            left = (lookout.deadline - pendulum.now()).total_seconds()
+            if found.workers >= lookout.workers or left <= 0:
+                return found
+            await asyncio.sleep(min(left, lookout.interval))

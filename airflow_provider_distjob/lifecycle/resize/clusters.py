@@ -1,0 +1,75 @@
+"""Sets the nodes of a cluster, for a backend whose jobs keep their size."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from typing import ClassVar
+
+from pydantic import Field
+
+from airflow_provider_distjob.backends.retry import retry_transient
+from airflow_provider_distjob.exceptions import InvalidJobError, ScaleError
+from airflow_provider_distjob.lifecycle.connections import open_backend, reopen_backend
+from airflow_provider_distjob.lifecycle.services import Services
+from airflow_provider_distjob.spec.base import Stored
+from airflow_provider_distjob.spec.scaling import ScaleArguments
+
+
+class ClusterResizeRequest(Stored):
+    described_as: ClassVar[str] = "scale trigger"
+
+    conn_id: str | None
+    compute: str
+    min_nodes: int = Field(alias="least")
+    max_nodes: int = Field(alias="most")
+    before: tuple[int, int]
+    deadline: float
+    try_id: str = ""
+
+
+async def plan_cluster_resize(
+    conn_id: str | None, arguments: ScaleArguments, deadline: float, services: Services
+) -> ClusterResizeRequest:
+    log = services.log
+    compute = arguments.compute or ""
+    async with open_backend(conn_id, services) as backend:
+        now = await retry_transient(lambda: backend.cluster(compute), log, "see the cluster")
+    min_nodes = now.min_nodes if arguments.workers is None else arguments.workers
+    max_nodes = now.max_nodes if arguments.max_workers is None else arguments.max_workers
+    if min_nodes > max_nodes:
+        raise InvalidJobError(
+            f"workers is {min_nodes}, above the maximum of {max_nodes} of {compute}. Set max_workers."
+        )
+    return ClusterResizeRequest(
+        conn_id=conn_id, compute=compute, min_nodes=min_nodes, max_nodes=max_nodes, before=now[:2], deadline=deadline
+    )
+
+
+async def scale_cluster(order: ClusterResizeRequest, services: Services) -> dict[str, int]:
+    log = services.log
+    async with reopen_backend(order.conn_id, services) as backend:
+
+        async def set_to(min_nodes: int, max_nodes: int) -> None:
+            await retry_transient(
+                lambda: backend.set_cluster(order.compute, min_nodes, max_nodes), log, "change the cluster"
+            )
+
+        await set_to(order.min_nodes, order.max_nodes)
+        began, said = time.monotonic(), ""
+        while True:
+            cluster = await retry_transient(lambda: backend.cluster(order.compute), log, "see the cluster")
+            if cluster.description != said:
+                log.info("Azure says that %s.", said := cluster.description)
+            if (cluster.min_nodes, cluster.max_nodes) == (
+                order.min_nodes,
+                order.max_nodes,
+            ) and cluster.nodes >= order.min_nodes:
+                return {"before": order.before[0], "after": order.min_nodes}
+            if time.time() > order.deadline:
+                await set_to(*order.before)
+                raise ScaleError(
+                    f"The cluster did not reach {order.min_nodes} nodes in time: {said.rstrip('.')}. "
+                    f"Its minimum is back at {order.before[0]}."
+                )
+            await asyncio.sleep(min(15, max(0.5, (time.monotonic() - began) / 10)))

@@ -1,0 +1,48 @@
+"""Gives a job its number of workers, and its range, as it is submitted."""
+
+from __future__ import annotations
+
+from airflow_provider_distjob.backends.api import Backend
+from airflow_provider_distjob.backends.logger import Logger
+from airflow_provider_distjob.backends.retry import retry_transient
+from airflow_provider_distjob.builders.elasticity import initial_elastic_state
+from airflow_provider_distjob.spec.fields import MAX_REPLICAS
+from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.size import ElasticState
+
+
+async def with_initial_size(backend: Backend, spec: JobSpec, log: Logger) -> JobSpec:
+    options, was_auto = spec.options, spec.is_auto
+    if was_auto:
+        min_nodes, max_nodes = options.min_workers or 1, options.max_workers or MAX_REPLICAS
+        # What is wrong with the job comes before what is wrong with reading the capacity.
+        await retry_transient(lambda: backend.check(spec.resized(min_nodes)), log, "check the job")
+        fitting, explanation = await retry_transient(
+            lambda: backend.capacity(backend.need(spec)), log, "see what is free"
+        )
+        spec = spec.resized(max(min_nodes, min(fitting, max_nodes)))
+        why = (
+            "max_workers allows no more"
+            if fitting > max_nodes
+            else "the fewest allowed, which may have to wait"
+            if fitting < min_nodes
+            else "as many as fit"
+        )
+        log.info("num_nodes is auto, which comes to %d: %s. %s", spec.workers, why, explanation)
+    return with_elastic_range(backend, spec, None if was_auto else log)
+
+
+def with_elastic_range(backend: Backend, spec: JobSpec, log: Logger | None) -> JobSpec:
+    size = initial_elastic_state(spec)
+    obstacle = backend.why_not_resizable(spec) if size else "its framework cannot change size, or its range is one size"
+    if obstacle and log and spec.options.given("min_workers", "max_workers"):
+        log.warning("The job keeps its size, since %s: min_workers and max_workers only bound it.", obstacle)
+    if obstacle or not size:
+        return spec
+    return spec.model_copy(update={"size": size.model_copy(update={"need": backend.need(spec)})})
+
+
+def with_previous_size(spec: JobSpec, workers: int | None, size: ElasticState | None) -> JobSpec:
+    """For a job that is submitted again."""
+    count = size.workers if size else (workers or 1) if spec.is_auto else None
+    return (spec.resized(count) if count else spec).model_copy(update={"size": size})

@@ -1,0 +1,197 @@
+"""What a scale task does. The same code runs in a waiting task and in a trigger."""
+
+from __future__ import annotations
+
+import time
+from typing import ClassVar, Literal
+
+from airflow_provider_distjob.backends.api import Backend
+from airflow_provider_distjob.backends.logger import Logger
+from airflow_provider_distjob.backends.retry import retry_transient
+from airflow_provider_distjob.builders.elasticity import WHAT_IS_ELASTIC
+from airflow_provider_distjob.exceptions import InvalidJobError, ScaleError
+from airflow_provider_distjob.lifecycle.connections import open_backend_of
+from airflow_provider_distjob.lifecycle.follow import job_of_task
+from airflow_provider_distjob.lifecycle.generations import wait_for_resubmit
+from airflow_provider_distjob.lifecycle.resize.clusters import ClusterResizeRequest, scale_cluster
+from airflow_provider_distjob.lifecycle.resize.resizer import Resizer
+from airflow_provider_distjob.lifecycle.services import Services
+from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchRequest
+from airflow_provider_distjob.spec.base import Stored
+from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.size import ElasticState, ElasticStatus, HostChangeScript, Resize
+from airflow_provider_distjob.spec.status import BackendStatus, JobState
+
+_TIDYING_SECONDS = 180
+"""How long past a change's deadline to wait for nodes to leave, or for the job to be back at its old size."""
+
+
+class JobResizeRequest(Stored):
+    described_as: ClassVar[str] = "scale trigger"
+
+    target: WatchRequest
+    """Its deadline is the task's execution_timeout."""
+    asker: str
+    attempt: str
+    workers: int | Literal["auto"] | None = None
+    by: int = 0
+    seconds: float
+    tries: int = 1
+    notice: HostChangeScript | None = None
+    try_id: str = ""
+
+
+Sizes = dict[str, int]
+
+
+async def scale(order: JobResizeRequest | ClusterResizeRequest, services: Services) -> Sizes:
+    """Raises ``InvalidJobError`` for what is refused, and ``ScaleError`` for what did not work."""
+    if isinstance(order, ClusterResizeRequest):
+        return await scale_cluster(order, services)
+    found = order.target.job or await job_of_task(order.target, services)
+    if isinstance(found, Verdict):
+        raise ScaleError(f"There is no running job to resize. {found.message}")
+    ref, log = found, services.log
+    async with open_backend_of(ref, services) as backend:
+        if obstacle := backend.why_not_resizable(None):
+            raise InvalidJobError(f"{ref.submission} cannot be resized: {obstacle}.")
+        while True:
+            scaling = _ResizeAttempts(backend, ref, order, log)
+            ending = await scaling.run()
+            if not isinstance(ending, BackendStatus):
+                return ending
+            later = await wait_for_resubmit(backend, ref, ending.state, order.target.deadline, log)
+            if isinstance(later, JobRef):
+                ref = later
+            elif ending.state in (JobState.PREEMPTED, JobState.MISSING):
+                raise ScaleError(f"{ref.submission} was preempted or is gone, and was not submitted again.")
+            else:
+                return await scaling.after_the_end(ending.state, ending.elastic)
+
+
+class _ResizeAttempts:
+    def __init__(self, backend: Backend, ref: JobRef, order: JobResizeRequest, log: Logger) -> None:
+        self._backend = backend
+        self._ref = ref
+        self._order = order
+        self._log = log
+        self._resizer = Resizer(backend, ref, log)
+        self._idle_since = 0.0
+
+    async def run(self) -> Sizes | BackendStatus:
+        """Gives the job's last status if this generation of it ends first."""
+        ref, resizer = self._ref, self._resizer
+        while True:
+            status = await retry_transient(lambda: self._backend.status(ref), self._log, f"see {ref.submission}")
+            if status.state.is_finished:
+                return status
+            if status.state is not JobState.RUNNING:
+                self._give_up_if_late()
+                resizer.say(f"Waiting for {ref.submission} to run. It is {status.state}.")
+            elif status.elastic is None:
+                raise InvalidJobError(f"{ref.submission} is not elastic, so it keeps its size. {WHAT_IS_ELASTIC}")
+            elif status.elastic.size.pending:
+                await resizer.step(status.elastic)
+            elif sizes := await self._between_changes(status.elastic):
+                return sizes
+            await resizer.pause()
+
+    @property
+    def _is_late(self) -> bool:
+        return bool(self._order.target.deadline and self._order.target.deadline.is_past())
+
+    def _give_up_if_late(self) -> None:
+        if self._is_late:
+            raise ScaleError(f"The task reached its execution_timeout before it could resize {self._ref.submission}.")
+
+    async def _between_changes(self, elastic: ElasticStatus) -> Sizes | None:
+        size, order = elastic.size, self._order
+        left = await self._resizer.leftover(elastic)
+        if left and not self._is_late and time.time() < size.changes[-1].deadline + _TIDYING_SECONDS:
+            self._resizer.say(f"Settling at {size.workers} workers: {left}.")
+            return None
+        own = [change for change in size.changes if change.asker == order.asker]
+        if own and own[-1].state == "done":
+            if left:
+                raise ScaleError(f"{self._ref.submission} runs on {size.workers} workers, but {left}.")
+            self._log.info("%s went from %d to %d workers.", self._ref.submission, own[-1].before, own[-1].after)
+            return {"before": own[-1].before, "after": own[-1].after}
+        failed = [change for change in own if change.attempt == order.attempt]
+        if len(failed) >= order.tries:
+            last = failed[-1]
+            now = f"It was told to stay at {last.before}, but {left}" if left else f"It goes on with {last.before}"
+            raise ScaleError(
+                f"{self._ref.submission} did not go from {last.before} to {last.after} workers: "
+                f"{last.reason.rstrip('.')}. {now}."
+            )
+        if failed:
+            self._resizer.say(f"Trying again ({len(failed)} of {order.tries - 1}), since {failed[-1].reason}")
+        return await self._begin(size)
+
+    async def _begin(self, size: ElasticState) -> Sizes | None:
+        order, name = self._order, self._ref.submission
+        self._give_up_if_late()
+        word = await self._resizer.size_reported_by_job(size) if size.workers is None or order.workers == "auto" else {}
+        before = size.workers or word.get("workers")
+        if not before:
+            self._idle_since = self._idle_since or time.monotonic()
+            if time.monotonic() - self._idle_since > order.seconds:
+                raise ScaleError(f"No actor of {name} has started within scale_timeout, so it is left as it is.")
+            self._resizer.say(f"Waiting for the actors of {name} to start.")
+            return None
+        after = await self._fitting(size, before, word.get("room")) if order.workers == "auto" else order.workers
+        after = after or before + order.by
+        if not size.min_nodes <= after <= size.max_nodes:
+            raise InvalidJobError(
+                f"{name} has {before} workers, and {after} is outside its range of "
+                f"{size.min_nodes} to {size.max_nodes}. Ask for a size within it, "
+                "or submit the job with other min_workers and max_workers."
+            )
+        if order.notice and not size.accepts_script:
+            raise InvalidJobError(f"The request has a script, which runs on an ET job's launcher. {name} has none.")
+        if after == size.workers:
+            self._log.info("%s already has %d workers.", name, after)
+            return {"before": before, "after": after}
+        limit = order.target.deadline.timestamp() if order.target.deadline else float("inf")
+        change = Resize(
+            asker=order.asker,
+            attempt=order.attempt,
+            before=before,
+            after=after,
+            deadline=min(limit, time.time() + order.seconds),
+            notice=order.notice,
+        )
+        await self._resizer.store(size.beginning(change))
+        return None
+
+    async def _fitting(self, size: ElasticState, before: int, room: int | None) -> int:
+        need, explanation = size.need, "The pool says so."
+        if room is None and need is None:
+            raise InvalidJobError("workers is 'auto', but what a manifest's worker needs is not known. Give a number.")
+        if room is None and need:
+            alone = need.model_copy(update={"beside": (0, 0, 0)})
+            room, explanation = await retry_transient(
+                lambda: self._backend.capacity(alone), self._log, "see what is free"
+            )
+        after = min(size.max_nodes, before + (room or 0))
+        self._log.info(
+            "workers is auto, which comes to %d: it has %d, %d more fit, and its most is %d. %s",
+            *(after, before, room, size.max_nodes, explanation),
+        )
+        return after
+
+    async def after_the_end(self, state: JobState, elastic: ElasticStatus | None) -> Sizes:
+        own = [one for one in elastic.size.changes if one.asker == self._order.asker] if elastic else []
+        if elastic and own and own[-1].state != "undone":
+            last = own[-1]
+            if (
+                last.state == "done"
+                or (await self._resizer.size_reported_by_job(elastic.size)).get("workers") == last.after
+            ):
+                return {"before": last.before, "after": last.after}
+            what = "its new workers never joined" if last.after > last.before else "it had not yet let go of any"
+            raise ScaleError(f"{self._ref.submission} has ended ({state}), and {what}.")
+        if own:
+            change = f"from {own[-1].before} to {own[-1].after} workers was taken back: {own[-1].reason.rstrip('.')}"
+            raise ScaleError(f"{self._ref.submission} has ended ({state}). The change {change}.")
+        raise ScaleError(f"{self._ref.submission} has ended ({state}), so there is nothing to resize.")

@@ -1,0 +1,112 @@
+"""Carries a change of an elastic job's size to its end, whoever asked for it. Every step is safe to repeat."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from typing import Any
+
+from airflow_provider_distjob.backends.api import Backend
+from airflow_provider_distjob.backends.logger import Logger
+from airflow_provider_distjob.backends.retry import Backoff, retry_transient
+from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.runtime.protocol.messages import Decoder
+from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.size import ElasticState, ElasticStatus
+from airflow_provider_distjob.spec.status import JobState
+
+ABANDONED_SECONDS = 30
+"""How long after a change's deadline the job's own task sees to it."""
+
+
+class Resizer:
+    def __init__(self, backend: Backend, ref: JobRef, log: Logger) -> None:
+        self._backend = backend
+        self._ref = ref
+        self._log = log
+        self._last_said = ""
+        self._began = time.monotonic()
+
+    async def store(self, size: ElasticState) -> None:
+        await retry_transient(lambda: self._backend.resize(self._ref, size), self._log, "resize the job")
+
+    async def size_reported_by_job(self, size: ElasticState) -> dict[str, Any]:
+        """What the job last said of its size."""
+        leader_replica = size.leader_replica
+        lines = (
+            await retry_transient(lambda: self._backend.tail(self._ref, leader_replica), self._log, "read the log")
+            if leader_replica
+            else []
+        )
+        decoder = Decoder(self._ref.nonce)
+        frames = (decoder.parse(line).frame for line in reversed(lines) if b":size:" in line)
+        return next((decoder.assemble(frame) or {} for frame in frames if frame and frame.kind == "size"), {})
+
+    async def step(self, elastic: ElasticStatus) -> None:
+        """End the change that is under way if it has become real, or cannot."""
+        size, change = elastic.size, elastic.size.pending
+        if change is None:
+            return
+        await self.store(size)
+        word = await self.size_reported_by_job(size)
+        problem = word.get("problem") if word.get("revision") == size.revision else None
+        waits_for = self._waits_for(elastic, word)
+        if waits_for is None and not problem:
+            await self.store(size.ending())
+        elif problem or elastic.hopeless:
+            await self.store(size.ending(problem or elastic.reason))
+        elif time.time() > change.deadline:
+            await self.store(size.ending(f"its time ran out while {waits_for}"))
+        else:
+            self.say(f"Going from {change.before} to {change.after} workers: {waits_for}.")
+
+    async def leftover(self, elastic: ElasticStatus) -> str | None:
+        """What is yet to follow from the last change, which has ended."""
+        size = elastic.size
+        if not size.changes or size.workers is None:
+            return None
+        if (elastic.present or 0) > size.workers:
+            left: str | None = f"{(elastic.present or 0) - size.workers} node(s) are still leaving"
+        elif size.changes[-1].state == "undone":
+            left = self._waits_for(elastic, await self.size_reported_by_job(size))
+        else:
+            left = None if elastic.present is not None or size.is_pool else "the job has not taken it in"
+        if left:
+            await self.store(size)
+        return left
+
+    async def finish_if_abandoned(self, deadline: float) -> None:
+        """Otherwise nodes that were about to leave would hold their machines until the job ends."""
+        await asyncio.sleep(deadline + ABANDONED_SECONDS - time.time())
+        backoff = Backoff(self._log, "finish a resize")
+        while True:
+            try:
+                status = await self._backend.status(self._ref)
+                change = status.elastic and status.elastic.size.pending
+                if not (status.elastic and change and change.deadline == deadline and status.state is JobState.RUNNING):
+                    return
+                self._log.warning("The task that began a resize did not finish it, so this one does.")
+                await self.step(status.elastic)
+                await self.pause()
+            except BackendError as error:
+                await backoff.wait(error)
+
+    def say(self, text: str) -> None:
+        if text != self._last_said:
+            self._last_said = text
+            self._log.info("%s", text)
+
+    async def pause(self) -> None:
+        await asyncio.sleep(min(5, max(0.25, (time.monotonic() - self._began) / 30)))
+
+    @staticmethod
+    def _waits_for(elastic: ElasticStatus, word: dict[str, Any]) -> str | None:
+        size = elastic.size
+        if size.leader_replica and word.get("revision", -1) < size.revision:
+            return elastic.reason or "the job has not taken it in"
+        if size.leader_replica and word.get("workers") != size.workers:
+            return elastic.reason or str(word.get("note") or "the job has not taken it in")
+        running, wanted = elastic.running or 0, size.workers or 0
+        if not size.is_pool and (running < wanted or (running > wanted and not size.leader_replica)):
+            return elastic.reason or f"{running} of {wanted} workers run"
+        return None

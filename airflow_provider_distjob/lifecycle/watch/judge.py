@@ -1,0 +1,130 @@
+"""Turns a finished job into its verdict. Every path to the end of a task comes through here."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import Any
+
+import pendulum
+
+from airflow_provider_distjob.backends.api import Backend
+from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.lifecycle.logs.processor import LogProcessor
+from airflow_provider_distjob.lifecycle.progress import Progress
+from airflow_provider_distjob.lifecycle.verdict import Verdict
+from airflow_provider_distjob.lifecycle.watch.blame import Incident, duration, failure_message, with_incident
+from airflow_provider_distjob.spec.job import Limits
+from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus, StopOrigin
+
+_MAX_EXAMINED = 32
+_MAX_SEARCHED = 1024
+_CLOCK_SKEW_SECONDS = 60
+
+
+async def judge(
+    backend: Backend,
+    ref: JobRef,
+    status: BackendStatus,
+    output: LogProcessor,
+    progress: Progress,
+    limits: Limits,
+    *,
+    read_all: bool,
+) -> Verdict:
+    """``read_all`` says whether all of the job's output has been through ``output``."""
+    first = None
+    if status.state is JobState.FAILED:
+        await examine(backend, ref, status, output, progress)
+        # A job that its queue took back has run before, and what went wrong then is not the cause now.
+        since = status.submitted_at.timestamp() - _CLOCK_SKEW_SECONDS if status.submitted_at else 0
+        first = next((incident for incident in progress.incidents if incident.time >= since), None)
+        # With no failed replica, the backend's reason is the cause and any exception came of it.
+        if status.reason and not any(_failed(replica) for replica in status.replicas):
+            first = None if backend.reports_exits or not first or first.lost_a_peer else first
+        message = failure_message(ref.submission, status, first, output.finished_ranks)
+        if first and status.reason and not backend.reports_exits and not any(map(_failed, status.replicas)):
+            message += f"\n  The backend says: {status.reason}"
+    else:
+        message = _message(ref, status, limits)
+
+    may_hold_master = [one.name for one in status.replicas if one.decides and (not one.ranks or 0 in one.ranks)]
+    if status.state is JobState.SUCCEEDED:
+        # The log may be gone by the time that a worker gets to it.
+        for name in [name for name in may_hold_master if name in progress.unread][:_MAX_EXAMINED]:
+            with contextlib.suppress(BackendError):
+                output.look_ahead(name, await backend.tail(ref, name))
+    return Verdict(
+        job=ref,
+        state=status.state,
+        message=message,
+        result_at=progress.result_at or ({} if read_all else dict.fromkeys(may_hold_master)),
+        has_result=bool(progress.result_at),
+        summary=_summary(ref, status, progress, first),
+        size=status.elastic.size if status.elastic and status.state is JobState.PREEMPTED else None,
+    )
+
+
+def _failed(replica: ReplicaStatus) -> bool:
+    return bool(replica.exit_code) and not replica.stopped
+
+
+async def examine(
+    backend: Backend, ref: JobRef, status: BackendStatus, output: LogProcessor, progress: Progress
+) -> None:
+    """Read the end of the likeliest replicas, whether or not their lines were being shown."""
+
+    async def look_at(replica: ReplicaStatus) -> None:
+        lines: list[bytes] = []
+        with contextlib.suppress(BackendError):
+            lines = await backend.tail(ref, replica.name)
+        last_lines = output.examine(replica.name, lines)
+        if replica.exit_code and _failed(replica) and replica.name not in output.replicas_with_exit_message:
+            rank = replica.ranks[0] if len(replica.ranks) == 1 else None
+            ended = (replica.finished_at or pendulum.now()).timestamp()
+            incident = Incident.of_exit(replica.name, rank, ended, replica.exit_code, last_lines)
+            progress.incidents = with_incident(progress.incidents, incident)
+
+    now = pendulum.now()
+    suspects = [replica for replica in status.replicas if replica.has_output and replica.exit_code != 0]
+    suspects.sort(key=lambda replica: (not _failed(replica), replica.finished_at or now))
+    for start in range(0, min(len(suspects), 1 if backend.reports_exits else _MAX_SEARCHED), _MAX_EXAMINED):
+        await asyncio.gather(*map(look_at, suspects[start : start + _MAX_EXAMINED]))
+
+
+def _message(ref: JobRef, status: BackendStatus, limits: Limits) -> str:
+    if status.state is JobState.TIMED_OUT:
+        seconds = getattr(limits, status.limit or "", None)
+        what = f"reached its {status.limit}{f' of {duration(seconds)}' if seconds else ''} and was stopped"
+    else:
+        what = {
+            JobState.CANCELLED: "was cancelled"
+            if status.origin is StopOrigin.TASK
+            else "was cancelled outside Airflow",
+            JobState.PREEMPTED: "was preempted",
+            JobState.MISSING: "is gone: it was deleted outside Airflow, or its backend lost it",
+            JobState.RUNNING: "is running",
+        }.get(status.state, str(status.state))
+    text = f"{ref.submission} {what}{f': {status.reason}' if status.reason else ''}"
+    return text if "\n" in text else f"{text.rstrip('.')}."
+
+
+def _summary(ref: JobRef, status: BackendStatus, progress: Progress, first: Incident | None) -> dict[str, Any]:
+    def between(start: pendulum.DateTime | None, end: pendulum.DateTime | None) -> float | None:
+        return round((end - start).total_seconds(), 3) if start and end else None
+
+    size = status.elastic and status.elastic.size
+    return {
+        "name": ref.name,
+        "backend": ref.backend,
+        "state": status.state.value,
+        "nodes": status.nodes,
+        "resizes": sum(change.state == "done" for change in size.changes) if size else 0,
+        "preemptions": ref.generation + (status.state is JobState.PREEMPTED),
+        "queue_seconds": between(status.submitted_at, status.placed_at or status.finished_at),
+        "run_seconds": between(status.started_at, status.finished_at),
+        "metrics": {name: series.last for name, series in progress.metrics.items()},
+        "links": progress.view.links if progress.view else {},
+        "first_failure": first and first.model_dump(include={"rank", "replica", "exit_code", "summary"}),
+    }

@@ -1,0 +1,252 @@
+"""Follows one job to its verdict. The same code runs in a waiting task and in a trigger."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import math
+import time
+
+from airflow_provider_distjob.backends.api import Backend, OutOfReachError
+from airflow_provider_distjob.backends.retry import Backoff, LoadAwareBackoff
+from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.lifecycle.logs.processor import LogProcessor
+from airflow_provider_distjob.lifecycle.logs.streams import DrainResult, LogStreams
+from airflow_provider_distjob.lifecycle.resize.resizer import Resizer
+from airflow_provider_distjob.lifecycle.services import Services
+from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchProblem, WatchRequest
+from airflow_provider_distjob.lifecycle.watch import limits
+from airflow_provider_distjob.lifecycle.watch.judge import examine, judge
+from airflow_provider_distjob.lifecycle.watch.progress_store import ProgressStore
+from airflow_provider_distjob.lifecycle.watch.view import JobTabView
+from airflow_provider_distjob.runtime.protocol.redaction import Redactor
+from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.size import ElasticState
+from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
+
+_STALL_RECHECK_SECONDS = 2
+_TRIGGERS_DRAIN_SECONDS = 20
+
+
+class JobWatcher:
+    """It stops the job only at a limit, and never because it cannot see it."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        ref: JobRef,
+        request: WatchRequest,
+        progress_store: ProgressStore,
+        redact: Redactor,
+        services: Services,
+    ) -> None:
+        self._backend = backend
+        self._ref = ref
+        self._request = request
+        self._progress_store = progress_store
+        self._services = services
+        self._log = log = services.log
+        self._progress = progress_store.progress_for(ref.submission)
+        self._redact = redact
+        self._output = LogProcessor(ref.nonce, self._progress, redact, log, request.log_ranks)
+        self._streams = LogStreams(backend, ref, self._output, self._progress, services, progress_store.note_change)
+        self._reads_output = request.log_ranks != () or bool(request.limits.stall_timeout)
+        self._status: BackendStatus | None = None
+        self._news = asyncio.Event()
+        self._watching_since = time.monotonic()
+        self._stop_requested = False
+        self._has_evidence = self._reads_output
+        self._resize_guards: dict[float, asyncio.Task[None]] = {}
+
+    async def run(self) -> Verdict:
+        listener = asyncio.create_task(self._listen())
+        listener.add_done_callback(lambda _: self._news.set())
+        try:
+            status = await self._wait(listener)
+            if status is None:
+                return Verdict(job=self._ref, message=self._last_seen())
+            hands_over = bool(self._request.task) and self._services.in_triggerer
+            drained = await self._drain(status, hands_over=hands_over)
+            verdict = await judge(
+                self._backend,
+                self._ref,
+                status,
+                self._output,
+                self._progress,
+                self._request.limits,
+                read_all=drained == "read",
+            )
+            if self._progress.unsaved_result is not None:
+                self._progress_store.note_change()
+            if hands_over and drained == "unfinished":
+                return verdict.model_copy(update={"problem": WatchProblem.LOG_UNFINISHED})
+            return verdict
+        finally:
+            for task in (tasks := [listener, *self._resize_guards.values()]):
+                task.cancel()
+            await self._streams.close()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            self._output.flush()
+
+    async def _drain(self, status: BackendStatus, *, hands_over: bool) -> DrainResult | None:
+        # A triggerer's log is slow, and shared by all its triggers. A worker must keep time to fetch the result.
+        seconds = _TRIGGERS_DRAIN_SECONDS if hands_over else self._services.seconds_to_timeout() / 2
+        drained = await self._streams.drain(seconds) if self._reads_output and self._has_ended else None
+        self._output.flush()
+        cut_off = ", ".join(
+            one.name for one in status.replicas if one.decides and one.name in self._progress.open_ended
+        )
+        if drained == "read" and cut_off:
+            self._log.warning("The log of %s breaks off, so its last lines may be missing here.", cut_off)
+        elif drained == "unfinished" and not hands_over:
+            self._log.warning("The job has ended. The rest of its log is not shown, since execution_timeout is near.")
+        return drained
+
+    async def _listen(self) -> None:
+        backoff = LoadAwareBackoff(self._log, f"see {self._ref.submission}")
+        while True:
+            try:
+                async with contextlib.aclosing(self._backend.watch(self._ref)) as statuses:
+                    async for status in statuses:
+                        backoff.reset()
+                        self._accept(status)
+                        if status.state.is_finished:
+                            return
+            except OutOfReachError:
+                raise
+            except BackendError as error:
+                await backoff.wait(error)
+
+    def _accept(self, status: BackendStatus) -> None:
+        status = self._redacted(status)
+        if status == self._status or self._has_ended:
+            return
+        if status.state is JobState.RUNNING and not (self._status and self._status.state is JobState.RUNNING):
+            self._watching_since = time.monotonic()
+        for name, address in status.links.items() - (self._status.links.items() if self._status else set()):
+            if not status.state.is_finished:
+                self._log.info("%s: %s", name, address)
+        if status.elastic:
+            self._take_size(status.elastic.size)
+        reason, last = status.reason.partition("\n")[0], self._status
+        self._status = status
+        if not self._progress.view and status.submitted_at:
+            self._progress.add_event("submitted", self._ref.submission, status.submitted_at)
+        if (view := JobTabView.of(status)) != self._progress.view:
+            self._progress.view = view
+            self._progress_store.note_change()
+        is_as_before = last and (last.state, last.reason) == (status.state, status.reason)
+        has_begun = status.state is JobState.RUNNING and not reason and not (last and last.state is status.state)
+        at = status.started_at if has_begun else status.finished_at
+        if not is_as_before and self._progress.add_event(status.state.value, reason, at):
+            self._progress_store.note_change()
+            if not status.state.is_finished:
+                self._log.info("%s is %s%s", self._ref.submission, status.state.value, f": {reason}" if reason else ".")
+        if self._reads_output:
+            self._streams.open(status.replicas)
+        self._news.set()
+
+    def _redacted(self, status: BackendStatus) -> BackendStatus:
+        """A backend's reason can quote what the job printed."""
+        reason = self._redact(status.reason)
+        return status if reason == status.reason else status.model_copy(update={"reason": reason})
+
+    def _take_size(self, size: ElasticState) -> None:
+        change = size.pending
+        if change and self._request.owns_job and change.deadline not in self._resize_guards:
+            seeing_to_it = Resizer(self._backend, self._ref, self._log).finish_if_abandoned(change.deadline)
+            self._resize_guards[change.deadline] = asyncio.create_task(seeing_to_it)
+        if change or size.revision <= self._progress.size_revision:
+            return
+        # Each change takes two revisions.
+        for change in size.changes[-((size.revision - self._progress.size_revision) // 2) :]:
+            what = f"from {change.before} to {change.after} workers"
+            event = ("resized", what) if change.state == "done" else ("not resized", f"{what}: {change.reason}")
+            self._progress.add_event(*event)
+            self._log.info("%s was %s %s.", self._ref.submission, *event)
+        self._progress.size_revision = size.revision
+        self._progress_store.note_change()
+
+    async def _wait(self, listener: asyncio.Task[None]) -> BackendStatus | None:
+        """The status that was waited for, or None if the deadline came first."""
+        backoff = Backoff(self._log, f"check the limits of {self._ref.submission}")
+        while True:
+            self._news.clear()
+            if listener.done():
+                listener.result()
+            if self._status and self._is_answer(self._status):
+                return self._status
+            if self._status and self._status.state is JobState.STOPPING and not self._has_evidence:
+                # The backend may be deleting the logs of the ranks that it stops.
+                self._has_evidence = True
+                await examine(self._backend, self._ref, self._status, self._output, self._progress)
+            if self._status and self._status.pending_outcome and not self._stop_requested:
+                if self._request.owns_job:
+                    await self._help_to_end(self._status, self._status.pending_outcome, backoff)
+                elif self._status.state is not JobState.STOPPING or self._ref.detached:
+                    return self._status.model_copy(update={"state": self._status.pending_outcome})
+            due = self._next_limit()
+            if due.seconds_left > 0:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(
+                        self._news.wait(), None if math.isinf(due.seconds_left) else due.seconds_left
+                    )
+                continue
+            try:
+                # The state first: what was last heard may be old, and a limit applies only to the present.
+                self._accept(status := self._redacted(await self._backend.status(self._ref)))
+                if self._is_answer(status):
+                    return status
+                if not self._request.owns_job:
+                    return None
+                await self._enforce(status)
+            except OutOfReachError:
+                raise
+            except BackendError as error:
+                if due.limit == limits.EXECUTION or self._deadline_has_passed():
+                    return None
+                await backoff.wait(error)
+
+    async def _help_to_end(self, status: BackendStatus, ending: JobState, backoff: Backoff) -> None:
+        try:
+            await self._backend.cancel(self._ref, Stop(ending=ending, reason=status.reason, limit=status.limit))
+            self._stop_requested = True
+        except BackendError as error:
+            await backoff.wait(error)
+            self._news.set()
+
+    def _is_answer(self, status: BackendStatus) -> bool:
+        return status.state.is_finished or (self._request.until, status.state) == ("running", JobState.RUNNING)
+
+    @property
+    def _has_ended(self) -> bool:
+        return self._status is not None and self._status.state.is_finished
+
+    def _deadline_has_passed(self) -> bool:
+        return bool(self._request.deadline and self._request.deadline.is_past())
+
+    def _next_limit(self) -> limits.NextLimit:
+        stopping = self._stop_requested or (self._status and self._status.state is JobState.STOPPING)
+        if stopping and self._request.owns_job:
+            return limits.NextLimit(math.inf, "")
+        quiet_since = max(self._watching_since, max(self._output.last_activity.values(), default=0))
+        return limits.next_limit(self._request, self._status, quiet_since)
+
+    async def _enforce(self, status: BackendStatus) -> None:
+        if self._next_limit().limit == limits.STALL:
+            await self._streams.reopen()
+            await asyncio.sleep(_STALL_RECHECK_SECONDS)
+            if not self._streams.all_connected:
+                self._watching_since = time.monotonic()
+        due = self._next_limit()
+        if due.seconds_left <= 0:
+            reason = limits.stall_report(status, self._output) if due.limit == limits.STALL else status.reason
+            await self._backend.cancel(self._ref, Stop(ending=JobState.TIMED_OUT, reason=reason, limit=due.limit))
+            self._stop_requested = True
+            self._log.warning("%s has reached its %s, and is told to stop.", self._ref.submission, due.limit)
+
+    def _last_seen(self) -> str:
+        if self._status is None:
+            return f"{self._ref.submission} could not be seen."
+        reason = f": {self._status.reason}" if self._status.reason else ""
+        return f"{self._ref.submission} was last seen {self._status.state.value}{reason}."

@@ -1,0 +1,139 @@
+"""Finds and stops every process that a job started, on Linux and macOS."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from airflow_provider_distjob.runtime.protocol import environment
+
+PROC = "/proc"
+_START_TIME = 19
+_SHELLS = (b"sh", b"bash", b"dash", b"ash", b"zsh", b"ksh")
+
+
+class _ProcessInfo(NamedTuple):
+    pid: int
+    started: bytes
+    parent: int
+    group: int
+    marked: bool
+    program: bytes
+
+    @property
+    def identity(self) -> tuple[int, bytes]:
+        """The kernel reuses process ids, so an id names one process only together with its start time."""
+        return self.pid, self.started
+
+
+class ProcessTree:
+    """The processes that carry an owner's mark, those in its process groups, and their descendants.
+
+    A process group is not enough: torchrun, for one, gives each worker a session of its own.
+    """
+
+    def __init__(self, owner: str, groups: Collection[int] = ()) -> None:
+        """``groups`` must be the job's at this moment. Each is forgotten once no known process is left in it."""
+        self._mark = f"{environment.OWNER}={owner}".encode()
+        self._groups = set(groups)
+        self._known = {entry.identity for entry in self._entries() if entry.group in groups} if groups else set()
+        self._asked: set[tuple[int, bytes]] = set()
+        self._first: set[tuple[int, bytes]] = set()
+
+    def stop_step(self, *, force: bool) -> bool:
+        """Move the stop along, and say whether any process is left. Call it until none is.
+
+        Only the topmost processes get SIGTERM, so that a trainer can checkpoint with its data loaders still
+        alive. Their children get it in turn, if they are left behind. A shell's children count as topmost, since a
+        shell holds a trapped signal back until its command has ended.
+        """
+        members = self._members()
+
+        def is_topmost(entry: _ProcessInfo) -> bool:
+            parent = members.get(entry.parent)
+            return parent is None or (os.path.basename(parent.program) in _SHELLS and is_topmost(parent))
+
+        # What a shell starts once it has been asked is its trap's work, such as saving a checkpoint.
+        self._first = self._first or set(self._known)
+        for entry in members.values():
+            is_due = entry.identity in self._first or entry.parent not in members
+            if force:
+                _signal(entry, signal.SIGKILL)
+            elif entry.identity not in self._asked and is_topmost(entry) and is_due:
+                self._asked.add(entry.identity)
+                _signal(entry, signal.SIGTERM)
+        return bool(members)
+
+    def kill(self, patience: float = 10) -> None:
+        deadline = time.monotonic() + patience
+        while self.stop_step(force=True) and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+    def _entries(self) -> list[_ProcessInfo]:
+        read = _read_proc if _has_proc() else _read_ps
+        return [entry for entry in read(self._mark) if entry.pid != os.getpid()]
+
+    def _members(self) -> dict[int, _ProcessInfo]:
+        entries = self._entries()
+        # A group's id cannot be reused while a process is in it, or while this process has that id itself.
+        self._groups &= {os.getpid(), *(entry.group for entry in entries if entry.identity in self._known)}
+        members = {e.pid: e for e in entries if e.marked or e.group in self._groups or e.identity in self._known}
+        while True:
+            children = {e.pid: e for e in entries if e.parent in members and e.pid not in members}
+            if not children:
+                self._known = {entry.identity for entry in members.values()}
+                return members
+            members.update(children)
+
+
+def _has_proc() -> bool:
+    return os.path.exists(f"{PROC}/self/environ")
+
+
+def _signal(entry: _ProcessInfo, number: int) -> None:
+    # Reading the whole table takes a while on a busy machine, and the process may have ended since.
+    if _has_proc() and _read_stat(entry.pid)[_START_TIME:][:1] != [entry.started]:
+        return
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(entry.pid, number)
+
+
+def _read_proc(mark: bytes) -> Iterator[_ProcessInfo]:
+    for pid in map(int, filter(str.isdigit, os.listdir(PROC))):
+        fields = _read_stat(pid)
+        # A zombie whose other threads are still exiting has not yet let go of its ports.
+        if fields and (fields[0] != b"Z" or int(fields[17]) > 1):
+            marked = b"\0" + mark in b"\0" + _read(f"{PROC}/{pid}/environ")
+            program = _read(f"{PROC}/{pid}/cmdline").partition(b"\0")[0]
+            yield _ProcessInfo(pid, fields[_START_TIME], int(fields[1]), int(fields[2]), marked, program)
+
+
+def _read_stat(pid: int) -> list[bytes]:
+    """The fields that follow the program's name. There are none if the process is gone."""
+    return _read(f"{PROC}/{pid}/stat").rpartition(b")")[2].split()
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _read_ps(mark: bytes) -> Iterator[_ProcessInfo]:
+    names = ("pid", "ppid", "pgid", "state", "lstart", "command")
+    command = ["/bin/ps", "axeww", *(word for name in names for word in ("-o", f"{name}="))]
+    # In the C locale, a start time is always five words.
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env={"LC_ALL": "C"}) as ps:
+        rows = [row.split(None, 9) for row in ps.communicate()[0].splitlines()]
+    for pid, parent, group, state, *started, words in (row for row in rows if len(row) == 10):
+        if pid.isdigit() and int(pid) != ps.pid and not state.startswith(b"Z"):
+            yield _ProcessInfo(
+                int(pid), b" ".join(started), int(parent), int(group), b" " + mark in words, words.split()[0]
+            )

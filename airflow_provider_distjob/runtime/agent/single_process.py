@@ -1,0 +1,27 @@
+"""Looks after one process that a backend has placed and wired by itself, as a node does for its own.
+
+Usage: ``python -m airflow_provider_distjob.runtime.agent.single_process GRACE_PERIOD COMMAND...``
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from airflow_provider_distjob.frameworks.api import Process, RolePlan, RoleReplica
+from airflow_provider_distjob.runtime.agent.node import NodeAgent, owner_mark
+from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol.plan import Plan
+
+
+def main(grace_period: str, *argv: str) -> int:
+    rank = int(os.environ.get("RANK", "-1"))
+    replica = RoleReplica(RolePlan(os.environ[environment.ROLE], 1, 1, argv), int(os.environ[environment.INDEX]))
+    plan = Plan([replica.role], sys.executable, "", {}, "", os.environ[environment.NONCE], float(grace_period))
+    # Its neighbours on the node must not be taken for what it leaves behind.
+    owner = owner_mark(plan.nonce, f"{replica.name}.{rank}")
+    return NodeAgent(plan, replica, [Process(argv, {}, None if rank < 0 else rank)], owner, supervised=False).run()
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

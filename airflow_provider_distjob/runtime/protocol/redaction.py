@@ -1,0 +1,46 @@
+"""Keeps the values of secrets out of what a job says."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from airflow_provider_distjob.runtime.protocol import environment
+
+_SHORTEST_MASKED = 5  # As in Airflow: masking anything shorter would garble ordinary output.
+
+
+class Redactor:
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        # Output arrives line by line, and a traceback shows a value with its escapes.
+        forms = {
+            form
+            for secret in secrets
+            for form in (secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], *map(str.strip, secret.splitlines()))
+            if len(form) >= _SHORTEST_MASKED
+        }
+        pattern = "|".join(map(re.escape, sorted(forms, key=len, reverse=True)))
+        self._in_text = re.compile(pattern) if forms else None
+        self._in_bytes = re.compile(os.fsencode(pattern)) if forms else None
+
+    def __call__(self, value: Any) -> Any:
+        """Takes bytes, or anything that JSON can hold."""
+        if self._in_text is None or self._in_bytes is None:
+            return value
+        if isinstance(value, dict):
+            return {self(key): self(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self(item) for item in value]
+        if isinstance(value, bytes):
+            return self._in_bytes.sub(b"***", value)
+        return self._in_text.sub("***", value) if isinstance(value, str) else value
+
+
+@functools.cache
+def job_redactor() -> Redactor:
+    """For the secrets that this job was given."""
+    return Redactor(os.environ.get(name, "") for name in os.environ.get(environment.SECRET_NAMES, "").split())

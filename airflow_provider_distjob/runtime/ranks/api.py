@@ -1,0 +1,100 @@
+"""The functions of ``airflow_provider_distjob.runtime``."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_distjob.runtime.protocol import environment, messages
+from airflow_provider_distjob.runtime.protocol.jsonable import TooManyValuesError, to_jsonable
+from airflow_provider_distjob.runtime.protocol.redaction import job_redactor
+from airflow_provider_distjob.runtime.ranks import log_forwarding, mpi_variables
+
+MAX_RESULT_BYTES = 1024 * 1024
+_REPORTED = threading.Event()
+
+
+def rank() -> int:
+    """This process's number in the whole job, from 0. It is -1 in a role that only serves the ranks."""
+    return int(os.environ.get("RANK", "0"))
+
+
+def world_size() -> int:
+    """The number of ranks in the whole job."""
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def local_rank() -> int:
+    """This process's number on its node, which is also the number of its GPU."""
+    return int(os.environ.get("LOCAL_RANK", "0"))
+
+
+def role() -> str:
+    """The role of this process's node, such as ``"worker"``, ``"chief"`` or ``"ps"``."""
+    return "worker" if mpi_variables.is_mpi_rank() else os.environ.get(environment.ROLE, "worker")
+
+
+def is_master() -> bool:
+    """True in exactly one rank: the one whose result the task returns."""
+    return rank() == 0
+
+
+def checkpoint_dir() -> Path:
+    """A folder that lasts across retries, preemptions and clears, and is fresh once the job has succeeded.
+
+    Outside a job it is a new temporary folder.
+    """
+    folder = Path(os.environ.get(environment.CHECKPOINT_DIR) or _scratch_folder())
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def report(step: int | None = None, **metrics: Any) -> None:
+    """Send figures such as ``loss=0.3`` to the task. A report counts as progress for ``stall_timeout``."""
+    values = {name: to_jsonable(value, f"report({name}=...)", spell_nan=True) for name, value in metrics.items()}
+    send("report", step=to_jsonable(step, "report(step=...)"), metrics=values)
+    _REPORTED.set()
+
+
+def has_reported() -> bool:
+    return _REPORTED.is_set()
+
+
+def set_result(value: Any) -> None:
+    """Set what the task returns. Only the master's value counts, and its last one wins."""
+    if not is_master():
+        return
+    mend = f"the limit is {MAX_RESULT_BYTES:,}. Write it to runtime.checkpoint_dir() and return the path."
+    try:
+        # No value takes less than two bytes.
+        plain = to_jsonable(value, "result", most_values=MAX_RESULT_BYTES / 2)
+    except TooManyValuesError:
+        raise ValueError(f"result is too many bytes of JSON: {mend}") from None
+    size = len(json.dumps(plain, ensure_ascii=False).encode(errors="replace"))
+    if size > MAX_RESULT_BYTES:
+        raise ValueError(f"result is {size:,} bytes of JSON and {mend}")
+    if job_redactor()(plain) != plain:
+        print("[distjob] The result holds the value of a secret, which the task gets as ***.", file=sys.stderr)
+    send("result", value=plain)
+
+
+def send(kind: str, **body: Any) -> None:
+    """Send a message as this rank. Outside a job nobody listens, so nothing is written."""
+    nonce = os.environ.get(environment.NONCE)
+    if nonce:
+        body = {name: job_redactor()(value) for name, value in body.items()}
+        sender = {"rank": rank() if rank() >= 0 else None, "worker": os.environ.get(environment.WORKER)}
+        for frame in messages.encode(nonce, kind, {**sender, "time": time.time(), **body}):
+            os.write(log_forwarding.descriptor(), frame)
+
+
+@functools.cache
+def _scratch_folder() -> str:
+    return tempfile.mkdtemp(prefix="distjob-checkpoints-")

@@ -1,0 +1,193 @@
+"""Calls a shipped function as one rank.
+
+Usage: ``python -m airflow_provider_distjob.runtime.ranks.function_runner``, with the function's files on the path.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import gc
+import importlib
+import importlib.util
+import inspect
+import io
+import json
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_distjob.exceptions import DistJobError
+from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol.errors import describe_exception, describe_stack
+from airflow_provider_distjob.runtime.protocol.placeholders import filled
+from airflow_provider_distjob.runtime.ranks import api, mpi_variables
+from airflow_provider_distjob.runtime.ranks.script_hooks import close_process_group, has_process_group
+
+MODULE = "distjob_function"
+CALL_FILE = "distjob_call.json"
+
+_LOOK_SECONDS = 0.1
+_SLOW_UNWINDING_SECONDS = 0.3
+_SHUTDOWN_SECONDS = 10
+_SEEN_AT = "_distjob_seen_at"
+_exceptions_by_thread: Any = getattr(sys, "_current_exceptions", dict)  # New in Python 3.10.
+
+
+class _Monitor(threading.Thread):
+    """Watches the main thread, for what it cannot say while it is stuck or still cleaning up."""
+
+    def __init__(self, runner: FunctionRunner) -> None:
+        super().__init__(name="distjob-monitor", daemon=True)
+        self.finished = threading.Event()
+        self._runner = runner
+        self._main = threading.get_ident()
+        self._stack_interval = float(os.environ.get(environment.STACK_INTERVAL, "inf"))
+        self._handling_since: float | None = None
+        self._announced = False
+        self.awaits_group = False
+
+    def raised_at(self, error: BaseException) -> float:
+        return float(vars(error).get(_SEEN_AT, time.time()))
+
+    def run(self) -> None:
+        next_stack = time.monotonic() + self._stack_interval
+        while not self.finished.wait(_LOOK_SECONDS):
+            self._look_for_unwinding()
+            if self.awaits_group and (api.has_reported() or has_process_group()):
+                self.awaits_group = False
+                api.send("joined")
+            if time.monotonic() >= next_stack:
+                next_stack = time.monotonic() + self._stack_interval
+                stack = describe_stack(traceback.extract_stack(sys._current_frames()[self._main]))
+                api.send("stack", detail=self._runner.as_written(stack))
+
+    def _look_for_unwinding(self) -> None:
+        """A rank with a slow ``finally`` can break its peers, and be stopped, before its exception gets out."""
+        current = _exceptions_by_thread().get(self._main)
+        if isinstance(current, tuple):
+            current = current[1]
+        # The time goes on the exception. Holding on to it would keep its frames alive, and their GPU memory.
+        since = None if current is None else vars(current).setdefault(_SEEN_AT, time.time())
+        if since != self._handling_since:
+            if self._announced:
+                api.send("recovered")
+            self._handling_since, self._announced = since, False
+        elif since and not self._announced and time.time() - since > _SLOW_UNWINDING_SECONDS:
+            self._announced, described, current = True, self._runner.describe(current), None
+            api.send("unwinding", **described, time=since)
+
+
+class FunctionRunner:
+    def __init__(self) -> None:
+        found = importlib.util.find_spec(MODULE)
+        if not found or not found.origin:
+            raise ModuleNotFoundError(f"{MODULE} is not on PYTHONPATH, which something in the job has replaced")
+        self._source_path = found.origin
+        self._call = json.loads(Path(found.origin).with_name(CALL_FILE).read_bytes())
+        self._exit_code = 1
+
+    def run(self) -> int:
+        # Being registered first, this runs after the function's own handlers.
+        atexit.register(self._exit)
+        faulthandler.enable()
+        _show_own_log_lines()
+        monitor = _Monitor(self)
+        monitor.start()
+        try:
+            self._call_function(monitor)
+        except BaseException as error:
+            described = self.describe(error)
+            api.send("error", **described, time=monitor.raised_at(error))
+            print(described["detail"], file=sys.stderr, flush=True)
+            # A thread that never ends must not keep a failed rank alive.
+            _in_background(self._exit, after=_SHUTDOWN_SECONDS)
+        else:
+            self._exit_code = 0
+            _in_background(close_process_group).join(_SHUTDOWN_SECONDS)
+        finally:
+            monitor.finished.set()
+        return self._exit_code
+
+    def describe(self, error: BaseException) -> dict[str, str]:
+        return {part: self.as_written(text) for part, text in describe_exception(error).items()}
+
+    def as_written(self, text: str) -> str:
+        """The shipped copy keeps the line numbers of the user's file, so name that file."""
+        return text.replace(self._source_path, self._call["file"]).replace(f"{DistJobError.__module__}.", "")
+
+    def _call_function(self, monitor: _Monitor) -> None:
+        if self._call["pool"]:
+            self._drive_pool()
+            return
+        function = getattr(importlib.import_module(MODULE), self._call["name"])
+        _announce_start()
+        if environment.SIZE_FILE in os.environ:
+            # A resize has worked only once the ranks have found each other.
+            if ".init_process_group(" in inspect.getsource(sys.modules[MODULE]):
+                monitor.awaits_group = True
+            else:
+                api.send("joined")
+        try:
+            value = function(*filled(self._call["arguments"]), **filled(self._call["keywords"]))
+            if inspect.iscoroutine(value):
+                import asyncio
+
+                value = asyncio.run(value)
+        except SystemExit as request:
+            if request.code:
+                raise
+            value = None
+        if value is not None:
+            api.set_result(value)
+        elif api.is_master():
+            api.send("returned")
+
+    def _drive_pool(self) -> None:
+        """The user's module is imported only by the actors."""
+        from airflow_provider_distjob.runtime.pool.driver import Pool
+        from airflow_provider_distjob.runtime.pool.settings import PoolSettings
+
+        _announce_start()
+        pool = Pool(PoolSettings(**self._call["pool"]), MODULE, self._call["name"], self._call["keywords"])
+        api.send("result", value=pool.run())
+
+    def _exit(self) -> None:
+        """Skip the interpreter's teardown, in which native threads can abort a rank that has finished its work."""
+        # mpirun fails a rank that has not called MPI_Finalize, which is part of that teardown.
+        if mpi_variables.is_mpi_rank() and not self._exit_code:
+            return
+        for item in gc.get_objects():
+            if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+                with contextlib.suppress(OSError, ValueError):
+                    item.flush()
+        os._exit(self._exit_code)
+
+
+def _announce_start() -> None:
+    if environment.READY_DIR in os.environ and api.rank() >= 0:
+        Path(os.environ[environment.READY_DIR], str(api.rank())).touch()
+
+
+def _show_own_log_lines() -> None:
+    """As in an ordinary task, `log.info` is shown. No handler is added, so the function can still set its own."""
+    logging.getLogger(MODULE).setLevel(logging.INFO)
+    if logging.lastResort:
+        logging.lastResort.setLevel(logging.INFO)
+
+
+def _in_background(action: Any, after: float = 0) -> threading.Thread:
+    timer = threading.Timer(after, action)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+if __name__ == "__main__":
+    sys.exit(FunctionRunner().run())

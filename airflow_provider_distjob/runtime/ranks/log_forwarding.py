@@ -1,0 +1,78 @@
+"""Carries the output of ranks that a launcher started to the launcher's node, each over a connection of its own.
+
+mpirun passes output on in pieces and mixes them, which would break both lines and messages.
+Usage, to run a command whose output goes this way: ``python -c "from <this module> import main; main()" COMMAND...``
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import signal
+import socket
+import sys
+from collections.abc import Callable
+
+from airflow_provider_distjob.frameworks.api import LOOPBACK
+from airflow_provider_distjob.runtime.protocol import environment, sockets
+from airflow_provider_distjob.runtime.ranks.labelling import Labeller
+
+
+def listen() -> socket.socket:
+    return sockets.listen(os.environ.get(environment.IP, LOOPBACK), 0)
+
+
+class RankConnection:
+    """The node's end of one connection. Its first line is the job's nonce and the rank."""
+
+    def __init__(self, connection: socket.socket, nonce: str, write: Callable[[list[bytes]], None]) -> None:
+        self.connection = connection
+        self.labeller: Labeller | None = None
+        self._nonce = nonce
+        self._write = write
+
+    def take(self, data: bytes) -> bool:
+        """Says whether to go on reading."""
+        if self.labeller is None:
+            greeting = re.match(rb"%s (\d{1,9})\n" % self._nonce.encode(), data)
+            if not greeting:
+                return False
+            self.labeller, data = Labeller(self._nonce, int(greeting[1]), self._write), data[greeting.end() :]
+        self.labeller.take(data)
+        return True
+
+    def close(self) -> None:
+        if self.labeller:
+            self.labeller.flush()
+        self.connection.close()
+
+
+def descriptor() -> int:
+    """Where this process is to write its messages."""
+    connection = _connect(os.getpid()) if os.environ.get(environment.COLLECTOR) and "RANK" in os.environ else None
+    return connection.fileno() if connection else 1
+
+
+@functools.cache
+def _connect(_pid: int) -> socket.socket | None:
+    host, port = os.environ[environment.COLLECTOR].split()
+    try:
+        connection = sockets.connect(host, int(port), timeout=30)
+        connection.sendall(f"{os.environ[environment.NONCE]} {os.environ['RANK']}\n".encode())
+    except OSError:
+        return None
+    return connection
+
+
+def main() -> None:
+    if (target := descriptor()) != 1:
+        os.dup2(target, 1)
+        os.dup2(target, 2)
+    os.environ.pop(environment.INSIDE_RANK, None)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that.
+    try:
+        os.execvp(sys.argv[1], sys.argv[1:])
+    except OSError as error:
+        print(f"Cannot start {sys.argv[1]!r}: {error.strerror}.", file=sys.stderr)
+        sys.exit(127)

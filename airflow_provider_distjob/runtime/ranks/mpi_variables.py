@@ -1,0 +1,22 @@
+"""Recognises a rank that MPI or Horovod started."""
+
+from __future__ import annotations
+
+import os
+
+# For Open MPI, MPICH and Intel MPI, and Horovod's own launcher.
+_NAMES = {
+    "RANK": ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "HOROVOD_RANK"),
+    "WORLD_SIZE": ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "HOROVOD_SIZE"),
+    "LOCAL_RANK": ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "HOROVOD_LOCAL_RANK"),
+}
+
+
+def is_mpi_rank() -> bool:
+    return "DISTJOB_HOSTS" in os.environ and any(name in os.environ for name in _NAMES["RANK"])
+
+
+def copy_to_standard_names() -> None:
+    for ours, theirs in _NAMES.items() if is_mpi_rank() else ():
+        if found := [os.environ[name] for name in theirs if name in os.environ]:
+            os.environ[ours] = found[0]

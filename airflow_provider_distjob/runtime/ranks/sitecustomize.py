@@ -1,0 +1,46 @@
+"""Copied to the top of a job's path, where each Python of the job runs it at start-up."""
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+
+
+def _prepare() -> None:
+    from airflow_provider_distjob.runtime.protocol import redaction
+    from airflow_provider_distjob.runtime.ranks import labelling, loopback, mpi_variables, script_hooks
+
+    redaction.job_redactor()  # Before the job can take its secrets out of the environment.
+    mpi_variables.copy_to_standard_names()
+    loopback.keep_torch_on_loopback()
+    labelling.label_output_shared_by_launcher()
+    script_hooks.install_if_rank()
+
+
+def _prepare_rays_worker() -> None:
+    """Give the user's code in it what its driver has."""
+    if "DISTJOB_REAL_HOME" in os.environ:
+        os.environ["HOME"] = os.environ["DISTJOB_REAL_HOME"]
+    shipped = os.path.join(os.path.dirname(__file__), "distjob_env.json")
+    if os.path.isfile(shipped):
+        import json
+
+        with open(shipped) as file:
+            given = json.load(file)
+        os.environ.update({**given["workers"], **given["secrets"]} if given["workers"] else {})
+
+
+def _run_the_one_that_this_hides() -> None:
+    others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+if __name__ == "sitecustomize":
+    if os.path.basename(getattr(sys, "argv", [""])[0]) == "default_worker.py":
+        _prepare_rays_worker()
+    # A job may well start a Python that is too old for this package.
+    if sys.hexversion >= 0x03090000 and "DISTJOB_NONCE" in os.environ:
+        _prepare()
+    _run_the_one_that_this_hides()

@@ -1,0 +1,71 @@
+"""Runs a command as a Ray driver. Where there is no cluster it starts one of its own, which ends with the command.
+
+Usage: ``python -m airflow_provider_distjob.runtime.ray.local_cluster COMMAND...``
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from airflow_provider_distjob.runtime.protocol import environment
+
+
+def loopback_only_environment(folder: Path) -> dict[str, str]:
+    """With these, Ray stays on loopback. By default it looks up its address, a cloud's metadata and a usage server."""
+    home = folder / "home"
+    home.mkdir(exist_ok=True)
+    # The dashboard asks for the cloud's metadata unless this file exists.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    return {
+        "HOME": str(home),
+        "RAY_TMPDIR": str(folder),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
+
+
+def main(argv: list[str]) -> int:
+    os.environ.pop(environment.INSIDE_RANK, None)
+    if environment.ON_RAY in os.environ:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        os.execvp(argv[0], argv)
+    # Short, since it holds Unix sockets.
+    with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder:
+        real_home, as_rank = os.path.expanduser("~"), os.environ.pop("RANK")
+        os.environ.pop("RAY_ADDRESS", None)
+        os.environ.update(loopback_only_environment(Path(folder)), **{environment.REAL_HOME: real_home})
+        os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+        import ray
+
+        cpus = int(os.environ[environment.RAY_CPUS]) if environment.RAY_CPUS in os.environ else None
+        ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+        try:
+            joins = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address, "HOME": real_home, "RANK": as_rank}
+            return _run(argv, {**os.environ, **joins})
+        finally:
+            ray.shutdown()
+
+
+def _run(argv: list[str], env: dict[str, str]) -> int:
+    try:
+        command = subprocess.Popen(argv, env=env)
+    except OSError as error:
+        print(f"Cannot start {argv[0]!r}: {error.strerror}.", file=sys.stderr)
+        return 127
+    signal.signal(signal.SIGTERM, lambda *_: command.terminate())
+    code = command.wait()
+    return code if code >= 0 else 128 - code
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

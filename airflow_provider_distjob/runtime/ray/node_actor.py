@@ -1,0 +1,122 @@
+"""The Ray actor that holds one node of a job, in its bundle of the placement group."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import select
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ray
+
+from airflow_provider_distjob.frameworks.api import LOOPBACK
+from airflow_provider_distjob.runtime.agent.node import module_command, owner_mark
+from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree
+from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol.job_folder import write_json
+from airflow_provider_distjob.runtime.protocol.plan import Plan
+from airflow_provider_distjob.runtime.supervisor.leases import Leases
+
+LIBRARY = Path(__file__).parents[3]
+_POLL_SECONDS = 0.25
+_MOST_BYTES = 1024 * 1024
+# When an actor ends, Ray kills its children outright. The node is a grandchild, so it lives to stop its ranks.
+_THROUGH_A_SHELL = ["/bin/sh", "-c", '"$@"; exit $?', "sh"]
+
+
+class NodeAddress(NamedTuple):
+    node_id: str
+    host: str
+    ports: list[int]
+
+
+class NodeUpdate(NamedTuple):
+    output: bytes
+    exit_code: int | None
+    warned: bool
+    ready_ranks: int
+
+
+class DistJobNode:
+    def __init__(self) -> None:
+        self._folder = Path(tempfile.mkdtemp(prefix="distjob-"))
+        self._leases = Leases(Path(tempfile.gettempdir(), f"distjob-leases-{os.getuid()}"))
+        self._lifeline, self._nodes_end = socket.socketpair()
+        self._output, self._nodes_output = os.pipe()
+        self._mark = ""
+
+    def place(self) -> NodeAddress:
+        ports = [self._leases.take_port() for _ in range(2)]
+        return NodeAddress(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), ports)
+
+    def start(self, plan_text: str, name: str, env: dict[str, str], folder: str | None, is_elastic: bool) -> None:
+        plan = dataclasses.replace(Plan.from_json(plan_text), library=str(LIBRARY))
+        (self._folder / "plan.json").write_text(plan.to_json())
+        (self._folder / "ready").mkdir()
+        os.makedirs(env[environment.CHECKPOINT_DIR], exist_ok=True)
+        self._mark = owner_mark(plan.nonce, name)
+        python = plan.python if os.path.isabs(plan.python) else sys.executable
+        own = {
+            "PATH": os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", os.defpath)]),
+            # Ray leaves it unset for an actor with no GPU, which would then see those of other jobs.
+            "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", ""),
+            **({"GLOO_SOCKET_IFNAME": "lo"} if ray.util.get_node_ip_address() == LOOPBACK else {}),
+            **env,
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(LIBRARY), env.get("PYTHONPATH"), os.getenv("PYTHONPATH")])),
+            environment.READY_DIR: str(self._folder / "ready"),
+            environment.SCRATCH: str(self._folder),
+            **({environment.SIZE_FILE: str(self._folder / "size.json")} if is_elastic else {}),
+        }
+        self._node = subprocess.Popen(
+            [
+                *_THROUGH_A_SHELL,
+                *module_command(LIBRARY, "agent.node"),
+                str(self._folder / "plan.json"),
+                name,
+                "--supervised",
+            ],
+            env={**os.environ, **own},
+            cwd=folder,
+            stdin=self._nodes_end.fileno(),
+            stdout=self._nodes_output,
+            stderr=self._nodes_output,
+            start_new_session=True,
+        )
+        self._nodes_end.close()
+
+    def poll(self, stop: bool, size: dict[str, Any] | None) -> NodeUpdate:
+        """Waits a moment for news. The exit code comes with the last of the output."""
+        if size:
+            with contextlib.suppress(OSError):
+                write_json(self._folder / "size.json", size)
+        warned, output, give_up = False, bytearray(), time.monotonic() + _POLL_SECONDS
+        with contextlib.suppress(OSError):
+            if stop:
+                self._lifeline.send(b".", socket.MSG_DONTWAIT)
+            warned = bool(self._lifeline.recv(1, socket.MSG_DONTWAIT))
+        code = self._node.poll()
+        while len(output) < _MOST_BYTES:
+            patience = 0 if code is not None else give_up - time.monotonic()
+            if patience < 0 or not select.select([self._output], [], [], patience)[0]:
+                break
+            output += os.read(self._output, 65536)
+        else:
+            code = None
+        ready = len(list(self._folder.glob("ready/*")))
+        if code is not None:
+            self.end()
+        return NodeUpdate(bytes(output), code, warned, ready)
+
+    def end(self) -> None:
+        if self._mark:
+            ProcessTree(self._mark).kill()
+        self._leases.release_ports(self._leases.ports)
+        shutil.rmtree(self._folder, ignore_errors=True)

@@ -1,0 +1,213 @@
+"""Takes a job from waiting for machines to its verdict, whether or not a task is watching."""
+
+from __future__ import annotations
+
+import abc
+import json
+import signal
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from airflow_provider_distjob.frameworks.api import RoleReplica
+from airflow_provider_distjob.runtime.agent.node import SETTLE_SECONDS, TICK_SECONDS
+from airflow_provider_distjob.runtime.protocol.job_folder import write_json
+from airflow_provider_distjob.runtime.protocol.plan import Plan
+
+NODE_EXIT_SECONDS = 5
+
+
+class JobEnding(NamedTuple):
+    state: str
+    reason: str = ""
+    limit: str | None = None
+    origin: str | None = None
+
+    @classmethod
+    def requested(cls, stop: Mapping[str, Any]) -> JobEnding:
+        """From a stored request to stop."""
+        return cls(stop.get("ending", "cancelled"), stop.get("reason", ""), stop.get("limit"), stop.get("origin"))
+
+
+class Supervisor(abc.ABC):
+    """A subclass has the machines: it starts the nodes, hears of their exits and stops them."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        status_file: Path,
+        limits: Mapping[str, float],
+        size: dict[str, Any] | None,
+        *,
+        announces_start: bool,
+    ) -> None:
+        """``announces_start`` says that the job counts as running only once each rank has said so."""
+        self._size = size
+        self._plan = plan
+        self._status_file = status_file
+        self._limits = limits
+        self._announces_start = announces_start
+        self._failed_at: dict[str, float] = {}
+        self._signalled: int | None = None
+        self._saved = ""
+        self._replicas = {replica.name: _described(plan, replica) for replica in plan.replicas}
+        self._unsettled: set[str] = set()
+        self._status: dict[str, Any] = {"state": "queued", "submitted_at": time.time()}
+        if size:
+            self._status["elastic"] = {"size": size}
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, self._on_signal)
+
+    def run(self) -> JobEnding:
+        ending = self._wait_for_ending()
+        # A job that has done its work is not doomed, so a retry may still adopt it while the rest stops.
+        if ending.state != "succeeded":
+            self._update(state="stopping", reason=ending.reason)
+        ending = self._stop_nodes(ending)
+        # The verdict is worth waiting for: on a full disk, hold on until it can be written.
+        finished_at = time.time()
+        while not self._update(**ending._asdict(), finished_at=finished_at) and self._status_file.parent.exists():
+            time.sleep(1)
+        return ending
+
+    @abc.abstractmethod
+    def _advance_start(self) -> None:
+        """Take the next step towards starting the nodes, if any is left. An OSError fails the job."""
+
+    @abc.abstractmethod
+    def _note_exits(self, *, stopped: bool) -> None:
+        """Call `_note` for each node that has started and not yet ended."""
+
+    @abc.abstractmethod
+    def _ready_ranks(self) -> int: ...
+
+    @abc.abstractmethod
+    def _requested_ending(self) -> JobEnding | None: ...
+
+    @abc.abstractmethod
+    def _stop_nodes(self, ending: JobEnding) -> JobEnding:
+        """Gives the ending, which what it learns meanwhile may change."""
+
+    @abc.abstractmethod
+    def _stored_size(self, revision: int) -> dict[str, Any] | None:
+        """That revision of an elastic job's size, if there is one yet."""
+
+    @abc.abstractmethod
+    def _publish_size(self, size: dict[str, Any]) -> None:
+        """Put it in the job's size file."""
+
+    @abc.abstractmethod
+    def _add_node(self, replica: RoleReplica) -> str:
+        """Take the next step towards starting it, and say what it waits for."""
+
+    @abc.abstractmethod
+    def _remove_node(self, name: str) -> bool:
+        """Take the next step towards ending it, and say whether it is gone and its share is free."""
+
+    def _follow_size(self, size: dict[str, Any]) -> None:
+        while newer := self._stored_size(size["revision"] + 1):
+            self._publish_size(newer)
+            self._size = size = newer
+        elastic: dict[str, Any] = {"size": size}
+        self._status["elastic"] = elastic
+        if not self._plan.elastic:
+            return
+        plan, waits = self._plan.resized(size["nodes"]), []
+        wanted = {replica.name: replica for replica in plan.replicas}
+        settled = {replica.name for replica in plan.resized(size["settled"]).replicas}
+        self._unsettled = {*wanted, *self._replicas} - settled
+        for name, own in self._replicas.items():
+            if own.get("is_leaving") or (name not in wanted and not own.get("is_gone")):
+                # It stays in the list, for its log.
+                is_gone = self._remove_node(name)
+                own.update(ranks=[], decides=False, stopped=True, is_leaving=not is_gone, is_gone=is_gone)
+        for name, replica in wanted.items():
+            if self._replicas.get(name, {"is_gone": True}).get("is_gone"):
+                self._replicas[name] = _described(plan, replica)
+            if not self._replicas[name].keys() & {"has_output", "exit_code", "is_leaving"}:
+                waits.append(self._add_node(replica))
+        present = [own for own in self._replicas.values() if not own.get("is_gone")]
+        running = [own for own in present if "has_output" in own and not own.keys() & {"exit_code", "is_leaving"}]
+        ended = [own for own in present if own.get("exit_code") and not own.get("is_leaving")]
+        waits = [f"{own['name']} ended with exit code {own['exit_code']}" for own in ended] or waits
+        launchers = len(wanted) - size["nodes"]
+        counts = {"running": len(running) - launchers, "present": len(present) - launchers}
+        elastic.update(**counts, reason=next(filter(None, waits), ""), hopeless=bool(ended))
+
+    def _note(self, name: str, code: int | None, *, warned: bool, stopped: bool) -> None:
+        """``warned`` says that a rank of the node has failed, although the node is still stopping the others."""
+        is_spare = name in self._unsettled
+        if (warned or (code and not stopped)) and not is_spare:
+            self._failed_at.setdefault(name, time.time())
+        if code is not None:
+            was_stopped = (stopped and name not in self._failed_at) or "is_leaving" in self._replicas[name]
+            self._replicas[name].update(exit_code=code, finished_at=time.time(), stopped=was_stopped)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self._signalled = number
+
+    def _wait_for_ending(self) -> JobEnding:
+        while True:
+            self._note_exits(stopped=False)
+            ending = self._own_ending() or self._requested_ending() or self._limit_ending()
+            if ending:
+                return ending
+            try:
+                self._advance_start()
+            except OSError as error:
+                return JobEnding("failed", f"its nodes could not be started: {error}")
+            if self._status["state"] == "starting" and self._all_started():
+                self._status.update(state="running", started_at=time.time())
+            if self._size and self._status["state"] == "running":
+                # What goes wrong with a resize is no reason to end the job.
+                try:
+                    self._follow_size(self._size)
+                except OSError as error:
+                    self._status["elastic"] = {"size": self._size, "reason": str(error), "hopeless": True}
+            self._update()
+            time.sleep(TICK_SECONDS)
+
+    def _all_started(self) -> bool:
+        replicas = self._replicas.values()
+        ranks = sum(len(replica["ranks"]) for replica in replicas) if self._announces_start else 0
+        return all("has_output" in replica for replica in replicas) and (not ranks or self._ready_ranks() >= ranks)
+
+    def _own_ending(self) -> JobEnding | None:
+        # A node that serves the ranks may well break as they leave.
+        deciding = [replica for replica in self._replicas.values() if replica["decides"]]
+        # The first node of an elastic job speaks for all, so that one which is still to come holds nothing up.
+        if all(replica.get("exit_code") == 0 for replica in deciding[: 1 if self._plan.elastic else None]):
+            return JobEnding("succeeded")
+        all_ended = all("exit_code" in replica for replica in self._replicas.values())
+        if self._failed_at and (all_ended or time.time() - min(self._failed_at.values()) > SETTLE_SECONDS):
+            return JobEnding("failed")
+        return None
+
+    def _limit_ending(self) -> JobEnding | None:
+        phase_limit, since = {
+            "queued": ("queue_timeout", "submitted_at"),
+            "starting": ("startup_timeout", "placed_at"),
+            "running": ("run_timeout", "started_at"),
+        }[self._status["state"]]
+        clocks = {phase_limit: since, "execution_timeout": "submitted_at", "active_deadline_seconds": "submitted_at"}
+        for limit, start in clocks.items():
+            if time.time() - self._status[start] > self._limits.get(limit, float("inf")):
+                return JobEnding("timed_out", self._status.get("reason", ""), limit)
+        return None
+
+    def _update(self, **changes: Any) -> bool:
+        """Save the status if it has changed, and say whether the file is now up to date."""
+        self._status.update(changes, replicas=list(self._replicas.values()))
+        current = json.dumps(self._status)
+        if current != self._saved:
+            try:
+                write_json(self._status_file, self._status)
+            except OSError:
+                return False
+            self._saved = current
+        return True
+
+
+def _described(plan: Plan, replica: RoleReplica) -> dict[str, Any]:
+    return {"name": replica.name, "ranks": list(plan.ranks(replica)), "decides": replica.role.decides}

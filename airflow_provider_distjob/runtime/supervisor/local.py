@@ -1,0 +1,233 @@
+"""Looks after a job on this machine.
+
+Usage: ``python -m airflow_provider_distjob.runtime.supervisor.local JOB_FOLDER LOCK_DESCRIPTOR``
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from airflow_provider_distjob.frameworks.api import LOOPBACK, Address, RoleReplica
+from airflow_provider_distjob.runtime.agent.node import TICK_SECONDS, module_command, owner_mark
+from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree
+from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol.job_folder import JobFolder, read_json, write_json
+from airflow_provider_distjob.runtime.protocol.plan import Plan
+from airflow_provider_distjob.runtime.supervisor.base import NODE_EXIT_SECONDS, JobEnding, Supervisor
+from airflow_provider_distjob.runtime.supervisor.leases import Leases
+from airflow_provider_distjob.runtime.supervisor.sidecars import Sidecars
+
+
+@dataclass(frozen=True)
+class SupervisorSettings:
+    """What the supervisor needs besides the plan."""
+
+    lease_folder: str
+    gpus: list[str]
+    """The devices that the job may use."""
+    gpus_by_role: dict[str, int]
+    reserve_gpus: bool
+    announces_start: bool
+    limits: dict[str, float]
+    """Seconds, by the limit's name."""
+    env_by_role: dict[str, dict[str, str]]
+    folder_by_role: dict[str, str]
+    sync: list[str]
+    """A command that must succeed before any node starts."""
+    tensorboard: list[str]
+    cpus_by_role: dict[str, float]
+    """What each node is reckoned to take, when other jobs size themselves."""
+    size: dict[str, Any] | None
+
+
+class LocalSupervisor(Supervisor):
+    def __init__(self, folder: JobFolder, lock: int) -> None:
+        self._settings = settings = SupervisorSettings(**json.loads(folder.settings.read_text()))
+        plan = Plan.from_json(folder.plan.read_text())
+        super().__init__(plan, folder.status, settings.limits, settings.size, announces_start=settings.announces_start)
+        self._folder = folder
+        self._lock = lock
+        self._leases = Leases(Path(settings.lease_folder))
+        self._sidecars = Sidecars(folder, plan, settings.env_by_role[plan.roles[0].name])
+        self._unstarted: list[tuple[RoleReplica, list[str] | None]] = []
+        self._nodes: dict[str, subprocess.Popen[bytes]] = {}
+        self._lifelines: dict[str, socket.socket] = {}
+        self._gpus: dict[str, list[str]] = {}
+        self._node_ports: dict[str, int] = {}
+        """The port of each node of an elastic job, which is free again when the node leaves."""
+        self._abandoned: dict[str, ProcessTree] = {}
+        """The processes of each node that was killed outright. Any other node stops its own ranks."""
+        self._status["pid"] = os.getpid()
+        write_json(folder.status, self._status)
+
+    def _requested_ending(self) -> JobEnding | None:
+        if self._signalled:
+            return JobEnding("cancelled", f"its supervisor was sent {signal.Signals(self._signalled).name}")
+        # A file system that fails for a moment is no news.
+        with contextlib.suppress(OSError, ValueError):
+            if self._folder.stop_request.exists() and not self._folder.stop_request.stat().st_size:
+                return JobEnding("cancelled", "it was told to stop while its disk was full")
+            request = read_json(self._folder.stop_request)
+            if request is not None:
+                return JobEnding.requested(request)
+            if not self._folder.exists():
+                return JobEnding("cancelled", "its folder was deleted")
+        return None
+
+    def _advance_start(self) -> None:
+        if self._status["state"] == "queued":
+            self._place()
+        if self._unstarted and self._sidecars.has_code():
+            self._start_nodes()
+
+    def _place(self) -> None:
+        settings, replicas = self._settings, self._plan.replicas
+        devices = settings.gpus
+        if settings.reserve_gpus:
+            wanted = sum(settings.gpus_by_role.get(replica.role.name, 0) for replica in replicas)
+            devices = self._leases.take_gpus(settings.gpus, wanted)
+            if len(devices) < wanted:
+                self._status["reason"] = f"it needs {wanted} of this machine's GPUs, and other jobs hold too many"
+                return
+        addresses = {
+            role.name: [Address(LOOPBACK, self._leases.take_port()) for _ in range(role.replicas)]
+            for role in self._plan.roles
+        }
+        rendezvous_address = Address(LOOPBACK, self._leases.take_port()) if self._plan.has_rendezvous else None
+        self._plan = dataclasses.replace(self._plan, addresses=addresses, rendezvous_address=rendezvous_address)
+        self._folder.plan.write_text(self._plan.to_json())
+        self._status.update(state="starting", reason="", placed_at=time.time())
+        if settings.sync:
+            self._sidecars.fetch_code(settings.sync)
+            self._status["reason"] = "its code is being fetched"
+        for replica in replicas:
+            count = settings.gpus_by_role.get(replica.role.name)
+            self._unstarted.append((replica, None if count is None else devices[:count]))
+            devices = devices[count or 0 :]
+
+    def _start_nodes(self) -> None:
+        self._status["reason"] = ""
+        if self._settings.tensorboard:
+            link = self._sidecars.serve_tensorboard(self._settings.tensorboard, self._leases.take_port())
+            self._status["links"] = {"TensorBoard": link}
+        while self._unstarted:
+            self._start_node(*self._unstarted.pop(0))
+
+    def _start_node(self, replica: RoleReplica, gpus: list[str] | None) -> None:
+        env = {**os.environ, **self._settings.env_by_role[replica.role.name]}
+        env[environment.OWNER] = owner_mark(self._plan.nonce, replica.name)
+        if gpus is not None:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        self._gpus[replica.name], plan_file = gpus or [], self._folder.plan
+        if self._plan.elastic:
+            plan_file = plan_file.with_name(f"plan-{replica.name}.json")
+            self._node_ports[replica.name] = port = self._node_ports.get(replica.name) or self._leases.take_port()
+            plan_file.write_text(self._plan.with_address(Address(LOOPBACK, port)).to_json())
+        ports_of_others = {port for name, port in self._node_ports.items() if name != replica.name}
+        ports = set(self._leases.ports) - ports_of_others
+        self._lifelines[replica.name], nodes_end = socket.socketpair()
+        with nodes_end, self._folder.log(replica.name).open("ab") as log:
+            node = subprocess.Popen(
+                [*module_command(self._folder.library, "agent.node"), str(plan_file), replica.name, "--supervised"],
+                env=env,
+                cwd=self._settings.folder_by_role[replica.role.name],
+                stdin=nodes_end.fileno(),
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                # If this process dies, the job stays alive and keeps its GPUs until the last node has stopped.
+                pass_fds=[self._lock, *self._leases.descriptors(ports, gpus or [])],
+            )
+        self._nodes[replica.name] = node
+        self._replicas[replica.name].update(pid=node.pid, has_output=True)
+
+    def _stored_size(self, revision: int) -> dict[str, Any] | None:
+        return read_json(self._folder.size_revision(revision))
+
+    def _publish_size(self, size: dict[str, Any]) -> None:
+        write_json(self._folder.size, size)
+
+    def _add_node(self, replica: RoleReplica) -> str:
+        count, in_use = self._settings.gpus_by_role.get(replica.role.name), {*itertools.chain(*self._gpus.values())}
+        free = [device for device in self._settings.gpus if device not in in_use]
+        if count and self._settings.reserve_gpus:
+            free = self._leases.take_gpus(free, count)
+        if len(free) < (count or 0):
+            return f"{replica.name} needs {count} of this machine's GPUs, and {len(free)} are free"
+        self._start_node(replica, None if count is None else free[:count])
+        return ""
+
+    def _remove_node(self, name: str) -> bool:
+        if name in self._nodes and "exit_code" not in self._replicas[name]:
+            self._nodes[name].terminate()
+            return False
+        if name in self._abandoned:
+            self._abandoned.pop(name).kill()
+        if self._nodes.pop(name, None):
+            self._lifelines.pop(name).close()
+        if name in self._node_ports:
+            self._leases.release_ports([self._node_ports.pop(name)])
+        self._leases.release_gpus(self._gpus.pop(name, []))
+        return True
+
+    def _ready_ranks(self) -> int:
+        return len(list(self._folder.ready.glob("*")))
+
+    def _note_exits(self, *, stopped: bool) -> None:
+        for name, node in self._nodes.items():
+            if "exit_code" in self._replicas[name]:
+                continue
+            code, warned = node.poll(), False
+            if code == -signal.SIGKILL:
+                # Its process group is looked up at once, before the kernel can give that id to a stranger.
+                self._abandoned[name] = ProcessTree(owner_mark(self._plan.nonce, name), groups=[node.pid])
+            with contextlib.suppress(OSError):
+                warned = bool(self._lifelines[name].recv(1, socket.MSG_DONTWAIT))
+            self._note(name, code, warned=warned, stopped=stopped)
+
+    def _stop_nodes(self, ending: JobEnding) -> JobEnding:
+        for node in self._nodes.values():
+            node.terminate()
+        deadline = time.monotonic() + self._plan.grace_period + NODE_EXIT_SECONDS
+        while time.monotonic() < deadline:
+            self._note_exits(stopped=True)
+            left = [tree for tree in self._abandoned.values() if tree.stop_step(force=False)]
+            if not left and all(node.returncode is not None for node in self._nodes.values()):
+                break
+            time.sleep(TICK_SECONDS)
+        for tree in [*self._abandoned.values(), ProcessTree(owner_mark(self._plan.nonce))]:
+            tree.kill()
+        self._note_exits(stopped=True)
+        # This process outlives its verdict by a moment, and whoever reads the verdict may ask what is free at once.
+        self._leases.release_ports(self._leases.ports)
+        self._leases.release_gpus(self._settings.gpus)
+        with contextlib.suppress(OSError):
+            self._folder.reserve.unlink()
+        return ending
+
+
+def main() -> None:
+    # The first process exits once the job has a status, which tells the submitter that it is on its way.
+    read_end, write_end = os.pipe()
+    if os.fork():
+        os.close(write_end)
+        os._exit(0 if os.read(read_end, 1) else 1)
+    supervisor = LocalSupervisor(JobFolder(Path(sys.argv[1])), int(sys.argv[2]))
+    os.write(write_end, b".")
+    supervisor.run()
+
+
+if __name__ == "__main__":
+    main()
