@@ -2,12 +2,14 @@ PYTHON ?= python3
 VENV := .venv
 TORCH := torch==2.13.0
 UV := uv==0.13.15
+PYTEST := $(VENV)/bin/pytest
 READY := $(VENV)/.ready
 # Every Airflow command that a test starts would otherwise compile this package again.
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test test-all test-quick test-frameworks test-compat chaos lint docs ui bench growth lock
+.PHONY: setup demo test test-integration test-all test-quick test-frameworks test-compat framework-envs \
+	chaos lint docs ui bench growth lock
 
 setup: $(READY)
 
@@ -29,36 +31,70 @@ ui: setup
 docs: setup
 	$(VENV)/bin/mkdocs build --strict
 
+# The tiers are pytest markers: see CONTRIBUTING.md. Most tests wait more than they compute, hence four workers.
 test: setup
-	$(VENV)/bin/pytest --numprocesses 4 --dist loadgroup --ignore tests/frameworks --ignore tests/chaos --ignore tests/versions
-	$(VENV)/bin/pytest tests/chaos
+	$(PYTEST) --numprocesses 4 --dist worksteal -m "not integration and not extended"
 
-test-frameworks: setup
+# The chaos campaign runs many jobs at once, so it gets the machine to itself.
+test-integration: setup
+	$(PYTEST) --numprocesses 4 --dist loadgroup -m "integration and not frameworks" --ignore tests/chaos
+	$(PYTEST) -m integration tests/chaos
+	$(MAKE) test-frameworks
+
+test-frameworks: framework-envs
+	$(PYTEST) --numprocesses 2 --dist loadgroup -m "integration and frameworks"
+
+framework-envs: setup
 	tests/support/framework-envs $(CURDIR)/.frameworks $(CURDIR)/$(VENV)/bin/python
-	$(VENV)/bin/pytest --numprocesses 2 --dist loadgroup tests/frameworks
 
-# A short end-to-end set on the oldest and the newest dependencies that we allow, and an upgrade in mid-job.
-COMPAT_TESTS := tests/versions/test_dependencies.py tests/tasks/test_sweeper.py tests/cli/test_jobs.py
+# The parts of `make test-all`, as pytest arguments. Each test is in exactly one.
+PARTS := local package azureml kubernetes kubernetes-conformance ray ray-conformance live live-remote ui chaos \
+	versions frameworks
+REMOTE := (kubernetes or ray or azureml)
+DAG_TEST := not live and not frameworks
+part.local := --numprocesses 3 -m "not $(REMOTE) and $(DAG_TEST)" --ignore tests/package
+part.package := tests/package
+part.azureml := --numprocesses 2 -m "azureml and $(DAG_TEST)"
+part.kubernetes := -m "kubernetes and $(DAG_TEST)" --ignore tests/conformance
+part.kubernetes-conformance := -m kubernetes tests/conformance
+part.ray := -m "ray and $(DAG_TEST)" --ignore tests/conformance
+part.ray-conformance := -m ray tests/conformance
+part.live := -m "not $(REMOTE)" tests/live
+part.live-remote := -m "$(REMOTE)" tests/live
+part.ui := -m "not frameworks" tests/ui
+part.chaos := tests/chaos
+part.versions := tests/versions
+part.frameworks := --numprocesses 2 --dist loadgroup -m frameworks
+
+# Every test, or with PART=name one part. A part that fails does not stop the others.
+test-all:
+	$(if $(filter-out $(PARTS),$(PART)),$(error There is no part "$(PART)". The parts are: $(PARTS)))
+	$(MAKE) --keep-going --jobs 1 $(addprefix test-part-,$(or $(PART),$(PARTS)))
+
+test-part-frameworks: framework-envs
+test-part-%: setup
+	$(PYTEST) $(part.$*)
+
+# A short end-to-end set on the oldest and the newest dependencies that we allow, and an upgrade while jobs run.
 test-compat: setup
 	tests/support/version-envs $(CURDIR)/.versions $(CURDIR)/$(VENV)/bin/python
-	PATH=$(CURDIR)/.versions/oldest/bin:$$PATH pytest $(COMPAT_TESTS)
-	PATH=$(CURDIR)/.versions/newest/bin:$$PATH pytest $(COMPAT_TESTS)
-	$(VENV)/bin/pytest tests/versions/test_upgrading.py
-
-# Every test on every backend, waiting and deferred. It takes about two hours on 2 cores.
-test-all:
-	PYTEST_ADDOPTS=--all-combinations $(MAKE) test test-frameworks
+	set -e; for versions in oldest newest; do ( \
+		PATH=$(CURDIR)/.versions/$$versions/bin:$$PATH; \
+		pytest tests/versions/test_dependencies.py; \
+		pytest -m "not extended" tests/tasks/test_sweeper.py tests/cli/test_jobs.py \
+	); done
+	$(PYTEST) tests/versions/test_upgrading.py
 
 # Sequences of faults against a model of Airflow; then faults under a whole Airflow, on every backend.
 SEED ?= 1
 SEQUENCES ?= 100000
 FAULTS ?= 130
 chaos: setup
-	$(VENV)/bin/pytest --quiet -rP --numprocesses 2 tests/model -k no_sequence --seed $(SEED) --sequences $(SEQUENCES)
-	CI=1 $(VENV)/bin/pytest --quiet --capture=no tests/chaos --seed $(SEED) --faults $(FAULTS)
+	$(PYTEST) --quiet -rP --numprocesses 2 tests/model -k no_sequence --seed $(SEED) --sequences $(SEQUENCES)
+	CI=1 $(PYTEST) --quiet --capture=no tests/chaos --seed $(SEED) --faults $(FAULTS)
 
 test-quick: setup
-	$(VENV)/bin/pytest tests/unit tests/model
+	$(PYTEST) -m "not integration and not extended" tests/unit tests/model
 
 lint: setup
 	$(VENV)/bin/ruff check .

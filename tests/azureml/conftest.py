@@ -16,7 +16,7 @@ def service(site):
     return site.service
 
 
-@pytest.fixture(params=["one way", "the other way"])
+@pytest.fixture(params=["one way", pytest.param("the other way", marks=pytest.mark.extended)])
 def either_way(request, service):
     if request.param != "one way":
         service.answers = service.answers.other_way()

@@ -24,10 +24,11 @@ from airflow_provider_distjob.lifecycle.watch.limits import next_limit
 from airflow_provider_distjob.spec import JobState
 from tests.support.azure.runs import Run
 from tests.support.azure.service import Fault
-from tests.support.sites import in_background, script, when_running
+from tests.support.sites import cannot_run, in_background, script, when_running
 from tests.support.waiting import eventually
 
 
+@pytest.mark.extended
 def test_the_wait_is_explained_and_limited(site, service, run):
     service.hold = "Preparing"
     service.cluster_errors = [{"error": {"code": "ClusterCoreQuotaReached", "message": "No cores are left."}}]
@@ -69,6 +70,7 @@ def test_with_no_python_the_rank_that_azure_names_is_blamed(site, service):
         site.hook.wait(site.hook.submit({**job, "envs": {"PATH": "/bin"}}))
 
 
+@pytest.mark.extended
 @pytest.mark.usefixtures("either_way")
 def test_a_preempted_job_goes_on_from_its_checkpoint(site, service, run):
     @task.distributed_job(**site.arguments(deferrable=True, queue_timeout=5))
@@ -92,7 +94,7 @@ def test_a_preempted_job_goes_on_from_its_checkpoint(site, service, run):
     assert len(service.runs) == (1 if service.answers.preemption_requeues else 2)
 
 
-@pytest.mark.parametrize("apart", [False, True], ids=["replaced", "apart"])
+@pytest.mark.parametrize("apart", [pytest.param(False, marks=pytest.mark.extended), True], ids=["replaced", "apart"])
 def test_a_log_that_starts_anew_is_read_from_its_start(site, service, run, apart):
     service.answers.preemption_requeues, service.answers.reruns_log_apart = True, apart
     source = """
@@ -110,6 +112,7 @@ def test_a_log_that_starts_anew_is_read_from_its_start(site, service, run, apart
     assert "started this log anew" in note
 
 
+@pytest.mark.extended
 def test_late_logs_are_no_stall_and_still_give_the_result(site, service, run):
     service.answers = service.answers.other_way()
     source = "import time; from airflow_provider_distjob import runtime; time.sleep(7); runtime.set_result(5)"
@@ -128,6 +131,7 @@ def test_a_cancel_tolerates_a_job_that_is_finishing(site, service):
     assert cancelling.result().state is JobState.SUCCEEDED
 
 
+@pytest.mark.extended
 def test_a_job_outlasts_expiring_tokens_and_links_and_outages_and_none_is_shown(site, service, run):
     service.token_seconds = service.signature_seconds = 3
     site.task(
@@ -150,6 +154,7 @@ def test_a_job_outlasts_expiring_tokens_and_links_and_outages_and_none_is_shown(
     assert not [one for one in [service.secret, *service.tokens, *service.signatures] if one[:-3] in everything]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("answer", [403, 404])
 def test_storage_that_cannot_be_read_fails_no_command_and_repeats_no_function(site, service, run, monkeypatch, answer):
     monkeypatch.setattr(retry, "RETRY_SECONDS", 1)
@@ -211,6 +216,7 @@ def test_a_thousand_watches_share_a_token_and_stay_within_the_read_limit(site, s
     assert len(service.connections) < len(reads)
 
 
+@pytest.mark.extended
 def test_retry_after_holds_every_request_back(site, service):
     ref = site.hook.submit(site.described(command="sleep 2"))
     service.requests.clear()
@@ -220,6 +226,7 @@ def test_retry_after_holds_every_request_back(site, service):
     assert following - refused >= 3
 
 
+@pytest.mark.extended
 def test_a_trigger_does_not_import_the_sdk(site, database):
     ref = site.hook.submit(site.described(command="echo hello"))
     source = f"""
@@ -279,12 +286,13 @@ def test_a_secret_in_azures_reason_is_masked(site, service, monkeypatch):
 @pytest.fixture
 def recorded():
     if not (folder := os.environ.get("DISTJOB_TEST_AZUREML")):
-        pytest.skip("Azure's recorded replies are not part of this repository: set DISTJOB_TEST_AZUREML")
+        cannot_run("Azure's recorded replies are not part of this repository: set DISTJOB_TEST_AZUREML")
     return lambda name: [
         one["response"]["body"] for one in json.loads(Path(folder, "recorded", f"{name}.json").read_text())
     ]
 
 
+@pytest.mark.system
 def test_recorded_jobs_are_understood(recorded):
     seen, jobs = (
         state.WatchHistory(),
@@ -301,6 +309,7 @@ def test_recorded_jobs_are_understood(recorded):
     assert created.links["Azure ML Studio"].startswith("https://studio.invalid/runs/mpi_job?wsid=")
 
 
+@pytest.mark.system
 def test_recorded_errors_and_clusters_are_understood(recorded):
     assert explain(recorded("cancel-finished-job-400")[0]["error"]).endswith(
         "canceled. (CancelPipelineRunInTerminalStatus)"

@@ -8,6 +8,8 @@ from airflow.sdk import task
 from airflow_provider_distjob import runtime
 from airflow_provider_distjob.hooks import DistJobHook
 
+pytestmark = [pytest.mark.azureml, pytest.mark.extended]
+
 CONN_ID = "real_workspace"
 
 

@@ -22,6 +22,7 @@ from tests.support.sites import script
 EXAMPLE = Path(__file__).parents[2] / "dags_examples/train_digits.py"
 
 
+@pytest.mark.extended
 def test_the_demo_trains_with_only_a_connection_and_an_image(site, database):
     dag = runpy.run_path(str(EXAMPLE))["train_digits"]()
     dag.relative_fileloc = EXAMPLE.name
@@ -136,7 +137,7 @@ def test_a_command_needs_no_python_and_tensorflow_has_its_servers(site, service,
 
 
 @pytest.mark.usefixtures("either_way")
-@pytest.mark.parametrize("times", [1, 4], ids=["once", "every time"])
+@pytest.mark.parametrize("times", [1, pytest.param(4, marks=pytest.mark.extended)], ids=["once", "every time"])
 def test_a_lost_reply_makes_one_job(site, service, times):
     service.faults.append(Fault("PUT .*/jobs/", "drop", times))
     site.hook.wait(site.hook.submit(site.described(command="true")))

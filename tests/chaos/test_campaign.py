@@ -11,6 +11,8 @@ from tests.chaos.faults import BY_NAME
 from tests.support.live_airflow import running_airflow
 from tests.support.sites import SITES, cannot_run
 
+pytestmark = pytest.mark.live
+
 # A local job costs a fraction of the others, and the short campaign has no time to start a Ray.
 EVERY_BACKEND = [*SITES, "local"]
 MOSTLY_CHEAP = [*["local"] * 8, "kubernetes", "kubernetes", "azure"]

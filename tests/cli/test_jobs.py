@@ -14,6 +14,8 @@ from tests.support.resizing import Elastic
 from tests.support.sites import assert_nothing_left, script
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.ci_sites("local")
+
 
 def test_a_job_is_run_listed_read_and_cancelled(site, distjob, job_file):
     here, job = ("-c", site.conn_id), site.described(name="[red]x", command="echo {{ params.word }}; sleep 600")
@@ -41,6 +43,7 @@ def test_run_gives_the_result_or_the_failure(local_site, distjob, job_file):
     assert bad.code.startswith("JobFailedError: job-")
 
 
+@pytest.mark.extended
 def test_ctrl_c_stops_the_job_of_a_connection_in_the_database(local_site, database, job_file, monkeypatch):
     airflow = [sys.executable, "-m", "airflow"]
     stored = [*airflow, "connections", "add", "stored", "--conn-json", json.dumps(local_site.connection)]
@@ -111,7 +114,7 @@ def test_gc_stops_only_what_no_task_of_this_airflow_waits_for(local_site, distjo
     assert {name.partition("-")[0] for name in local_site.live_jobs()} == {"awaited", "foreign", "detached", "reset"}
 
 
-@pytest.mark.everywhere
+@pytest.mark.ci_sites("local", "azure")
 def test_doctor_says_what_it_reached_and_what_is_free(site, distjob):
     rows = {row["check"]: row for row in distjob("doctor", "-c", site.conn_id, "-o", "json").rows}
     assert rows["reach and rights"]["detail"].startswith("Reached ")

@@ -41,6 +41,7 @@ def test_render_needs_no_network_and_shows_no_secret(distjob, job_file, monkeypa
     assert base64.b64encode(b"planted").decode() not in said.out
 
 
+@pytest.mark.extended
 def test_what_is_rendered_is_what_a_cluster_takes(kubernetes_site, distjob, job_file):
     site = kubernetes_site
     path = job_file(**site.described(kind="mpi", command="true", worker_count=2))

@@ -22,7 +22,6 @@ def preemptible(site):
     return {}, lambda name: setattr(site.service.runs[name], "preempted", True)
 
 
-@pytest.mark.everywhere
 @pytest.mark.parametrize("site", ["kubernetes", "ray", "azure"], indirect=True)
 def test_a_cancel_after_a_preemption_forbids_the_next_submit(site, run, monkeypatch):
     resume, answers = DistributedTrainingOperator.execute_complete, []

@@ -7,8 +7,9 @@ from airflow_provider_distjob.operators import ElasticScaleOperator
 from airflow_provider_distjob.sensors import ClusterCapacitySensor
 from tests.support.resizing import Elastic
 
+pytestmark = pytest.mark.ci_sites("local")
 
-@pytest.mark.everywhere
+
 def test_a_job_takes_as_many_workers_as_the_sensor_says_fit(site, run, deferrable, monkeypatch):
     worker = site.little_room(monkeypatch)
     asked = {name: value for name, value in worker.items() if name != "processes_per_node"}
@@ -24,7 +25,6 @@ def test_a_job_takes_as_many_workers_as_the_sensor_says_fit(site, run, deferrabl
     assert outcome.logged(r"num_nodes is auto, which comes to 2: as many as fit\. .*(GPU|quota|at most 2)")
 
 
-@pytest.mark.once_on("local", "kubernetes")
 @pytest.mark.parametrize("site", ["local", "kubernetes", "ray"], indirect=True)
 def test_a_running_job_grows_into_what_is_free(site, run, monkeypatch):
     job = Elastic(site, workers=1, **site.little_room(monkeypatch)).submit()

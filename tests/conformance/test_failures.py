@@ -11,7 +11,9 @@ from airflow.sdk import task
 
 from airflow_provider_distjob import runtime
 from airflow_provider_distjob.exceptions import JobCancelledError, JobFailedError
-from tests.support.sites import assert_nothing_left, script, when_running
+from tests.support.sites import SITES, assert_nothing_left, script, when_running
+
+pytestmark = pytest.mark.ci_sites("local")
 
 
 def test_the_rank_that_raised_is_blamed_and_not_those_it_took_down(site, run):
@@ -42,7 +44,7 @@ def test_the_rank_that_raised_is_blamed_and_not_those_it_took_down(site, run):
     assert_nothing_left(site)
 
 
-@pytest.mark.parametrize("slow_in", ["a thread", "a finally block"])
+@pytest.mark.parametrize("slow_in", [pytest.param("a thread", marks=pytest.mark.extended), "a finally block"])
 def test_blame_goes_to_the_first_exception_and_not_the_first_exit(site, run, slow_in):
     @task.distributed_job(**site.arguments(num_nodes=2))
     def job(slow_in):
@@ -71,6 +73,7 @@ def test_blame_goes_to_the_first_exception_and_not_the_first_exit(site, run, slo
     assert message.splitlines()[1] == "  KeyError: 'the first problem'"
 
 
+@pytest.mark.extended
 def test_a_rank_that_is_killed_is_blamed_before_the_peers_that_notice(site, run):
     @task.distributed_job(**site.arguments(num_nodes=2))
     def job():
@@ -88,6 +91,7 @@ def test_a_rank_that_is_killed_is_blamed_before_the_peers_that_notice(site, run)
     assert "shm_size" in message
 
 
+@pytest.mark.extended
 def test_under_torchrun_the_rank_that_raised_is_named(site, run, tmp_path):
     (tmp_path / "src").mkdir()
     (tmp_path / "src/train.py").write_text(
@@ -104,14 +108,13 @@ def test_under_torchrun_the_rank_that_raised_is_named(site, run, tmp_path):
     assert_nothing_left(site)
 
 
-@pytest.mark.everywhere
+@pytest.mark.ci_sites(*SITES)
 def test_a_failed_worker_ends_a_sleeping_master(site, run, deferrable):
     site.task(command='[ "$RANK" = 0 ] && sleep 3600; sleep 1; exit 1', num_nodes=2, deferrable=deferrable)
     assert "1 other rank stopped after it" in run().failure(JobFailedError)
     assert_nothing_left(site)
 
 
-@pytest.mark.everywhere
 def test_a_job_fails_if_a_worker_fails_after_the_master_has_succeeded(site, run):
     site.task(command='[ "$RANK" = 0 ] && exit 0; sleep 6; exit 5', num_nodes=2)
     assert re.search(r"rank 1 .* exit code 5, [\d.]+ s in\.(\n|$)", run().failure(JobFailedError))
@@ -133,7 +136,7 @@ def test_a_result_that_is_not_json_is_named(site, run):
     assert "result['parts'][1] is of type lock, which is not JSON" in run().failure(JobFailedError)
 
 
-@pytest.mark.everywhere
+@pytest.mark.ci_sites("local", "azure")
 def test_a_job_stopped_from_outside_is_red_even_if_its_ranks_exit_0(site, run, deferrable):
     source = "import signal, sys, time; signal.signal(signal.SIGTERM, lambda *_: sys.exit(0)); time.sleep(600)"
     site.task(command=script(source), num_nodes=2, deferrable=deferrable)
@@ -142,7 +145,6 @@ def test_a_job_stopped_from_outside_is_red_even_if_its_ranks_exit_0(site, run, d
     assert_nothing_left(site)
 
 
-@pytest.mark.everywhere
 def test_a_job_deleted_from_outside_is_red(site, run):
     site.task(command="sleep 600", deferrable=True)
     when_running(site, site.delete_from_outside)

@@ -11,6 +11,8 @@ from airflow_provider_distjob.exceptions import JobTimeoutError
 from airflow_provider_distjob.sensors import DistributedJobSensor
 from tests.support.sites import assert_nothing_left, script
 
+pytestmark = pytest.mark.ci_sites("local")
+
 CHECKPOINTS_ON_SIGTERM = """
     import os, signal, sys, time
     def save(*_):
@@ -22,7 +24,6 @@ CHECKPOINTS_ON_SIGTERM = """
 """
 
 
-@pytest.mark.everywhere
 def test_run_timeout_sends_sigterm_then_waits_then_kills(site, run, deferrable):
     site.task(
         command=script(CHECKPOINTS_ON_SIGTERM), num_nodes=2, run_timeout=10, grace_period=4, deferrable=deferrable
@@ -33,11 +34,20 @@ def test_run_timeout_sends_sigterm_then_waits_then_kills(site, run, deferrable):
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 def test_execution_timeout_leaves_time_to_checkpoint(site, run, deferrable):
     site.task(command=script(CHECKPOINTS_ON_SIGTERM), execution_timeout=timedelta(seconds=16), deferrable=deferrable)
     outcome = run()
     assert "reached its execution_timeout of 16 s" in outcome.failure(JobTimeoutError)
     assert outcome.printed("rank 0") == ["checkpoint saved"]
+    assert_nothing_left(site)
+
+
+@pytest.mark.slow
+def test_execution_timeout_stops_a_deferred_job_whose_pods_are_kept(site, run):
+    job = {"clean_pod_policy": "None"}
+    site.task(job=job, command="sleep 600", execution_timeout=timedelta(seconds=15), deferrable=True)
+    assert "reached its execution_timeout of 15 s" in run().failure(JobTimeoutError)
     assert_nothing_left(site)
 
 
@@ -70,6 +80,7 @@ def test_a_skipped_collective_is_a_stall_and_each_ranks_stack_is_shown(site, run
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 def test_one_rank_that_reports_is_enough_progress(site, run):
     source = """
         import time
@@ -83,7 +94,6 @@ def test_one_rank_that_reports_is_enough_progress(site, run):
     assert run().value() is None
 
 
-@pytest.mark.everywhere
 def test_the_backend_enforces_a_deadline_with_nobody_waiting(site, run):
     job = site.task(command="sleep 600", job={"active_deadline_seconds": 4}, wait_for_completion=False)
     job >> DistributedJobSensor(task_id="sense", job=job.output)

@@ -3,8 +3,9 @@ import pytest
 from airflow_provider_distjob.exceptions import JobFailedError
 from tests.support.sites import script
 
+pytestmark = pytest.mark.ci_sites("local")
 
-@pytest.mark.everywhere
+
 def test_a_burst_from_every_rank_arrives_once_and_in_order(site, run, deferrable):
     source = "import os\nfor number in range(1000): print(os.environ['RANK'], number)"
     site.task(command=script(source), num_nodes=2, processes_per_node=2, deferrable=deferrable)
@@ -13,7 +14,6 @@ def test_a_burst_from_every_rank_arrives_once_and_in_order(site, run, deferrable
         assert outcome.printed(f"rank {rank}") == [f"{rank} {number}" for number in range(1000)]
 
 
-@pytest.mark.everywhere
 def test_what_is_printed_just_before_the_end_is_not_lost(site, run):
     site.task(command="seq 1 20000; echo FATAL; exit 1")
     outcome = run()
@@ -21,7 +21,6 @@ def test_what_is_printed_just_before_the_end_is_not_lost(site, run):
     assert len(outcome.printed("rank 0")) == 20001
 
 
-@pytest.mark.everywhere
 def test_any_bytes_are_shown(site, run):
     source = r"""
         import os
@@ -56,6 +55,7 @@ def test_a_progress_bar_is_thinned_and_its_last_state_kept(site, run):
     assert lines[-2:] == ["5000/5000", "after"]
 
 
+@pytest.mark.extended
 def test_log_ranks_narrows_the_log_but_not_the_failure(site, run):
     command = 'echo "said by $RANK"; if [ "$RANK" = 1 ]; then sleep 5; echo "disk is on fire"; exit 7; fi; sleep 600'
     site.task("narrowed", command=command, num_nodes=2, log_ranks=[0])

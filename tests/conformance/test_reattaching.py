@@ -16,6 +16,8 @@ from tests.support.services import SERVICES
 from tests.support.sites import assert_nothing_left, script
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.ci_sites("local")
+
 COUNTS_ITS_RUNS = """
     import time
     from airflow_provider_distjob import runtime
@@ -31,7 +33,7 @@ COUNTS_ITS_RUNS = """
     [
         pytest.param("_save", 1, False, id="before the name is saved"),
         pytest.param("_save", 1, True, id="after the name is saved"),
-        pytest.param("_save", 2, False, id="after the create", marks=pytest.mark.everywhere),
+        pytest.param("_save", 2, False, id="after the create", marks=pytest.mark.ci_sites("local", "azure")),
         pytest.param("_submit", 1, True, id="before waiting"),
         pytest.param("_conclude", 1, True, id="before the clean-up"),
         pytest.param("_report", 1, True, id="after the clean-up"),
@@ -45,7 +47,6 @@ def test_the_job_runs_once_wherever_the_first_try_crashes(site, run, monkeypatch
     assert outcome.value() == "x"
 
 
-@pytest.mark.everywhere
 def test_a_crash_in_the_last_try_stops_the_job(site, run, monkeypatch):
     crash_once(monkeypatch, TaskRunner, "_submit", after=True)
     site.task(command="sleep 600")
@@ -56,7 +57,7 @@ def test_a_crash_in_the_last_try_stops_the_job(site, run, monkeypatch):
     assert_nothing_left(site)
 
 
-@pytest.mark.everywhere
+@pytest.mark.ci_sites("local", "kubernetes", "azure")
 def test_a_log_resumes_from_any_cursor(site):
     ref = site.hook.submit(site.described(command=script("for n in range(1000): print('number', n)")))
     site.hook.wait(ref)
@@ -72,7 +73,7 @@ def test_a_log_resumes_from_any_cursor(site):
         assert [line for c in rest for line in c.lines] == [line for c in chunks[index + 1 :] for line in c.lines]
 
 
-@pytest.mark.everywhere
+@pytest.mark.ci_sites("local", "kubernetes")
 def test_the_hook_finds_by_name_and_cancels_twice(site):
     ref = site.hook.submit(site.described(name="My Model", command="sleep 600"))
     eventually(lambda: site.hook.status(ref.to_dict()).state is JobState.RUNNING, "it runs")

@@ -20,6 +20,8 @@ from tests.support.resizing import Elastic, order, resize, the_only_job, togethe
 from tests.support.sites import assert_nothing_left, in_background
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.ci_sites("local")
+
 EXAMPLE = Path(__file__).parents[2] / "dags_examples/resize_training.py"
 
 
@@ -28,7 +30,6 @@ def site(request):
     return request.getfixturevalue(f"{request.param}_site")
 
 
-@pytest.mark.everywhere
 def test_training_goes_2_4_2_and_learns_what_a_fixed_size_does(site, database):
     example = runpy.run_path(str(EXAMPLE))
     dag = example["resize_training"]()
@@ -55,7 +56,7 @@ def at_a_fixed_size():
     return run_through_airflow(dag).value()
 
 
-@pytest.mark.everywhere
+@pytest.mark.ci_sites("local", "kubernetes")
 def test_racing_and_repeated_requests_each_count_once(site):
     job = Elastic(site, workers=1).submit()
     ref = job.ref
@@ -83,6 +84,7 @@ def test_a_retried_task_adds_its_workers_once(site, run, deferrable, monkeypatch
     assert site.hook.status(ref).elastic.running == 3
 
 
+@pytest.mark.extended
 def test_what_cannot_be_is_refused_before_anything_changes(site, run, deferrable):
     ref, fixed = Elastic(site).submit().ref, site.hook.submit(site.described(command="sleep 600"))
     cases = {
@@ -103,7 +105,6 @@ def test_what_cannot_be_is_refused_before_anything_changes(site, run, deferrable
     assert site.hook.status(ref).elastic.size.revision == 0
 
 
-@pytest.mark.everywhere
 def test_workers_that_cannot_start_are_taken_back_and_training_is_not_disturbed(site, monkeypatch):
     job = Elastic(site, workers=1, **site.little_room(monkeypatch)).submit()
     ref = job.ref
@@ -117,7 +118,6 @@ def test_workers_that_cannot_start_are_taken_back_and_training_is_not_disturbed(
     assert_nothing_left(site)
 
 
-@pytest.mark.everywhere
 def test_a_job_that_ends_before_its_new_workers_come_leaves_nothing(site, monkeypatch):
     job = Elastic(site, workers=1, **site.little_room(monkeypatch)).submit()
     ref = job.ref
@@ -128,7 +128,6 @@ def test_a_job_that_ends_before_its_new_workers_come_leaves_nothing(site, monkey
     assert_nothing_left(site)
 
 
-@pytest.mark.everywhere
 def test_resizes_are_no_failure_to_the_watching_task_and_a_real_error_is(site, run, deferrable):
     @task.distributed_job(**site.arguments(num_nodes=2, max_workers=3, deferrable=deferrable))
     def job():
@@ -156,6 +155,12 @@ def test_resizes_are_no_failure_to_the_watching_task_and_a_real_error_is(site, r
     assert outcome.logged("was resized from 2 to 3 workers")
     assert (outcome.xcom("job_summary")["resizes"], outcome.xcom("job_summary")["preemptions"]) == (2, 0)
     assert_nothing_left(site)
+
+
+def test_a_scale_task_fails_if_the_training_task_has_no_job(local_site, run, deferrable):
+    grow = ElasticScaleOperator(task_id="grow", job_task_id="job", by=1, deferrable=deferrable, trigger_rule="all_done")
+    local_site.task(job={"kind": "nonsense"}) >> grow
+    assert "ended (failed) without a job" in run().failure(ScaleError, "grow")
 
 
 def test_a_change_that_is_taken_back_after_the_ranks_have_stopped_for_it_spares_the_job(site, run):

@@ -12,12 +12,13 @@ from airflow_provider_distjob.operators import DistributedTrainingOperator
 from tests.support.sites import assert_nothing_left
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.ci_sites("local")
+
 # Azure ML has none of these roles.
 with_roles = pytest.mark.parametrize("site", ["local", "kubernetes", "ray"], indirect=True)
 
 
 @with_roles
-@pytest.mark.everywhere
 def test_roles_start_in_their_sequence_and_know_the_cluster(site, run):
     job = TFJobBuilder(site.job).enable_chief().enable_evaluator().ps_count(1).role_sequence(["e", "PS", "worker"])
     command = 'date +%s.%N; echo "$RANK $WORLD_SIZE"; echo "$TF_CONFIG"; [ $RANK = 0 ] || sleep 600'
@@ -35,7 +36,7 @@ def test_roles_start_in_their_sequence_and_know_the_cluster(site, run):
     assert_nothing_left(site)
 
 
-@pytest.mark.once_on("kubernetes")
+@pytest.mark.extended
 def test_a_server_that_fails_ends_the_job(site, run):
     command = '[ $DISTJOB_ROLE = ps ] && { echo "OSError: no disk"; exit 1; }; sleep 600'
     site.task(job={"kind": "tensorflow", "ps_count": 1}, command=command, deferrable=True)
@@ -46,7 +47,6 @@ def test_a_server_that_fails_ends_the_job(site, run):
 
 
 @with_roles
-@pytest.mark.everywhere
 def test_servers_stop_with_nobody_watching(site):
     # On a cluster the server has no Python that starts, and so is under the shell alone.
     roles = {"worker": {"command": "true"}}
@@ -102,8 +102,8 @@ def repository(site, tmp_path):
     return {"sync_source": folder}
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("site", ["local", "kubernetes"], indirect=True)
-@pytest.mark.everywhere
 def test_git_sync_fetches_the_ref_that_was_asked_for(site, run, repository):
     job = {**repository, "sync_mode": "git", "envs": {"GIT_SYNC_BRANCH": "old"}}
     missing = site.task("missing", job={**job, "envs": {"GITSYNC_REF": "nowhere"}}, command="true")

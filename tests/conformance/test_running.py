@@ -7,7 +7,9 @@ import pytest
 from airflow.sdk import task
 
 from airflow_provider_distjob import runtime
-from tests.support.sites import assert_nothing_left, script
+from tests.support.sites import SITES, assert_nothing_left, script
+
+pytestmark = pytest.mark.ci_sites("local")
 
 ALL_REDUCE = """
 import os, torch, torch.distributed as dist
@@ -20,7 +22,7 @@ runtime.set_result(total)
 """
 
 
-@pytest.mark.everywhere
+@pytest.mark.ci_sites(*SITES)
 def test_a_function_runs_on_every_rank_and_returns_rank_0s_value(site, run, deferrable):
     @task.distributed_job(**site.arguments(num_nodes=2, deferrable=deferrable))
     def job(base):
@@ -46,6 +48,7 @@ def test_a_function_runs_on_every_rank_and_returns_rank_0s_value(site, run, defe
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("launcher", ["python", "torchrun"])
 def test_two_nodes_of_two_processes_make_a_world_of_four(site, run, tmp_path, launcher):
     (tmp_path / "src").mkdir()
@@ -64,7 +67,7 @@ def test_one_node_has_the_same_variables(site, run):
     assert outcome.printed("rank 0") == ["0 0 1 1 0 ap"]
 
 
-@pytest.mark.everywhere
+@pytest.mark.ci_sites("local", "kubernetes", "azure")
 def test_users_text_arrives_unchanged(site, dag, run):
     dag.render_template_as_native_obj = True
     texts = [
@@ -80,7 +83,7 @@ def test_users_text_arrives_unchanged(site, dag, run):
     assert run().value() == [texts, texts]
 
 
-@pytest.mark.everywhere
+@pytest.mark.ci_sites("local", "kubernetes", "azure")
 def test_code_becomes_a_writable_working_directory_without_private_files(site, run, tmp_path, monkeypatch):
     source = tmp_path / "src"
     for name in ["helper_for_job.py", "data/é.txt", "run.sh", ".env", ".git/config", "big/x", "env/pyvenv.cfg"]:
@@ -119,7 +122,6 @@ def test_a_large_result_set_early_comes_back_whole(site, run, log_ranks):
     assert run().value() == "é: " * 200_000
 
 
-@pytest.mark.everywhere
 def test_a_retry_replaces_a_failed_job_and_finds_its_checkpoint(site, run, deferrable):
     @task.distributed_job(**site.arguments(retries=1, deferrable=deferrable))
     def job():

@@ -25,6 +25,7 @@ def test_open_mpi(site, run, monkeypatch):
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 def test_an_mpi_rank_that_raises_is_named(site, run):
     site.task(framework="mpi", image="example.com/openmpi", command=script(RAISES), num_nodes=2)
     head, cause, *_ = run().failure(JobFailedError).splitlines()
@@ -32,6 +33,7 @@ def test_an_mpi_rank_that_raises_is_named(site, run):
     assert cause == "  ValueError: bad shard"
 
 
+@pytest.mark.extended
 def test_horovod_on_mpich(site, run):
     site.task(framework="horovod", image="example.com/horovod", python_callable=average_with_horovod, num_nodes=2)
     assert run().value() == [11.0, 2]
@@ -47,6 +49,7 @@ def add_with_deepspeed():
     return total
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("settings", "kind"), [({}, "Mpi"), ({"distribution": "pytorch"}, "PyTorch")])
 def test_deepspeed(site, run, python_of, settings, kind):
     job = {"kind": "deepspeed", "image": "example.com/openmpi", "azureml": settings, "envs": {"DS_ACCELERATOR": "cpu"}}
@@ -62,6 +65,7 @@ def add_with_tensorflow():
     return strategy.reduce("SUM", strategy.run(lambda: tf.constant(10.0 ** runtime.rank())), axis=None).numpy()
 
 
+@pytest.mark.extended
 def test_tensorflow(site, run):
     site.task(framework="tensorflow", image="example.com/tensorflow", python_callable=add_with_tensorflow, num_nodes=2)
     assert run().value() == 11

@@ -28,6 +28,7 @@ shift 2
 while [ "${1#-}" != "$1" ]; do shift 2; done
 exec mpirun -np $slots "$@"
 """
+WITH_LAUNCHER = ("mpi_job", "horovod_job", "deepspeed_job", "spark_job")
 ONLY = {"ray": ("tensorflow_job", "mxnet_job", "volcano_job"), "azure": ()}
 
 
@@ -46,7 +47,11 @@ def run_example(site, database):
 
 @pytest.mark.parametrize(
     ("site", "dag_id"),
-    [(site, dag_id) for site in SITES for dag_id in ONLY.get(site, CASES)],
+    [
+        pytest.param(site, dag_id, marks=pytest.mark.ci_sites("kubernetes" if dag_id in WITH_LAUNCHER else "local"))
+        for site in SITES
+        for dag_id in ONLY.get(site, CASES)
+    ],
     indirect=["site"],
 )
 def test_an_example_gets_the_answer_that_takes_all_ranks(run_example, python_of, dag_id):

@@ -19,6 +19,7 @@ def sum_and_describe(filler):
     return {"total": total, "seen": seen, "filler": "x" * filler}
 
 
+@pytest.mark.ci_sites("local")
 def test_a_function_runs_on_every_rank_of_open_mpi(site, run, python_of, monkeypatch):
     monkeypatch.setenv("AIRFLOW_VAR_TOKEN", "s3cret 'x")
     site.task(
@@ -46,6 +47,7 @@ MPI.COMM_WORLD.barrier()
 """
 
 
+@pytest.mark.extended
 def test_a_rank_that_raises_under_the_users_own_mpirun_is_named(site, run, python_of):
     site.task(framework="mpi", command=["mpirun", *script(RAISES)], num_nodes=2, python=python_of("openmpi"))
     message = run().failure(JobFailedError)
@@ -54,7 +56,7 @@ def test_a_rank_that_raises_under_the_users_own_mpirun_is_named(site, run, pytho
     assert_nothing_left(site)
 
 
-@pytest.mark.once_on("kubernetes")
+@pytest.mark.extended
 def test_one_worker_is_a_valid_size_and_arguments_stay_text(site, run, python_of):
     words = [":", "it's", "$HOME $(x)", "", "two\nlines\n", "-np"]
     source = "import sys; from airflow_provider_distjob import runtime; runtime.set_result(sys.argv[1:])"
@@ -62,6 +64,7 @@ def test_one_worker_is_a_valid_size_and_arguments_stay_text(site, run, python_of
     assert run().value() == words
 
 
+@pytest.mark.extended
 def test_on_kubernetes_a_late_worker_is_waited_for_by_name_with_no_python(kubernetes_site, run, python_of):
     late = {"name": "late", "image": kubernetes_site.cluster.image, "command": ["sleep", "20"]}
     path = f"{FRAMEWORKS}/tools/bin:{FRAMEWORKS}/openmpi/bin:/usr/bin"
@@ -90,13 +93,14 @@ def average_with_horovod():
     return [hvd.allreduce(torch.tensor(10.0 ** hvd.rank()), op=hvd.Sum).item(), runtime.world_size()]
 
 
-@pytest.mark.once_on("kubernetes")
+@pytest.mark.extended
 def test_horovod_as_a_function_on_mpich(site, run, python_of):
     site.task(framework="horovod", python_callable=average_with_horovod, num_nodes=2, python=python_of("horovod"))
     assert run().value() == [11.0, 2]
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("kind", "framework"), [("MPIJob", "mpi"), ("TrainingJob", "et")])
 def test_on_kubernetes_ranks_meet_under_a_controller(kubernetes_site, run, python_of, controller, kind, framework):
     controller(kind)
@@ -122,7 +126,7 @@ exec mpirun -hosts "$hosts" -np "$WORLD_SIZE" "$@"
 """
 
 
-@pytest.mark.once_on("kubernetes")
+@pytest.mark.extended
 def test_an_elastic_job_finds_its_workers_through_the_discovery_script(site, run, python_of, tmp_path):
     (tmp_path / "app/bin").mkdir(parents=True)
     (tmp_path / "app/bin/horovodrun").write_text(FOLLOWS_THE_SCRIPT)

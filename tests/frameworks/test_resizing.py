@@ -37,6 +37,7 @@ def launched(site, **options):
     return job, f"{inside}/tell.sh"
 
 
+@pytest.mark.ci_sites("local")
 @pytest.mark.usefixtures("python_of")
 def test_requests_reach_the_launcher_with_their_script_envs_and_retry(site, run):
     job, script = launched(site, kind="et", workers=1)
@@ -53,6 +54,7 @@ def test_requests_reach_the_launcher_with_their_script_envs_and_retry(site, run)
     job.finish()
 
 
+@pytest.mark.extended
 @pytest.mark.usefixtures("python_of")
 def test_a_request_with_no_retry_fails_with_its_script(local_site, run):
     job, script = launched(local_site, kind="et")
@@ -61,6 +63,7 @@ def test_a_request_with_no_retry_fails_with_its_script(local_site, run):
     job.finish()
 
 
+@pytest.mark.extended
 @pytest.mark.usefixtures("python_of")
 @pytest.mark.parametrize("kind", ["MPIJob", "TrainingJob"])
 def test_a_controllers_launcher_follows_its_workers(kubernetes_site, controller, kind):
@@ -74,8 +77,8 @@ def test_a_controllers_launcher_follows_its_workers(kubernetes_site, controller,
     job.finish()
 
 
+@pytest.mark.extended
 @pytest.mark.usefixtures("python_of")
-@pytest.mark.once_on("kubernetes")
 def test_plain_mpi_starts_anew_at_each_size(site):
     job = Elastic(site, kind="mpi", workers=1)
     job.options["envs"]["PATH"] = PATH

@@ -23,7 +23,7 @@ public class Count {
 """
 
 
-@pytest.mark.once_on("local")
+@pytest.mark.extended
 def test_a_jar_runs_on_real_executors(site, run, python_of, tmp_path):
     (tmp_path / "Count.java").write_text(SOURCE)
     (tmp_path / "app").mkdir()

@@ -1,6 +1,9 @@
 import os
 
+import pytest
 
+
+@pytest.mark.ci_sites("local")
 def test_rsync_fetches_a_folder(site, run, python_of, tmp_path):
     on_cluster = "image" in site.job
     folder = os.path.join(site.cluster.shared_folder, site.namespace) if on_cluster else tmp_path

@@ -2,10 +2,14 @@ import re
 import time
 import urllib.request
 
+import pytest
+
 from airflow_provider_distjob import runtime
 from airflow_provider_distjob.builders import TFJobBuilder
 from tests.support.sites import assert_nothing_left
 from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.extended
 
 
 def count_on_servers():

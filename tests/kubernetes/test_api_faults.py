@@ -11,7 +11,7 @@ from airflow_provider_distjob.backends.kubernetes.backend import KubernetesBacke
 from airflow_provider_distjob.exceptions import JobFailedError
 from airflow_provider_distjob.triggers import JobTrigger
 from tests.support.crashing import crash_once
-from tests.support.sites import in_background, script, when_running
+from tests.support.sites import cannot_run, in_background, script, when_running
 from tests.support.waiting import eventually
 
 COUNTING = """
@@ -27,6 +27,7 @@ def counted_once(outcome, count):
     assert outcome.printed("rank 0") == [str(number) for number in range(count)]
 
 
+@pytest.mark.extended
 def test_a_log_cut_halfway_through_a_burst_resumes_in_place(site, proxy, run, deferrable):
     proxy.cut_logs_after = 25_011
     site.task(command="seq 0 999; sleep 2", deferrable=deferrable)
@@ -35,6 +36,7 @@ def test_a_log_cut_halfway_through_a_burst_resumes_in_place(site, proxy, run, de
     assert any("sinceTime" in request for request in proxy.requests)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("status", [500, 429, 410])
 def test_an_outage_is_waited_out(site, proxy, run, status):
     def outage(_):
@@ -55,6 +57,7 @@ def test_an_outage_is_waited_out(site, proxy, run, status):
     assert outcome.logged("Cannot .* for now; trying again")
 
 
+@pytest.mark.extended
 def test_a_restart_of_the_api_server_is_waited_out(site, run):
     restart = when_running(site, lambda _: site.cluster.restart_api_server())
     site.task(command=[*script(COUNTING), "100"], deferrable=True)
@@ -62,7 +65,7 @@ def test_a_restart_of_the_api_server_is_waited_out(site, run):
     restart.result()
 
 
-@pytest.mark.parametrize("kind", ["jobs", "secrets"])
+@pytest.mark.parametrize("kind", ["jobs", pytest.param("secrets", marks=pytest.mark.extended)])
 def test_a_lost_reply_to_a_create_makes_no_second_job(site, proxy, run, kind):
     lost = []
     proxy.lose_reply = lambda request: (
@@ -74,6 +77,7 @@ def test_a_lost_reply_to_a_create_makes_no_second_job(site, proxy, run, kind):
     assert [one["kind"] for one in site.everything()] == ["Job", "Pod", "Service", "Secret"]
 
 
+@pytest.mark.extended
 def test_a_conflict_that_is_not_an_existing_object_is_tried_again(site, proxy, run):
     answers = iter([409])
     proxy.answer = lambda request: next(answers, None) if request.path.endswith("secrets") else None
@@ -82,6 +86,7 @@ def test_a_conflict_that_is_not_an_existing_object_is_tried_again(site, proxy, r
     assert sum("/secrets" in request for request in proxy.requests) == 2
 
 
+@pytest.mark.extended
 def test_a_result_outlives_a_pod_that_is_removed_before_the_task_resumes(site, run):
     def remove_the_idle_node(context):
         site.kubectl("delete", "pods", "--all")
@@ -95,7 +100,7 @@ def answer():
     return 42
 
 
-@pytest.mark.parametrize("creates", [1, 2])
+@pytest.mark.parametrize("creates", [1, pytest.param(2, marks=pytest.mark.extended)])
 def test_a_crash_between_two_creates_is_repaired_by_the_retry(site, run, monkeypatch, creates):
     crash_once(monkeypatch, KubernetesBackend, "_create", call=creates, after=True)
     site.task(command="echo ran", retries=1)
@@ -105,6 +110,7 @@ def test_a_crash_between_two_creates_is_repaired_by_the_retry(site, run, monkeyp
     assert [one["kind"] for one in site.everything()] == ["Job", "Pod", "Service", "Secret"]
 
 
+@pytest.mark.extended
 def test_a_token_from_an_exec_plugin_is_renewed_when_it_expires(site, proxy, connect, run, tmp_path):
     current, calls = tmp_path / "token", tmp_path / "calls"
     current.write_text("first")
@@ -138,10 +144,11 @@ CHATTY = """
 """
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("reader_is_cut_off", [False, True])
 def test_a_rotated_log_goes_on_and_a_gap_is_stated(site, proxy, run, reader_is_cut_off):
     if not site.cluster.is_kubelab:
-        pytest.skip("needs a kubelet that rotates logs at 4 MB")
+        cannot_run("needs a kubelet that rotates logs at 4 MB")
 
     def cut_off(name):
         proxy.answer = lambda request: 503 if request.path.endswith("/log") else None
@@ -184,6 +191,7 @@ def test_triggers_share_one_watch_and_a_running_job_costs_no_request(site, proxy
     assert {one["state"] for one in verdicts} <= {"missing", "cancelled"}
 
 
+@pytest.mark.extended
 def test_a_pod_that_fails_while_the_api_is_down_makes_the_task_red(site, proxy, run):
     def down_until_it_has_failed():
         eventually(lambda: any("follow" in request for request in proxy.requests), "the log is being read")

@@ -20,6 +20,7 @@ def test_a_missing_crd_is_named_with_what_to_install(site, run):
     assert "no CRD for MXJob (mxjobs.kubeflow.org, v1). Install Kubeflow's" in run().failure(InvalidJobError)
 
 
+@pytest.mark.extended
 def test_a_crd_with_no_controller_says_so(site, run, controller):
     stopped = controller("TFJob", running=False)
     site.task(job={"kind": "tensorflow", "kubernetes_kind": "TFJob"}, command="true", queue_timeout=22)
@@ -44,7 +45,12 @@ def meet_at_the_master():
 
 
 @pytest.mark.parametrize(
-    ("kind", "framework"), [("PyTorchJob", "pytorch"), ("TrainJob", "pytorch"), ("VolcanoJob", "volcano")]
+    ("kind", "framework"),
+    [
+        ("PyTorchJob", "pytorch"),
+        pytest.param("TrainJob", "pytorch", marks=pytest.mark.extended),
+        pytest.param("VolcanoJob", "volcano", marks=pytest.mark.extended),
+    ],
 )
 def test_a_function_runs_under_a_controller(site, run, controller, monkeypatch, kind, framework):
     controller(kind)
@@ -69,6 +75,7 @@ echo found
 """
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("kind", "job"),
     [
@@ -86,6 +93,7 @@ def test_servers_are_stopped_when_the_deciding_role_finishes(site, run, controll
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("kind", ["PyTorchJob", "TrainJob"])
 def test_the_first_failure_is_found_and_nothing_is_restarted_for_ever(site, run, controller, kind):
     controller(kind)
@@ -97,6 +105,7 @@ def test_the_first_failure_is_found_and_nothing_is_restarted_for_ever(site, run,
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 def test_a_limit_stops_it_and_a_retry_finds_it(site, run, controller, monkeypatch):
     stand_in = controller("PyTorchJob")
     crash_once(monkeypatch, TaskRunner, "_submit", after=True)
@@ -108,6 +117,7 @@ def test_a_limit_stops_it_and_a_retry_finds_it(site, run, controller, monkeypatc
     eventually(lambda: not site.everything(), "all that it had is deleted")
 
 
+@pytest.mark.extended
 def test_an_eviction_is_a_preemption(site, run, controller):
     controller("PyTorchJob")
 
@@ -123,6 +133,7 @@ def test_an_eviction_is_a_preemption(site, run, controller):
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 def test_a_spark_application_outlives_its_failed_executors(site, run, controller):
     stand_in = controller("SparkApplication")
     options = {"jar": "/opt/app.jar", "main_class": "Main", "executor_replicas": 2, "executor_memory_request": "2Gi"}
@@ -134,6 +145,7 @@ def test_a_spark_application_outlives_its_failed_executors(site, run, controller
     assert (spec["executor"]["memory"], spec["driver"]["serviceAccount"], spec["mainClass"]) == ("2g", "spark", "Main")
 
 
+@pytest.mark.extended
 def test_a_controllers_own_refusal_is_the_reason(site, run, controller):
     stand_in = controller("SparkApplication", running=False)
 
@@ -159,6 +171,7 @@ def submit_as_written(site, api_version, kind, spec):
     DistributedTrainingOperator(task_id="job", job=manifest, conn_id=site.conn_id)
 
 
+@pytest.mark.extended
 def test_a_manifest_runs_as_written_and_its_servers_do_not_outlive_it(site, run, controller):
     stand_in = controller("TFJob")
     specs = {
@@ -178,6 +191,7 @@ def test_a_manifest_runs_as_written_and_its_servers_do_not_outlive_it(site, run,
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 def test_a_dead_worker_fails_a_job_that_its_controller_calls_a_success(site, run, controller):
     controller("MXJob")
     scripts = {"Scheduler": "sleep 2", "Worker": "echo 'FileNotFoundError: train.rec'; exit 1"}
@@ -188,6 +202,7 @@ def test_a_dead_worker_fails_a_job_that_its_controller_calls_a_success(site, run
     assert "FileNotFoundError: train.rec" in message
 
 
+@pytest.mark.extended
 def test_a_manifest_with_a_misspelt_field_is_refused(site, run, controller):
     controller("PyTorchJob", running=False)
     spec = {"cleanPodPolicy": "All", "pytorchReplicaSpecs": {"Master": {"template": pod(site, "true", "pytorch")}}}

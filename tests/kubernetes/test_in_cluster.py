@@ -5,6 +5,7 @@ import pytest
 
 import airflow_provider_distjob
 from tests.support.cluster import item
+from tests.support.sites import cannot_run
 from tests.support.waiting import eventually
 
 PROGRAM = """
@@ -16,9 +17,10 @@ print("ran in", job.location["namespace"])
 """
 
 
+@pytest.mark.extended
 def test_an_empty_connection_uses_the_pods_own_account_and_namespace(site):
     if not site.cluster.is_kubelab:
-        pytest.skip("needs an image that has Airflow")
+        cannot_run("needs an image that has Airflow")
     package = Path(airflow_provider_distjob.__file__).parent
     env = {"AIRFLOW_CONN_HERE": "kubernetes://", "AIRFLOW_HOME": "/tmp/airflow", "PYTHONPATH": "/src"}
     worker = {

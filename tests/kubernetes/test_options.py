@@ -13,12 +13,13 @@ from airflow.sdk import task
 from airflow_provider_distjob.exceptions import JobCancelledError, JobFailedError, JobTimeoutError
 from tests.support.cluster import item
 from tests.support.dag_runs import run_through_airflow
-from tests.support.sites import assert_nothing_left, when_running
+from tests.support.sites import assert_nothing_left, cannot_run, when_running
 from tests.support.waiting import eventually
 
 EXAMPLE = Path(__file__).parents[2] / "dags_examples/train_digits.py"
 
 
+@pytest.mark.extended
 def test_the_demo_trains_across_pods_with_only_a_connection_and_an_image(site, database):
     dag = runpy.run_path(str(EXAMPLE))["train_digits"]()
     dag.relative_fileloc = EXAMPLE.name
@@ -29,6 +30,7 @@ def test_the_demo_trains_across_pods_with_only_a_connection_and_an_image(site, d
     assert len(outcome.logged("checkpoint_dir.. is scratch space")) == 1
 
 
+@pytest.mark.extended
 def test_a_function_meets_the_restricted_level_and_a_root_command_is_told_that_it_does_not(site, run):
     site.kubectl("label", "namespace", site.namespace, "pod-security.kubernetes.io/enforce=restricted")
 
@@ -81,6 +83,7 @@ def test_options_reach_the_pod_and_one_delete_removes_everything(site, dag, run,
     eventually(lambda: not site.everything(), "everything goes")
 
 
+@pytest.mark.extended
 def test_an_init_containers_lines_are_shown_and_its_failure_is_named(site, run, deferrable):
     def with_init(command):
         fetch = {"name": "fetch", "image": site.cluster.image, "command": ["sh", "-c", command]}
@@ -96,6 +99,7 @@ def test_an_init_containers_lines_are_shown_and_its_failure_is_named(site, run, 
     assert message.endswith("no such repository")
 
 
+@pytest.mark.extended
 def test_a_sidecar_that_never_ends_costs_neither_the_verdict_nor_the_result(site, run, monkeypatch):
     monkeypatch.setattr("airflow_provider_distjob.backends.kubernetes.status.outcomes.SIDECAR_SECONDS", 1)
     sidecar = {"name": "proxy", "image": site.cluster.image, "command": ["sleep", "600"]}
@@ -109,6 +113,7 @@ def test_a_sidecar_that_never_ends_costs_neither_the_verdict_nor_the_result(site
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 def test_clean_pod_policies(site, run):
     site.task("all", command="true", job={"clean_pod_policy": "All"})
     site.task("none", command="true", job={"clean_pod_policy": "None"})
@@ -119,6 +124,7 @@ def test_clean_pod_policies(site, run):
     assert job["spec"]["ttlSecondsAfterFinished"] == 7 * 24 * 3600
 
 
+@pytest.mark.extended
 def test_pods_that_a_delete_has_orphaned_are_stopped(site, run):
     site.task(command="sleep 600")
     when_running(site, lambda _: site.kubectl("delete", "jobs", "--all", "--cascade=orphan"))
@@ -151,13 +157,14 @@ def no_python(site):
     """A PATH like that of an image with a shell and little else."""
     folder = Path(site.cluster.shared_folder, site.namespace + "-bin")
     if not site.cluster.is_kubelab:
-        pytest.skip("needs a folder on the cluster's node")
+        cannot_run("needs a folder on the cluster's node")
     folder.mkdir()
     for program in ("sh", "sleep", "mkdir", "getent"):
         (folder / program).symlink_to(shutil.which(program, path="/usr/bin"))
     return {"PATH": f"/mnt/shared/{folder.name}"}
 
 
+@pytest.mark.extended
 def test_a_command_needs_no_python(site, run, no_python, monkeypatch):
     monkeypatch.setenv("AIRFLOW_VAR_TOKEN", "planted-value")
     command = 'command -v python3; getent hosts $MASTER_ADDR >/dev/null && echo "$RANK/$WORLD_SIZE $TOKEN"; sleep 6; '
@@ -172,6 +179,7 @@ def test_a_command_needs_no_python(site, run, no_python, monkeypatch):
     assert "planted-value" not in json.dumps(site.get("jobs,pods"))
 
 
+@pytest.mark.extended
 def test_without_python_a_stopped_command_gets_its_grace_period(site, run, no_python):
     inner = 'trap "sleep 1; echo saved; exit 0" TERM; while :; do sleep 1 & wait; done'
     site.task(command='sh -c "$INNER"; echo not reached', envs={**no_python, "INNER": inner}, run_timeout=8)
@@ -180,6 +188,7 @@ def test_without_python_a_stopped_command_gets_its_grace_period(site, run, no_py
     assert outcome.printed("rank 0")[-1] == "saved"
 
 
+@pytest.mark.extended
 def test_without_python_a_function_says_what_is_missing(site, run, no_python):
     site.task(python_callable=nothing, envs=no_python)
     assert "no Python 3.9 or later named python3, which a function needs" in run().failure(JobFailedError)

@@ -1,6 +1,8 @@
 import json
 import time
 
+import pytest
+
 from airflow_provider_distjob.exceptions import JobFailedError, JobPreemptedError
 from airflow_provider_distjob.spec import JobState
 from tests.support.cluster import evict, item
@@ -39,6 +41,7 @@ def test_an_eviction_lets_every_rank_checkpoint_and_costs_no_retry(site, run, de
     assert site.hook.wait(before) == [first, second]
 
 
+@pytest.mark.extended
 def test_a_higher_priority_pod_preempts_and_the_budget_is_kept(site, run):
     # Something that only one pod at a time can have.
     only_one = {"containers": [{"ports": [{"containerPort": 1, "hostPort": 18555}]}]}
@@ -83,6 +86,7 @@ def test_out_of_memory_is_a_failure_with_its_name(site, run):
     assert outcome.xcom("job_summary")["preemptions"] == 0
 
 
+@pytest.mark.extended
 def test_a_node_that_disappears_is_a_preemption(site, run):
     site.task(command="true", job={"pod_template": {"spec": {"nodeName": "scaled-away"}}}, max_preemptions=0)
     message = run().failure(JobPreemptedError)

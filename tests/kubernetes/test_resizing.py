@@ -11,6 +11,7 @@ from tests.support.sites import assert_nothing_left, in_background
 from tests.support.waiting import eventually
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("kind", ["PyTorchJob", "VolcanoJob"])
 def test_a_controllers_job_re_forms_at_each_size(site, controller, kind):
     controller(kind)
@@ -25,6 +26,7 @@ def test_a_controllers_job_re_forms_at_each_size(site, controller, kind):
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 def test_a_preempted_job_comes_back_at_its_last_size(site, run):
     job = Elastic(site)
     site.task(job=job.options, num_nodes=2, deferrable=True)
@@ -46,6 +48,7 @@ def test_a_preempted_job_comes_back_at_its_last_size(site, run):
     assert (outcome.xcom("job_summary")["preemptions"], outcome.tries["job", -1]) == (1, 1)
 
 
+@pytest.mark.extended
 def test_a_new_worker_whose_image_is_missing_is_taken_back_at_once(site, run, controller):
     stand_in = controller("PyTorchJob")
     job = Elastic(site, kubernetes_kind="PyTorchJob").submit()

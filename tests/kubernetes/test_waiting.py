@@ -28,6 +28,7 @@ def assert_removed(site):
     eventually(lambda: not site.everything(), "all of the job's objects are removed")
 
 
+@pytest.mark.extended
 def test_a_job_too_large_for_the_cluster_gives_the_schedulers_reason_and_is_removed(site, run):
     site.task(command="true", cpu=1000, queue_timeout=8, deferrable=True)
     outcome = run()
@@ -36,6 +37,7 @@ def test_a_job_too_large_for_the_cluster_gives_the_schedulers_reason_and_is_remo
     assert_removed(site)
 
 
+@pytest.mark.extended
 def test_a_quota_is_named_with_the_pods_present_and_the_wait_is_not_run_time(site, run):
     site.apply(item("v1", "ResourceQuota", "small", spec={"hard": {"pods": "1"}}))
     eventually(lambda: site.get("quota")[0].get("status", {}).get("used"), "the quota is counted")
@@ -53,6 +55,7 @@ def test_a_quota_is_named_with_the_pods_present_and_the_wait_is_not_run_time(sit
     assert outcome.xcom("job_summary")["queue_seconds"] >= 10
 
 
+@pytest.mark.extended
 def test_a_misspelt_image_fails_fast_and_a_busy_registry_is_waited_for(site, run):
     port = free_port()
     server = {"name": "registry", "image": site.cluster.image, "command": [*script(REGISTRY), str(port)]}
@@ -86,11 +89,13 @@ def test_what_can_never_start_fails_at_once(site, run, options, cause):
     assert_removed(site)
 
 
+@pytest.mark.extended
 def test_a_failed_mount_is_shown_from_the_pods_events(site, run):
     site.task(command="true", job={"data_dirs": {"/no/such/folder": "/data"}}, startup_timeout=10)
     assert "/no/such/folder is not a directory" in run().failure(JobTimeoutError)
 
 
+@pytest.mark.extended
 def test_a_queue_holds_the_job_and_may_take_it_back(site, run):
     def suspend(value):
         site.kubectl(
@@ -119,6 +124,7 @@ def test_a_queue_holds_the_job_and_may_take_it_back(site, run):
     assert outcome.printed("rank 1") == ["first", "again"]
 
 
+@pytest.mark.extended
 def test_a_job_that_its_queue_never_admits_is_removed(site, run):
     site.task(command="true", job={"queue": "research"}, queue_timeout=2, deferrable=True)
     assert "queue_timeout of 2 s and was stopped: it is suspended" in run().failure(JobTimeoutError)

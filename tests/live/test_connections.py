@@ -3,7 +3,7 @@ import json
 import pytest
 
 
-@pytest.mark.everywhere
+@pytest.mark.ci_sites("local", "azure")
 @pytest.mark.parametrize("site", ["local", "ray", "azure"], indirect=True)
 def test_the_test_button_says_what_it_reached_or_what_is_wrong(airflow, site):
     def press(conn_id, **changes):

@@ -40,6 +40,7 @@ def numbers(task, rank, try_number=1):
     ]
 
 
+@pytest.mark.extended
 def test_a_clear_replaces_the_job_and_keeps_its_checkpoints(airflow, site, deferrable):
     task, first = start(airflow, site, deferrable)
     task.clear()
@@ -60,6 +61,7 @@ def test_a_clear_replaces_the_job_and_keeps_its_checkpoints(airflow, site, defer
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 def test_marking_the_task_failed_stops_the_job(airflow, site, deferrable):
     task, name = start(airflow, site, deferrable)
     task.mark("failed")
@@ -68,6 +70,7 @@ def test_marking_the_task_failed_stops_the_job(airflow, site, deferrable):
     assert site.hook.status(name).reason == "its task was marked failed"
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
 def test_a_triggerer_restart_keeps_the_job_and_loses_no_line(airflow, site, how):
     task, name = start(airflow, site, deferrable=True, lines=200)
@@ -84,6 +87,7 @@ def test_a_triggerer_restart_keeps_the_job_and_loses_no_line(airflow, site, how)
         assert (shown if how == signal.SIGTERM else sorted(set(shown))) == list(range(200))
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["evicted", "killed"])
 def test_the_retry_after_a_lost_worker_picks_up_the_same_job(airflow, site, how):
     task, name = start(airflow, site, deferrable=False, lines=150)
@@ -95,6 +99,7 @@ def test_the_retry_after_a_lost_worker_picks_up_the_same_job(airflow, site, how)
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 def test_a_burst_at_the_very_end_reaches_a_deferred_tasks_log(airflow, local_site):
     job = local_site.described(command="seq -f 'line %g' 0 2999", worker_count=2)
     task = airflow.trigger("last_try", local_site, job=job, deferrable=True)
@@ -103,6 +108,7 @@ def test_a_burst_at_the_very_end_reaches_a_deferred_tasks_log(airflow, local_sit
     assert any("trigger completed" in line for line in task.log())
 
 
+@pytest.mark.extended
 def test_a_worker_shows_the_rest_of_a_log_that_a_triggerer_cannot_keep_up_with(airflow, local_site):
     source = """
         from airflow_provider_distjob import runtime
@@ -117,6 +123,7 @@ def test_a_worker_shows_the_rest_of_a_log_that_a_triggerer_cannot_keep_up_with(a
     assert (sorted(numbers(task, 0)), task.xcom("return_value")) == (list(range(8000)), 7)
 
 
+@pytest.mark.extended
 def test_a_worker_stopped_in_the_last_try_stops_the_job(airflow, site):
     task, _ = start(airflow, site, deferrable=False, dag_id="last_try")
     task.signal_worker(signal.SIGTERM)
@@ -124,14 +131,17 @@ def test_a_worker_stopped_in_the_last_try_stops_the_job(airflow, site):
     assert_nothing_left(site)
 
 
-def test_execution_timeout_holds_while_deferred(airflow, site):
-    job = site.described(command="sleep 600", clean_pod_policy="None")
-    task = airflow.trigger("limited", site, job=job, deferrable=True)
+@pytest.mark.extended
+def test_execution_timeout_holds_while_deferred(airflow, local_site):
+    """The scheduler enforces a timeout of its own on a deferred task. tests/conformance covers the other backends."""
+    job = local_site.described(command="sleep 600", clean_pod_policy="None")
+    task = airflow.trigger("limited", local_site, job=job, deferrable=True)
     task.reaches("failed")
     assert any("reached its execution_timeout of 15 s" in line for line in task.log())
-    assert_nothing_left(site)
+    assert_nothing_left(local_site)
 
 
+@pytest.mark.extended
 def test_sensors_beside_a_task_follow_it_through_a_retry(airflow, site):
     source = """
         import time
@@ -150,6 +160,7 @@ def test_sensors_beside_a_task_follow_it_through_a_retry(airflow, site):
     assert task.beside("succeeded").xcom("return_value") == "second try"
 
 
+@pytest.mark.extended
 def test_a_triggerer_that_wakes_from_a_stall_leaves_the_job_alone(airflow, local_site):
     task, name = start(airflow, local_site, deferrable=True)
     stalled = airflow.services["triggerer"]
@@ -172,6 +183,7 @@ def test_a_triggerer_that_wakes_from_a_stall_leaves_the_job_alone(airflow, local
             airflow.stop("triggerer 2")
 
 
+@pytest.mark.ci_sites("local")
 @pytest.mark.parametrize("site", ["local", "kubernetes", "ray"], indirect=True)
 def test_a_scale_task_runs_beside_the_training_task(airflow, site):
     job = Elastic(site)
@@ -182,9 +194,3 @@ def test_a_scale_task_runs_beside_the_training_task(airflow, site):
     task.reaches("success")
     assert (task.xcom("return_value"), task.xcom("job_summary")["resizes"]) == (3, 1)
     assert len(task.xcom("job_progress")["triggerers"]) == 1
-
-
-def test_a_scale_task_fails_if_the_training_task_has_no_job(airflow, local_site):
-    task = airflow.trigger("resized", local_site, job={"kind": "nonsense"}, deferrable=True)
-    task.beside("grow").reaches("failed")
-    assert any("ended (failed) without a job" in line for line in task.beside("grow").log())

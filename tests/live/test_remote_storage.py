@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from tests.support.live_airflow import running_airflow
 from tests.support.sites import script
 from tests.support.waiting import eventually
@@ -38,6 +40,8 @@ COUNTING = """
 """
 
 
+@pytest.mark.live
+@pytest.mark.extended
 def test_a_triggerer_restart_loses_no_line_and_progress_leaves_no_files(local_site, tmp_path):
     (tmp_path / "remote_logging.py").write_text(REMOTE_LOGGING)
     (uploaded := tmp_path / "uploaded").mkdir()

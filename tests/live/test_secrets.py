@@ -22,7 +22,7 @@ LEAKS = """
 """
 
 
-@pytest.mark.once_on("azure")
+@pytest.mark.ci_sites("azure")
 def test_a_planted_secret_is_in_no_log_and_not_in_the_database(airflow, site):
     board, inside = site.shared_folder()
     job = site.described(command=script(LEAKS), envs={"BOARD": inside}, secret_envs={"TOKEN": "variable:planted"})

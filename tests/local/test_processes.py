@@ -41,7 +41,7 @@ def listeners(site):
     return [connection.laddr for connection in sockets if connection.status == psutil.CONN_LISTEN]
 
 
-@pytest.mark.parametrize("launcher", ["python", "torchrun"])
+@pytest.mark.parametrize("launcher", ["python", pytest.param("torchrun", marks=pytest.mark.extended)])
 def test_a_job_listens_on_loopback_only_and_frees_its_ports(local_site, tmp_path, launcher):
     (tmp_path / "train.py").write_text(TRAINING)
     ref = submit(local_site, [launcher, str(tmp_path / "train.py")], worker_count=2)
@@ -209,6 +209,7 @@ def test_a_job_queues_for_gpus_that_another_holds(local_site, run, monkeypatch):
     assert outcome.value() is None
 
 
+@pytest.mark.extended
 def test_time_in_the_queue_does_not_count_as_running(local_site, run, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     submit(local_site, "sleep 15", gpu_count=1)
@@ -267,6 +268,7 @@ def test_a_folder_from_a_later_release_is_refused(local_site):
         local_site.hook.status(ref)
 
 
+@pytest.mark.extended
 def test_a_job_may_import_airflow(local_site):
     local_site.hook.wait(local_site.hook.submit(local_site.described(command=["python", "-c", "import airflow.sdk"])))
 

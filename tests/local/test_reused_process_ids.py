@@ -65,6 +65,7 @@ CASES = {
 }
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("table", ["/proc", "/as-on-macos"])
 @pytest.mark.parametrize("case", CASES)
 def test_only_the_jobs_own_processes_are_signalled(case, table):

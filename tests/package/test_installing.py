@@ -38,6 +38,8 @@ def interpreter(version):
     return found[0] if found else cannot_run(f"no Python {version} was found")
 
 
+@pytest.mark.system
+@pytest.mark.extended
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("source", "version"), [("wheel", NEWEST), ("git", OLDEST), ("lowest", OLDEST)], ids=lambda value: value

@@ -24,6 +24,7 @@ from tests.support.sites import assert_nothing_left, in_background, script, use,
 from tests.support.waiting import eventually
 
 
+@pytest.mark.extended
 def test_nodes_get_the_gpus_that_ray_assigned_and_a_failed_job_is_red_on_ray_too(site, run, monkeypatch):
     monkeypatch.setenv("AIRFLOW_VAR_TOKEN", "planted-secret")
     command = 'echo "gpus=$CUDA_VISIBLE_DEVICES"; sleep 3; [ $DISTJOB_ROLE = ps ]'
@@ -39,6 +40,7 @@ def test_nodes_get_the_gpus_that_ray_assigned_and_a_failed_job_is_red_on_ray_too
     assert "planted-secret" not in json.dumps(site.record(name))
 
 
+@pytest.mark.extended
 def test_a_gang_that_does_not_fit_says_why_and_starts_no_part(site, run):
     site.task(command="echo started", num_nodes=3, gpu_count=2, queue_timeout=20)
     outcome = run()
@@ -50,6 +52,7 @@ def double(number):
     return 2 * number, os.environ["COST"], runtime.checkpoint_dir().name
 
 
+@pytest.mark.extended
 def test_a_ray_driver_runs_once_and_its_workers_have_its_code_and_variables(site, run):
     def drive():
         import ray
@@ -81,6 +84,7 @@ def test_a_job_cancelled_while_pending_never_runs_its_work(site, tmp_path, monke
     assert (site.hook.status(ref).state, (tmp_path / "ran").exists()) == ("cancelled", False)
 
 
+@pytest.mark.extended
 def test_no_process_outlives_a_driver_that_is_killed(site, run):
     def kill_driver(name):
         for process in psutil.process_iter():
@@ -95,6 +99,7 @@ def test_no_process_outlives_a_driver_that_is_killed(site, run):
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 def test_a_lost_node_is_a_preemption(site, run):
     first = site.cluster.add_node(num_cpus=1, labels={"pool": "spot"})
 
@@ -112,6 +117,7 @@ def test_a_lost_node_is_a_preemption(site, run):
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 def test_following_a_log_does_not_download_it_again(site, monkeypatch):
     fetched, original = [], RayClient.file
 
@@ -141,6 +147,8 @@ def test_what_ray_cannot_run_is_refused_and_a_wrong_token_is_named(site, run, mo
         site.hook.submit(site.described(command="true"))
 
 
+@pytest.mark.ray
+@pytest.mark.extended
 def test_a_job_lost_with_the_head_ends(run, tmp_path, monkeypatch):
     clusters = [RayCluster()]
     using = use(RaySite(clusters[0], tmp_path), monkeypatch)

@@ -76,6 +76,7 @@ def troublesome(items):
     return items
 
 
+@pytest.mark.extended
 def test_items_that_raise_hang_or_kill_their_actor_are_collected(site, run):
     items = [*range(20), "raises", 21, "kills", 23, 24, "flaky", "hangs", *range(27, 40)]
     pool(site, actor=troublesome, items=items, batch_size=2, on_error="collect", max_item_retries=1, item_timeout=2)
@@ -95,6 +96,7 @@ class Unbuildable:
         return item
 
 
+@pytest.mark.extended
 def test_a_constructor_that_fails_is_reported_once(site, run):
     pool(site, actor=Unbuildable, items=[1, 2])
     outcome = run()
@@ -103,6 +105,7 @@ def test_a_constructor_that_fails_is_reported_once(site, run):
     assert f'File "{__file__}"' in message
 
 
+@pytest.mark.extended
 def test_an_actor_that_can_never_be_placed_ends_the_wait(site, run):
     pool(site, actor=Scaler, actor_kwargs={"factor": 1}, items=[1], gpus=3, resource_timeout=3)
     message = run().failure(JobFailedError)
@@ -120,6 +123,7 @@ def fails_in_the_first_job(item):
     return item["n"], is_first
 
 
+@pytest.mark.extended
 def test_a_retry_skips_what_is_written(site, run, tmp_path):
     lines = "".join(json.dumps({"n": number}) + "\r\n" for number in range(40_000))
     (tmp_path / "in.jsonl").write_text(f"{lines}\n", encoding="utf-8-sig")
@@ -143,6 +147,7 @@ def where(item, signs):
     return node
 
 
+@pytest.mark.extended
 def test_it_waits_for_a_node_grows_into_another_and_survives_losing_one(site, run, tmp_path):
     def change_the_cluster():
         def has_demand():
@@ -169,6 +174,8 @@ def test_it_waits_for_a_node_grows_into_another_and_survives_losing_one(site, ru
     assert outcome.logged("its node was lost")
 
 
+@pytest.mark.ray
+@pytest.mark.extended
 def test_the_example_trains_and_then_scores_on_a_private_ray(database):
     example = Path(__file__).parents[2] / "dags_examples/train_and_score.py"
     dag = runpy.run_path(str(example))["train_and_score"]()
@@ -182,6 +189,7 @@ def until_told(item, board):
     return item
 
 
+@pytest.mark.extended
 def test_a_running_pool_grows_and_shrinks_and_loses_no_item(site, run):
     board, _ = site.shared_folder()
     items = [*range(200), "last"]

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.sites import assert_nothing_left, cannot_run
 
 DRIVER = """
@@ -37,6 +39,8 @@ print(json.dumps([result, by_ray, sent()]))
 """
 
 
+@pytest.mark.ray
+@pytest.mark.system
 def test_it_contacts_nothing_leaves_nothing_and_gives_the_real_home(local_site):
     if sys.platform != "linux" or os.geteuid():
         cannot_run("a network namespace needs Linux and root")

@@ -82,6 +82,7 @@ def test_a_sensor_finds_one_instance_of_a_mapped_task(run):
     assert run().value("sense") == 6
 
 
+@pytest.mark.extended
 def test_a_sensor_can_reschedule(run):
     job = DistributedTrainingOperator(task_id="job", command="sleep 3; echo hi", wait_for_completion=False)
     job >> DistributedJobSensor(task_id="sense", job=job.output, mode="reschedule", poke_interval=0.5)
@@ -127,12 +128,14 @@ def test_azure_placeholders_survive_beside_jinja(run):
     assert run().printed("rank 0") == ["${{inputs.x}} 4 ${#a}"]
 
 
+@pytest.mark.system
 def test_all_that_ships_is_python_3_9():
     files = {name: content.decode() for name, content in library_files(resolve({"command": "true"})).items()}
     source = "import json, sys; [compile(t, n, 'exec') for n, t in json.load(sys.stdin).items() if n.endswith('.py')]"
     subprocess.run([oldest_python(), "-c", source], input=json.dumps(files), text=True, check=True)
 
 
+@pytest.mark.system
 def test_a_function_runs_on_python_3_9_without_airflow(run):
     @task.distributed_job(python=oldest_python(), num_nodes=2, stall_timeout=60)
     def job() -> list[int | None]:

@@ -47,10 +47,12 @@ def airflow_command(database, tmp_path, monkeypatch):
     return start
 
 
+@pytest.mark.extended
 def test_the_provider_is_registered(airflow_command):
     assert "airflow-provider-distjob" in airflow_command("providers", "list", "-o", "plain").communicate()[0]
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("words", [("tasks", "test", "{dag}", "job"), ("dags", "test", "{dag}")], ids=["tasks", "dags"])
 def test_a_collective_through_the_test_commands(airflow_command, words, deferrable):
     process = airflow_command(*words, command=["python", "-c", ALL_REDUCE], num_nodes=2, deferrable=deferrable)
@@ -60,6 +62,7 @@ def test_a_collective_through_the_test_commands(airflow_command, words, deferrab
     assert re.search(r"job-\w+ succeeded", output)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
 def test_interrupting_a_test_command_stops_the_job(airflow_command, local_site, deferrable, number):
     arguments = {"command": "echo up; sleep 600", "conn_id": local_site.conn_id, "retries": 3}
@@ -71,6 +74,7 @@ def test_interrupting_a_test_command_stops_the_job(airflow_command, local_site, 
     assert_nothing_left(local_site)
 
 
+@pytest.mark.extended
 def test_running_a_finished_task_again_starts_anew_with_fresh_checkpoints(airflow_command, local_site):
     command = 'cd "$DISTJOB_CHECKPOINT_DIR"; echo "found: $(ls)."; touch model.pt'
     arguments = {"command": command, "conn_id": local_site.conn_id}
@@ -82,6 +86,7 @@ def test_running_a_finished_task_again_starts_anew_with_fresh_checkpoints(airflo
     assert len(list(local_site.root.rglob("model.pt"))) == 2
 
 
+@pytest.mark.extended
 def test_the_example_resumes_after_a_failed_try(airflow_command, monkeypatch):
     monkeypatch.setenv("AIRFLOW__CORE__DAGS_FOLDER", str(ROOT / "dags_examples"))
     command = [sys.executable, "-m", "airflow", "dags", "test", "train_digits", "-c", json.dumps({"fail_at_epoch": 4})]

@@ -4,6 +4,7 @@ import contextlib
 import re
 
 import httpx
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.sites import FRAMEWORKS, cannot_run, script
@@ -99,6 +100,7 @@ def test_the_tab_is_live_shows_text_as_text_and_needs_the_right_to_read_the_dag(
     assert httpx.get(f"{airflow.url}/distjob/..%2Fplugin.py", trust_env=False).status_code == 404
 
 
+@pytest.mark.extended
 def test_the_tab_shows_that_the_job_of_a_marked_task_has_ended(page, airflow, local_site):
     task = airflow.trigger("last_try", local_site, job=local_site.described(command="sleep 600"), deferrable=True)
     page.goto(f"/dags/last_try/runs/{task.run_id}/tasks/job/plugin/distjob")
@@ -117,6 +119,7 @@ def test_the_tab_shows_that_the_job_of_a_marked_task_has_ended(page, airflow, lo
     expect(tab.locator("#notice")).to_have_text(f"The task has ended, and {name} has ended (cancelled).")
 
 
+@pytest.mark.extended
 def test_a_running_task_links_to_its_backend_and_to_nothing_else(azure_site, page, airflow):
     azure_site.service.hold = "Queued"
     task = airflow.trigger("last_try", azure_site, job=azure_site.described(command="true"), deferrable=True)
@@ -130,6 +133,7 @@ def test_a_running_task_links_to_its_backend_and_to_nothing_else(azure_site, pag
     assert task.xcom("_link_azureml").startswith("https://studio.invalid/")
 
 
+@pytest.mark.extended
 def test_a_task_on_ray_links_to_its_job_in_the_dashboard(ray_site, page, airflow):
     task = airflow.trigger("last_try", ray_site, job=ray_site.described(command="true"), deferrable=True)
     task.reaches("success")
@@ -138,6 +142,8 @@ def test_a_task_on_ray_links_to_its_job_in_the_dashboard(ray_site, page, airflow
     expect(page.get_by_role("link", name="Ray dashboard")).to_have_attribute("href", address)
 
 
+@pytest.mark.frameworks
+@pytest.mark.extended
 def test_a_task_links_to_its_tensorboard_while_it_runs(local_site, page, airflow, tmp_path):
     options = {"enable_tensorboard": True, "log_dir": str(tmp_path), "command": "sleep 600"}
     python = FRAMEWORKS / "tensorflow/bin/python"

@@ -54,6 +54,8 @@ def demo(tmp_path):
     assert left == []
 
 
+@pytest.mark.live
+@pytest.mark.extended
 @pytest.mark.timeout(1500)
 def test_each_clear_of_a_deferred_task_gives_one_new_job(browser, demo, tmp_path):
     site, page, is_over = LocalSite(tmp_path / "distjob"), log_in(browser, *demo), threading.Event()

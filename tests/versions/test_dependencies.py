@@ -12,6 +12,8 @@ from tests.support.resizing import Elastic
 from tests.support.sites import assert_nothing_left
 from tests.support.waiting import eventually
 
+pytestmark = pytest.mark.extended
+
 CASES = [
     # The fault, the backend, and whether the task defers.
     ("cleared", "kubernetes", True),

@@ -13,6 +13,8 @@ from tests.support.live_airflow import ROOT, SERVICES, LiveAirflow
 from tests.support.sites import cannot_run
 from tests.support.waiting import eventually
 
+pytestmark = [pytest.mark.live, pytest.mark.extended]
+
 RELEASES = {"0.1.0": "755ff0c"}
 UNTOUCHED = Fault("upgraded", None)
 CLEARED = Fault("upgraded, then cleared", None, jobs=2, tries=2)
