@@ -1,1 +1,1 @@
-"""The places where a job can run. Internal."""
+"""The places where a job can run. ``api`` and ``testing`` are public, for backends in other packages."""

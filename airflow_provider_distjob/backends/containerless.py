@@ -7,8 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.frameworks import WIRINGS
-from airflow_provider_distjob.frameworks.api import LOOPBACK, Address, Layout, RoleReplica
+from airflow_provider_distjob.frameworks.layout import LOOPBACK, Address, Layout, RoleReplica
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.secrets import SecretReference
 
@@ -44,10 +43,12 @@ def needs_of_a_pod(spec: JobSpec) -> list[str]:
     for name, reference in options.secret_envs.items():
         if SecretReference.parse(reference).source == "kubernetes":
             found.append(f"secret_envs[{name!r}] is a Kubernetes Secret. Here, use variable: or conn:.")
-    shapes = spec.shapes("python")
-    layout = Layout(shapes, "python", "", {role.name: [Address(LOOPBACK, 0)] * role.replicas for role in shapes})
-    for shape, role in zip(shapes, spec.roles, strict=True):
-        if any(not process.argv for process in WIRINGS[spec.wiring].wire(RoleReplica(shape, 0), layout)):
+    role_plans = spec.role_plans()
+    layout = Layout(
+        role_plans, "python", "", {role.name: [Address(LOOPBACK, 0)] * role.replicas for role in role_plans}
+    )
+    for role_plan, role in zip(role_plans, spec.roles, strict=True):
+        if any(not process.argv for process in spec.definition.processes(RoleReplica(role_plan, 0), layout)):
             found.append(f"the role {role.name} runs its image's entry point, which is not used here. Give a command.")
         if parts := sorted({*_keys(role.pod_template)} & {"initContainers", "volumes", "envFrom", "valueFrom"}):
             found.append(f"the role {role.name} has {parts[0]}, which needs a pod, so {_MEND}.")
@@ -58,8 +59,7 @@ def unused(spec: JobSpec, but: Collection[str] = ()) -> list[str]:
     """The placement options that were given, and have no effect. ``but`` names those that have one here."""
     options, of_a_role = spec.options, [name for name in _NO_EFFECT_OF_A_ROLE if name not in but]
     candidates = [*_NO_EFFECT, *(f"{role.name}_{name}" for role in spec.roles for name in of_a_role)]
-    # Spark's memory is its heap.
-    but = [*but, "memory"] if spec.wiring == "spark" else but
+    but = [*but, *spec.definition.applies_options]
     names = options.given(*(name for name in dict.fromkeys(candidates) if hasattr(options, name) and name not in but))
     return names + [f"{name} of {role}" for role, own in options.roles.items() for name in own if name in of_a_role]
 

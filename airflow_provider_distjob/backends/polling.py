@@ -21,7 +21,7 @@ class Polling:
     _watched: int = 0
 
     @contextlib.contextmanager
-    def one_more(self) -> Iterator[None]:
+    def watching(self) -> Iterator[None]:
         self._watched += 1
         try:
             yield

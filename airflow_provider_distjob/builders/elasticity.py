@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from airflow_provider_distjob.spec.config import Framework
+from airflow_provider_distjob.frameworks.api import ResizeMode
+from airflow_provider_distjob.frameworks.et import DEFAULT_MAX_WORKERS
 from airflow_provider_distjob.spec.fields import MAX_REPLICAS
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.size import ElasticState
-
-DEFAULT_MAX_WORKERS = 1000
-"""As in Arena."""
 
 WHAT_IS_ELASTIC = (
     "A PyTorch, MPI, Horovod or DeepSpeed job, or a Volcano job of one task, is elastic if its min_workers or "
@@ -22,13 +20,14 @@ def initial_elastic_state(spec: JobSpec) -> ElasticState | None:
     if pool:
         min_nodes, max_nodes = pool.get("min_workers", 1), pool.get("max_workers", MAX_REPLICAS)
         return ElasticState.of(None, min_nodes, max_nodes, leader_replica=f"{spec.roles[0].name}-0", is_pool=True)
-    is_et = spec.framework is Framework.ET
-    can_re_form = spec.wiring in ("pytorch", "mpi") or (spec.wiring == "volcano" and len(spec.roles) == 1)
-    if not can_re_form or not spec.scalable_role or not (is_et or options.given("min_workers", "max_workers")):
+    mode = spec.definition.resize_mode
+    updates_hosts = mode is ResizeMode.UPDATE_HOSTS
+    is_wanted = updates_hosts or options.given("min_workers", "max_workers")
+    if not (mode and is_wanted and spec.scalable_role and spec.has_one_worker_role):
         return None
     fixed = spec.workers - spec.scalable_role.replicas
     min_nodes, max_nodes = max(options.min_workers or 1, fixed + 1), options.max_workers or DEFAULT_MAX_WORKERS
     size = ElasticState.of(
-        spec.workers, min_nodes, max_nodes, leader_replica=f"{spec.master_role.name}-0", accepts_script=is_et
+        spec.workers, min_nodes, max_nodes, leader_replica=f"{spec.master_role.name}-0", accepts_script=updates_hosts
     )
     return size if size.min_nodes < size.max_nodes else None

@@ -1,15 +1,15 @@
-"""The kinds of job: each one's options, and the roles that they come to."""
+"""Which options each kind of job takes. A framework with no options of its own needs no entry here."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from airflow_provider_distjob.builders import roles
+from airflow_provider_distjob.frameworks import definition_of
 from airflow_provider_distjob.spec import framework_options as own
 from airflow_provider_distjob.spec.base import Value
-from airflow_provider_distjob.spec.config import framework_named
+from airflow_provider_distjob.spec.config import Framework, framework_named
 from airflow_provider_distjob.spec.fields import normalize_key, suggestion
 from airflow_provider_distjob.spec.options import TrainingOptions, conflicts, needs
 
@@ -23,11 +23,7 @@ _AT_MOST_ONE = {
 @dataclass(frozen=True)
 class JobKind:
     name: str
-    options: type[Value]
-    arrange: Callable[[Any, bool], roles.Arrangement] | None = None
-    """Takes the options, and whether there is a function to run. None for what is no job."""
-    role_names: Sequence[str] = ()
-    """Empty where the options name the roles."""
+    options: type[Value] = TrainingOptions
     narrower: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """For a shortcut, the options that say the same of the workers alone."""
     needs: Mapping[str, str] = field(default_factory=dict)
@@ -35,9 +31,10 @@ class JobKind:
     def conflicts(self, valid: Mapping[str, Any], given: Collection[str]) -> list[str]:
         """Problems between options. ``given`` also names those that are invalid, or not known yet."""
         problems = conflicts(valid, given)
+        role_names = definition_of(self.name).role_names if "roles" in valid else ()
         for name, role in valid.get("roles", {}).items():
-            if self.role_names and name not in self.role_names:
-                problems.append(f"roles: a {self.name} job has no role {name!r}; {suggestion(name, self.role_names)}")
+            if role_names and name not in role_names:
+                problems.append(f"roles: a {self.name} job has no role {name!r}; {suggestion(name, role_names)}")
             elif role.get("replicas", 1) > 1 and name in _AT_MOST_ONE:
                 problems.append(f"{name} has {role['replicas']} replicas, but must have 1: {_AT_MOST_ONE[name]}.")
         # A role may also come from `roles`, and is then checked when the roles are arranged.
@@ -46,14 +43,10 @@ class JobKind:
 
 
 _TF_SWITCHES = {"ps": "ps_count", "chief": "enable_chief", "evaluator": "enable_evaluator"}
-_LAUNCHED = ("launcher", "worker")
 _KINDS = [
-    JobKind("pytorch", TrainingOptions, roles.pytorch, ("master", "worker")),
     JobKind(
         "tensorflow",
         own.TFOptions,
-        roles.tensorflow,
-        own.TF_ROLES,
         narrower={
             "cpu": ("worker_cpu", "worker_cpu_limit"),
             "memory": ("worker_memory", "worker_memory_limit"),
@@ -66,16 +59,14 @@ _KINDS = [
             if name.startswith(f"{role}_") and name != switch
         },
     ),
-    JobKind("mxnet", own.MXOptions, roles.mxnet, (*roles.MX_ROLES["MXTrain"], *roles.MX_ROLES["MXTune"])),
-    JobKind("mpi", own.MPIOptions, roles.mpi, _LAUNCHED),
-    JobKind("horovod", own.LaunchedOptions, roles.horovod, _LAUNCHED),
-    JobKind("deepspeed", own.LaunchedOptions, roles.deepspeed, _LAUNCHED),
-    JobKind("et", own.LaunchedOptions, roles.elastic_horovod, _LAUNCHED),
+    JobKind("mxnet", own.MXOptions),
+    JobKind("mpi", own.MPIOptions),
+    JobKind("horovod", own.LaunchedOptions),
+    JobKind("deepspeed", own.LaunchedOptions),
+    JobKind("et", own.LaunchedOptions),
     JobKind(
         "spark",
         own.SparkOptions,
-        roles.spark,
-        ("driver", "executor"),
         narrower={
             "worker_count": ("executor_replicas",),
             "cpu": ("executor_cpu_request",),
@@ -87,7 +78,6 @@ _KINDS = [
     JobKind(
         "volcano",
         own.VolcanoOptions,
-        roles.volcano,
         narrower={
             "worker_count": ("task_replicas",),
             "cpu": ("task_cpu",),
@@ -95,11 +85,10 @@ _KINDS = [
             "image": ("task_images",),
         },
     ),
-    JobKind("ray", TrainingOptions, roles.ray, ("driver",)),
     JobKind("scalein", own.ScaleOptions),
     JobKind("scaleout", own.ScaleOptions),
 ]
-_BY_NAME = {kind.name: kind for kind in _KINDS}
+_BY_NAME = {kind.name: kind for kind in [*(JobKind(one.value) for one in Framework), *_KINDS]}
 _OTHER_NAMES = {"tf": "tensorflow", "mx": "mxnet", "scaleinet": "scalein", "scaleoutet": "scaleout"}
 
 

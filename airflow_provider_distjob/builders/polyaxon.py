@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from airflow_provider_distjob.builders.polyaxon_replica import Reader, role_of
-from airflow_provider_distjob.builders.roles import NO_ARGUMENT
+from airflow_provider_distjob.frameworks.roles import NO_ARGUMENT
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.fields import normalize_key, suggestion
 

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from airflow_provider_distjob.builders.elasticity import initial_elastic_state
 from airflow_provider_distjob.builders.job import in_our_terms, split_kind, standard_names
 from airflow_provider_distjob.builders.kinds import JobKind, kind_named
-from airflow_provider_distjob.builders.roles import Arrangement
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.frameworks import WIRINGS
+from airflow_provider_distjob.frameworks import definition_of
+from airflow_provider_distjob.frameworks.roles import Role, RoleFactory
 from airflow_provider_distjob.spec.checking import PARAMS_PREFIX, check_options, is_params_reference, refuse
 from airflow_provider_distjob.spec.config import Framework
 from airflow_provider_distjob.spec.fields import MAX_REPLICAS, normalize_key, suggestion
-from airflow_provider_distjob.spec.job import MASTERS, JobSpec, Role, ShippedFunction
+from airflow_provider_distjob.spec.job import MASTERS, JobSpec, ShippedFunction
 from airflow_provider_distjob.spec.options import AUTO, TrainingOptions
 
 _MERGED_SHORTCUTS = ("envs", "secret_envs")
@@ -42,7 +43,7 @@ def resolve(
     overrides = {name: value for name, value in (shortcuts or {}).items() if value is not None}
     kind_name, given = split_kind(in_our_terms(job, "The job"))
     kind = _kind(kind_name, overrides.pop("framework", None))
-    if kind.arrange is None or not issubclass(kind.options, TrainingOptions):
+    if not issubclass(kind.options, TrainingOptions):
         raise InvalidJobError(f"The job is a {kind.name} request. Give it to ElasticScaleOperator as its request.")
     labels = {"worker_count": "num_nodes"} if "num_nodes" in overrides else {}
     options = _overridden(
@@ -64,12 +65,11 @@ def resolve(
         problems.append(f"code is {code!r}, but {code_folder} is not a folder. It is relative to the DAG's file.")
     refuse("The job", list(dict.fromkeys(problems)))
 
-    wiring, roles = Arrangement("", []) if checked.manifest else kind.arrange(checked, function is not None)
+    roles = [] if checked.manifest else _roles(kind, checked, has_function=function is not None)
     if "num_nodes" in overrides:
         roles = _with_master_among_workers(roles)
     spec = JobSpec(
         framework=Framework(kind.name),
-        wiring=wiring,
         roles=tuple(roles),
         options=checked,
         function=function,
@@ -79,11 +79,20 @@ def resolve(
         **settings,
     )
     if not checked.manifest:
-        refuse("The job", _size_problems(spec) or WIRINGS[wiring].check(spec.shapes("python")))
+        refuse("The job", _size_problems(spec) or spec.definition.check(spec.role_plans()))
     if is_auto or initial_elastic_state(spec):
         # A command must not count on one size.
-        refuse("The job, whose size varies", WIRINGS[wiring].check(spec.resized(spec.workers + 1).shapes("python")))
+        refuse("The job, whose size varies", spec.definition.check(spec.resized(spec.workers + 1).role_plans()))
     return spec
+
+
+def _roles(kind: JobKind, options: TrainingOptions, *, has_function: bool) -> list[Role]:
+    framework = definition_of(kind.name)
+    roles = framework.roles(RoleFactory(options, has_function=has_function))
+    names = framework.role_names or [role.name for role in roles]
+    for name in sorted(options.roles.keys() - {*names}):
+        refuse("The job", [f"roles: there is no task {name!r}; {suggestion(name, names)}"])
+    return [role for role in roles if role.replicas]
 
 
 def _overridden(kind: JobKind, options: Mapping[str, Any], shortcuts: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,16 +118,13 @@ def _overridden(kind: JobKind, options: Mapping[str, Any], shortcuts: Mapping[st
 def _with_master_among_workers(roles: list[Role]) -> list[Role]:
     """``num_nodes`` counts a master or a chief, which the options of a job count apart."""
     masters = sum(role.replicas for role in roles if role.name in MASTERS)
-    fewer = [
-        role.model_copy(update={"replicas": role.replicas - masters}) if role.name == "worker" else role
-        for role in roles
-    ]
+    fewer = [replace(role, replicas=role.replicas - masters) if role.name == "worker" else role for role in roles]
     return [role for role in fewer if role.replicas]
 
 
 def _size_problems(spec: JobSpec) -> list[str]:
     total = sum(role.replicas for role in spec.roles)
-    if spec.is_auto and (not spec.scalable_role or (spec.wiring == "volcano" and len(spec.roles) > 1)):
+    if spec.is_auto and not spec.has_one_worker_role:
         return ["num_nodes is 'auto', but the job has no single role of workers to size. Give a number."]
     if total > MAX_REPLICAS + 1:  # A launcher or a driver is not counted.
         return [f"its roles have {total:,} replicas, and the limit is {MAX_REPLICAS:,}."]

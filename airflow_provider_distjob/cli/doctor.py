@@ -6,7 +6,7 @@ import sys
 from argparse import Namespace
 
 from airflow_provider_distjob._airflow import sweeper
-from airflow_provider_distjob.backends.api import Backend, Finding
+from airflow_provider_distjob.backends.api import Finding, ReportsCapacity, RunsDiagnostics
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.cli.console import command, show, terminal
 from airflow_provider_distjob.exceptions import DistJobError
@@ -19,7 +19,10 @@ async def doctor(args: Namespace) -> None:
     try:
         async with open_backend(args.conn_id, terminal()) as backend:
             findings.append(Finding("reach and rights", "ok", f"Reached {await backend.describe()}."))
-            findings += [*await backend.examine(), await _capacity(backend)]
+            if isinstance(backend, RunsDiagnostics):
+                findings += await backend.diagnose()
+            if isinstance(backend, ReportsCapacity):
+                findings.append(await _capacity(backend))
     except DistJobError as error:
         findings.append(Finding("the rest" if findings else "reach and rights", "failed", str(error)))
     if reason := sweeper.why_off():
@@ -29,9 +32,9 @@ async def doctor(args: Namespace) -> None:
         sys.exit(1)
 
 
-async def _capacity(backend: Backend) -> Finding:
+async def _capacity(backend: ReportsCapacity) -> Finding:
     try:
-        workers, explanation = await backend.capacity(backend.need(resolve({"command": "true", "cpu": 1})))
+        workers, explanation = await backend.capacity(backend.worker_resources(resolve({"command": "true", "cpu": 1})))
     except DistJobError as error:
         return Finding("free capacity", "note", str(error))
     mend = "" if workers else " A job would wait: end other jobs, or add nodes."

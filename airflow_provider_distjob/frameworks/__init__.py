@@ -1,16 +1,12 @@
-"""How each framework's processes find each other. Internal."""
+"""One module for each framework, named as in ``spec.Framework``, with its definition as ``FRAMEWORK``. Internal."""
 
 from __future__ import annotations
 
-from airflow_provider_distjob.frameworks import mpi, mxnet, pytorch, ray, spark, tensorflow, volcano
-from airflow_provider_distjob.frameworks.api import Wiring
+import importlib
 
-WIRINGS: dict[str, Wiring] = {
-    "mpi": mpi,
-    "mxnet": mxnet,
-    "pytorch": pytorch,
-    "ray": ray,
-    "spark": spark,
-    "tensorflow": tensorflow,
-    "volcano": volcano,
-}
+from airflow_provider_distjob.frameworks.api import FrameworkDefinition
+
+
+def definition_of(name: str) -> FrameworkDefinition:
+    definition: FrameworkDefinition = importlib.import_module(f"{__name__}.{name}").FRAMEWORK
+    return definition

@@ -1,117 +1,94 @@
-"""What a framework is given, and what it answers. A framework knows nothing of any backend."""
+"""What a framework declares: its roles, the variables of its processes, and what it needs from a backend."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+import abc
+import enum
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
-LOOPBACK = "127.0.0.1"
-NO_RANK = -1
-"""The ``RANK`` of a process that serves the ranks, such as a parameter server."""
-
-
-class Address(NamedTuple):
-    """Where the other replicas reach a replica."""
-
-    host: str
-    port: int
+from airflow_provider_distjob.frameworks.layout import Layout, Process, RolePlan, RoleReplica, node_number
+from airflow_provider_distjob.frameworks.roles import Role, RoleFactory
 
 
-@dataclass(frozen=True)
-class RolePlan:
-    """A set of like replicas."""
+class Capability(enum.Enum):
+    """Something that a framework may need and a backend may offer. The value is how an error describes it."""
 
-    name: str
-    replicas: int
-    processes: int
-    argv: Sequence[str]
-    """Empty if the role was given nothing to run."""
-    decides: bool = True
-    """Whether the job waits for this role. The others are stopped once the deciding roles finish."""
-    stage: int = 0
-    """A role starts after those of lower stages."""
-    settings: Mapping[str, str] = field(default_factory=dict)
-    """What only its framework reads."""
+    MASTER_ADDRESS = "torch.distributed's variables"
+    TF_CONFIG = "TF_CONFIG"
+    PEER_ADDRESSES = "the addresses of its nodes before they start"
+    LAUNCHER = "a launcher that starts processes on other nodes"
+    RAY_CLUSTER = "Ray"
 
 
-class RoleReplica(NamedTuple):
-    """One node of a job."""
-
-    role: RolePlan
-    number: int
-
-    @property
-    def name(self) -> str:
-        return f"{self.role.name}-{self.number}"
+class ResizeMode(enum.Enum):
+    RESTART = "All ranks are started again at the new size. The job is elastic if it is given a range."
+    UPDATE_HOSTS = "The ranks keep running and their launcher gets a new list of hosts. The job is always elastic."
 
 
-@dataclass(frozen=True)
-class Layout:
-    """A job as it has been placed."""
+class FrameworkDefinition(abc.ABC):
+    """The defaults describe a job of identical workers with one process each. No method does any I/O."""
 
-    roles: Sequence[RolePlan]
-    python: str
-    library: str
-    """The folder, on every node, that has the scripts of this package."""
-    addresses: Mapping[str, Sequence[Address]]
-    """By role."""
+    title: ClassVar[str]
+    """What errors call it."""
+    needs: ClassVar[frozenset[Capability]] = frozenset({Capability.PEER_ADDRESSES})
+    can_also_use: ClassVar[frozenset[Capability]] = frozenset()
+    role_names: ClassVar[Sequence[str]] = ("worker",)
+    """The keys that the option ``roles`` may have. Empty if other options name the roles."""
+    resize_mode: ClassVar[ResizeMode | None] = None
+    applies_options: ClassVar[Sequence[str]] = ()
+    """Resource options that the framework applies itself, so that they have an effect on every backend."""
+    kubernetes_kinds: ClassVar[Sequence[str]] = ("VolcanoJob",)
+    """The custom resources that can hold the job. The first is what ``kubernetes_kind="native"`` means."""
+    default_kubernetes_kind: ClassVar[str] = "Job"
 
-    def role(self, name: str) -> RolePlan:
-        return next(role for role in self.roles if role.name == name)
-
-
-@dataclass(frozen=True)
-class Process:
-    """One process to start on a node."""
-
-    argv: Sequence[str]
-    """The same for every replica of a role. Empty stands for the image's own entry point."""
-    env: Mapping[str, str]
-    rank: int | None
-    """None for a launcher, which starts the ranks itself, and for a process that serves them."""
-    collects_ranks: bool = False
-    """Whether its node is to take in the output of the ranks that it starts."""
-
-
-class Wiring(Protocol):
-    """What a framework's module provides. Every function is pure."""
+    def roles(self, job: RoleFactory) -> list[Role]:
+        """The roles that the job's options describe. The role of rank 0 comes first."""
+        return job.runnable([job.with_processes(job.role("worker"))])
 
     def check(self, roles: Sequence[RolePlan]) -> list[str]:
-        """Say what is wrong with these roles, if anything."""
+        """One line for each problem with these roles."""
+        if (processes := max(role.processes for role in roles)) > 1:
+            return [
+                f"processes_per_node is {processes}, but {self.title} runs one process on a node, with all of its GPUs."
+                " Remove it, or add nodes."
+            ]
+        return []
+
+    def ranked_roles(self, roles: Sequence[RolePlan]) -> list[RolePlan]:
+        """The roles whose processes are ranks, in order. The others serve them, as a parameter server does."""
+        return [role for role in roles if role.decides]
 
     def ranks(self, replica: RoleReplica, roles: Sequence[RolePlan]) -> Sequence[int]:
-        """The ranks that run on a replica; empty if it has none, or they are settled only once the job runs."""
+        """The ranks that run on a node. Empty if it has none, or if they are known only once the job runs."""
+        node, each = node_number(replica, self.ranked_roles(roles)), replica.role.processes
+        return () if node is None else range(node * each, (node + 1) * each)
 
-    def wire(self, replica: RoleReplica, layout: Layout) -> list[Process]:
-        """The processes of a replica."""
+    @abc.abstractmethod
+    def processes(self, replica: RoleReplica, layout: Layout) -> list[Process]:
+        """The processes to start on a node, each with the variables through which it finds the others."""
 
+    def command_starts_ranks(self, role: RolePlan) -> bool:
+        """True if the role's command is a launcher such as torchrun or mpirun."""
+        return False
 
-def replicas_of(roles: Sequence[RolePlan]) -> Iterator[RoleReplica]:
-    for role in roles:
-        for number in range(role.replicas):
-            yield RoleReplica(role, number)
+    def scalable_role(self, roles: Sequence[Role]) -> Role | None:
+        """The role whose number of replicas ``num_nodes`` sets."""
+        return next((role for role in roles if role.name in ("worker", "executor")), None)
 
+    def host_update(self, before: Layout, after: Layout, script: Mapping[str, Any] | None) -> Process:
+        """With ``ResizeMode.UPDATE_HOSTS``, the process that gives a running launcher its new hosts."""
+        raise NotImplementedError
 
-def node_number(replica: RoleReplica, roles: Sequence[RolePlan]) -> int | None:
-    """Its place among the replicas of these roles, if it is one of them."""
-    before = 0
-    for role in roles:
-        if role.name == replica.role.name:
-            return before + replica.number
-        before += role.replicas
-    return None
+    def variant(self, roles: Sequence[Role | RolePlan]) -> FrameworkDefinition:
+        """The definition that applies to these roles, for a framework that can be started in more than one way."""
+        return self
 
-
-def one_process_each(roles: Sequence[RolePlan], framework: str) -> list[str]:
-    if most := max(role.processes for role in roles) - 1:
-        return [
-            f"processes_per_node is {most + 1}, but {framework} runs one process on a node, with all of its GPUs. "
-            "Remove it, or add nodes."
-        ]
-    return []
-
-
-def single_process(argv: Sequence[str], env: Mapping[str, str], rank: int | None, world_size: int) -> list[Process]:
-    counts = {"RANK": str(NO_RANK if rank is None else rank), "WORLD_SIZE": str(world_size), "LOCAL_RANK": "0"}
-    return [Process(argv, {**env, **counts}, rank)]
+    def single_process(
+        self, replica: RoleReplica, layout: Layout, argv: Sequence[str], env: Mapping[str, str]
+    ) -> list[Process]:
+        """A node's only process, with the standard variables added. A process that is no rank gets ``RANK=-1``."""
+        ranked = self.ranked_roles(layout.roles)
+        rank, world_size = node_number(replica, ranked), sum(role.replicas for role in ranked)
+        standard = {"RANK": str(-1 if rank is None else rank), "WORLD_SIZE": str(world_size), "LOCAL_RANK": "0"}
+        return [Process(argv, {**env, **standard}, rank)]

@@ -1,27 +1,35 @@
-"""Ray: one driver, which brings its own workers."""
+"""Ray: one driver, which starts its own workers on a Ray cluster."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from dataclasses import replace
 
-from airflow_provider_distjob.frameworks.api import (
-    Layout,
-    Process,
-    RolePlan,
-    RoleReplica,
-    one_process_each,
-    single_process,
-)
+from airflow_provider_distjob.frameworks.api import Capability, FrameworkDefinition
+from airflow_provider_distjob.frameworks.layout import Layout, Process, RoleReplica
+from airflow_provider_distjob.frameworks.roles import Role, RoleFactory, refuse
+from airflow_provider_distjob.sizing.quantities import parse_quantity
 
-
-def check(roles: Sequence[RolePlan]) -> list[str]:
-    return one_process_each(roles, "a Ray driver")
+CPUS_VARIABLE = "DISTJOB_RAY_CPUS"
+"""How many CPUs to give a Ray cluster that is started just for this job."""
 
 
-def ranks(replica: RoleReplica, roles: Sequence[RolePlan]) -> Sequence[int]:
-    return (0,)
+class Ray(FrameworkDefinition):
+    title = "a Ray driver"
+    needs = frozenset({Capability.RAY_CLUSTER})
+    role_names = ("driver",)
+    applies_options = ("cpu",)
+
+    def roles(self, job: RoleFactory) -> list[Role]:
+        if (nodes := job.options.worker_count) != 1:
+            refuse(f"num_nodes is {nodes}, but a Ray driver runs once, and starts its own workers. Remove it.")
+        driver = job.with_processes(job.role("driver"))
+        settings = {CPUS_VARIABLE: str(math.ceil(parse_quantity(driver.cpu)))} if driver.cpu else {}
+        return job.runnable([replace(driver, settings=settings)], allow_entry_point=False)
+
+    def processes(self, replica: RoleReplica, layout: Layout) -> list[Process]:
+        argv = [layout.python, "-m", "airflow_provider_distjob.runtime.ray.local_cluster", *replica.role.argv]
+        return self.single_process(replica, layout, argv, replica.role.settings)
 
 
-def wire(replica: RoleReplica, layout: Layout) -> list[Process]:
-    argv = [layout.python, "-m", "airflow_provider_distjob.runtime.ray.local_cluster", *replica.role.argv]
-    return single_process(argv, replica.role.settings, rank=0, world_size=1)
+FRAMEWORK = Ray()

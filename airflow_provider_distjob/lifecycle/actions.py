@@ -7,7 +7,16 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_provider_distjob.backends.api import Backend, OutOfReachError
+from airflow_provider_distjob.backends.api import (
+    Backend,
+    HasAddress,
+    OutOfReachError,
+    Placement,
+    Preemptible,
+    Request,
+    Submission,
+    check_capabilities,
+)
 from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import InvalidJobError
@@ -20,23 +29,49 @@ from airflow_provider_distjob.spec.status import BackendStatus, Stop
 _STOP_POLL_SECONDS = 0.25
 
 
-async def check_and_make_ref(backend: Backend, spec: JobSpec, seed: str, log: Logger, **fields: Any) -> JobRef:
+async def check_job(backend: Backend, spec: JobSpec, log: Logger, *, offline: bool = False) -> Placement:
+    check_capabilities(backend, spec)
+    return await retry_transient(lambda: backend.check(spec, offline=offline), log, "check the job")
+
+
+async def check_and_make_ref(
+    backend: Backend, spec: JobSpec, seed: str, log: Logger, *, offline: bool = False, **fields: Any
+) -> JobRef:
     """Check a job against its backend, and name it. Nothing is started."""
-    notes = await retry_transient(lambda: backend.check(spec), log, "check the job")
+    location, notes = await check_job(backend, spec, log, offline=offline)
     for note in notes:
         log.warning("%s", note)
-    return make_ref(backend, spec, seed, location=await backend.locate(spec), **fields)
-
-
-def make_ref(backend: Backend, spec: JobSpec, seed: str, **fields: Any) -> JobRef:
     return JobRef(
         name=job_name(spec.options.name or "job", seed),
         backend=backend.name,
+        location=location,
         nonce=digest(f"nonce {seed}", 12),
         is_function=spec.function is not None,
         secrets=tuple(spec.options.secret_envs.values()),
         **fields,
     )
+
+
+async def render_and_submit(backend: Backend, submission: Submission, log: Logger) -> str:
+    """Returns the job's checkpoint folder."""
+    request: Request = await backend.render(submission)
+    await retry_transient(lambda: backend.submit(request), log, "submit the job")
+    return request.checkpoint_dir
+
+
+async def resubmit_veto(backend: Backend, ref: JobRef) -> Stop | None:
+    return await backend.resubmit_veto(ref) if isinstance(backend, Preemptible) else None
+
+
+async def veto_resubmit(backend: Backend, ref: JobRef, stop: Stop) -> None:
+    if isinstance(backend, Preemptible):
+        await backend.veto_resubmit(ref, stop)
+
+
+async def address_of(backend: Backend, log: Logger) -> str | None:
+    if isinstance(backend, HasAddress):
+        return await retry_transient(backend.address, log, "read the connection")
+    return None
 
 
 def checkpoint_key(task: TaskKey, seed: str) -> str:
@@ -56,7 +91,7 @@ async def stop_and_wait(backend: Backend, ref: JobRef, stop: Stop, log: Logger) 
 async def latest_generations(backend: Backend, conn_id: str | None, name: str | None, log: Logger) -> list[JobRef]:
     """Newest first, each in its last generation."""
     newest: dict[str, JobRef] = {}
-    for ref in await retry_transient(lambda: backend.jobs(name), log, f"look for {name or 'jobs'}"):
+    for ref in await retry_transient(lambda: backend.list_jobs(name), log, f"look for {name or 'jobs'}"):
         if name is None or answers_to(ref, name):
             newest[ref.name] = max(ref, newest.get(ref.name, ref), key=lambda one: one.generation)
     return [ref.model_copy(update={"conn_id": conn_id}) for ref in newest.values()]

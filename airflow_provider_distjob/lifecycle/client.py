@@ -9,7 +9,7 @@ from typing import Any
 
 import pendulum
 
-from airflow_provider_distjob.backends.api import Backend, OutOfReachError, Submission
+from airflow_provider_distjob.backends.api import Backend, OutOfReachError, Request, Submission
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import BackendError, JobTimeoutError
 from airflow_provider_distjob.lifecycle import actions, generations
@@ -37,7 +37,7 @@ async def submit(spec: JobSpec, conn_id: str | None, services: Services) -> JobR
             backend, spec, str(uuid.uuid4()), services.log, conn_id=conn_id, detached=True
         )
         submission = Submission(ref, spec, ref.name, await services.resolve_secrets(spec.options.secret_envs))
-        await retry_transient(lambda: backend.submit(submission), services.log, "submit the job")
+        await actions.render_and_submit(backend, submission, services.log)
         return ref
 
 
@@ -47,13 +47,10 @@ async def dry_run(spec: JobSpec, conn_id: str | None, services: Services) -> lis
         spec = spec.resized(spec.options.min_workers or 1)
     async with open_backend(conn_id, services) as backend:
         spec = with_elastic_range(backend, spec, services.log)
-        ref = actions.make_ref(backend, spec, "dry run", conn_id=conn_id)
-        notes, documents = await backend.dry_run(
-            Submission(ref, spec, ref.name, masked_secrets(spec.options.secret_envs))
-        )
-    for note in notes:
-        services.log.warning("%s", note)
-    return documents
+        ref = await actions.check_and_make_ref(backend, spec, "dry run", services.log, offline=True, conn_id=conn_id)
+        submission = Submission(ref, spec, ref.name, masked_secrets(spec.options.secret_envs), is_dry_run=True)
+        request: Request = await backend.render(submission)
+        return request.documents
 
 
 async def status(ref: JobRef, services: Services) -> JobStatus:
@@ -98,8 +95,11 @@ async def cancel(ref: JobRef, reason: str, services: Services) -> JobStatus:
 async def resize(ref: JobRef, workers: Any, by: Any, allowed: Any, services: Services) -> dict[str, int]:
     asked = {"workers": workers, "by": by, "scale_timeout": allowed}
     given, problems = check_options(ScaleArguments, asked, rendered=True)
-    problems += ["give one of workers and by."] * ((workers is None) == (by is None))
-    refuse("The resize", problems + [NO_WORKERS] * (given.get("workers") == 0))
+    if (workers is None) == (by is None):
+        problems.append("give one of workers and by.")
+    if given.get("workers") == 0:
+        problems.append(NO_WORKERS)
+    refuse("The resize", problems)
     asker, seconds = uuid.uuid4().hex[:16], given.pop("scale_timeout")
     return await scale(
         JobResizeRequest(target=WatchRequest(job=ref), asker=asker, attempt=asker, seconds=seconds, **given), services

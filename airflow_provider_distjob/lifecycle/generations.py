@@ -40,7 +40,7 @@ async def newest(backend: Backend, ref: JobRef) -> tuple[JobRef, BackendStatus]:
     while isinstance(follower_action(ref, status.state), FindNextGeneration):
         later = await _later_generation(backend, ref, may_have_expired=status.state is JobState.MISSING)
         if later is None:
-            veto = await backend.resubmit_veto(ref) if status.state is JobState.PREEMPTED else None
+            veto = await actions.resubmit_veto(backend, ref) if status.state is JobState.PREEMPTED else None
             return ref, status.stopped_by(veto) if veto else status
         ref, status = later
     return ref, status
@@ -56,7 +56,7 @@ async def wait_for_resubmit(
         try:
             if later := await retry_transient(look, log, "see the job"):
                 return later[0]
-            veto = await backend.resubmit_veto(ref) if action.is_expected else None
+            veto = await actions.resubmit_veto(backend, ref) if action.is_expected else None
         except BackendError as error:
             log.warning("Cannot tell whether %s was submitted again. %s", ref.submission, error)
         if veto or not action.is_expected or time.monotonic() > give_up or (deadline and deadline.is_past()):
@@ -72,7 +72,7 @@ async def cancel(backend: Backend, ref: JobRef, reason: str, log: Logger) -> Bac
 
     async def veto_and_look() -> tuple[JobRef, BackendStatus] | None:
         # The task submits first and looks for a veto then, so one of the two sees the other.
-        await backend.veto_resubmit(ref, stop)
+        await actions.veto_resubmit(backend, ref, stop)
         return await _later_generation(backend, ref, may_have_expired=True)
 
     while True:
@@ -101,7 +101,8 @@ async def _later_generation(
     if status.state is not JobState.MISSING:
         return later, status
     # If this generation is gone, the next may be gone too, while a still later one runs.
-    if may_have_expired and (number := max(await backend.generations(ref), default=0)) > ref.generation:
+    listed = await backend.list_jobs(ref.name, ref.location) if may_have_expired else []
+    if (number := max((one.generation for one in listed if one.name == ref.name), default=0)) > ref.generation:
         later = ref.model_copy(update={"generation": number})
         return later, await backend.status(later)
     return None

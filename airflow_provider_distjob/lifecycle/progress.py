@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import pendulum
 from pydantic import BaseModel, ConfigDict, Field
 
-from airflow_provider_distjob.lifecycle.watch.blame import Incident
+from airflow_provider_distjob.lifecycle.watch.blame import Incident, with_incident
 from airflow_provider_distjob.lifecycle.watch.view import JobTabView
 from airflow_provider_distjob.spec.base import Stored
+from airflow_provider_distjob.spec.size import ElasticState, Resize
 
 MAX_METRICS = 32
 MAX_POINTS = 200
 MAX_TIMELINE = 100
 _MAX_TEXT = 200
+_MAX_TRIGGERERS = 50
 
 
 class Series(BaseModel):
@@ -40,6 +43,8 @@ class Series(BaseModel):
 
 
 class Progress(Stored):
+    """Other modules read its fields, and change them only through its methods."""
+
     model_config = ConfigDict(frozen=False)
     described_as: ClassVar[str] = "job's saved progress"
 
@@ -76,6 +81,60 @@ class Progress(Stored):
             else {}
         )
         return Progress(try_id=try_id, submission=submission).model_copy(update=story)
+
+    def add_triggerer(self, triggerer: int) -> None:
+        if triggerer not in self.triggerers:
+            self.triggerers = [*self.triggerers[-_MAX_TRIGGERERS:], triggerer]
+
+    def rewind_logs(self) -> None:
+        """Have the logs read from their start, which also collects the metrics again."""
+        if self.cursors:
+            self.cursors, self.marks, self.metrics = {}, {}, {}
+
+    def open_log(self, replica: str) -> None:
+        self.unread.add(replica)
+
+    def advance_log(self, replica: str, cursor: str) -> None:
+        self.cursors[replica] = cursor
+
+    def finish_log(self, replica: str) -> None:
+        self.unread.discard(replica)
+
+    def add_mark(self, replica: str, number: int) -> bool:
+        """Returns False if a mark was skipped, which means that part of the log is missing."""
+        is_next = number <= self.marks.get(replica, 0) + 1
+        self.marks[replica] = number
+        self.open_ended.add(replica)
+        return is_next
+
+    def note_exit_message(self, replica: str) -> None:
+        self.open_ended.discard(replica)
+
+    def set_result(self, position: dict[str, str | None], message: dict[str, Any] | None) -> None:
+        self.result_at, self.unsaved_result = position, message
+
+    def note_result_saved(self, message: dict[str, Any]) -> None:
+        """A newer result may have arrived while this one was being saved."""
+        if self.unsaved_result is message:
+            self.unsaved_result = None
+
+    def add_incident(self, incident: Incident) -> None:
+        self.incidents = with_incident(self.incidents, incident)
+
+    def drop_incidents(self, is_dropped: Callable[[Incident], bool]) -> None:
+        self.incidents = [incident for incident in self.incidents if not is_dropped(incident)]
+
+    def set_view(self, view: JobTabView) -> bool:
+        """Returns whether it has changed."""
+        has_changed, self.view = view != self.view, view
+        return has_changed
+
+    def take_new_resizes(self, size: ElasticState) -> Sequence[Resize]:
+        """The resizes that have ended since the last call. Each takes two revisions: one to begin and one to end."""
+        if size.pending or size.revision <= self.size_revision:
+            return ()
+        count, self.size_revision = (size.revision - self.size_revision) // 2, size.revision
+        return size.changes[-count:]
 
     def add_report(self, rank: int, step: Any, metrics: dict[str, Any]) -> None:
         """Each metric follows the lowest rank that reports it."""

@@ -14,7 +14,7 @@ from airflow_provider_distjob.backends.api import Capacity
 from airflow_provider_distjob.builders.resolving import fill_params, resolve
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle.connections import open_backend
-from airflow_provider_distjob.lifecycle.resize.capacity import CapacityRequest, wait_for_capacity
+from airflow_provider_distjob.lifecycle.resize.capacity import CapacityRequest, capacity_source, wait_for_capacity
 from airflow_provider_distjob.sensors.base import Sensor
 from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.checking import check_options, refuse
@@ -111,7 +111,7 @@ class ClusterCapacitySensor(Sensor):
         job = {**options, "command": "true", "azureml": {"compute": self.compute}}
         spec, conn_id = resolve(job, params=context["params"]), chosen_conn_id(self.conn_id)
         async with open_backend(conn_id, self._services) as backend:
-            need = backend.need(spec)
+            need = capacity_source(backend).worker_resources(spec)
         wait = {"workers": self._wanted(context), "interval": self.poke_interval, "deadline": deadline}
         return CapacityRequest.model_validate(
             {"conn_id": conn_id, "need": need, "try_id": str(context["ti"].id), **wait}

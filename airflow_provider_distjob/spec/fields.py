@@ -13,13 +13,11 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
+from airflow_provider_distjob.frameworks.spark import jvm_memory
+from airflow_provider_distjob.sizing.quantities import parse_quantity
+
 MAX_REPLICAS = 10_000
 
-_QUANTITY = re.compile(r"(\d+(?:\.\d*)?|\.\d+)(?:[eE]([+-]?\d{1,2})|([numkMGTPE]|[KMGTPE]i))?")
-_UNITS = {
-    **{unit: Decimal(1000) ** power for power, unit in enumerate("num kMGTPE", -3)},
-    **{f"{unit}i": Decimal(1024) ** power for power, unit in enumerate("KMGTPE", 1)},
-}
 _MEANT = {
     **dict.fromkeys(["gpu", "gpus", "num_gpus"], "gpu_count"),
     **dict.fromkeys(["workers", "nodes", "replicas", "num_workers"], "worker_count"),
@@ -93,14 +91,6 @@ def seconds(value: Any) -> float:
     return number
 
 
-def parse_quantity(quantity: str) -> Decimal:
-    """The number that a Kubernetes quantity stands for."""
-    found = _QUANTITY.fullmatch(quantity)
-    if not found:
-        return Decimal(0)
-    return Decimal(found[1]).scaleb(int(found[2] or 0)) * _UNITS[found[3] or " "]
-
-
 def cpu(value: Any) -> str:
     if parse_quantity(found := text(value).strip()) < Decimal("0.001") or found[-1] not in "m0123456789":
         raise ValueError('must be a number of cores, such as 2, 0.5 or "500m"')
@@ -116,16 +106,6 @@ def memory(value: Any) -> str:
 
 def as_list(value: Any) -> Any:
     return [value] if isinstance(value, (str, int, dict)) else value
-
-
-def jvm_memory(value: Any) -> str:
-    """Spark's notation, in which ``500m`` is 500 MiB. A Kubernetes quantity is understood too."""
-    found = text(value).strip()
-    if own := re.fullmatch(r"(\d+)([kmgt])b?", found, re.IGNORECASE):
-        found = f"{own[1]}{own[2].upper()}i"
-    if (mebibytes := int(parse_quantity(found) / 2**20)) < 450:
-        raise ValueError('must be an amount of memory of at least Spark\'s 450m, such as "500m" or "4g"')
-    return f"{mebibytes // 1024}g" if mebibytes % 1024 == 0 else f"{mebibytes}m"
 
 
 def without_empty(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -174,7 +154,7 @@ PositiveCount = Annotated[int, BeforeValidator(whole_number(1))]
 ReplicaCount = Annotated[int, BeforeValidator(whole_number(1, MAX_REPLICAS))]
 OptionalReplicaCount = Annotated[int, BeforeValidator(whole_number(0, MAX_REPLICAS))]
 Port = Annotated[int, BeforeValidator(whole_number(1, 65535))]
-JvmMemory = Annotated[str, BeforeValidator(jvm_memory)]
+JvmMemory = Annotated[str, BeforeValidator(lambda value: jvm_memory(text(value)))]
 Cpu = Annotated[str, BeforeValidator(cpu)]
 Memory = Annotated[str, BeforeValidator(memory)]
 EnvName = Annotated[

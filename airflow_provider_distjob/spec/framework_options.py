@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
+from airflow_provider_distjob.frameworks.tensorflow import TensorFlow
 from airflow_provider_distjob.spec import fields
 from airflow_provider_distjob.spec.base import Value
 from airflow_provider_distjob.spec.fields import (
@@ -23,13 +24,12 @@ from airflow_provider_distjob.spec.fields import (
 )
 from airflow_provider_distjob.spec.options import Arguments, Envs, Image, Labels, TrainingOptions
 
-TF_ROLES = ("chief", "worker", "ps", "evaluator")
 _MAX_TASKS = 100
 
 
 def _tf_role(value: Any) -> str:
-    by_initial = {role[0]: role for role in TF_ROLES}
-    return by_initial.get(str(value).strip().lower()) or fields.one_of(*TF_ROLES)(value)
+    by_initial = {role[0]: role for role in TensorFlow.role_names}
+    return by_initial.get(str(value).strip().lower()) or fields.one_of(*TensorFlow.role_names)(value)
 
 
 def _split(value: Any) -> Any:

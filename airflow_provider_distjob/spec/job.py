@@ -2,53 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_distjob.frameworks.api import RolePlan
+from airflow_provider_distjob.frameworks import definition_of
+from airflow_provider_distjob.frameworks.api import Capability, FrameworkDefinition
+from airflow_provider_distjob.frameworks.layout import RolePlan
+from airflow_provider_distjob.frameworks.roles import Role
 from airflow_provider_distjob.spec.base import Value
 from airflow_provider_distjob.spec.config import Framework
 from airflow_provider_distjob.spec.fields import Seconds
 from airflow_provider_distjob.spec.options import TrainingOptions
 from airflow_provider_distjob.spec.size import ElasticState
 
-FUNCTION_RUNNER = "airflow_provider_distjob.runtime.ranks.function_runner"
-
 MASTERS = ("master", "chief")
-
-
-class Role(Value):
-    name: str
-    replicas: int
-    processes: int = 1
-    decides: bool = True
-    stage: int = 0
-    command: str | list[str] | None = None
-    """With none, it runs the job's function if ``runs_function``, else what its framework or its image starts."""
-    runs_function: bool = False
-    args: list[str] = []
-    """For the image's entry point."""
-    launched_by: str | None = None
-    """The role that starts its ranks, over ssh."""
-    settings: dict[str, str] = {}
-    working_dir: str | None = None
-    envs: dict[str, str] = {}
-    image: str | None = None
-    cpu: str | None = None
-    cpu_limit: str | None = None
-    memory: str | None = None
-    memory_limit: str | None = None
-    gpu_count: int | None = None
-    gpu_topology: bool = False
-    port: int | None = None
-    node_selectors: dict[str, str] = {}
-    mounts_claims: bool = True
-    pod_template: dict[str, Any] = {}
-
-    def argv(self, shell: str, python: str) -> list[str]:
-        if self.command is None:
-            return [python, "-m", FUNCTION_RUNNER] if self.runs_function else []
-        return [shell, "-c", self.command] if isinstance(self.command, str) else self.command
 
 
 class ShippedFunction(Value):
@@ -73,8 +41,6 @@ class Limits(Value):
 
 class JobSpec(Value):
     framework: Framework
-    wiring: str
-    """Which of the `frameworks` modules connects its nodes."""
     roles: tuple[Role, ...]
     """Empty for a manifest."""
     options: TrainingOptions
@@ -91,8 +57,15 @@ class JobSpec(Value):
     size: ElasticState | None = None
     """Set if it can be resized."""
 
-    def shapes(self, python: str) -> list[RolePlan]:
-        """The roles as a framework sees them, for a job whose interpreter is ``python``."""
+    @property
+    def definition(self) -> FrameworkDefinition:
+        return definition_of(self.framework).variant(self.roles)
+
+    def needs(self, capability: Capability) -> bool:
+        return capability in self.definition.needs
+
+    def role_plans(self, python: str = "python") -> list[RolePlan]:
+        """The roles as the job's nodes see them, with ``python`` as the interpreter."""
         return [
             RolePlan(
                 role.name,
@@ -109,13 +82,17 @@ class JobSpec(Value):
     @property
     def scalable_role(self) -> Role | None:
         """The one whose replicas ``num_nodes`` sets."""
-        named = [role for role in self.roles if role.name in ("worker", "executor")]
-        return named[0] if named else self.roles[-1] if self.wiring == "volcano" else None
+        return self.definition.scalable_role(self.roles)
 
     @property
     def workers(self) -> int:
         """Its nodes, the master included, without those that only launch or serve."""
         return sum(role.replicas for role in self.roles if role is self.scalable_role or role.name in MASTERS)
+
+    @property
+    def has_one_worker_role(self) -> bool:
+        """False if the work is split over several roles, so that no one number says how large the job is."""
+        return self.scalable_role is not None and sum(r.decides and r.name not in MASTERS for r in self.roles) <= 1
 
     def resized(self, workers: int) -> JobSpec:
         growing = self.scalable_role
@@ -124,9 +101,9 @@ class JobSpec(Value):
         count = max(1, workers - self.workers + growing.replicas)
         roles = []
         for role in self.roles:
-            arenas = {} if "workers" in self.options.envs else {"workers": str(count)}
+            arena_envs = {} if "workers" in self.options.envs else {"workers": str(count)}
             replicas = count if role is growing else role.replicas
-            roles.append(role.model_copy(update={"replicas": replicas, "envs": {**role.envs, **arenas}}))
+            roles.append(replace(role, replicas=replicas, envs={**role.envs, **arena_envs}))
         return self.model_copy(update={"roles": tuple(roles), "is_auto": False})
 
     @property

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, PlainValidator
 
 from airflow_provider_distjob.runtime.protocol.jsonable import NotJsonError, to_jsonable
+from airflow_provider_distjob.sizing.quantities import parse_quantity
 from airflow_provider_distjob.spec import fields
 from airflow_provider_distjob.spec.base import Value
 from airflow_provider_distjob.spec.fields import Count, FilledText, Flag, PositiveCount, ReplicaCount, Seconds
@@ -51,7 +52,7 @@ def _items(value: Any) -> list[Any] | str:
 
 
 def _cores(value: Any) -> float:
-    return _share(fields.parse_quantity(value) if str(value).endswith("m") else value)
+    return _share(parse_quantity(value) if str(value).endswith("m") else value)
 
 
 class PoolOptions(Value):
@@ -59,9 +60,7 @@ class PoolOptions(Value):
     batch_size: PositiveCount | None = None
     cpus: Annotated[float, BeforeValidator(_cores)] | None = None
     gpus: Annotated[float, BeforeValidator(_gpus)] | None = None
-    memory: Annotated[int, BeforeValidator(lambda value: int(fields.parse_quantity(fields.memory(value))))] | None = (
-        None
-    )
+    memory: Annotated[int, BeforeValidator(lambda value: int(parse_quantity(fields.memory(value))))] | None = None
     num_workers: ReplicaCount | None = None
     num_workers_per_node: Annotated[float, BeforeValidator(_above_zero)] | None = None
     min_workers: ReplicaCount | None = None

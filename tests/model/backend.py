@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from airflow_provider_distjob.backends.api import Capability, Placement, Request
 from airflow_provider_distjob.exceptions import JobFailedError
 from airflow_provider_distjob.lifecycle.verdict import Verdict
 from airflow_provider_distjob.spec.status import BackendStatus, JobState
@@ -28,7 +29,7 @@ class Job:
 
 
 class Backend:
-    name, enforces = "memory", frozenset()
+    name, enforces, capabilities = "memory", frozenset(), frozenset(Capability)
 
     def __init__(self, tasks, *, deletes_on_release):
         self.jobs, self._tasks, self._deletes_on_release = {}, tasks, deletes_on_release
@@ -48,9 +49,11 @@ class Backend:
     def state_of(self, ref):
         return job.state if (job := self.visible(ref)) else JobState.MISSING
 
-    async def submit(self, submission):
-        await effect(lambda: self._create(submission.ref))
-        return "checkpoints"
+    async def render(self, submission):
+        return Request(submission, [], "checkpoints")
+
+    async def submit(self, request):
+        await effect(lambda: self._create(request.submission.ref))
 
     def _create(self, ref):
         task, earlier = self._tasks[ref.owner.run_id], self.jobs.get(ref.submission)
@@ -85,11 +88,8 @@ class Backend:
     async def resubmit_veto(self, ref):
         return await effect(lambda: (job := self.visible(ref)) and job.veto)
 
-    async def generations(self, ref):
-        def listed():
-            return [job.ref.generation for job in self.jobs.values() if job.ref.name == ref.name and not job.is_deleted]
-
-        return await effect(listed)
+    async def list_jobs(self, name, location):
+        return await effect(lambda: [job.ref for job in self.jobs.values() if not job.is_deleted])
 
     async def status(self, ref):
         return await effect(lambda: _STATUSES[self.state_of(ref)])
@@ -105,11 +105,8 @@ class Backend:
     async def address(self):
         return self.points_to
 
-    async def check(self, spec):
-        return []
-
-    async def locate(self, spec):
-        return {}
+    async def check(self, spec, offline):
+        return Placement({})
 
     async def aclose(self):
         pass

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from airflow_provider_distjob.frameworks.api import RolePlan
+from airflow_provider_distjob.frameworks.layout import RolePlan
 from airflow_provider_distjob.runtime.elastic import rounds
 from airflow_provider_distjob.runtime.elastic.rounds import NodeReport, RoundCoordinator
 from airflow_provider_distjob.runtime.protocol.plan import ElasticPlan, Plan
@@ -19,14 +19,14 @@ class Job:
 
     def say(self, state, *numbers, now=0):
         for number in numbers:
-            self.rounds.hear(NodeReport(f"worker-{number}", ["host", 1], self.rounds.orders.round, state), now)
+            self.rounds.on_report(NodeReport(f"worker-{number}", ["host", 1], self.rounds.membership.round, state), now)
         self.rounds.decide(now)
-        return self.rounds.orders[1:3]
+        return self.rounds.membership[1:3]
 
     def aim_at(self, workers):
         self.revision += 1
-        settled = min(workers, self.rounds.orders.workers or 2)
-        self.rounds.aim_at({"revision": self.revision, "workers": workers, "settled": settled, "changes": []})
+        settled = min(workers, self.rounds.membership.workers or 2)
+        self.rounds.set_wanted_size({"revision": self.revision, "workers": workers, "settled": settled, "changes": []})
 
 
 def running():
@@ -43,9 +43,9 @@ def test_training_goes_on_until_every_new_node_is_there():
     assert job.say(rounds.IDLE, 3) == ("halt", 2)
     assert job.say(rounds.FAILED, 1) == ("halt", 2)
     assert job.say(rounds.IDLE, 0, 1) == ("run", 4)
-    assert job.rounds.announcement()["workers"] is None
+    assert job.rounds.size_report()["workers"] is None
     job.say(rounds.READY, 0, 1, 2, 3)
-    assert job.rounds.announcement()["workers"] == 4
+    assert job.rounds.size_report()["workers"] == 4
 
 
 def test_a_change_before_the_first_round_does_not_hold_it_up():
@@ -82,11 +82,48 @@ def test_a_silent_member_ends_the_job():
 def test_no_number_of_resizes_fails_a_job_or_drops_its_leader_and_an_error_does_at_once(sizes):
     job = running()
     for size in sizes:
-        before = job.rounds.orders.workers
+        before = job.rounds.membership.workers
         job.aim_at(size)
         job.say(rounds.IDLE, *range(before, size))
         if size != before:
             job.say(rounds.IDLE, *range(before))
         assert job.say(rounds.READY, *range(size)) == ("run", size)
-        assert next(iter(job.rounds.orders.addresses)) == "worker-0"
+        assert next(iter(job.rounds.membership.addresses)) == "worker-0"
     assert job.say(rounds.FAILED, 0)[0] == "failed"
+
+
+def fixed_job():
+    roles = [RolePlan("ps", 1, 1, ["true"], stage=0), RolePlan("worker", 2, 1, ["true"], stage=2)]
+    coordinator = RoundCoordinator(Plan(roles, "python", "", {}, "tensorflow", "n", 1))
+    for name in ("worker-0", "ps-0"):
+        coordinator.on_report(NodeReport(name, []), 0)
+    coordinator.decide(10_000)
+    assert (coordinator.membership.phase, coordinator.missing) == ("halt", ["worker-1"])
+    coordinator.on_report(NodeReport("worker-1", []), 0)
+    coordinator.decide(0)
+    return coordinator
+
+
+def stage_at(coordinator, now):
+    coordinator.decide(now)
+    return coordinator.membership.phase, coordinator.membership.stage, coordinator.has_released_all
+
+
+def test_a_fixed_job_starts_stage_by_stage_once_every_node_is_there():
+    coordinator = fixed_job()
+    assert stage_at(coordinator, 30) == ("run", 0, False)
+    coordinator.on_disconnect("ps-0")
+    assert [stage_at(coordinator, now) for now in (31, 32)] == [("run", 0, False), ("run", 2, False)]
+    coordinator.on_disconnect("worker-0")
+    assert stage_at(coordinator, 33) == ("run", 2, False)
+    coordinator.on_disconnect("worker-1")
+    assert stage_at(coordinator, 33) == ("run", 2, True)
+
+
+def test_a_frozen_node_holds_up_the_next_stage_for_a_minute_only():
+    coordinator = fixed_job()
+    assert [stage_at(coordinator, now) for now in (59, 60, 65)] == [
+        ("run", 0, False),
+        ("run", 2, False),
+        ("run", 2, True),
+    ]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from airflow_provider_distjob import frameworks, runtime
 from airflow_provider_distjob.frameworks import pytorch
-from airflow_provider_distjob.frameworks.api import Address, Layout, RolePlan, RoleReplica
+from airflow_provider_distjob.frameworks.layout import Address, Layout, RolePlan, RoleReplica
 from airflow_provider_distjob.runtime.protocol import environment, messages
 from airflow_provider_distjob.runtime.protocol.errors import describe_exception
 from airflow_provider_distjob.runtime.protocol.jsonable import NotJsonError, to_jsonable
@@ -102,8 +102,8 @@ def test_an_endless_line_is_cut_between_characters():
 def test_torchrun_runs_once_per_node(argv, processes, ranks):
     role = RolePlan("worker", 2, 2, argv)
     layout = Layout([role], "python", "/lib", {"worker": [Address("a", 1), Address("b", 2)]})
-    assert len(pytorch.wire(RoleReplica(role, 1), layout)) == processes
-    assert list(pytorch.ranks(RoleReplica(role, 1), [role])) == ranks
+    assert len(pytorch.FRAMEWORK.processes(RoleReplica(role, 1), layout)) == processes
+    assert list(pytorch.FRAMEWORK.ranks(RoleReplica(role, 1), [role])) == ranks
 
 
 @pytest.mark.parametrize("weights", [np.broadcast_to(0.5, (10**6, 10**6)), range(10**12)], ids=["array", "sequence"])

@@ -8,7 +8,8 @@ import sys
 import pendulum
 import pytest
 
-from airflow_provider_distjob.backends.api import LogChunk, TransientBackendError
+from airflow_provider_distjob.backends.api import TransientBackendError
+from airflow_provider_distjob.backends.log_chunks import LogChunk
 from airflow_provider_distjob.backends.ray import state as ray_state
 from airflow_provider_distjob.backends.retry import LoadAwareBackoff
 from airflow_provider_distjob.lifecycle.logs import streams

@@ -15,9 +15,8 @@ from airflow_provider_distjob.backends.api import (
     Backend,
     Capacity,
     ClusterSize,
-    DryRun,
-    LogChunk,
     LogStoreError,
+    Placement,
     Submission,
     TransientBackendError,
 )
@@ -26,9 +25,12 @@ from airflow_provider_distjob.backends.azureml.client import AzureSession, Json,
 from airflow_provider_distjob.backends.azureml.cluster import ComputeCluster
 from airflow_provider_distjob.backends.azureml.connection import read_connection
 from airflow_provider_distjob.backends.azureml.process_layout import ProcessLayout, attempt_of, log_key
+from airflow_provider_distjob.backends.azureml.render import AzureRequest
 from airflow_provider_distjob.backends.http import without_queries
+from airflow_provider_distjob.backends.log_chunks import LogChunk
 from airflow_provider_distjob.backends.polling import Polling
 from airflow_provider_distjob.exceptions import BackendError, DistJobError, InvalidJobError
+from airflow_provider_distjob.frameworks.api import Capability
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, name_stem, readable_refs, stem_of
 from airflow_provider_distjob.spec.size import WorkerResources
@@ -56,8 +58,11 @@ class _AzureSnapshot(NamedTuple):
     """Why the run history could not be read."""
 
 
-class AzureMLBackend(Backend):
+class AzureMLBackend(Backend[AzureRequest]):
     name = "azureml"
+    title = "Azure ML"
+    # Azure starts the processes itself, in one of three ways.
+    capabilities = frozenset({Capability.MASTER_ADDRESS, Capability.TF_CONFIG, Capability.LAUNCHER})
     enforces = frozenset(render.ENFORCED)
     reports_exits = False
 
@@ -74,9 +79,11 @@ class AzureMLBackend(Backend):
     async def aclose(self) -> None:
         await self._access.client.close()
 
-    async def check(self, spec: JobSpec) -> list[str]:
+    async def check(self, spec: JobSpec, *, offline: bool = False) -> Placement:
         compute = render.compute_of(spec, self._connection.compute)
-        notes = await asyncio.to_thread(validation.check, spec, compute)
+        placement = Placement(self._connection.place, await asyncio.to_thread(validation.check, spec, compute))
+        if offline:
+            return placement
         await asyncio.to_thread(sdk.load)
         await self._workspace.itself()
         if compute:
@@ -86,25 +93,24 @@ class AzureMLBackend(Backend):
                     f"The job has {nodes} nodes, but the cluster {compute} has at most {cluster.max_nodes}. "
                     "Lower num_nodes, or raise the cluster's maximum."
                 )
-        return notes
+        return placement
 
-    async def locate(self, spec: JobSpec) -> dict[str, str]:
-        return self._connection.place
+    async def render(self, submission: Submission) -> AzureRequest:
+        compute = render.compute_of(submission.spec, self._connection.compute)
+        return await asyncio.to_thread(render.build_request, submission, compute)
 
-    async def submit(self, submission: Submission) -> str:
-        ref = submission.ref
+    async def submit(self, request: AzureRequest) -> None:
+        ref = request.submission.ref
         if not await self._is_submitted(ref):
-            compute = render.compute_of(submission.spec, self._connection.compute)
             given_up = threading.Event()
             try:
-                await asyncio.to_thread(sdk.submit, self._access, submission, compute, given_up)
+                await asyncio.to_thread(sdk.submit, self._access, request, given_up)
             except DistJobError:
                 # The reply may have been lost, and Azure may refuse the SDK's own second try as a change.
                 if not await self._is_submitted(ref):
                     raise
             finally:
                 given_up.set()
-        return render.checkpoint_dir(submission)
 
     async def status(self, ref: JobRef) -> BackendStatus:
         return (await self._read(ref)).status
@@ -192,19 +198,13 @@ class AzureMLBackend(Backend):
         reading = await self._read(ref)
         return state.request_to_stop(reading.job, reading.details) if reading.job else None
 
-    async def jobs(self, name: str | None) -> list[JobRef]:
+    async def list_jobs(self, name: str | None = None, location: Mapping[str, str] | None = None) -> list[JobRef]:
         stems = {name_stem(name), stem_of(name)} - {""} if name else set()
         jobs = []
         for wanted in [f"{render.STEM_KEY}={stem}" for stem in stems] or [render.STEM_KEY]:
             jobs += [job async for job in self._workspace.jobs(wanted)]
         jobs.sort(key=lambda one: one["systemData"]["createdAt"], reverse=True)
         return readable_refs(jobs, state.saved_ref)
-
-    async def dry_run(self, submission: Submission) -> DryRun:
-        submission = submission.at(self._connection.place)
-        compute = render.compute_of(submission.spec, self._connection.compute)
-        notes = await asyncio.to_thread(validation.check, submission.spec, compute)
-        return DryRun(notes, await asyncio.to_thread(render.documents, submission, compute))
 
     async def describe(self) -> str:
         workspace, compute = await self._workspace.itself(), self._connection.compute
@@ -213,7 +213,7 @@ class AzureMLBackend(Backend):
             return f"{text}, where jobs are serverless by default"
         return f"{text}; {ComputeCluster.of(await self._existing_compute(compute)) or f'it has the compute {compute}'}"
 
-    def need(self, spec: JobSpec) -> WorkerResources:
+    def worker_resources(self, spec: JobSpec) -> WorkerResources:
         return WorkerResources(place={"compute": render.compute_of(spec, self._connection.compute)})
 
     async def capacity(self, need: WorkerResources) -> Capacity:
@@ -224,16 +224,11 @@ class AzureMLBackend(Backend):
         free = max(0, cluster.max_nodes - cluster.busy)
         return Capacity(free, f"{free} worker(s) fit, one on each node of any size: {cluster}.")
 
-    def why_not_resizable(self, spec: JobSpec | None) -> str:
-        return (
-            "Azure ML cannot change a running job. Only its cluster can be sized, with ElasticScaleOperator's compute"
-        )
-
-    async def cluster(self, name: str) -> ClusterSize:
+    async def cluster_size(self, name: str) -> ClusterSize:
         cluster = await self._scaling_cluster(name)
         return ClusterSize(cluster.scale["minNodeCount"], cluster.max_nodes, cluster.idle + cluster.busy, str(cluster))
 
-    async def set_cluster(self, name: str, min_nodes: int, max_nodes: int) -> None:
+    async def set_cluster_size(self, name: str, min_nodes: int, max_nodes: int) -> None:
         # The SDK would send the whole cluster back, and lose some of its settings on the way.
         old = (await self._scaling_cluster(name)).scale
         if (scale := {**old, "minNodeCount": min_nodes, "maxNodeCount": max_nodes}) != old:

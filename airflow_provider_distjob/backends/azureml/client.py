@@ -57,7 +57,7 @@ class AzureSession:
         """Part of a log, and the size of all of it. That is 0 if it ends before ``start``, and None if it is gone."""
         wanted = {"Range": f"bytes={start}-{start + length - 1}"}
         try:
-            reply = await self.send("The workspace's storage", "GET", url, most=length, headers=wanted)
+            reply = await self.send("The workspace's storage", "GET", url, max_bytes=length, headers=wanted)
         except BackendError as error:
             raise LogStoreError(str(error)) from None
         if reply.status in (404, 416):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import zlib
 from collections.abc import Mapping
 
-from airflow_provider_distjob.backends.api import TAIL_BYTES, LogChunk, LogStoreError, batches, whole_lines
+from airflow_provider_distjob.backends.api import LogStoreError
 from airflow_provider_distjob.backends.azureml.client import AzureSession
+from airflow_provider_distjob.backends.log_chunks import TAIL_BYTES, LogChunk, batches, whole_lines
 
 _OVERLAP = 64
 _STARTED_ANEW = b"[distjob] Azure has started this log anew, as it does when it runs a job again.\n"

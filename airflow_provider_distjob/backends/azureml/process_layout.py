@@ -6,10 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import ClassVar, Literal
 
-from airflow_provider_distjob.frameworks import pytorch
-from airflow_provider_distjob.frameworks.api import RoleReplica
+from airflow_provider_distjob.frameworks.api import Capability
+from airflow_provider_distjob.frameworks.layout import RoleReplica
 from airflow_provider_distjob.spec.base import Stored
-from airflow_provider_distjob.spec.config import Framework
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.status import ReplicaStatus
 
@@ -31,15 +30,17 @@ class ProcessLayout(Stored):
     @classmethod
     def of(cls, spec: JobSpec) -> ProcessLayout:
         roles = {role.name: role.replicas for role in spec.roles if role.name not in ("launcher", "ps")}
-        if spec.wiring == "tensorflow":
+        if spec.needs(Capability.TF_CONFIG):
             servers = sum(role.replicas for role in spec.roles if role.name == "ps")
             return cls(distribution="tensorflow", roles=roles, servers=servers)
-        if spec.wiring == "pytorch" and uses_torchrun(spec):
-            shapes = spec.shapes("python")
+        if uses_torchrun(spec):
+            role_plans = spec.role_plans()
             return cls(
-                distribution="pytorch", roles=roles, ranks_each=len(pytorch.ranks(RoleReplica(shapes[0], 0), shapes))
+                distribution="pytorch",
+                roles=roles,
+                ranks_each=len(spec.definition.ranks(RoleReplica(role_plans[0], 0), role_plans)),
             )
-        usual = "pytorch" if spec.framework is Framework.PYTORCH else "mpi"
+        usual = "mpi" if Capability.LAUNCHER in spec.definition.needs | spec.definition.can_also_use else "pytorch"
         chosen = spec.options.azureml.get("distribution", usual)
         return cls.model_validate({"distribution": chosen, "roles": roles, "processes": spec.master_role.processes})
 
@@ -60,7 +61,7 @@ class ProcessLayout(Stored):
 
 
 def uses_torchrun(spec: JobSpec) -> bool:
-    return any(pytorch.torchrun_flags(shape.argv) is not None for shape in spec.shapes("python"))
+    return spec.needs(Capability.MASTER_ADDRESS) and any(map(spec.definition.command_starts_ranks, spec.role_plans()))
 
 
 def log_key(text: str) -> str | None:

@@ -8,14 +8,15 @@ import math
 import os
 import re
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_distjob.backends.api import Submission
+from airflow_provider_distjob.backends.api import Request, Submission
 from airflow_provider_distjob.backends.azureml import script
 from airflow_provider_distjob.backends.azureml.process_layout import ProcessLayout
 from airflow_provider_distjob.backends.bundle import code_files, library_files, with_package_zipped
-from airflow_provider_distjob.spec.fields import parse_quantity
+from airflow_provider_distjob.sizing.quantities import parse_quantity
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import stem_of
 
@@ -33,6 +34,13 @@ _MAX_VALUE = 1000
 _DEFAULT_ROOT = "azureml://datastores/workspaceblobstore/paths/distjob"
 
 
+@dataclass(frozen=True, repr=False)
+class AzureRequest(Request):
+    """The first document has the arguments of the SDK's ``command``. The second shows what is uploaded."""
+
+    upload: dict[str, bytes | Path]
+
+
 def compute_of(spec: JobSpec, default: str | None) -> str | None:
     """None is serverless."""
     name = spec.options.azureml.get("compute", default)
@@ -45,7 +53,6 @@ def checkpoint_dir(submission: Submission) -> str:
 
 
 def files(submission: Submission) -> dict[str, bytes | Path]:
-    """Reads the DAG's folder, so call it off the event loop."""
     code = code_files(submission.spec, IGNORE_FILE)
     scripts = script.files(submission, [name for name, path in code.items() if os.access(path, os.X_OK)])
     own = {**with_package_zipped(library_files(submission.spec)), **{n: text.encode() for n, text in scripts.items()}}
@@ -101,12 +108,12 @@ def arguments(submission: Submission, compute: str | None) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value is not None}
 
 
-def documents(submission: Submission, compute: str | None) -> list[dict[str, Any]]:
-    """The job, and its upload: the scripts that say what runs, and the names of the other files."""
-    upload = files(submission)
-    scripts = {name: upload.pop(name) for name in (f"{script.FOLDER}/job.sh", f"{script.FOLDER}/role.sh")}
-    texts = {name: content.decode() for name, content in scripts.items() if isinstance(content, bytes)}
-    return [arguments(submission, compute), {**texts, "other files": sorted(upload)}]
+def build_request(submission: Submission, compute: str | None) -> AzureRequest:
+    """Reads the DAG's folder, so call it off the event loop."""
+    upload, shown = files(submission), (f"{script.FOLDER}/job.sh", f"{script.FOLDER}/role.sh")
+    scripts = {name: content.decode() for name in shown if isinstance(content := upload[name], bytes)}
+    documents = [arguments(submission, compute), {**scripts, "other files": sorted(upload.keys() - scripts.keys())}]
+    return AzureRequest(submission, documents, checkpoint_dir(submission), upload)
 
 
 def _variables(submission: Submission) -> dict[str, str]:

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from airflow_provider_distjob.backends.api import Submission
 from airflow_provider_distjob.backends.azureml.process_layout import ProcessLayout, uses_torchrun
+from airflow_provider_distjob.frameworks.roles import Role
 from airflow_provider_distjob.runtime.agent.node import RUN_MODULE
 from airflow_provider_distjob.runtime.protocol import environment, placeholders
-from airflow_provider_distjob.spec.job import JobSpec, Role
+from airflow_provider_distjob.spec.job import JobSpec
 
 FOLDER = "distjob"
 CHECKPOINTS = "distjob_checkpoints"
@@ -55,11 +56,11 @@ def _job_lines(submission: Submission) -> Iterator[str]:
         "distribution": shape.distribution,
         "nodes": shape.nodes,
         "processes": shape.processes,
-        "torchrun": "yes" * (spec.wiring == "pytorch" and uses_torchrun(spec)),
+        "torchrun": "yes" if uses_torchrun(spec) else "",
         "paths": " ".join(paths),
         "secrets": " ".join(submission.secrets),
         "python": spec.python or "python",
-        "needs_python": "yes" * bool(spec.function or spec.python),
+        "needs_python": "yes" if spec.function or spec.python else "",
         "runner": RUN_MODULE,
         "grace": spec.grace_period,
     }

@@ -16,7 +16,7 @@ from typing import Any
 
 from azure.core.exceptions import AzureError, HttpResponseError
 
-from airflow_provider_distjob.backends.api import Submission, TransientBackendError
+from airflow_provider_distjob.backends.api import TransientBackendError
 from airflow_provider_distjob.backends.azureml import render
 from airflow_provider_distjob.backends.azureml.client import AzureSession, explain, refusal
 from airflow_provider_distjob.backends.azureml.connection import Cloud
@@ -43,15 +43,15 @@ def load() -> Any:
     return sdk
 
 
-def submit(access: AzureSession, submission: Submission, compute: str | None, given_up: threading.Event) -> None:
-    def unless_given_up(request: object) -> None:
+def submit(access: AzureSession, request: render.AzureRequest, given_up: threading.Event) -> None:
+    def unless_given_up(_: object) -> None:
         """A thread cannot be cancelled, and would go on to create the job of a task that has been stopped."""
         if given_up.is_set():
             raise BackendError("The submit was given up.")
 
-    sdk, given, place = load(), render.arguments(submission, compute), submission.ref.location
+    sdk, given, place = load(), request.documents[0], request.submission.ref.location
     with _own_cloud(), tempfile.TemporaryDirectory() as scratch:
-        folder = _laid_out(render.files(submission), Path(scratch, "job"))
+        folder = _laid_out(request.upload, Path(scratch, "job"))
         try:
             client = sdk.MLClient(
                 access.login,

@@ -105,7 +105,7 @@ def status_of(job: Json, details: Json, seen: WatchHistory, now: float) -> Backe
     else:
         reason = {**WAITING, **_GOING}.get(word, f"Azure calls it {word}, from which it may come back")
         facts = {"state": JobState.RUNNING if has_run else JobState.QUEUED, "reason": reason}
-        facts["is_winding_up"] = word == "Finalizing"
+        facts["is_finalizing"] = word == "Finalizing"
         if not has_run and warnings:
             facts["reason"] += f". {warnings[-1]}"
         # Azure's own timeout leaves out the wait.

@@ -10,16 +10,12 @@ from airflow_provider_distjob.backends.azureml import script
 from airflow_provider_distjob.backends.azureml.process_layout import ProcessLayout
 from airflow_provider_distjob.backends.azureml.render import DATASTORE_PATH, IGNORE_FILE, MAX_LABELS
 from airflow_provider_distjob.backends.bundle import code_files
-from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.frameworks.mpi import STARTER
-from airflow_provider_distjob.frameworks.pytorch import torchrun_flags
+from airflow_provider_distjob.frameworks.api import Capability
 from airflow_provider_distjob.spec.checking import refuse
-from airflow_provider_distjob.spec.config import Framework
 from airflow_provider_distjob.spec.fields import suggestion
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.options import AUTO
 
-_RUNS_HERE = (Framework.PYTORCH, Framework.TENSORFLOW, Framework.MPI, Framework.HOROVOD, Framework.DEEPSPEED)
 _MAX_MPI_NODES = 100
 _MEANT_AS_PLACEHOLDER = re.compile(r"\$\{\{\s*(inputs?|outputs?)\.([\w.-]+)\s*\}\}", re.IGNORECASE)
 _REFUSED = {
@@ -34,11 +30,6 @@ _HAS_EFFECT = ("image", "worker_image", "ps_image", "shm_size", "labels", "azure
 
 def check(spec: JobSpec, compute: str | None) -> list[str]:
     """``compute`` is None for a serverless job."""
-    if spec.framework not in _RUNS_HERE and not spec.options.manifest:
-        raise InvalidJobError(
-            f"The job, on Azure ML: a {spec.framework} job cannot run here, only {', '.join(map(str, _RUNS_HERE))}. "
-            f"Set conn_id to a {'Ray' if spec.framework is Framework.RAY else 'Kubernetes'} cluster, or leave it out."
-        )
     options, settings = spec.options, spec.options.azureml
     problems = containerless.needs_of_a_pod(spec) + _shape_problems(spec)
     problems += [f"{name} is not supported here. {_REFUSED[name]}" for name in options.given(*_REFUSED)]
@@ -70,12 +61,12 @@ def check(spec: JobSpec, compute: str | None) -> list[str]:
 
 def _shape_problems(spec: JobSpec) -> list[str]:
     shape, problems = ProcessLayout.of(spec), []
-    if any(role.settings.get(STARTER) == "own" for role in spec.roles):
+    if spec.needs(Capability.LAUNCHER) and any(map(spec.definition.command_starts_ranks, spec.role_plans())):
         problems.append(
             "its command starts the ranks itself, and here Azure does. "
             "Give the command of one rank, such as python train.py, with num_nodes and processes_per_node."
         )
-    if "distribution" in spec.options.azureml and spec.framework is not Framework.DEEPSPEED:
+    if "distribution" in spec.options.azureml and not spec.definition.can_also_use:
         problems.append("azureml's distribution is a choice that only a DeepSpeed job has. Remove it.")
     if shape.distribution == "mpi" and shape.nodes > _MAX_MPI_NODES:
         problems.append(f"it has {shape.nodes} nodes, and Azure's MPI takes {_MAX_MPI_NODES}. Use larger nodes.")
@@ -83,8 +74,8 @@ def _shape_problems(spec: JobSpec) -> list[str]:
         problems.append("Azure's TensorFlow has only workers and parameter servers, and worker 0 acts as the chief.")
     if shape.servers > shape.nodes:
         problems.append(f"ps_count is {shape.servers}, but Azure puts at most one on each of the {shape.nodes} nodes.")
-    ways = {(role.processes, torchrun_flags(role.argv) is None) for role in spec.shapes("python")}
-    if spec.wiring == "pytorch" and len(ways) > 1:
+    ways = {(role.processes, spec.definition.command_starts_ranks(role)) for role in spec.role_plans()}
+    if spec.needs(Capability.MASTER_ADDRESS) and len(ways) > 1:
         problems.append("its master and its workers differ in how they start ranks. Give them the same processes.")
     return problems
 

@@ -17,14 +17,15 @@ from airflow.sdk import conf
 from airflow_provider_distjob.backends.api import (
     Backend,
     Capacity,
-    DryRun,
     Finding,
-    LogChunk,
+    Placement,
+    Request,
     Submission,
     TransientBackendError,
 )
+from airflow_provider_distjob.backends.capacity import requested_resources
 from airflow_provider_distjob.backends.kubernetes import capacity, kinds, names, validation
-from airflow_provider_distjob.backends.kubernetes.client import logs
+from airflow_provider_distjob.backends.kubernetes.client import logs, permissions
 from airflow_provider_distjob.backends.kubernetes.client.api import (
     BY_KIND,
     KubernetesClient,
@@ -39,7 +40,9 @@ from airflow_provider_distjob.backends.kubernetes.client.resizing import Resizab
 from airflow_provider_distjob.backends.kubernetes.render import manifests, payload, pod
 from airflow_provider_distjob.backends.kubernetes.status.job_status import depends_on_the_clock, status_of
 from airflow_provider_distjob.backends.kubernetes.status.views import JobView, PodView
+from airflow_provider_distjob.backends.log_chunks import LogChunk
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
+from airflow_provider_distjob.frameworks.api import Capability
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, readable_refs
 from airflow_provider_distjob.spec.size import ElasticState, WorkerResources
@@ -52,8 +55,10 @@ def create(conn_id: str | None, extras: Mapping[str, Any]) -> KubernetesBackend:
     return KubernetesBackend(conn_id, read_extras(conn_id, extras), conf.get("distjob", "kubernetes_kind", fallback=""))
 
 
-class KubernetesBackend(Backend):
+class KubernetesBackend(Backend[Request]):
     name = "kubernetes"
+    title = "Kubernetes"
+    capabilities = frozenset(Capability) - {Capability.RAY_CLUSTER}
     enforces = frozenset({"execution_timeout"})
 
     def __init__(self, conn_id: str | None, extras: Mapping[str, Any], default_kind: str) -> None:
@@ -79,25 +84,29 @@ class KubernetesBackend(Backend):
         if "_cluster" in vars(self):
             await self._cluster.release()
 
-    async def check(self, spec: JobSpec) -> list[str]:
-        location = await self.locate(spec)
-        namespace, kind = location["namespace"], kinds.BY_NAME[location["kind"]]
+    async def check(self, spec: JobSpec, *, offline: bool = False) -> Placement:
+        namespace, kind = (
+            spec.options.namespace or self._extras["namespace"],
+            kinds.chosen_for(spec, self._default_kind),
+        )
         notes = validation.check(spec, namespace, kind)
-        await validation.check_installed(self._api, kind)
-        is_gang = spec.options.scheduler_name == names.VOLCANO
-        await validation.check_permissions(self._api, namespace, kind, volcano=is_gang, elastic=spec.size is not None)
-        return notes
-
-    async def locate(self, spec: JobSpec) -> dict[str, str]:
-        kind = kinds.chosen_for(spec, self._default_kind)
-        return {"namespace": spec.options.namespace or self._extras["namespace"], "kind": kind.name}
+        if not offline:
+            await permissions.check_installed(self._api, kind)
+            is_gang = spec.options.scheduler_name == names.VOLCANO
+            await permissions.check_permissions(self._api, namespace, kind, volcano=is_gang, elastic=bool(spec.size))
+        return Placement({"namespace": namespace, "kind": kind.name}, notes)
 
     async def address(self) -> str:
         return await self._api.address()
 
-    async def submit(self, submission: Submission) -> str:
+    async def render(self, submission: Submission) -> Request:
+        objects = await asyncio.to_thread(lambda: manifests.render(submission, payload.files(submission)))
+        checkpoint_dir = "none" if submission.spec.options.manifest else pod.checkpoint_dir(submission)
+        return Request(submission, objects, checkpoint_dir)
+
+    async def submit(self, request: Request) -> None:
+        submission, (lead, *others) = request.submission, request.documents
         objects, resource = self._objects(submission.ref), kinds.kind_of(submission.ref).resource
-        lead, *others = await asyncio.to_thread(lambda: manifests.render(submission, payload.files(submission)))
         name = lead["metadata"]["name"]
         created = await self._create(submission, resource, lead)
         uids = (
@@ -114,7 +123,6 @@ class KubernetesBackend(Backend):
             # Its pods would hold their machines and never start.
             await objects.delete(name)
             raise
-        return "none" if submission.spec.options.manifest else pod.checkpoint_dir(submission)
 
     async def status(self, ref: JobRef) -> BackendStatus:
         # Pods first, so that whatever made the Job controller delete one is on the Job by the time that is read.
@@ -203,26 +211,22 @@ class KubernetesBackend(Backend):
         texts = [job.veto_text for job in await self._objects(ref).jobs() if job.veto_text]
         return Stop.from_dict(json.loads(texts[0])) if texts else None
 
-    async def generations(self, ref: JobRef) -> list[int]:
-        jobs = await list_jobs(self._api, kinds.kind_of(ref), ref.location["namespace"], names.ALL_JOBS)
-        return [one.generation for one in readable_refs(jobs, lambda job: job.record.ref) if one.name == ref.name]
-
     async def resize(self, ref: JobRef, size: ElasticState) -> None:
         if size.pending:
             self._follow(ref)  # For the events that say why a new pod waits.
         await ResizableJobObjects(self._api, ref).apply(size)
 
-    def why_not_resizable(self, spec: JobSpec | None) -> str | None:
-        kind = spec and kinds.chosen_for(spec, self._default_kind)
-        if spec and kind and not kind.resizes:
+    def why_not_resizable(self, spec: JobSpec) -> str | None:
+        kind = kinds.chosen_for(spec, self._default_kind)
+        if not kind.resizes:
             return f"a {kind.name} cannot be resized"
-        if spec and kind and spec.options.queue and not kind.is_volcano_gang(spec):
+        if spec.options.queue and not kind.is_volcano_gang(spec):
             return "Kueue admits it at one size"
-        return "min_available lets it start without some of its pods" if spec and spec.options.min_available else None
+        return "min_available lets it start without some of its pods" if spec.options.min_available else None
 
-    def need(self, spec: JobSpec) -> WorkerResources:
+    def worker_resources(self, spec: JobSpec) -> WorkerResources:
         own = capacity.need_of(pod.placement(spec), spec.options.namespace or self._extras["namespace"])
-        return own.model_copy(update={"beside": super().need(spec).beside})
+        return own.model_copy(update={"beside": requested_resources(spec).beside})
 
     async def capacity(self, need: WorkerResources) -> Capacity:
         return await capacity.read(self._api, need.place["namespace"], need)
@@ -230,29 +234,25 @@ class KubernetesBackend(Backend):
     async def release(self, ref: JobRef) -> None:
         await self._objects(ref).clean_up()
 
-    async def jobs(self, name: str | None) -> list[JobRef]:
-        jobs = await list_jobs(self._api, kinds.PLAIN, self._extras["namespace"], names.ALL_JOBS)
-        for kind in kinds.CUSTOM_RESOURCES:
-            # A kind that is not installed, or not ours to list, has no job of ours.
+    async def list_jobs(self, name: str | None = None, location: Mapping[str, str] | None = None) -> list[JobRef]:
+        namespace = location["namespace"] if location else self._extras["namespace"]
+        first = kinds.BY_NAME[location.get("kind", kinds.PLAIN.name)] if location else kinds.PLAIN
+        jobs = await list_jobs(self._api, first, namespace, names.ALL_JOBS)
+        for kind in () if location else kinds.CUSTOM_RESOURCES:
+            # A kind that is not installed, or that the connection may not list, has no job of ours.
             with contextlib.suppress(RefusedError):
-                jobs += await list_jobs(self._api, kind, self._extras["namespace"], names.ALL_JOBS)
+                jobs += await list_jobs(self._api, kind, namespace, names.ALL_JOBS)
         jobs.sort(key=lambda job: job.created_at, reverse=True)
         return readable_refs(jobs, lambda job: job.record.ref)
 
-    async def dry_run(self, submission: Submission) -> DryRun:
-        submission = submission.at(location := await self.locate(submission.spec))
-        notes = validation.check(submission.spec, location["namespace"], kinds.kind_of(submission.ref))
-        files = await asyncio.to_thread(payload.files, submission)
-        return DryRun(notes, manifests.render(submission, payload.without_keys(files)))
-
-    async def examine(self) -> list[Finding]:
+    async def diagnose(self) -> list[Finding]:
         return await asyncio.gather(
-            *(validation.examine(self._api, self._extras["namespace"], kind) for kind in kinds.CUSTOM_RESOURCES)
+            *(permissions.diagnose(self._api, self._extras["namespace"], kind) for kind in kinds.CUSTOM_RESOURCES)
         )
 
     async def describe(self) -> str:
         version = await self._api.request("get", "/version", "the version")
-        await validation.check_permissions(self._api, self._extras["namespace"])
+        await permissions.check_permissions(self._api, self._extras["namespace"])
         return f"Kubernetes {version['gitVersion']}, with the rights to run jobs in {self._extras['namespace']}"
 
     def _newest_pod(self, ref: JobRef, pods: Iterable[PodView], replica: str) -> PodView | None:

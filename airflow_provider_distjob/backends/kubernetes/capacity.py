@@ -19,7 +19,7 @@ from airflow_provider_distjob.backends.kubernetes.client.api import (
 )
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.sizing.core import Amounts, Node
-from airflow_provider_distjob.spec.fields import parse_quantity
+from airflow_provider_distjob.sizing.quantities import parse_quantity
 from airflow_provider_distjob.spec.size import WorkerResources
 
 GPU = "nvidia.com/gpu"

@@ -1,33 +1,19 @@
-"""What a job may ask for on Kubernetes, and the rights that running it takes."""
+"""What a job may ask for on Kubernetes."""
 
 from __future__ import annotations
 
-import asyncio
 import copy
 import re
 from typing import Any
 
-from airflow_provider_distjob.backends.api import Finding
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.client.api import (
-    POD_GROUPS,
-    POD_LOGS,
-    PODS,
-    SECRETS,
-    SERVICES,
-    KubernetesClient,
-    RefusedError,
-    Resource,
-)
 from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, CustomResourceKind, ResourceKind
 from airflow_provider_distjob.backends.kubernetes.render import pod
 from airflow_provider_distjob.backends.kubernetes.render.manifests import CRASHES_ALLOWED, slots_of
-from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.job import JobSpec
 
 MIN_TTL_SECONDS = 60
-_RIGHTS = {PODS: ("list", "watch", "delete"), POD_LOGS: ("get",), SECRETS: ("create",)}
 _OURS_IN_POD = ("restartPolicy", "subdomain", "hostname")
 _OURS_IN_CONTAINER = ("command", "args", "startupProbe")
 
@@ -40,8 +26,8 @@ def check(spec: JobSpec, namespace: str, kind: ResourceKind = PLAIN) -> list[str
         problems.append(f"namespace is {namespace!r}, but must be lower-case letters, digits and hyphens.")
     if not all(role.image for role in spec.roles):
         problems.append("image is missing. Give one that has the job's libraries.")
-    if spec.wiring == "ray" or options.runtime_env:
-        problems.append("a Ray driver or a runtime_env needs Ray. Use a distjob_ray connection, or this machine.")
+    if options.runtime_env:
+        problems.append("a runtime_env needs Ray. Use a distjob_ray connection, or this machine.")
     problems += _scheduling_problems(spec, kind)
     if options.sync_mode == "rsync" and not options.sync_image and pod.is_restricted(spec):
         problems.append("sync_image is missing. The default installs rsync as root, and this job does not run as root.")
@@ -96,31 +82,6 @@ def _notes_on_manifest(spec: JobSpec, kind: CustomResourceKind) -> list[str]:
     return notes
 
 
-async def check_installed(api: KubernetesClient, kind: ResourceKind) -> None:
-    if not isinstance(kind, CustomResourceKind):
-        return
-    try:
-        served = (await api.request("get", f"/apis/{kind.resource.api_version}", "the API's resources"))["resources"]
-    except RefusedError as error:
-        if error.status != 404:
-            raise
-        served = []
-    if not any(resource["name"] == kind.resource.name for resource in served):
-        raise InvalidJobError(
-            f"This cluster has no CRD for {kind.name} ({kind.resource}, {kind.resource.version}). Install "
-            f"{kind.controller}; or describe the job with a builder and kubernetes_kind='Job', which needs none."
-        )
-
-
-async def examine(api: KubernetesClient, namespace: str, kind: ResourceKind) -> Finding:
-    try:
-        await check_installed(api, kind)
-        await check_permissions(api, namespace, kind)
-    except (InvalidJobError, BackendError) as error:
-        return Finding(kind.name, "note", str(error))
-    return Finding(kind.name, "ok", "Its CRD is installed, and the connection may use it.")
-
-
 def _template_problems(template: Any) -> list[str]:
     spec, metadata = template.get("spec", {}), template.get("metadata", {})
     containers = spec.get("containers", []) if isinstance(spec, dict) else None
@@ -140,37 +101,3 @@ def _template_problems(template: Any) -> list[str]:
         elif "image" not in container:
             problems.append(f"pod_template: the job's container is named {names.CONTAINER}, not {container['name']}.")
     return problems + [f"pod_template sets {field}, on which the job depends. Remove it." for field in ours]
-
-
-async def check_permissions(
-    api: KubernetesClient, namespace: str, kind: ResourceKind = PLAIN, *, volcano: bool = False, elastic: bool = False
-) -> None:
-    """Ask first: a job that could be started but not followed or stopped would be an orphan."""
-
-    async def lacks(verb: str, resource: Resource) -> str | None:
-        name, _, part = resource.name.partition("/")
-        wanted = {"namespace": namespace, "verb": verb, "group": resource.group, "resource": name, "subresource": part}
-        path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
-        try:
-            review = await api.request("create", path, "an access review", {"spec": {"resourceAttributes": wanted}})
-        except RefusedError as error:
-            if error.status == 401:
-                raise
-            return None
-        return None if review["status"]["allowed"] else f"{verb} {resource}"
-
-    rights = {kind.resource: ("create", "list", "watch", "patch", "delete"), **_RIGHTS}
-    rights.update(dict.fromkeys([SERVICES, *[POD_GROUPS] * volcano] if kind is PLAIN else (), ("create",)))
-    if elastic:
-        rights[PODS] = (*rights[PODS], "patch")
-    answers = await asyncio.gather(
-        *(lacks(verb, resource) for resource, verbs in rights.items() for verb in verbs), return_exceptions=True
-    )
-    for answer in answers:
-        if isinstance(answer, BaseException):
-            raise answer
-    if missing := [answer for answer in answers if isinstance(answer, str)]:
-        raise BackendError(
-            f"In the namespace {namespace}, the connection may not {', '.join(missing)}. "
-            "Add that to its Role, or check the namespace's name."
-        )

@@ -15,28 +15,20 @@ from typing import Any, TypeVar
 
 from airflow.sdk import conf
 
-from airflow_provider_distjob.backends.api import (
-    SUPERVISED_LIMITS,
-    TAIL_BYTES,
-    Backend,
-    Capacity,
-    DryRun,
-    LogChunk,
-    OutOfReachError,
-    Submission,
-    batches,
-    whole_lines,
-)
+from airflow_provider_distjob.backends.api import Backend, Capacity, OutOfReachError, Placement, Submission
+from airflow_provider_distjob.backends.capacity import requested_resources
 from airflow_provider_distjob.backends.local import capacity, validation
 from airflow_provider_distjob.backends.local.gpus import visible_gpus
-from airflow_provider_distjob.backends.local.launch import launch, processes
+from airflow_provider_distjob.backends.local.launch import LocalRequest, launch, render
 from airflow_provider_distjob.backends.local.root_folder import RootFolder
+from airflow_provider_distjob.backends.log_chunks import TAIL_BYTES, LogChunk, batches, whole_lines
 from airflow_provider_distjob.backends.polling import Polling
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
-from airflow_provider_distjob.runtime.agent.node import owner_mark
-from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree
+from airflow_provider_distjob.frameworks.api import Capability
+from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree, owner_mark
 from airflow_provider_distjob.runtime.protocol import job_folder
 from airflow_provider_distjob.runtime.protocol.job_folder import JobFolder, read_json, write_json
+from airflow_provider_distjob.runtime.supervisor.base import SUPERVISED_LIMITS
 from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, readable_refs
@@ -45,7 +37,6 @@ from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
 _T = TypeVar("_T")
 _DAY = 24 * 60 * 60
-_POLLING = Polling(shortest=0.02, longest=0.5, share_of_age=1 / 100, looks_a_second=100)
 
 
 def create(conn_id: str | None, extras: Mapping[str, Any]) -> LocalBackend:
@@ -65,34 +56,31 @@ def _retention() -> float:
     )
 
 
-class LocalBackend(Backend):
+class LocalBackend(Backend[LocalRequest]):
     name = "local"
+    title = "this machine"
+    capabilities = frozenset(Capability)
     enforces = SUPERVISED_LIMITS
+    polling = Polling(shortest=0.02, longest=0.5, share_of_age=1 / 100, looks_a_second=100)
 
     def __init__(self, root: Path, python: str) -> None:
         self._root = root
         self._python = python
 
-    async def check(self, spec: JobSpec) -> list[str]:
-        return await _off_loop(validation.check, spec, self._interpreter(spec))
+    async def check(self, spec: JobSpec, *, offline: bool = False) -> Placement:
+        notes = await _off_loop(validation.check, spec, self._interpreter(spec))
+        return Placement({"host": socket.gethostname(), "root": str(self._root)}, notes)
 
-    async def locate(self, spec: JobSpec) -> dict[str, str]:
-        return {"host": socket.gethostname(), "root": str(self._root)}
+    async def render(self, submission: Submission) -> LocalRequest:
+        return await _off_loop(render, _home(submission.ref), submission, self._interpreter(submission.spec))
 
-    async def submit(self, submission: Submission) -> str:
-        home = _home(submission.ref)
+    async def submit(self, request: LocalRequest) -> None:
+        home = _home(request.submission.ref)
         await _off_loop(home.prune, _retention())
-        return await _off_loop(launch, home, submission, self._interpreter(submission.spec))
+        await _off_loop(launch, home, request)
 
     async def status(self, ref: JobRef) -> BackendStatus:
         return await _off_loop(_read_status, ref)
-
-    async def watch(self, ref: JobRef) -> AsyncGenerator[BackendStatus]:
-        began = time.monotonic()
-        with _POLLING.one_more():
-            while True:
-                yield await self.status(ref)
-                await asyncio.sleep(_POLLING.pause(began))
 
     async def logs(self, ref: JobRef, replica: str, cursor: str | None) -> AsyncGenerator[LogChunk]:
         folder, offset, began = _folder(ref), int(cursor or 0), time.monotonic()
@@ -105,7 +93,7 @@ class LocalBackend(Backend):
             if not lines:
                 if over:
                     return
-                await asyncio.sleep(_POLLING.pause(began))
+                await asyncio.sleep(self.polling.pause(began))
 
     async def tail(self, ref: JobRef, replica: str) -> list[bytes]:
         return await _off_loop(_read_tail, _folder(ref).log(replica))
@@ -118,12 +106,12 @@ class LocalBackend(Backend):
         machine = await _off_loop(capacity.this_machine, RootFolder(self._root))
         return Capacity.on([machine], need)
 
-    def need(self, spec: JobSpec) -> WorkerResources:
+    def worker_resources(self, spec: JobSpec) -> WorkerResources:
         cpus = capacity.cpus_of(spec.scalable_role or spec.roles[0])
-        return super().need(spec).model_copy(update={"cpus": cpus, "node_selectors": {}})
+        return requested_resources(spec).model_copy(update={"cpus": cpus, "node_selectors": {}})
 
-    def why_not_resizable(self, spec: JobSpec | None) -> str | None:
-        if spec and spec.uses_ssh and spec.master_role.gpu_count:
+    def why_not_resizable(self, spec: JobSpec) -> str | None:
+        if spec.uses_ssh and spec.master_role.gpu_count:
             return "on this machine its launcher holds all of its GPUs from the start"
         return None
 
@@ -132,12 +120,8 @@ class LocalBackend(Backend):
         if not await _off_loop(path.exists):
             await _off_loop(lambda: write_json(path, size.to_dict(), only_if_new=True))
 
-    async def jobs(self, name: str | None) -> list[JobRef]:
+    async def list_jobs(self, name: str | None = None, location: Mapping[str, str] | None = None) -> list[JobRef]:
         return await _off_loop(_jobs, RootFolder(self._root))
-
-    async def dry_run(self, submission: Submission) -> DryRun:
-        spec = submission.spec
-        return DryRun(await self.check(spec), processes(RootFolder(self._root), submission, self._interpreter(spec)))
 
     async def describe(self) -> str:
         await _off_loop(RootFolder(self._root).create)

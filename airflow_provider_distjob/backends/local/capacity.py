@@ -8,13 +8,13 @@ import re
 import socket
 from pathlib import Path
 
-from airflow_provider_distjob.backends.api import amounts_of
+from airflow_provider_distjob.backends.capacity import amounts_of
 from airflow_provider_distjob.backends.local.gpus import visible_gpus
 from airflow_provider_distjob.backends.local.root_folder import RootFolder
+from airflow_provider_distjob.frameworks.roles import Role
 from airflow_provider_distjob.runtime.protocol.job_folder import JobFolder, read_json
 from airflow_provider_distjob.runtime.supervisor.leases import Leases
 from airflow_provider_distjob.sizing.core import Amounts, Node
-from airflow_provider_distjob.spec.job import Role
 
 
 def cpus_of(role: Role) -> float:

@@ -10,19 +10,19 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
 
-from airflow_provider_distjob.backends.api import Submission, TransientBackendError
+from airflow_provider_distjob.backends.api import Request, Submission, TransientBackendError
 from airflow_provider_distjob.backends.bundle import code_files, library_files
 from airflow_provider_distjob.backends.local.capacity import cpus_of
 from airflow_provider_distjob.backends.local.gpus import allocate_gpus
 from airflow_provider_distjob.backends.local.root_folder import RootFolder
 from airflow_provider_distjob.backends.local.validation import search_path
 from airflow_provider_distjob.exceptions import BackendError
-from airflow_provider_distjob.frameworks.api import LOOPBACK, Address
+from airflow_provider_distjob.frameworks.layout import LOOPBACK
 from airflow_provider_distjob.runtime.agent.node import module_command
 from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.job_folder import JobFolder, try_lock, write_json
+from airflow_provider_distjob.runtime.protocol.plan import Plan
 from airflow_provider_distjob.runtime.supervisor.local import SupervisorSettings
 from airflow_provider_distjob.spec.job import JobSpec
 
@@ -33,10 +33,40 @@ _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 _NOT_INHERITED = ("AIRFLOW", "_AIRFLOW", "__AIRFLOW", "DISTJOB_", "PET_", "TORCHELASTIC_", "TF_CONFIG", "DMLC_")
 
 
-def launch(home: RootFolder, submission: Submission, python: str) -> str:
-    """Give the job's checkpoint folder. A job that already has a status is left alone."""
-    spec, folder = submission.spec, home.job(submission.ref.submission)
-    checkpoint_dir = _checkpoint_dir(home, submission)
+@dataclasses.dataclass(frozen=True, repr=False)
+class LocalRequest(Request):
+    plan: Plan
+    env_by_role: dict[str, dict[str, str]]
+
+
+def render(home: RootFolder, submission: Submission, python: str) -> LocalRequest:
+    """The documents list the processes that will start. Their ports are 0, since free ones are picked at the start."""
+    spec, library = submission.spec, str(home.job(submission.ref.submission).library)
+    root = (spec.base_folder / Path(spec.checkpoint_root).expanduser()) if spec.checkpoint_root else home.checkpoints
+    checkpoint_dir = str(root.absolute() / submission.checkpoint_key)
+    plan = submission.plan(os.path.abspath(shutil.which(python) or python), library)
+    envs = {role.name: submission.env(role, checkpoint_dir) for role in spec.roles}
+    for env in envs.values():
+        if "PYTHONPATH" in env:
+            env["PYTHONPATH"] = _with_library(library, env["PYTHONPATH"])
+    placed = plan.with_addresses(lambda _: (LOOPBACK, 0))
+    documents = [
+        {
+            "node": replica.name,
+            "rank": process.rank,
+            "command": list(process.argv),
+            "env": {**envs[replica.role.name], **submission.secrets, **process.env},
+        }
+        for replica in placed.replicas
+        for process in placed.processes(replica)
+    ]
+    return LocalRequest(submission, documents, checkpoint_dir, plan, envs)
+
+
+def launch(home: RootFolder, request: LocalRequest) -> None:
+    """Start the job's supervisor, unless the job already has a status."""
+    submission = request.submission
+    folder = home.job(submission.ref.submission)
     home.create()
     folder.path.mkdir(mode=0o700, exist_ok=True)
 
@@ -50,44 +80,21 @@ def launch(home: RootFolder, submission: Submission, python: str) -> str:
             continue
         try:
             if not folder.status.exists():
-                Path(checkpoint_dir).mkdir(parents=True, exist_ok=True)
-                interpreter = os.path.abspath(shutil.which(python) or python)
-                work = _working_folder(home, folder, spec)
-                shared_env = _write_folder(home, folder, submission, interpreter, checkpoint_dir, work)
+                Path(request.checkpoint_dir).mkdir(parents=True, exist_ok=True)
+                work = _working_folder(home, folder, submission.spec)
+                shared_env = _write_folder(home, folder, request, work)
                 _start_supervisor(folder, lock, {**shared_env, **submission.secrets}, work)
         finally:
             os.close(lock)
-    return checkpoint_dir
 
 
-def processes(home: RootFolder, submission: Submission, python: str) -> list[dict[str, Any]]:
-    """Those that would start. Ports are 0, since free ones are picked at the start."""
-    spec = submission.spec
-    plan = submission.plan(python, str(home.job(submission.ref.submission).library))
-    plan = dataclasses.replace(plan, addresses={one.name: [Address(LOOPBACK, 0)] * one.replicas for one in plan.roles})
-    envs = {role.name: submission.env(role, _checkpoint_dir(home, submission)) for role in spec.roles}
-    return [
-        {
-            "node": replica.name,
-            "rank": process.rank,
-            "command": list(process.argv),
-            "env": {**envs[replica.role.name], **submission.secrets, **process.env},
-        }
-        for replica in plan.replicas
-        for process in plan.processes(replica)
-    ]
+def _with_library(library: str, python_path: str | None) -> str:
+    return os.pathsep.join(filter(None, [library, python_path]))
 
 
-def _checkpoint_dir(home: RootFolder, submission: Submission) -> str:
-    spec = submission.spec
-    root = (spec.base_folder / Path(spec.checkpoint_root).expanduser()) if spec.checkpoint_root else home.checkpoints
-    return str(root.absolute() / submission.checkpoint_key)
-
-
-def _write_folder(
-    home: RootFolder, folder: JobFolder, submission: Submission, python: str, checkpoint_dir: str, work: Path
-) -> dict[str, str]:
-    """Give the environment that all roles start from, which is not written down."""
+def _write_folder(home: RootFolder, folder: JobFolder, request: LocalRequest, work: Path) -> dict[str, str]:
+    """Returns the environment that all roles start from. It may hold the worker's secrets, so it is not saved."""
+    submission = request.submission
     spec, options = submission.spec, submission.spec.options
     write_json(folder.ref, {"ref": submission.ref.to_dict()})
     folder.reserve.write_bytes(os.urandom(_RESERVED_BYTES))
@@ -95,9 +102,9 @@ def _write_folder(
     for name, content in library_files(spec).items():
         (folder.library / name).parent.mkdir(parents=True, exist_ok=True)
         (folder.library / name).write_bytes(content)
-    folder.plan.write_text(submission.plan(python, str(folder.library)).to_json())
+    folder.plan.write_text(request.plan.to_json())
 
-    shared = _shared_environment(folder, submission, python)
+    shared = _shared_environment(folder, submission, request.plan.python)
     log_dir = Path(options.log_dir) if options.given("log_dir") else work / options.log_dir.lstrip("/")
     if options.has_log_dir:
         log_dir.mkdir(parents=True, exist_ok=True)
@@ -106,10 +113,7 @@ def _write_folder(
         shared[environment.SIZE_FILE] = str(folder.size)
     if options.runtime_env:
         shared["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps({"runtime_env": options.runtime_env, "metadata": {}})
-    envs = {role.name: submission.env(role, checkpoint_dir) for role in spec.roles}
-    for env in [shared, *envs.values()]:
-        if env is shared or "PYTHONPATH" in env:
-            env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder.library), env.get("PYTHONPATH")]))
+    shared["PYTHONPATH"] = _with_library(request.plan.library, shared.get("PYTHONPATH"))
 
     gpus = allocate_gpus(spec)
     sync = ["/bin/sh", str(folder.library / "sync.sh"), str(options.sync_mode), str(options.sync_source), "code"]
@@ -120,7 +124,7 @@ def _write_folder(
         reserve_gpus=gpus.reserve,
         announces_start=spec.function is not None,
         limits=submission.limits,
-        env_by_role=envs,
+        env_by_role=request.env_by_role,
         folder_by_role={role.name: role.working_dir or str(work) for role in spec.roles},
         sync=sync if options.sync_mode else [],
         tensorboard=["tensorboard", "--logdir", str(log_dir)] if options.enable_tensorboard else [],

@@ -10,6 +10,7 @@ import sys
 from airflow_provider_distjob.backends import containerless
 from airflow_provider_distjob.backends.bundle import code_files
 from airflow_provider_distjob.backends.local.gpus import allocate_gpus
+from airflow_provider_distjob.frameworks.api import Capability
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.job import JobSpec
 
@@ -27,13 +28,13 @@ def check(spec: JobSpec, python: str) -> list[str]:
     for host_path, path in options.data_dirs.items():
         if host_path == path and not os.path.exists(path):
             problems.append(f"data_dirs names {path}, which does not exist here. Create it.")
-    if options.runtime_env and spec.wiring != "ray":
+    if options.runtime_env and not spec.needs(Capability.RAY_CLUSTER):
         problems.append("runtime_env is Ray's. Use python, code and envs, or set conn_id to a Ray cluster.")
     for folder in sorted({role.working_dir for role in spec.roles if role.working_dir}):
         if not os.path.isdir(folder):
             problems.append(f"working_dir is {folder!r}, which is no folder here. Create it or leave it out.")
     problems += _missing_programs(spec, python)
-    if spec.wiring == "ray" and python == sys.executable and not importlib.util.find_spec("ray"):
+    if spec.needs(Capability.RAY_CLUSTER) and python == sys.executable and not importlib.util.find_spec("ray"):
         problems.append("Ray is not installed. Run: pip install 'airflow-provider-distjob[ray]', or set python.")
     if not shutil.which(python):
         problems.append(f"python is {python!r}, which is no program here. Give the path of an interpreter.")
@@ -46,7 +47,7 @@ def check(spec: JobSpec, python: str) -> list[str]:
 
     unused = containerless.unused(spec)
     notes = [f"No effect on this machine: {', '.join(unused)}."] if unused else []
-    if any(role.cpu or role.cpu_limit for role in spec.roles) and spec.wiring not in ("spark", "ray"):
+    if any(role.cpu or role.cpu_limit for role in spec.roles) and "cpu" not in spec.definition.applies_options:
         notes.append("On this machine cpu sets the number of threads (OMP_NUM_THREADS) and is not a limit.")
     return notes
 

@@ -8,23 +8,17 @@ import time
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any, NamedTuple
 
-from airflow_provider_distjob.backends.api import (
-    SUPERVISED_LIMITS,
-    TAIL_BYTES,
-    Backend,
-    Capacity,
-    DryRun,
-    LogChunk,
-    Submission,
-    TransientBackendError,
-    batches,
-    whole_lines,
-)
+from airflow_provider_distjob.backends.api import Backend, Capacity, Placement, Submission, TransientBackendError
+from airflow_provider_distjob.backends.capacity import requested_resources
+from airflow_provider_distjob.backends.log_chunks import TAIL_BYTES, LogChunk, batches, whole_lines
 from airflow_provider_distjob.backends.polling import Polling
-from airflow_provider_distjob.backends.ray import capacity, render, validation
+from airflow_provider_distjob.backends.ray import capacity, validation
 from airflow_provider_distjob.backends.ray.client import Endpoint, RayClient
+from airflow_provider_distjob.backends.ray.render import REF_KEY, RayRequest, render
 from airflow_provider_distjob.backends.ray.state import ENDED, status_of
+from airflow_provider_distjob.frameworks.api import Capability
 from airflow_provider_distjob.runtime.protocol import ray_files
+from airflow_provider_distjob.runtime.supervisor.base import SUPERVISED_LIMITS
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, readable_refs
 from airflow_provider_distjob.spec.size import ElasticState, ElasticStatus, WorkerResources
@@ -45,8 +39,10 @@ class _RaySnapshot(NamedTuple):
     taken_at: float = 0
 
 
-class RayBackend(Backend):
+class RayBackend(Backend[RayRequest]):
     name = "ray"
+    title = "Ray"
+    capabilities = frozenset(Capability) - {Capability.LAUNCHER}
     enforces = SUPERVISED_LIMITS
 
     def __init__(self, endpoint: Endpoint) -> None:
@@ -59,24 +55,21 @@ class RayBackend(Backend):
     async def aclose(self) -> None:
         await self._api.close()
 
-    async def check(self, spec: JobSpec) -> list[str]:
+    async def check(self, spec: JobSpec, *, offline: bool = False) -> Placement:
         notes = await asyncio.to_thread(validation.check, spec)
-        await self._version()
-        return notes
-
-    async def locate(self, spec: JobSpec) -> dict[str, str]:
-        return {"session": str((await self._version()).get("session_name", ""))}
+        return Placement({} if offline else {"session": str((await self._version()).get("session_name", ""))}, notes)
 
     async def address(self) -> str:
         return self._address
 
-    async def submit(self, submission: Submission) -> str:
-        if await self._api.job(submission.ref.submission) is None:
-            packages, request = await asyncio.to_thread(render.render, submission)
-            for name, content in packages.items():
+    async def render(self, submission: Submission) -> RayRequest:
+        return await asyncio.to_thread(render, submission)
+
+    async def submit(self, request: RayRequest) -> None:
+        if await self._api.job(request.submission.ref.submission) is None:
+            for name, content in request.packages.items():
                 await self._api.request("PUT", f"/api/packages/gcs/{name}", content)
-            await self._create(request)
-        return render.checkpoint_dir(submission)
+            await self._create(request.documents[0])
 
     async def status(self, ref: JobRef) -> BackendStatus:
         status = (await self._read(ref)).status
@@ -88,6 +81,9 @@ class RayBackend(Backend):
             status = status.model_copy(update={"elastic": elastic})
         return status
 
+    def why_not_resizable(self, spec: JobSpec) -> None:
+        return None
+
     async def resize(self, ref: JobRef, size: ElasticState) -> None:
         name = ray_files.size_request(ref.submission, size.revision)
         if size.revision and await self._api.job(name) is None:
@@ -97,12 +93,12 @@ class RayBackend(Backend):
     async def capacity(self, need: WorkerResources) -> Capacity:
         return Capacity.on(await capacity.free_nodes(self._api, need.node_selectors), need)
 
-    def need(self, spec: JobSpec) -> WorkerResources:
-        need = super().need(spec)
+    def worker_resources(self, spec: JobSpec) -> WorkerResources:
+        need = requested_resources(spec)
         return need.model_copy(update={"cpus": need.cpus or 1})
 
     async def watch(self, ref: JobRef) -> AsyncGenerator[BackendStatus]:
-        with _POLLING.one_more():
+        with _POLLING.watching():
             while True:
                 yield (await self._recent(ref)).status
                 await asyncio.sleep(_POLLING.pause(self._began))
@@ -158,14 +154,10 @@ class RayBackend(Backend):
         for revision in range(1, reading.status.elastic.size.revision + 2) if reading.status.elastic else ():
             await self._delete_holder(ray_files.size_request(ref.submission, revision))
 
-    async def jobs(self, name: str | None) -> list[JobRef]:
+    async def list_jobs(self, name: str | None = None, location: Mapping[str, str] | None = None) -> list[JobRef]:
         records = sorted(await self._api.json("GET", "/api/jobs/"), key=lambda one: -(one["start_time"] or 0))
-        texts = (one["submission_id"] and (one.get("metadata") or {}).get(render.REF_KEY) for one in records)
+        texts = (one["submission_id"] and (one.get("metadata") or {}).get(REF_KEY) for one in records)
         return readable_refs(filter(None, texts), lambda text: JobRef.from_dict(json.loads(text)))
-
-    async def dry_run(self, submission: Submission) -> DryRun:
-        notes = await asyncio.to_thread(validation.check, submission.spec)
-        return DryRun(notes, await asyncio.to_thread(render.documents, submission))
 
     async def describe(self) -> str:
         return f"Ray {(await self._version())['ray_version']} at {self._address}"

@@ -8,15 +8,18 @@ import math
 import posixpath
 import zipfile
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
-from airflow_provider_distjob.backends.api import Submission
+from airflow_provider_distjob.backends.api import Request, Submission
 from airflow_provider_distjob.backends.bundle import code_files, library_files
 from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.frameworks.api import Capability
+from airflow_provider_distjob.frameworks.roles import Role
 from airflow_provider_distjob.runtime.protocol import environment, ray_files
+from airflow_provider_distjob.sizing.quantities import parse_quantity
 from airflow_provider_distjob.sizing.ray_capacity import HEAD_MARK
-from airflow_provider_distjob.spec.fields import parse_quantity
-from airflow_provider_distjob.spec.job import JobSpec, Role
+from airflow_provider_distjob.spec.job import JobSpec
 
 REF_KEY = "distjob/ref"
 _MAX_PACKAGE_BYTES = 100 * 1024 * 1024
@@ -24,20 +27,23 @@ _MAX_REQUEST_BYTES = 60_000  # Ray passes it on in one variable, and a job with 
 _STOPPING_SECONDS = 20
 
 
-class Rendered(NamedTuple):
+@dataclass(frozen=True, repr=False)
+class RayRequest(Request):
+    """The first document is the body for Ray's job API. The second shows what is in the packages."""
+
     packages: dict[str, bytes]
-    request: dict[str, Any]
 
 
 def checkpoint_dir(submission: Submission) -> str:
     return posixpath.join(submission.spec.checkpoint_root or "/tmp/distjob-checkpoints", submission.checkpoint_key)
 
 
-def render(submission: Submission) -> Rendered:
+def render(submission: Submission) -> RayRequest:
     """Reads the DAG's folder, so call it off the event loop."""
     spec, name = submission.spec, submission.ref.submission
     code = {path: (file.read_bytes(), file.stat().st_mode) for path, file in code_files(spec).items()}
-    library = {path: (content, 0o600) for path, content in {**library_files(spec), **_own_files(submission)}.items()}
+    job_files = _own_files(submission)
+    library = {path: (content, 0o600) for path, content in {**library_files(spec), **job_files}.items()}
     packages = {f"{name}-code.zip": _zip(code), f"{name}-library.zip": _zip(library)}
     if max(map(len, packages.values())) > _MAX_PACKAGE_BYTES:
         raise InvalidJobError("The job's code or arguments are past the 100 MB that Ray takes. Pass data by its path.")
@@ -62,13 +68,8 @@ def render(submission: Submission) -> Rendered:
     }
     if len(json.dumps(request)) > _MAX_REQUEST_BYTES:
         raise InvalidJobError(f"runtime_env is past the {_MAX_REQUEST_BYTES:,} bytes that Ray takes. Use envs or code.")
-    return Rendered(packages, request)
-
-
-def documents(submission: Submission) -> list[dict[str, Any]]:
-    """The request, and the files of its packages that say what runs."""
-    own = {name: json.loads(content) for name, content in _own_files(submission).items()}
-    return [render(submission).request, {**own, "code": sorted(code_files(submission.spec))}]
+    contents = {**{path: json.loads(content) for path, content in job_files.items()}, "code": sorted(code)}
+    return RayRequest(submission, [request, contents], checkpoint_dir(submission), packages)
 
 
 def _own_files(submission: Submission) -> dict[str, bytes]:
@@ -90,7 +91,8 @@ def _own_files(submission: Submission) -> dict[str, bytes]:
         "roles": roles,
         "size": spec.size and spec.size.to_dict(),
     }
-    for_workers = submission.env(spec.roles[0], checkpoint_dir(submission)) if spec.wiring == "ray" else {}
+    is_ray_driver = spec.needs(Capability.RAY_CLUSTER)
+    for_workers = submission.env(spec.roles[0], checkpoint_dir(submission)) if is_ray_driver else {}
     return {
         ray_files.PLAN_FILE: submission.plan(spec.python or "python", "").to_json().encode(),
         ray_files.SETTINGS_FILE: json.dumps(settings).encode(),
@@ -105,7 +107,7 @@ def _bundle(spec: JobSpec, role: Role) -> dict[str, float]:
         "memory": int(parse_quantity(role.memory or "0")),
     }
     bundle = {name: float(quantity) for name, quantity in asked.items() if quantity}
-    if spec.wiring != "ray":
+    if not spec.needs(Capability.RAY_CLUSTER):
         return {"CPU": 1, **bundle}
     # A driver that asks for nothing runs on the head, and leaves every core to its own work.
     return bundle or ({"memory": 1} if role.node_selectors else {HEAD_MARK: 0.0001})

@@ -6,6 +6,7 @@ from typing import Any
 
 from airflow_provider_distjob.backends import containerless
 from airflow_provider_distjob.backends.bundle import code_files
+from airflow_provider_distjob.frameworks.api import Capability
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.job import JobSpec
 
@@ -19,8 +20,6 @@ _REFUSED = {
 
 def check(spec: JobSpec) -> list[str]:
     options, problems = spec.options, containerless.problems(spec)
-    if spec.uses_ssh or spec.wiring == "spark":
-        problems.append(f"a {spec.framework} job with a launcher cannot run here. Use Kubernetes, or this machine.")
     problems += [f"{name} is not supported here. {_REFUSED[name]}" for name in options.given(*_REFUSED)]
     runtime_env: Any = options.runtime_env
     if spec.code and "working_dir" in runtime_env:
@@ -42,7 +41,7 @@ def check(spec: JobSpec) -> list[str]:
     notes = [f"No effect on Ray: {', '.join(unused)}."] if unused else []
     if options.secret_envs:
         notes.append("Ray has no store for secrets: whoever can run a job on this cluster can read secret_envs.")
-    if not spec.checkpoint_root and spec.wiring != "ray":
+    if not spec.checkpoint_root and not spec.needs(Capability.RAY_CLUSTER):
         notes.append(
             "checkpoint_dir() is scratch space on each Ray node. To keep checkpoints, set checkpoint_root to a path "
             "that all nodes share."

@@ -10,7 +10,7 @@ from typing import Any
 from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.lifecycle.logs.storable import storable
 from airflow_provider_distjob.lifecycle.progress import Progress
-from airflow_provider_distjob.lifecycle.watch.blame import Incident, with_incident
+from airflow_provider_distjob.lifecycle.watch.blame import Incident
 from airflow_provider_distjob.runtime.protocol.messages import SMALL_PARTS, Decoder, Frame, is_redraw
 from airflow_provider_distjob.runtime.protocol.redaction import Redactor
 from airflow_provider_distjob.spec.status import ReplicaStatus
@@ -72,7 +72,7 @@ class LogProcessor:
                     self._forget_result(replica.name)
                 self._take_evidence(replica.name, frame.kind, body)
         if cursor is not None:
-            self._progress.cursors[replica.name] = cursor
+            self._progress.advance_log(replica.name, cursor)
 
     def examine(self, replica: str, lines: Sequence[bytes]) -> list[str]:
         """Take the evidence in lines that are not to be shown, and give their text."""
@@ -120,21 +120,18 @@ class LogProcessor:
 
     def _take_result(self, decoder: Decoder, frame: Frame, at: dict[str, str | None]) -> None:
         if frame.kind == "result" or not self._progress.result_at:
-            self._progress.result_at = at
-            self._progress.unsaved_result = decoder.assemble(frame) if frame.parts <= SMALL_PARTS else None
+            self._progress.set_result(at, decoder.assemble(frame) if frame.parts <= SMALL_PARTS else None)
 
     def _forget_result(self, replica: str) -> None:
         """A resize starts the ranks again, and only what the last of them say counts."""
         if replica in self._progress.result_at:
-            self._progress.result_at, self._progress.unsaved_result = {}, None
+            self._progress.set_result({}, None)
 
     def _take_mark(self, replica: str, number: int) -> None:
-        if number > self._progress.marks.get(replica, 0) + 1:
+        if not self._progress.add_mark(replica, number):
             self._log.warning(
                 "Part of the log of %s is missing here: it was rotated away, or its disk was full.", replica
             )
-        self._progress.marks[replica] = number
-        self._progress.open_ended.add(replica)
 
     def _take_report(self, replica: ReplicaStatus, body: dict[str, Any]) -> None:
         rank, step, metrics = body["rank"], body["step"], body["metrics"]
@@ -151,22 +148,21 @@ class LogProcessor:
             self.stacks[rank] = body["detail"]
         elif kind in ("error", "unwinding"):
             incident = Incident(replica=replica, raised=True, unconfirmed=kind == "unwinding", **body)
-            progress.incidents = with_incident(progress.incidents, incident)
+            progress.add_incident(incident)
         elif kind == "halted":
-            progress.incidents = [one for one in progress.incidents if one.replica != replica]
+            progress.drop_incidents(lambda one: one.replica == replica)
         elif kind == "recovered":
-            progress.incidents = [
-                one for one in progress.incidents if one.key != (replica, rank) or not one.unconfirmed
-            ]
+            progress.drop_incidents(lambda one: one.key == (replica, rank) and one.unconfirmed)
         elif kind == "exit":
             self.replicas_with_exit_message.add(replica)
-            progress.open_ended.discard(replica)
+            progress.note_exit_message(replica)
             if body["stopped"]:
                 return
             if body["code"]:
                 last_lines = [printable(line.encode(errors="replace")) for line in body["last_lines"]]
                 incident = Incident.of_exit(replica, rank, body["time"], body["code"], last_lines)
-                progress.incidents = with_incident(progress.incidents, incident)
+                progress.add_incident(incident)
             else:
-                self.finished_ranks |= set() if rank is None else {rank}
-                progress.incidents = [one for one in progress.incidents if one.key != (replica, rank)]
+                if rank is not None:
+                    self.finished_ranks.add(rank)
+                progress.drop_incidents(lambda one: one.key == (replica, rank))

@@ -102,7 +102,7 @@ class LogStreams:
 
     def _start(self, name: str, patience: type[Backoff]) -> None:
         self._unconnected.add(name)
-        self._progress.unread.add(name)
+        self._progress.open_log(name)
         backoff = patience(self._log, f"read the log of {name}")
         self._readers[name] = asyncio.create_task(self._read(self._replicas[name], backoff))
 
@@ -124,7 +124,7 @@ class LogStreams:
                             backoff.reset()
                         await asyncio.sleep(0)
                 self._unconnected.discard(replica.name)
-                self._progress.unread.discard(replica.name)
+                self._progress.finish_log(replica.name)
                 self._on_change()
                 return
             except BackendError as error:

@@ -7,8 +7,10 @@ from typing import ClassVar
 
 import pendulum
 
-from airflow_provider_distjob.backends.api import Capacity
+from airflow_provider_distjob.backends.api import Backend, Capacity, ReportsCapacity
+from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.backends.retry import retry_transient
+from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.connections import reopen_backend
 from airflow_provider_distjob.lifecycle.services import Services
 from airflow_provider_distjob.spec.base import Stored, Timestamp
@@ -26,12 +28,22 @@ class CapacityRequest(Stored):
     try_id: str = ""
 
 
+def capacity_source(backend: Backend) -> ReportsCapacity:
+    if not isinstance(backend, ReportsCapacity):
+        raise InvalidJobError(f"{backend.title} does not say what is free. Give the job a number of nodes instead.")
+    return backend
+
+
+async def read_capacity(backend: Backend, need: WorkerResources, log: Logger) -> Capacity:
+    return await retry_transient(lambda: capacity_source(backend).capacity(need), log, "see what is free")
+
+
 async def wait_for_capacity(lookout: CapacityRequest, services: Services) -> Capacity:
     """Gives the last reading, which is too small if the deadline came first."""
     last, log = None, services.log
     async with reopen_backend(lookout.conn_id, services) as backend:
         while True:
-            found = await retry_transient(lambda: backend.capacity(lookout.need), log, "see what is free")
+            found = await read_capacity(backend, lookout.need, log)
             if last is None or found.workers != last.workers:
                 log.info("%d worker(s) are wanted. %s", lookout.workers, (last := found).explanation)
             left = (lookout.deadline - pendulum.now()).total_seconds()

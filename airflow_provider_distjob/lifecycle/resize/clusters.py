@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from pydantic import Field
 
+from airflow_provider_distjob.backends.api import Backend, ScalesClusters
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import InvalidJobError, ScaleError
 from airflow_provider_distjob.lifecycle.connections import open_backend, reopen_backend
@@ -28,13 +29,21 @@ class ClusterResizeRequest(Stored):
     try_id: str = ""
 
 
+def _scaler(backend: Backend, compute: str) -> ScalesClusters:
+    if not isinstance(backend, ScalesClusters):
+        raise InvalidJobError(
+            f"compute is {compute!r}, which names an Azure ML cluster, but conn_id is not Azure ML's."
+        )
+    return backend
+
+
 async def plan_cluster_resize(
     conn_id: str | None, arguments: ScaleArguments, deadline: float, services: Services
 ) -> ClusterResizeRequest:
     log = services.log
     compute = arguments.compute or ""
     async with open_backend(conn_id, services) as backend:
-        now = await retry_transient(lambda: backend.cluster(compute), log, "see the cluster")
+        now = await retry_transient(lambda: _scaler(backend, compute).cluster_size(compute), log, "see the cluster")
     min_nodes = now.min_nodes if arguments.workers is None else arguments.workers
     max_nodes = now.max_nodes if arguments.max_workers is None else arguments.max_workers
     if min_nodes > max_nodes:
@@ -49,16 +58,17 @@ async def plan_cluster_resize(
 async def scale_cluster(order: ClusterResizeRequest, services: Services) -> dict[str, int]:
     log = services.log
     async with reopen_backend(order.conn_id, services) as backend:
+        scaler = _scaler(backend, order.compute)
 
         async def set_to(min_nodes: int, max_nodes: int) -> None:
             await retry_transient(
-                lambda: backend.set_cluster(order.compute, min_nodes, max_nodes), log, "change the cluster"
+                lambda: scaler.set_cluster_size(order.compute, min_nodes, max_nodes), log, "change the cluster"
             )
 
         await set_to(order.min_nodes, order.max_nodes)
         began, said = time.monotonic(), ""
         while True:
-            cluster = await retry_transient(lambda: backend.cluster(order.compute), log, "see the cluster")
+            cluster = await retry_transient(lambda: scaler.cluster_size(order.compute), log, "see the cluster")
             if cluster.description != said:
                 log.info("Azure says that %s.", said := cluster.description)
             if (cluster.min_nodes, cluster.max_nodes) == (

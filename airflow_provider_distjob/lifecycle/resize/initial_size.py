@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from airflow_provider_distjob.backends.api import Backend
+from airflow_provider_distjob.backends.api import Backend, ReportsCapacity, Resizable
 from airflow_provider_distjob.backends.logger import Logger
-from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.builders.elasticity import initial_elastic_state
+from airflow_provider_distjob.lifecycle.actions import check_job
+from airflow_provider_distjob.lifecycle.resize.capacity import capacity_source, read_capacity
+from airflow_provider_distjob.lifecycle.resize.resizer import cannot_resize
 from airflow_provider_distjob.spec.fields import MAX_REPLICAS
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.size import ElasticState
@@ -16,30 +18,29 @@ async def with_initial_size(backend: Backend, spec: JobSpec, log: Logger) -> Job
     if was_auto:
         min_nodes, max_nodes = options.min_workers or 1, options.max_workers or MAX_REPLICAS
         # What is wrong with the job comes before what is wrong with reading the capacity.
-        await retry_transient(lambda: backend.check(spec.resized(min_nodes)), log, "check the job")
-        fitting, explanation = await retry_transient(
-            lambda: backend.capacity(backend.need(spec)), log, "see what is free"
-        )
+        await check_job(backend, spec.resized(min_nodes), log)
+        fitting, explanation = await read_capacity(backend, capacity_source(backend).worker_resources(spec), log)
         spec = spec.resized(max(min_nodes, min(fitting, max_nodes)))
-        why = (
-            "max_workers allows no more"
-            if fitting > max_nodes
-            else "the fewest allowed, which may have to wait"
-            if fitting < min_nodes
-            else "as many as fit"
-        )
+        why = "as many as fit"
+        if fitting > max_nodes:
+            why = "max_workers allows no more"
+        elif fitting < min_nodes:
+            why = "the fewest allowed, which may have to wait"
         log.info("num_nodes is auto, which comes to %d: %s. %s", spec.workers, why, explanation)
     return with_elastic_range(backend, spec, None if was_auto else log)
 
 
 def with_elastic_range(backend: Backend, spec: JobSpec, log: Logger | None) -> JobSpec:
     size = initial_elastic_state(spec)
-    obstacle = backend.why_not_resizable(spec) if size else "its framework cannot change size, or its range is one size"
+    obstacle: str | None = "its framework cannot change size, or its range is one size"
+    if size:
+        obstacle = backend.why_not_resizable(spec) if isinstance(backend, Resizable) else cannot_resize(backend)
     if obstacle and log and spec.options.given("min_workers", "max_workers"):
         log.warning("The job keeps its size, since %s: min_workers and max_workers only bound it.", obstacle)
     if obstacle or not size:
         return spec
-    return spec.model_copy(update={"size": size.model_copy(update={"need": backend.need(spec)})})
+    need = backend.worker_resources(spec) if isinstance(backend, ReportsCapacity) else None
+    return spec.model_copy(update={"size": size.model_copy(update={"need": need})})
 
 
 def with_previous_size(spec: JobSpec, workers: int | None, size: ElasticState | None) -> JobSpec:

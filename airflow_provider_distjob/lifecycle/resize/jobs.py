@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from typing import ClassVar, Literal
 
-from airflow_provider_distjob.backends.api import Backend
+from airflow_provider_distjob.backends.api import Backend, Resizable
 from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.builders.elasticity import WHAT_IS_ELASTIC
@@ -13,8 +13,9 @@ from airflow_provider_distjob.exceptions import InvalidJobError, ScaleError
 from airflow_provider_distjob.lifecycle.connections import open_backend_of
 from airflow_provider_distjob.lifecycle.follow import job_of_task
 from airflow_provider_distjob.lifecycle.generations import wait_for_resubmit
+from airflow_provider_distjob.lifecycle.resize.capacity import read_capacity
 from airflow_provider_distjob.lifecycle.resize.clusters import ClusterResizeRequest, scale_cluster
-from airflow_provider_distjob.lifecycle.resize.resizer import Resizer
+from airflow_provider_distjob.lifecycle.resize.resizer import Resizer, cannot_resize
 from airflow_provider_distjob.lifecycle.services import Services
 from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchRequest
 from airflow_provider_distjob.spec.base import Stored
@@ -53,8 +54,8 @@ async def scale(order: JobResizeRequest | ClusterResizeRequest, services: Servic
         raise ScaleError(f"There is no running job to resize. {found.message}")
     ref, log = found, services.log
     async with open_backend_of(ref, services) as backend:
-        if obstacle := backend.why_not_resizable(None):
-            raise InvalidJobError(f"{ref.submission} cannot be resized: {obstacle}.")
+        if not isinstance(backend, Resizable):
+            raise InvalidJobError(f"{ref.submission} cannot be resized: {cannot_resize(backend)}.")
         while True:
             scaling = _ResizeAttempts(backend, ref, order, log)
             ending = await scaling.run()
@@ -170,9 +171,7 @@ class _ResizeAttempts:
             raise InvalidJobError("workers is 'auto', but what a manifest's worker needs is not known. Give a number.")
         if room is None and need:
             alone = need.model_copy(update={"beside": (0, 0, 0)})
-            room, explanation = await retry_transient(
-                lambda: self._backend.capacity(alone), self._log, "see what is free"
-            )
+            room, explanation = await read_capacity(self._backend, alone, self._log)
         after = min(size.max_nodes, before + (room or 0))
         self._log.info(
             "workers is auto, which comes to %d: it has %d, %d more fit, and its most is %d. %s",

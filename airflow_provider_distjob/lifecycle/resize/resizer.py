@@ -6,7 +6,7 @@ import asyncio
 import time
 from typing import Any
 
-from airflow_provider_distjob.backends.api import Backend
+from airflow_provider_distjob.backends.api import Backend, Resizable, ScalesClusters
 from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.backends.retry import Backoff, retry_transient
 from airflow_provider_distjob.exceptions import BackendError
@@ -19,6 +19,14 @@ ABANDONED_SECONDS = 30
 """How long after a change's deadline the job's own task sees to it."""
 
 
+def cannot_resize(backend: Backend) -> str:
+    """The reason to give for a backend that is not ``Resizable``."""
+    reason = f"{backend.title} cannot change a running job"
+    if isinstance(backend, ScalesClusters):
+        return f"{reason}. Only its cluster can be sized, with ElasticScaleOperator's compute"
+    return reason
+
+
 class Resizer:
     def __init__(self, backend: Backend, ref: JobRef, log: Logger) -> None:
         self._backend = backend
@@ -28,7 +36,8 @@ class Resizer:
         self._began = time.monotonic()
 
     async def store(self, size: ElasticState) -> None:
-        await retry_transient(lambda: self._backend.resize(self._ref, size), self._log, "resize the job")
+        if isinstance(backend := self._backend, Resizable):
+            await retry_transient(lambda: backend.resize(self._ref, size), self._log, "resize the job")
 
     async def size_reported_by_job(self, size: ElasticState) -> dict[str, Any]:
         """What the job last said of its size."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from dataclasses import replace
 
-from airflow_provider_distjob.backends.api import Backend, OutOfReachError
+from airflow_provider_distjob.backends.api import Backend, OutOfReachError, ReleasesJobs
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle import actions
@@ -72,8 +72,7 @@ class JobController:
         """Raises ``OutOfReachError`` if the job is missing only because another cluster was asked."""
         ref = record.ref
         if state is JobState.MISSING:
-            backend = await self._backend_of(ref)
-            now = await retry_transient(backend.address, self._log, "read the connection")
+            now = await actions.address_of(await self._backend_of(ref), self._log)
             if record.address not in (None, now):
                 raise OutOfReachError(
                     f"{ref.submission} was submitted to {record.address}, and the connection {ref.conn_id} now points "
@@ -93,7 +92,8 @@ class JobController:
 
     async def _release_job(self, ref: JobRef) -> None:
         try:
-            await (await self._backend_of(ref)).release(ref)
+            if isinstance(backend := await self._backend_of(ref), ReleasesJobs):
+                await backend.release(ref)
         except BackendError as error:
             self._log.warning("%s could not be cleaned up, and is left to expire. %s", ref.submission, error)
 

@@ -128,7 +128,7 @@ class TaskRunner(JobController):
 
     async def _veto(self, preempted: JobRef) -> Stop | None:
         backend = await self._backend_of(preempted)
-        return await retry_transient(lambda: backend.resubmit_veto(preempted), self._log, "look for a cancel")
+        return await retry_transient(lambda: actions.resubmit_veto(backend, preempted), self._log, "look for a cancel")
 
     async def _accept(self, record: TaskRecord, verdict: Verdict) -> None:
         """Take a watch's verdict as the observation."""
@@ -184,7 +184,7 @@ class TaskRunner(JobController):
         unenforced = [name for name, seconds in request.limits if seconds and name not in backend.enforces]
         if unenforced and not request.wait:
             self._log.warning("No effect here with wait_for_completion=False: %s.", ", ".join(unenforced))
-        address = await retry_transient(backend.address, self._log, "read the connection")
+        address = await actions.address_of(backend, self._log)
         left_behind = previous.ref if previous and previous.phase is not Phase.RELEASED else None
         if left_behind and self.seen:
             name, problem = left_behind.submission, self.seen.problem
@@ -233,7 +233,7 @@ class TaskRunner(JobController):
         if veto:
             # First, since the release can delete the earlier generation, and the only copy of the veto with it.
             backend = await self._backend_of(record.ref)
-            await retry_transient(lambda: backend.veto_resubmit(record.ref, veto), self._log, "cancel the job")
+            await retry_transient(lambda: actions.veto_resubmit(backend, record.ref, veto), self._log, "cancel the job")
         await self._release_job(record.ref.previous_generation())
         await self._save(record.with_changes(phase=Phase.SUBMITTED))
 
@@ -269,7 +269,7 @@ class TaskRunner(JobController):
         secrets = await (retry_lookup(look_up) if ref.generation else look_up())
         submission = Submission(ref, limited, record.checkpoint_key, secrets)
         backend = await self._backend_of(ref)
-        checkpoint_dir = await retry_transient(lambda: backend.submit(submission), self._log, "submit the job")
+        checkpoint_dir = await actions.render_and_submit(backend, submission, self._log)
         shape = ", ".join(f"{role.replicas} x {role.name} with {role.processes} process(es)" for role in spec.roles)
         shape = shape or f"a {spec.options.manifest['kind']} as written"
         self._log.info("Submitted %s (%s): %s. Checkpoints: %s", ref.submission, ref.backend, shape, checkpoint_dir)

@@ -13,7 +13,7 @@ from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle.logs.processor import LogProcessor
 from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.lifecycle.verdict import Verdict
-from airflow_provider_distjob.lifecycle.watch.blame import Incident, duration, failure_message, with_incident
+from airflow_provider_distjob.lifecycle.watch.blame import Incident, duration, failure_message
 from airflow_provider_distjob.spec.job import Limits
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus, StopOrigin
@@ -84,7 +84,7 @@ async def examine(
             rank = replica.ranks[0] if len(replica.ranks) == 1 else None
             ended = (replica.finished_at or pendulum.now()).timestamp()
             incident = Incident.of_exit(replica.name, rank, ended, replica.exit_code, last_lines)
-            progress.incidents = with_incident(progress.incidents, incident)
+            progress.add_incident(incident)
 
     now = pendulum.now()
     suspects = [replica for replica in status.replicas if replica.has_output and replica.exit_code != 0]

@@ -21,7 +21,6 @@ from airflow_provider_distjob.lifecycle.verdict import WatchRequest
 SAVE_SECONDS = 10
 _FIRST_SAVE_SECONDS = 3
 _LAST_SAVE_SECONDS = 3
-_MOST_TRIGGERERS = 50
 _OVERWRITTEN = (
     "Airflow starts its log file anew when a triggerer takes up the same try again, so what that one had shown is "
     "gone. The log of %s is shown from its start."
@@ -70,10 +69,8 @@ class ProgressStore:
         is_overwritten = triggerer in progress.triggerers
         if is_overwritten or (self._loses_earlier_logs and progress.triggerers):
             self._log.warning(_OVERWRITTEN if is_overwritten else _NEVER_UPLOADED, submission)
-            if progress.cursors:
-                progress.cursors, progress.marks, progress.metrics = {}, {}, {}
-        if not is_overwritten:
-            progress.triggerers = [*progress.triggerers[-_MOST_TRIGGERERS:], triggerer]
+            progress.rewind_logs()
+        progress.add_triggerer(triggerer)
         return progress
 
     def note_change(self) -> None:
@@ -104,8 +101,7 @@ class ProgressStore:
         if (message := progress.unsaved_result) is not None:
             spare = {"version": 1, "at": progress.result_at, "value": storable(message.get("value"))}
             await self._services.push_xcom(task, JOB_RESULT, spare)
-            if progress.unsaved_result is message:
-                progress.unsaved_result = None
+            progress.note_result_saved(message)
 
     async def _save_links(self, task: TaskKey) -> None:
         links = self._progress.view.links if self._progress.view else {}

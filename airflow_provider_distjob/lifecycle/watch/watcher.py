@@ -132,8 +132,7 @@ class JobWatcher:
         self._status = status
         if not self._progress.view and status.submitted_at:
             self._progress.add_event("submitted", self._ref.submission, status.submitted_at)
-        if (view := JobTabView.of(status)) != self._progress.view:
-            self._progress.view = view
+        if self._progress.set_view(JobTabView.of(status)):
             self._progress_store.note_change()
         is_as_before = last and (last.state, last.reason) == (status.state, status.reason)
         has_begun = status.state is JobState.RUNNING and not reason and not (last and last.state is status.state)
@@ -156,16 +155,12 @@ class JobWatcher:
         if change and self._request.owns_job and change.deadline not in self._resize_guards:
             seeing_to_it = Resizer(self._backend, self._ref, self._log).finish_if_abandoned(change.deadline)
             self._resize_guards[change.deadline] = asyncio.create_task(seeing_to_it)
-        if change or size.revision <= self._progress.size_revision:
-            return
-        # Each change takes two revisions.
-        for change in size.changes[-((size.revision - self._progress.size_revision) // 2) :]:
+        for change in self._progress.take_new_resizes(size):
             what = f"from {change.before} to {change.after} workers"
             event = ("resized", what) if change.state == "done" else ("not resized", f"{what}: {change.reason}")
             self._progress.add_event(*event)
             self._log.info("%s was %s %s.", self._ref.submission, *event)
-        self._progress.size_revision = size.revision
-        self._progress_store.note_change()
+            self._progress_store.note_change()
 
     async def _wait(self, listener: asyncio.Task[None]) -> BackendStatus | None:
         """The status that was waited for, or None if the deadline came first."""

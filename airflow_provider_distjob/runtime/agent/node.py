@@ -1,33 +1,25 @@
-"""Runs the processes of one node, labels their output and stops them together.
-
-Usage: ``python -m airflow_provider_distjob.runtime.agent.node PLAN_FILE REPLICA [--supervised]``
-"""
+"""Runs the processes of one node, labels their output and stops them together."""
 
 from __future__ import annotations
 
-import array
-import collections
 import contextlib
-import fcntl
 import os
 import selectors
 import signal
 import socket
-import stat
 import subprocess
 import sys
-import termios
 import time
 from pathlib import Path
-from typing import Any
 
-from airflow_provider_distjob.frameworks.api import Process, RoleReplica
-from airflow_provider_distjob.runtime.agent import gathering
+from airflow_provider_distjob.frameworks.layout import Process, RoleReplica
+from airflow_provider_distjob.runtime.agent.output import ChildProcess, NodeLog
 from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree
-from airflow_provider_distjob.runtime.protocol import environment, messages
+from airflow_provider_distjob.runtime.elastic.rendezvous import start_barrier
+from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 from airflow_provider_distjob.runtime.ranks import log_forwarding
-from airflow_provider_distjob.runtime.ranks.labelling import UNFINISHED_LINE_SECONDS, Labeller, identity
+from airflow_provider_distjob.runtime.ranks.labelling import UNFINISHED_LINE_SECONDS, identity
 
 TICK_SECONDS = 0.05
 SETTLE_SECONDS = 1.0
@@ -39,109 +31,8 @@ RELEASE_SIGNAL = signal.SIGUSR1
 RUN_MODULE = (
     "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), None, '__main__')"
 )
-LAST_LINES = 30
-_MARK_BYTES = 64 * 1024
-_REPEAT_LINES = 500
-_BURST_BYTES = 8 * 1024
 STOPPED_EXIT_CODE = 128 + signal.SIGTERM
 _CANNOT_START = 127
-
-
-class NodeLog:
-    """The node's log. It is numbered as it goes, so that its reader can tell when a part has been lost."""
-
-    def __init__(self, nonce: str) -> None:
-        self._nonce = nonce
-        self._marks = 0
-        self._unmarked = 0
-        self._broken = False
-        self._standing = b""
-        self._lines_since = 0
-
-    def repeat(self, message: bytes) -> None:
-        """Write it now and then again, so that the end of the log always has it."""
-        self._standing, self._lines_since = message, 0
-        self.write(message)
-
-    def write(self, data: bytes) -> None:
-        self._unmarked += len(data)
-        self._lines_since += data.count(b"\n")
-        if self._standing and (self._lines_since > _REPEAT_LINES or self._unmarked > _MARK_BYTES):
-            data, self._lines_since = data + self._standing, 0
-        if self._broken or self._unmarked > _MARK_BYTES:
-            self._marks, self._unmarked = self._marks + 1, 0
-            mark = b"".join(messages.encode(self._nonce, "mark", {"number": self._marks}))
-            data = b"\n" * self._broken + mark + data
-        try:
-            while data:
-                data = data[os.write(1, data) :]
-            self._broken = False
-        except OSError:
-            # A full disk costs lines, and a skipped number says so later. It does not end the job.
-            self._broken, self._marks = True, self._marks + 1
-
-    def linger(self) -> None:
-        """A container runtime drops the output that it has not copied by the time the container ends."""
-        if not stat.S_ISFIFO(os.fstat(1).st_mode):
-            return
-        unread, give_up = array.array("i", [1]), time.monotonic() + 10
-        with contextlib.suppress(OSError):
-            while not fcntl.ioctl(1, termios.FIONREAD, unread) and unread[0] and time.monotonic() < give_up:
-                time.sleep(TICK_SECONDS)
-        # It has buffers of its own beyond this pipe, which only a burst fills.
-        time.sleep(2 if self._marks or self._unmarked > _BURST_BYTES else 0.2)
-
-
-class ChildProcess:
-    """One process, and what it has printed."""
-
-    def __init__(self, process: Process, nonce: str, output: NodeLog) -> None:
-        self.process = process
-        self.popen: subprocess.Popen[bytes] | None = None
-        self.exit_code: int | None = None
-        self.ended_at = 0.0
-        self.stopped = False
-        self.ranks_joined = 0
-        self._nonce = nonce
-        self._output = output
-        self.labeller = Labeller(nonce, process.rank, self.write)
-        self._marker = messages.marker(nonce)
-        self._result: list[bytes] = []
-        self._last_lines: collections.deque[bytes] = collections.deque(maxlen=10 * LAST_LINES)
-
-    def announce_exit(self) -> None:
-        body: dict[str, Any] = {
-            "rank": self.process.rank,
-            "time": self.ended_at,
-            "code": self.exit_code,
-            "stopped": self.stopped,
-        }
-        if self.exit_code and not self.stopped:
-            # A launcher's own report comes after the lines that matter.
-            body["last_lines"] = self.last_words(LAST_LINES if self.process.rank is not None else 4 * LAST_LINES)
-        # The result once more, at the very end, where no rotation of the log can have taken it.
-        self._output.write(b"".join([*self._result, *messages.encode(self._nonce, "exit", body)]))
-
-    def last_words(self, lines: int) -> list[str]:
-        decoder = messages.Decoder(self._nonce)
-        texts = [text for text in (decoder.parse(line).text for line in self._last_lines) if text.strip()]
-        return [text.decode(errors="replace") for text in texts[-lines:]]
-
-    def write(self, lines: list[bytes]) -> None:
-        self._output.write(b"".join(lines))
-        for line in lines:
-            if self._marker not in line or not (frame := messages.Decoder(self._nonce).parse(line).frame):
-                continue
-            if frame.kind == "result":
-                self._result = self._result if frame.part else []
-                self._result += [line[line.index(self._marker) :]] * (frame.parts <= messages.SMALL_PARTS)
-            elif frame.kind == "size":
-                self._output.repeat(line[line.index(self._marker) :])
-            self.ranks_joined += frame.kind == "joined"
-        for line in lines[-10 * LAST_LINES :]:
-            if self._last_lines and messages.is_redraw(self._last_lines[-1]):
-                self._last_lines.pop()
-            self._last_lines.append(line[-messages.MAX_FRAME_BYTES :])
 
 
 class NodeAgent:
@@ -156,7 +47,7 @@ class NodeAgent:
         self._selector = selectors.DefaultSelector()
         self._senders: set[log_forwarding.RankConnection] = set()
         self._told_to_stop = False
-        self._gathering = True
+        self._is_at_barrier = True
         self._stopped_code = STOPPED_EXIT_CODE
         self._stopping = False
         self._owes_warning = self._supervised = supervised
@@ -166,8 +57,8 @@ class NodeAgent:
 
     def run(self) -> int:
         self._catch_signals()
-        with gathering.turn(self._plan, self._replica.name):
-            self._gathering = False
+        with start_barrier(self._plan, self._replica):
+            self._is_at_barrier = False
             if environment.STARTED_FILE in os.environ:
                 Path(os.environ[environment.STARTED_FILE]).touch()
             for child in self._children:
@@ -204,7 +95,7 @@ class NodeAgent:
         self._told_to_stop = True
         if number == RELEASE_SIGNAL and not self._replica.role.decides:
             self._stopped_code = 0
-        if self._gathering:
+        if self._is_at_barrier:
             sys.exit(self._stopped_code)
 
     def _failures(self) -> list[ChildProcess]:
@@ -327,22 +218,3 @@ class NodeAgent:
 def module_command(library: Path, module: str) -> list[str]:
     """Runs a module of the job's own copy of this package, untouched by the job's variables and files."""
     return [sys.executable, "-I", "-S", "-c", RUN_MODULE, str(library), f"airflow_provider_distjob.runtime.{module}"]
-
-
-def owner_mark(nonce: str, replica_name: str = "") -> str:
-    """The mark of one node's processes; with no node, the start that the marks of the whole job share."""
-    return f"{nonce}/{replica_name}/" if replica_name else f"{nonce}/"
-
-
-def main(plan_file: str, name: str, *flags: str) -> int:
-    plan = Plan.from_json(Path(plan_file).read_text())
-    if plan.elastic:
-        from airflow_provider_distjob.runtime.agent.elastic_node import ElasticNodeAgent
-
-        return ElasticNodeAgent(plan, plan.elastic, name, supervised=bool(flags)).run()
-    replica = next(replica for replica in plan.replicas if replica.name == name)
-    return NodeAgent(plan, replica, plan.processes(replica), owner_mark(plan.nonce, name), supervised=bool(flags)).run()
-
-
-if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]))

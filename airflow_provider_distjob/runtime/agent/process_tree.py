@@ -17,6 +17,11 @@ _START_TIME = 19
 _SHELLS = (b"sh", b"bash", b"dash", b"ash", b"zsh", b"ksh")
 
 
+def owner_mark(nonce: str, replica_name: str = "") -> str:
+    """The mark that one node's processes inherit. Without a node, the prefix that all of the job's marks share."""
+    return f"{nonce}/{replica_name}/" if replica_name else f"{nonce}/"
+
+
 class _ProcessInfo(NamedTuple):
     pid: int
     started: bytes

@@ -8,8 +8,9 @@ from __future__ import annotations
 import os
 import sys
 
-from airflow_provider_distjob.frameworks.api import Process, RolePlan, RoleReplica
-from airflow_provider_distjob.runtime.agent.node import NodeAgent, owner_mark
+from airflow_provider_distjob.frameworks.layout import Process, RolePlan, RoleReplica
+from airflow_provider_distjob.runtime.agent.node import NodeAgent
+from airflow_provider_distjob.runtime.agent.process_tree import owner_mark
 from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 

@@ -1,4 +1,4 @@
-"""Carries an elastic job's reports to its leader, and the leader's orders back, as lines of JSON."""
+"""Connects every node to the coordinator on the leader node. Reports go up and memberships come down, as JSON lines."""
 
 from __future__ import annotations
 
@@ -10,91 +10,153 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from airflow_provider_distjob.runtime.elastic.rounds import Membership, NodeReport, RoundCoordinator
+from airflow_provider_distjob.frameworks.layout import LOOPBACK, RoleReplica
+from airflow_provider_distjob.runtime.elastic.rounds import RUN, Membership, NodeReport, RoundCoordinator
 from airflow_provider_distjob.runtime.elastic.size_file import read_size
 from airflow_provider_distjob.runtime.protocol import sockets
+from airflow_provider_distjob.runtime.protocol.plan import Plan
 
 _HEARTBEAT_SECONDS = 10
-_TICK = 0.05
+_EXPLAIN_AFTER_SECONDS = 15
+_TICK_SECONDS = 0.05
 
 
 class RendezvousServer(threading.Thread):
-    def __init__(self, rounds: RoundCoordinator, server: socket.socket, key: bytes) -> None:
+    """Runs the coordinator. A node proves that it belongs to the job by sending the job's key first."""
+
+    def __init__(self, coordinator: RoundCoordinator, listener: socket.socket, key: bytes) -> None:
         super().__init__(daemon=True)
-        self.announcement: dict[str, Any] = {}
-        self.callers: dict[str, asyncio.StreamWriter] = {}
-        self._rounds = rounds
-        self._server = server
+        self.coordinator = coordinator
+        self.size_report: dict[str, Any] = {}
+        self.connections: dict[str, asyncio.StreamWriter] = {}
+        self._listener = listener
         self._key = key
 
     def run(self) -> None:
-        asyncio.run(self._lead())
+        asyncio.run(self._coordinate())
 
-    async def _lead(self) -> None:
-        await asyncio.start_server(self._serve, sock=self._server, backlog=4096)
-        sent = self._rounds.orders
-        while True:
+    async def _coordinate(self) -> None:
+        server = await asyncio.start_server(self._serve, sock=self._listener, backlog=4096)
+        coordinator = self.coordinator
+        sent = coordinator.membership
+        while not coordinator.has_released_all:
             if size := read_size():
-                self._rounds.aim_at(size)
-            self._rounds.decide(time.monotonic())
-            self.announcement = self._rounds.announcement()
-            if self._rounds.orders is not sent:
-                line = _line(sent := self._rounds.orders)
-                for writer in self.callers.values():
+                coordinator.set_wanted_size(size)
+            coordinator.decide(time.monotonic())
+            self.size_report = coordinator.size_report()
+            if coordinator.membership is not sent:
+                line = _line(sent := coordinator.membership)
+                for writer in self.connections.values():
                     writer.write(line)
-            await asyncio.sleep(_TICK)
+            await asyncio.sleep(_TICK_SECONDS)
+        server.close()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         name = None
-        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, asyncio.TimeoutError):
+        # Connections that are still open when the server ends are cancelled, which asyncio would print in the log.
+        endings = (OSError, ValueError, asyncio.TimeoutError, asyncio.CancelledError)
+        with contextlib.closing(writer), contextlib.suppress(*endings):
             if hmac.compare_digest((await asyncio.wait_for(reader.readline(), 30)).strip(), self._key):
-                writer.write(_line(self._rounds.orders))
                 async for line in reader:
                     report = NodeReport(*json.loads(line))
+                    # The first answer is the current membership. Later ones only acknowledge a heartbeat.
+                    writer.write(b"\n" if name else _line(self.coordinator.membership))
                     name = report.name
-                    self.callers[name] = writer
-                    self._rounds.hear(report, time.monotonic())
-                    writer.write(b"\n")
-        if name and self.callers.get(name) is writer:
-            del self.callers[name]
-            self._rounds.hung_up(name)
+                    self.connections[name] = writer
+                    self.coordinator.on_report(report, time.monotonic())
+        if name and self.connections.get(name) is writer:
+            del self.connections[name]
+            self.coordinator.on_disconnect(name)
 
 
 class RendezvousClient(threading.Thread):
-    """A node's line to the leader. It calls again whenever the line breaks."""
+    """Keeps ``membership`` up to date, and sends ``report`` whenever it is replaced. It reconnects until closed."""
 
     def __init__(self, host: str, port: int, key: bytes, report: NodeReport) -> None:
         super().__init__(daemon=True)
-        self.orders = Membership()
-        self.heard_at: float | None = None
+        self.membership = Membership()
         self.report = report
-        self._address = (host, port)
+        self.heard_at: float | None = None
+        self.address = (host, port)
+        self.last_error = ""
+        self.closed = threading.Event()
         self._key = key
 
     def run(self) -> None:
-        while True:
-            with contextlib.suppress(OSError, ValueError), sockets.connect(*self._address, timeout=5) as connection:
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                connection.sendall(self._key + b"\n")
-                self._talk(connection)
-            time.sleep(0.1 + os.urandom(1)[0] / 1000)
+        began = time.monotonic()
+        while not self.closed.is_set():
+            try:
+                with sockets.connect(*self.address, timeout=5) as connection:
+                    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    connection.sendall(self._key + b"\n")
+                    self._exchange(connection)
+            except (OSError, ValueError) as error:
+                self.last_error = str(error)
+            # The leader may wait hours for its machine, and each attempt is a DNS query.
+            is_long_wait = self.heard_at is None and time.monotonic() - began > _EXPLAIN_AFTER_SECONDS
+            time.sleep(1 if is_long_wait else 0.1 + os.urandom(1)[0] / 1000)
 
-    def _talk(self, connection: socket.socket) -> None:
-        connection.settimeout(_TICK)
-        said, said_at, answered_at, rest = None, 0.0, time.monotonic(), b""
-        while time.monotonic() - answered_at < 6 * _HEARTBEAT_SECONDS:
-            if said != self.report or time.monotonic() - said_at > _HEARTBEAT_SECONDS:
-                said, said_at = self.report, time.monotonic()
-                connection.sendall(_line(said))
+    def _exchange(self, connection: socket.socket) -> None:
+        connection.settimeout(_TICK_SECONDS)
+        sent, sent_at, answered_at, rest = None, 0.0, time.monotonic(), b""
+        while not self.closed.is_set() and time.monotonic() - answered_at < 6 * _HEARTBEAT_SECONDS:
+            if sent != self.report or time.monotonic() - sent_at > _HEARTBEAT_SECONDS:
+                sent, sent_at = self.report, time.monotonic()
+                connection.sendall(_line(sent))
             with contextlib.suppress(socket.timeout):
                 if not (data := connection.recv(1 << 20)):
                     return
                 *lines, rest = (rest + data).split(b"\n")
                 self.heard_at = answered_at = time.monotonic()
                 for line in filter(None, lines):
-                    self.orders = Membership(*json.loads(line))
+                    self.membership = Membership(*json.loads(line))
+
+
+def join(plan: Plan, report: NodeReport) -> tuple[RendezvousServer | None, RendezvousClient]:
+    """Connect this node to the rendezvous. On the leader node, also start the server."""
+    key, (host, port) = Path(plan.library, "job-key").read_bytes(), plan.rendezvous_address or ("", 0)
+    server = None
+    if report.name == plan.leader:
+        listener = sockets.listen(LOOPBACK if host == LOOPBACK else "", port)
+        server = RendezvousServer(RoundCoordinator(plan), listener, key)
+        server.start()
+    client = RendezvousClient(LOOPBACK if server else host, port, key, report)
+    client.start()
+    return server, client
+
+
+@contextlib.contextmanager
+def start_barrier(plan: Plan, replica: RoleReplica) -> Iterator[None]:
+    """For a job of a fixed size: wait until every node is up and it is this one's turn. Start the ranks in the block.
+
+    Nodes can wait hours for their machines, and a framework's own rendezvous would time out first.
+    """
+    if plan.rendezvous_address is None:
+        yield
+        return
+    server, client = join(plan, NodeReport(replica.name, []))
+    explain_at = time.monotonic() + _EXPLAIN_AFTER_SECONDS
+    while client.membership.phase != RUN or client.membership.stage < replica.role.stage:
+        if time.monotonic() > explain_at:
+            explain_at = float("inf")
+            _explain_wait(server, client)
+        time.sleep(_TICK_SECONDS)
+    yield
+    client.closed.set()
+    if server:
+        server.join()
+
+
+def _explain_wait(server: RendezvousServer | None, client: RendezvousClient) -> None:
+    if server and not client.membership.round and (missing := server.coordinator.missing):
+        print(f"[distjob] Waiting for {len(missing)} node(s) to start, such as {missing[0]}.", flush=True)
+    elif client.heard_at is None:
+        host, port = client.address
+        print(f"[distjob] Waiting for {host} to start and answer on port {port}: {client.last_error}", flush=True)
 
 
 def _line(message: tuple[Any, ...]) -> bytes:

@@ -23,9 +23,6 @@ COLLECTOR = "DISTJOB_COLLECTOR"
 ON_RAY = "DISTJOB_ON_RAY"
 """Set where the job is on a Ray cluster."""
 
-RAY_CPUS = "DISTJOB_RAY_CPUS"
-"""How many CPUs a private Ray is to have."""
-
 REAL_HOME = "DISTJOB_REAL_HOME"
 """A private Ray runs with a home of its own. Its workers get this one back."""
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from airflow_provider_distjob.frameworks import WIRINGS
-from airflow_provider_distjob.frameworks.api import Address, Layout, Process, RolePlan, RoleReplica, replicas_of
+from airflow_provider_distjob.frameworks import definition_of
+from airflow_provider_distjob.frameworks.api import FrameworkDefinition
+from airflow_provider_distjob.frameworks.layout import Address, Layout, Process, RolePlan, RoleReplica, replicas_of
 
 
 class ElasticPlan(NamedTuple):
@@ -30,12 +31,16 @@ class ElasticPlan(NamedTuple):
 class Plan(Layout):
     """Its addresses are empty until the job is placed."""
 
-    wiring: str
+    framework: str
     nonce: str
     grace_period: float
     rendezvous_address: Address | None = None
     """Where the nodes gather before any starts, on the first of them. None if they do not."""
     elastic: ElasticPlan | None = None
+
+    @property
+    def definition(self) -> FrameworkDefinition:
+        return definition_of(self.framework).variant(self.roles)
 
     @property
     def workers(self) -> int:
@@ -47,12 +52,27 @@ class Plan(Layout):
         roles = [dataclasses.replace(one, replicas=workers - others) if one.name == name else one for one in self.roles]
         return dataclasses.replace(self, roles=roles)
 
-    def with_address(self, address: Address) -> Plan:
+    def with_addresses(self, address_of: Callable[[RoleReplica], tuple[str, int]]) -> Plan:
+        """The plan once it is known at which host and port each node can be reached."""
+        addresses = {role.name: [Address(*address_of(one)) for one in replicas_of([role])] for role in self.roles}
+        return dataclasses.replace(self, addresses=addresses)
+
+    def with_own_address(self, address: Address) -> Plan:
         return dataclasses.replace(self, elastic=self.elastic and self.elastic._replace(address=address))
 
     @property
     def replicas(self) -> list[RoleReplica]:
         return list(replicas_of(self.roles))
+
+    def replica(self, name: str) -> RoleReplica:
+        """Also for a node that was added after the job started, and so is not among ``replicas``."""
+        role, _, number = name.rpartition("-")
+        return RoleReplica(self.role(role), int(number))
+
+    @property
+    def leader(self) -> str:
+        """The node that runs the rendezvous server. It is never removed."""
+        return self.elastic.leader if self.elastic else self.replicas[0].name
 
     @property
     def has_stages(self) -> bool:
@@ -63,10 +83,10 @@ class Plan(Layout):
         return self.has_stages or self.elastic is not None
 
     def ranks(self, replica: RoleReplica) -> Sequence[int]:
-        return WIRINGS[self.wiring].ranks(replica, self.roles)
+        return self.definition.ranks(replica, self.roles)
 
     def processes(self, replica: RoleReplica) -> list[Process]:
-        return WIRINGS[self.wiring].wire(replica, self)
+        return self.definition.processes(replica, self)
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self))
@@ -76,7 +96,7 @@ class Plan(Layout):
         data = json.loads(text)
         data["roles"] = [RolePlan(**role) for role in data["roles"]]
         data["addresses"] = {role: [Address(*pair) for pair in pairs] for role, pairs in data["addresses"].items()}
-        data["meeting_point"] = data["meeting_point"] and Address(*data["meeting_point"])
+        data["rendezvous_address"] = data["rendezvous_address"] and Address(*data["rendezvous_address"])
         if elastic := data.get("elastic"):
             data["elastic"] = ElasticPlan(*elastic)._replace(address=Address(*elastic[-1]))
         return cls(**data)

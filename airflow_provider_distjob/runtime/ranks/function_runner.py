@@ -36,6 +36,7 @@ CALL_FILE = "distjob_call.json"
 _LOOK_SECONDS = 0.1
 _SLOW_UNWINDING_SECONDS = 0.3
 _SHUTDOWN_SECONDS = 10
+_JOIN_SECONDS = 30
 _SEEN_AT = "_distjob_seen_at"
 _exceptions_by_thread: Any = getattr(sys, "_current_exceptions", dict)  # New in Python 3.10.
 
@@ -51,7 +52,6 @@ class _Monitor(threading.Thread):
         self._stack_interval = float(os.environ.get(environment.STACK_INTERVAL, "inf"))
         self._handling_since: float | None = None
         self._announced = False
-        self.awaits_group = False
 
     def raised_at(self, error: BaseException) -> float:
         return float(vars(error).get(_SEEN_AT, time.time()))
@@ -60,9 +60,6 @@ class _Monitor(threading.Thread):
         next_stack = time.monotonic() + self._stack_interval
         while not self.finished.wait(_LOOK_SECONDS):
             self._look_for_unwinding()
-            if self.awaits_group and (api.has_reported() or has_process_group()):
-                self.awaits_group = False
-                api.send("joined")
             if time.monotonic() >= next_stack:
                 next_stack = time.monotonic() + self._stack_interval
                 stack = describe_stack(traceback.extract_stack(sys._current_frames()[self._main]))
@@ -101,7 +98,7 @@ class FunctionRunner:
         monitor = _Monitor(self)
         monitor.start()
         try:
-            self._call_function(monitor)
+            self._call_function()
         except BaseException as error:
             described = self.describe(error)
             api.send("error", **described, time=monitor.raised_at(error))
@@ -122,18 +119,14 @@ class FunctionRunner:
         """The shipped copy keeps the line numbers of the user's file, so name that file."""
         return text.replace(self._source_path, self._call["file"]).replace(f"{DistJobError.__module__}.", "")
 
-    def _call_function(self, monitor: _Monitor) -> None:
+    def _call_function(self) -> None:
         if self._call["pool"]:
             self._drive_pool()
             return
         function = getattr(importlib.import_module(MODULE), self._call["name"])
         _announce_start()
         if environment.SIZE_FILE in os.environ:
-            # A resize has worked only once the ranks have found each other.
-            if ".init_process_group(" in inspect.getsource(sys.modules[MODULE]):
-                monitor.awaits_group = True
-            else:
-                api.send("joined")
+            _in_background(_announce_when_joined)
         try:
             value = function(*filled(self._call["arguments"]), **filled(self._call["keywords"]))
             if inspect.iscoroutine(value):
@@ -173,6 +166,30 @@ class FunctionRunner:
 def _announce_start() -> None:
     if environment.READY_DIR in os.environ and api.rank() >= 0:
         Path(os.environ[environment.READY_DIR], str(api.rank())).touch()
+
+
+def _announce_when_joined() -> None:
+    """Tell the node agent when this rank of an elastic job is at work. A resize is complete only when all ranks are.
+
+    Forming a process group or sending a report shows that. Some functions do neither, so how long to wait depends on
+    what the function did before the resize, which is noted in the node's scratch folder.
+    """
+    scratch, began, has_joined = Path(os.environ[environment.SCRATCH]), time.monotonic(), False
+    scratch.mkdir(parents=True, exist_ok=True)
+    formed_group, reported = scratch / "formed-group", scratch / "reported"
+    while not has_process_group():
+        if api.has_reported() and not reported.exists():
+            reported.touch()
+        timeout = _JOIN_SECONDS if reported.exists() or "torch" in sys.modules else 1
+        if not has_joined and (
+            api.has_reported() or (time.monotonic() - began > timeout and not formed_group.exists())
+        ):
+            has_joined = True
+            api.send("joined")
+        time.sleep(1 if has_joined else _LOOK_SECONDS)
+    formed_group.touch()
+    if not has_joined:
+        api.send("joined")
 
 
 def _show_own_log_lines() -> None:

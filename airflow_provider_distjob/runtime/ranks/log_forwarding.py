@@ -14,7 +14,7 @@ import socket
 import sys
 from collections.abc import Callable
 
-from airflow_provider_distjob.frameworks.api import LOOPBACK
+from airflow_provider_distjob.frameworks.layout import LOOPBACK
 from airflow_provider_distjob.runtime.protocol import environment, sockets
 from airflow_provider_distjob.runtime.ranks.labelling import Labeller
 

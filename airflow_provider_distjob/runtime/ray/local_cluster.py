@@ -14,6 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from airflow_provider_distjob.frameworks.ray import CPUS_VARIABLE
 from airflow_provider_distjob.runtime.protocol import environment
 
 
@@ -47,7 +48,7 @@ def main(argv: list[str]) -> int:
         os.environ.setdefault("RAY_DEDUP_LOGS", "0")
         import ray
 
-        cpus = int(os.environ[environment.RAY_CPUS]) if environment.RAY_CPUS in os.environ else None
+        cpus = int(os.environ[CPUS_VARIABLE]) if CPUS_VARIABLE in os.environ else None
         ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
         try:
             joins = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address, "HOME": real_home, "RANK": as_rank}

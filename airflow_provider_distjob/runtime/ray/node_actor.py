@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 import ray
 
-from airflow_provider_distjob.frameworks.api import LOOPBACK
-from airflow_provider_distjob.runtime.agent.node import module_command, owner_mark
-from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree
+from airflow_provider_distjob.frameworks.layout import LOOPBACK
+from airflow_provider_distjob.runtime.agent.node import module_command
+from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree, owner_mark
 from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.job_folder import write_json
 from airflow_provider_distjob.runtime.protocol.plan import Plan
@@ -78,7 +78,7 @@ class DistJobNode:
         self._node = subprocess.Popen(
             [
                 *_THROUGH_A_SHELL,
-                *module_command(LIBRARY, "agent.node"),
+                *module_command(LIBRARY, "agent.main"),
                 str(self._folder / "plan.json"),
                 name,
                 "--supervised",

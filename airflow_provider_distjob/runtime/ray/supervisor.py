@@ -22,7 +22,7 @@ import ray
 from ray.job_submission import JobSubmissionClient
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from airflow_provider_distjob.frameworks.api import Address, RoleReplica
+from airflow_provider_distjob.frameworks.layout import Address, RoleReplica
 from airflow_provider_distjob.runtime.agent.node import TICK_SECONDS
 from airflow_provider_distjob.runtime.protocol import ray_files
 from airflow_provider_distjob.runtime.protocol.plan import Plan
@@ -222,10 +222,9 @@ class RaySupervisor(Supervisor):
         self._status["reason"] = f"it needs {' and '.join(parts)}; the cluster's {len(nodes)} node(s) have {total}"
 
     def _start_nodes(self) -> None:
-        replicas, address = self._plan.replicas, self._address
-        addresses = {role.name: [address(r.name) for r in replicas if r.role is role] for role in self._plan.roles}
-        rendezvous_address = address(replicas[0].name, 1) if self._plan.has_rendezvous else None
-        self._plan = dataclasses.replace(self._plan, addresses=addresses, rendezvous_address=rendezvous_address)
+        replicas, placed = self._plan.replicas, self._plan.with_addresses(lambda replica: self._address(replica.name))
+        rendezvous_address = self._address(replicas[0].name, 1) if placed.has_rendezvous else None
+        self._plan = dataclasses.replace(placed, rendezvous_address=rendezvous_address)
         for replica in replicas:
             self._start_node(replica)
 
@@ -237,7 +236,7 @@ class RaySupervisor(Supervisor):
         # With these, a ray.init() in the job joins this cluster, with this job's code.
         joins = {name: os.environ[name] for name in _JOB_CONFIG if name in os.environ}
         own, member = self._settings["roles"][replica.role.name], self._members[replica.name]
-        plan, env = self._plan.with_address(self._address(replica.name)), {**joins, **own["env"], **secrets}
+        plan, env = self._plan.with_own_address(self._address(replica.name)), {**joins, **own["env"], **secrets}
         member.has_started = True
         member.call = member.actor.start.remote(plan.to_json(), replica.name, env, own["working_dir"], bool(self._size))
 

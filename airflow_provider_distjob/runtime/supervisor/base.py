@@ -10,12 +10,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from airflow_provider_distjob.frameworks.api import RoleReplica
+from airflow_provider_distjob.frameworks.layout import RoleReplica
 from airflow_provider_distjob.runtime.agent.node import SETTLE_SECONDS, TICK_SECONDS
 from airflow_provider_distjob.runtime.protocol.job_folder import write_json
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 
 NODE_EXIT_SECONDS = 5
+SUPERVISED_LIMITS = frozenset({"queue_timeout", "startup_timeout", "run_timeout", "execution_timeout"})
 
 
 class JobEnding(NamedTuple):

@@ -9,7 +9,7 @@ import socket
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from airflow_provider_distjob.frameworks.api import LOOPBACK
+from airflow_provider_distjob.frameworks.layout import LOOPBACK
 from airflow_provider_distjob.runtime.protocol.job_folder import try_lock
 
 # Below the range that the kernel hands out, so no outgoing connection takes a port before its rank binds it.

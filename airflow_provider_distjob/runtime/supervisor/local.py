@@ -19,9 +19,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_distjob.frameworks.api import LOOPBACK, Address, RoleReplica
-from airflow_provider_distjob.runtime.agent.node import TICK_SECONDS, module_command, owner_mark
-from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree
+from airflow_provider_distjob.frameworks.layout import LOOPBACK, Address, RoleReplica
+from airflow_provider_distjob.runtime.agent.node import TICK_SECONDS, module_command
+from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree, owner_mark
 from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.job_folder import JobFolder, read_json, write_json
 from airflow_provider_distjob.runtime.protocol.plan import Plan
@@ -101,12 +101,9 @@ class LocalSupervisor(Supervisor):
             if len(devices) < wanted:
                 self._status["reason"] = f"it needs {wanted} of this machine's GPUs, and other jobs hold too many"
                 return
-        addresses = {
-            role.name: [Address(LOOPBACK, self._leases.take_port()) for _ in range(role.replicas)]
-            for role in self._plan.roles
-        }
+        placed = self._plan.with_addresses(lambda _: (LOOPBACK, self._leases.take_port()))
         rendezvous_address = Address(LOOPBACK, self._leases.take_port()) if self._plan.has_rendezvous else None
-        self._plan = dataclasses.replace(self._plan, addresses=addresses, rendezvous_address=rendezvous_address)
+        self._plan = dataclasses.replace(placed, rendezvous_address=rendezvous_address)
         self._folder.plan.write_text(self._plan.to_json())
         self._status.update(state="starting", reason="", placed_at=time.time())
         if settings.sync:
@@ -134,13 +131,13 @@ class LocalSupervisor(Supervisor):
         if self._plan.elastic:
             plan_file = plan_file.with_name(f"plan-{replica.name}.json")
             self._node_ports[replica.name] = port = self._node_ports.get(replica.name) or self._leases.take_port()
-            plan_file.write_text(self._plan.with_address(Address(LOOPBACK, port)).to_json())
+            plan_file.write_text(self._plan.with_own_address(Address(LOOPBACK, port)).to_json())
         ports_of_others = {port for name, port in self._node_ports.items() if name != replica.name}
         ports = set(self._leases.ports) - ports_of_others
         self._lifelines[replica.name], nodes_end = socket.socketpair()
         with nodes_end, self._folder.log(replica.name).open("ab") as log:
             node = subprocess.Popen(
-                [*module_command(self._folder.library, "agent.node"), str(plan_file), replica.name, "--supervised"],
+                [*module_command(self._folder.library, "agent.main"), str(plan_file), replica.name, "--supervised"],
                 env=env,
                 cwd=self._settings.folder_by_role[replica.role.name],
                 stdin=nodes_end.fileno(),

@@ -6,8 +6,8 @@ import os
 import subprocess
 from collections.abc import Mapping, Sequence
 
-from airflow_provider_distjob.frameworks.api import LOOPBACK
-from airflow_provider_distjob.runtime.agent.node import owner_mark
+from airflow_provider_distjob.frameworks.layout import LOOPBACK
+from airflow_provider_distjob.runtime.agent.process_tree import owner_mark
 from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.job_folder import JobFolder
 from airflow_provider_distjob.runtime.protocol.plan import Plan

@@ -6,7 +6,6 @@ import asyncio
 import contextlib
 import dataclasses
 import json
-import socket
 import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 import aiohttp
 
 from airflow_provider_distjob.backends.api import TransientBackendError
+from airflow_provider_distjob.backends.http import HttpClient
 from airflow_provider_distjob.backends.kubernetes.client.login import ClusterCredentials, log_in
 from airflow_provider_distjob.exceptions import BackendError
 
@@ -21,7 +21,6 @@ _LOGIN_LIFETIME_SECONDS = 300
 _REQUEST_SECONDS = 60
 _PAGE = 200
 _METHODS = {"create": "POST", "patch": "PATCH", "delete": "DELETE"}
-_KEEPALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 15, "TCP_KEEPCNT": 4}
 
 Object = dict[str, Any]
 
@@ -75,13 +74,12 @@ class KubernetesClient:
         self._logging_in = asyncio.Lock()
         self._not_before = 0.0
         # Each log stream holds a connection for days, so a limit would starve every other request.
-        connector = aiohttp.TCPConnector(
-            limit=0, socket_factory=None if extras["disable_tcp_keepalive"] else _kept_alive
+        self._http = HttpClient(
+            max_connections_per_host=0, tcp_keepalive=not extras["disable_tcp_keepalive"], use_proxy_variables=True
         )
-        self._session = aiohttp.ClientSession(connector=connector, trust_env=True)
 
     async def close(self) -> None:
-        await self._session.close()
+        await self._http.close()
 
     async def address(self) -> str:
         return (await self._current_login(None)).server
@@ -132,36 +130,28 @@ class KubernetesClient:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         content_type = "application/merge-patch+json" if verb == "patch" else "application/json"
         refused: ClusterCredentials | None = None
-        try:
-            while True:
-                await asyncio.sleep(max(0, self._not_before - time.monotonic()))
-                login = await self._current_login(refused)
-                async with self._session.request(
-                    _METHODS.get(verb, "GET"),
-                    login.server + path,
-                    params=query,
-                    data=None if body is None else json.dumps(body),
-                    headers={**login.headers, "Content-Type": content_type},
-                    ssl=login.tls,
-                    server_hostname=login.server_name,
-                    proxy=login.proxy,
-                    timeout=patience,
-                    allow_redirects=False,
-                ) as reply:
-                    if reply.status == 401 and refused is None:
-                        refused = login
-                        continue
-                    if reply.status >= 300:
-                        raise await self._error(reply, verb, subject)
-                    yield reply
-                    return
-        except aiohttp.ClientConnectorCertificateError as error:
-            raise BackendError(f"The certificate of {error.host} is not trusted: {error.certificate_error}") from None
-        except (aiohttp.ClientError, TimeoutError) as error:
-            # Only the text: an aiohttp error holds the request, with its token.
-            raise TransientBackendError(
-                f"Kubernetes did not answer the request to {verb} {subject}: {error or 'timed out'}"
-            ) from None
+        while True:
+            await asyncio.sleep(max(0, self._not_before - time.monotonic()))
+            login = await self._current_login(refused)
+            async with self._http.stream(
+                f"Kubernetes did not answer the request to {verb} {subject}",
+                _METHODS.get(verb, "GET"),
+                login.server + path,
+                params=query,
+                data=None if body is None else json.dumps(body),
+                headers={**login.headers, "Content-Type": content_type},
+                ssl=login.tls,
+                server_hostname=login.server_name,
+                proxy=login.proxy,
+                timeout=patience,
+            ) as reply:
+                if reply.status == 401 and refused is None:
+                    refused = login
+                    continue
+                if reply.status >= 300:
+                    raise await self._error(reply, verb, subject)
+                yield reply
+                return
 
     async def _current_login(self, refused: ClusterCredentials | None) -> ClusterCredentials:
         async with self._logging_in:
@@ -203,13 +193,3 @@ class KubernetesClient:
 def _start_of(text: str, length: int) -> str:
     """In whole words: a webhook may quote a secret, which is masked later and only if it is whole."""
     return text if len(text) <= length else f"{text[:length].rpartition(' ')[0]} [...]"
-
-
-def _kept_alive(address: aiohttp.AddrInfoType) -> socket.socket:
-    """Load balancers drop quiet connections without a word, and a quiet log would then never end."""
-    connection = socket.socket(*address[:3])
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in _KEEPALIVE.items():
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    return connection

@@ -6,9 +6,9 @@ import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import NamedTuple
 
-from airflow_provider_distjob.backends.api import CHUNK_LINES, TAIL_BYTES, LogChunk
 from airflow_provider_distjob.backends.kubernetes.client.api import POD_LOGS, KubernetesClient, RefusedError
 from airflow_provider_distjob.backends.kubernetes.status.views import PodView
+from airflow_provider_distjob.backends.log_chunks import CHUNK_LINES, TAIL_BYTES, LogChunk
 from airflow_provider_distjob.backends.retry import Backoff
 from airflow_provider_distjob.runtime.protocol.lines import LineSplitter
 

@@ -13,14 +13,13 @@ from airflow_provider_distjob.backends.kubernetes.kinds.train_job import TrainJo
 from airflow_provider_distjob.backends.kubernetes.kinds.training_job import TrainingJobKind
 from airflow_provider_distjob.backends.kubernetes.kinds.volcano_job import VolcanoJobKind
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.spec import Framework, JobRef
+from airflow_provider_distjob.spec import JobRef
 from airflow_provider_distjob.spec.fields import normalize_key, suggestion
 from airflow_provider_distjob.spec.job import JobSpec
 
 __all__ = ["BY_NAME", "CONTROLLED", "PLAIN", "CustomResourceKind", "ResourceKind", "chosen_for", "kind_of"]
 
 PLAIN = IndexedJobKind()
-# For a wiring, the first that takes it is the native one.
 CUSTOM_RESOURCES: tuple[CustomResourceKind, ...] = (
     *(PyTorchJobKind(), TFJobKind(), MXJobKind(), MPIJobKind(), SparkApplicationKind()),
     *(VolcanoJobKind(), TrainJobKind(), TrainingJobKind()),
@@ -39,11 +38,11 @@ def chosen_for(spec: JobSpec, default: str) -> ResourceKind:
             if (kind.resource.api_version, kind.api_kind) == (manifest.get("apiVersion"), manifest.get("kind")):
                 return kind
         raise InvalidJobError("manifest is not of a supported kind. Give the manifest itself as the job.")
-    asked = spec.options.kubernetes_kind or default or ("native" if spec.framework is Framework.VOLCANO else "Job")
+    asked = spec.options.kubernetes_kind or default or spec.definition.default_kubernetes_kind
     word, _, variant = asked.partition("/")
-    fitting = [kind for kind in CUSTOM_RESOURCES if kind.wirings is None or spec.wiring in kind.wirings]
+    fitting = [BY_NAME[name] for name in spec.definition.kubernetes_kinds]
     by_word = {normalize_key(name): kind for name, kind in {**BY_NAME, "Volcano": BY_NAME["VolcanoJob"]}.items()}
-    by_word["native"] = BY_NAME["TrainingJob"] if spec.framework is Framework.ET else fitting[0]
+    by_word["native"] = fitting[0]
     chosen = by_word.get(normalize_key(word))
     if chosen is None or (variant and not isinstance(chosen, TrainJobKind)):
         raise InvalidJobError(

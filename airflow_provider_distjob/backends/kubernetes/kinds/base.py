@@ -11,7 +11,8 @@ from airflow_provider_distjob.backends.kubernetes import names
 from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
 from airflow_provider_distjob.backends.kubernetes.status.views import Condition, JobView, conditions_of
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.spec.job import JobSpec, Role
+from airflow_provider_distjob.frameworks.roles import Role
+from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.size import ElasticState
 
 
@@ -73,6 +74,7 @@ class ResourceKind(abc.ABC):
     """If not, each pod has it."""
     starts_our_script: ClassVar[bool] = True
     resizes: ClassVar[bool] = False
+    sets_node_rank: ClassVar[bool] = False
 
     @property
     def api_kind(self) -> str:
@@ -111,8 +113,6 @@ class CustomResourceKind(ResourceKind):
     """A custom resource, whose controller makes the pods."""
 
     controller: ClassVar[str]
-    wirings: ClassVar[frozenset[str] | None]
-    """None for any."""
 
     @abc.abstractmethod
     def spec(self, order: WorkloadInput) -> Object: ...

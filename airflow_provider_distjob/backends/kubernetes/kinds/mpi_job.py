@@ -19,7 +19,6 @@ class MPIJobKind(KubeflowKind):
     name = "MPIJob"
     controller = "Kubeflow's mpi-operator"
     resource = Resource("mpijobs", "kubeflow.org", "v2beta1")
-    wirings = frozenset({"mpi"})
     resizes = True
     has_ttl = False  # Its own removes only the launcher.
     specs_key = "mpiReplicaSpecs"

@@ -16,7 +16,6 @@ class MXJobKind(KubeflowKind):
     name = "MXJob"
     controller = "Kubeflow's training-operator, version 1.8 or earlier"
     resource = Resource("mxjobs", "kubeflow.org")
-    wirings = frozenset({"mxnet"})
     container = "mxnet"
     takes_kueue = False
     specs_key = "mxReplicaSpecs"

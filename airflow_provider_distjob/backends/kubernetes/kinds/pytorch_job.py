@@ -15,8 +15,7 @@ class PyTorchJobKind(KubeflowKind):
 
     name = "PyTorchJob"
     resource = Resource("pytorchjobs", "kubeflow.org")
-    wirings = frozenset({"pytorch"})
-    resizes = True
+    resizes = sets_node_rank = True
     container = "pytorch"
     specs_key = "pytorchReplicaSpecs"
     replica_types = ("Master", "Worker")

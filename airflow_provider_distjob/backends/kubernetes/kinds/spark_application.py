@@ -23,7 +23,6 @@ class SparkApplicationKind(CustomResourceKind):
     name = "SparkApplication"
     controller = "spark-operator, whose chart by default watches only the namespace default"
     resource = Resource("sparkapplications", "sparkoperator.k8s.io", "v1beta2")
-    wirings = frozenset({"spark"})
     takes_volcano = has_deadline = starts_our_script = False
 
     def host(self, job: str, role: str, number: int | str) -> None:

@@ -14,7 +14,6 @@ from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import Kubeflow
 class TFJobKind(KubeflowKind):
     name = "TFJob"
     resource = Resource("tfjobs", "kubeflow.org")
-    wirings = frozenset({"tensorflow"})
     container = "tensorflow"
     specs_key = "tfReplicaSpecs"
     replica_types = ("Chief", "Master", "Worker", "PS", "Evaluator")

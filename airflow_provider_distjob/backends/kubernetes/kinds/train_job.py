@@ -26,7 +26,6 @@ class TrainJobKind(CustomResourceKind):
     name = "TrainJob"
     controller = "Kubeflow Trainer, version 2.2 or later"
     resource = Resource("trainjobs", "trainer.kubeflow.org", "v1alpha1")
-    wirings = frozenset({"pytorch"})
     container = _NODE
     takes_volcano = has_ttl = False
 

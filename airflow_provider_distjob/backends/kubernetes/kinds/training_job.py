@@ -20,7 +20,6 @@ class TrainingJobKind(CustomResourceKind):
     name = "TrainingJob"
     controller = "et-operator"
     resource = Resource("trainingjobs", "kai.alibabacloud.com", "v1alpha1")
-    wirings = frozenset({"mpi"})
     resizes = True
     container = "et"
     index_field = f"metadata.labels['{names.ET_INDEX_LABEL}']"

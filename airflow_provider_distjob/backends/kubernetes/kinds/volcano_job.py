@@ -22,7 +22,6 @@ class VolcanoJobKind(CustomResourceKind):
     api_kind = "Job"
     controller = "Volcano"
     resource = Resource("jobs", "batch.volcano.sh", "v1alpha1")
-    wirings = None
     resizes = True
     index_field = f"metadata.labels['{names.VOLCANO_INDEX_LABEL}']"
     takes_kueue = has_deadline = False

@@ -11,7 +11,7 @@ from airflow_provider_distjob.backends.api import Submission
 from airflow_provider_distjob.backends.kubernetes import names
 from airflow_provider_distjob.backends.kubernetes.kinds import kind_of
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.frameworks.api import LOOPBACK, Address, RolePlan, RoleReplica
+from airflow_provider_distjob.frameworks.layout import LOOPBACK, Address, RolePlan, RoleReplica
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 from airflow_provider_distjob.spec.options import MAX_TEXT_BYTES
 
@@ -33,26 +33,22 @@ def plan_with_addresses(submission: Submission) -> Plan:
     plan = submission.plan(spec.python or DEFAULT_PYTHON, names.FILES)
     pods = sum(role.replicas for role in spec.roles)
     is_alone = pods == 1 and not plan.elastic
-    addresses = {
-        role.name: [
-            Address(LOOPBACK if is_alone else kind.host(job, role.name, number) or "", role.port or PORT)
-            for number in range(role.replicas)
-        ]
-        for role in spec.roles
-    }
-    plan = dataclasses.replace(plan, addresses=addresses)
+    ports = {role.name: role.port or PORT for role in spec.roles}
+    plan = plan.with_addresses(
+        lambda one: (LOOPBACK if is_alone else kind.host(job, one.role.name, one.number) or "", ports[one.role.name])
+    )
     first = [plan.processes(RoleReplica(role, 0))[0] for role in plan.roles]
     if any(len(value) > MAX_TEXT_BYTES for process in first for value in process.env.values()):
         raise InvalidJobError(f"The job has {pods:,} nodes, whose addresses do not fit in one variable. Use fewer.")
     if elastic := plan.elastic:
         if not all(one.argv for one in first):
             raise InvalidJobError("An elastic job needs a command for every role, not an entry point. Give one.")
-        own = Address(kind.host(job, elastic.role, "#") or "", addresses[elastic.role][0].port)
-        leader = addresses[spec.master_role.name][0].host
-        return dataclasses.replace(plan.with_address(own), rendezvous_address=Address(leader, RENDEZVOUS_PORT))
+        own = Address(kind.host(job, elastic.role, "#") or "", plan.addresses[elastic.role][0].port)
+        leader = plan.addresses[spec.master_role.name][0].host
+        return dataclasses.replace(plan.with_own_address(own), rendezvous_address=Address(leader, RENDEZVOUS_PORT))
     # Gathering takes every pod, and a Python in each. Pods of one image either all have that, or none has.
     alike = len({role.image for role in spec.roles}) == 1 or bool(spec.function) or plan.has_stages
-    leader = addresses[spec.roles[0].name][0].host
+    leader = plan.addresses[spec.roles[0].name][0].host
     gathers = pods > 1 and leader and alike and needs_all_pods(submission) and all(one.argv for one in first)
     if plan.has_stages and not gathers:
         raise InvalidJobError("role_sequence needs a command for every role, and no min_available. Remove one.")

@@ -23,7 +23,7 @@ from airflow_provider_distjob.backends.kubernetes.kinds.base import (
 from airflow_provider_distjob.backends.kubernetes.render import pod, sidecars
 from airflow_provider_distjob.backends.kubernetes.render.addresses import plan_with_addresses
 from airflow_provider_distjob.backends.kubernetes.status.views import JobRecord, RoleRecord
-from airflow_provider_distjob.frameworks.api import RoleReplica
+from airflow_provider_distjob.frameworks.layout import RoleReplica
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 from airflow_provider_distjob.spec.fields import without_empty
 from airflow_provider_distjob.spec.size import ElasticState
@@ -106,14 +106,14 @@ def _order(submission: Submission, plan: Plan, files: Mapping[str, bytes]) -> tu
 
 def _record(submission: Submission, plan: Plan, expendable: set[str], deadline_name: str | None) -> JobRecord:
     options, kind, roles = submission.spec.options, kind_of(submission.ref), []
-    for shape in plan.roles:
-        ranks = plan.ranks(RoleReplica(shape, 0))
+    for role_plan in plan.roles:
+        ranks = plan.ranks(RoleReplica(role_plan, 0))
         roles.append(
             RoleRecord(
-                name=shape.name,
-                replicas=shape.replicas,
-                decides=shape.decides,
-                expendable=shape.name in expendable,
+                name=role_plan.name,
+                replicas=role_plan.replicas,
+                decides=role_plan.decides,
+                expendable=role_plan.name in expendable,
                 first_rank=ranks[0] if ranks else 0,
                 ranks_each=len(ranks),
             )

@@ -50,11 +50,9 @@ def files(submission: Submission) -> dict[str, bytes]:
         largest = max(found, key=lambda name: len(found[name]))
         culprit = {"code": "code", "conf": "config_files", "dist": "the function's source and arguments"}
         raise _too_large(culprit.get(largest[:4], "the list of its nodes"))
+    if submission.is_dry_run:
+        return {name: b"***" if name.endswith("-key") else content for name, content in found.items()}
     return found
-
-
-def without_keys(found: Mapping[str, bytes]) -> dict[str, bytes]:
-    return {name: b"***" if name.endswith("-key") else content for name, content in found.items()}
 
 
 def _ssh_keys() -> dict[str, bytes]:
@@ -136,11 +134,12 @@ def _job_script(submission: Submission, plan: Plan) -> str:
     if kind is PLAIN:
         looks = [f"resolves {names.ready_deciders(submission.ref.submission)}"]
     lines += [f"a_decider_lives() {{ {' || '.join(looks) or 'true'}; }}", "case $DISTJOB_ROLE in"]
-    for role, shape in zip(spec.roles, plan.roles, strict=True):
-        env = {} if needs_python else wired_env(plan, shape)
+    for role, role_plan in zip(spec.roles, plan.roles, strict=True):
+        env = {} if needs_python else wired_env(plan, role_plan)
+        serves = can_tell and not role.decides
         lines += [
             f"  {role.name})",
-            f"    serves={'yes' * (can_tell and not role.decides)} has_checkpoints={'yes' * role.mounts_claims}",
+            f"    serves={'yes' if serves else ''} has_checkpoints={'yes' if role.mounts_claims else ''}",
             f"    wire() {{ {'; '.join(_export(name, value) for name, value in env.items()) or ':'}; }} ;;",
         ]
     return "\n".join([*lines, "esac", ""])

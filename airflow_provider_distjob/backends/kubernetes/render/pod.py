@@ -15,11 +15,13 @@ from airflow_provider_distjob.backends.kubernetes.render import sidecars
 from airflow_provider_distjob.backends.kubernetes.render.addresses import wired_env
 from airflow_provider_distjob.backends.kubernetes.render.merging import merge
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.frameworks.api import RoleReplica
+from airflow_provider_distjob.frameworks.api import Capability
+from airflow_provider_distjob.frameworks.layout import RoleReplica
+from airflow_provider_distjob.frameworks.roles import Role
 from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 from airflow_provider_distjob.spec.fields import without_empty
-from airflow_provider_distjob.spec.job import JobSpec, Role
+from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.secrets import SecretReference
 
 SCRATCH = "/distjob/scratch"
@@ -205,7 +207,7 @@ def _env(submission: Submission, plan: Plan, role: Role, *, is_wired_here: bool)
         elif value.first:
             # Kubernetes can put the pod's index in a variable, but cannot add to it. The other frameworks have
             # variables of their own that count within a role, and PyTorchJob's controller sets this one.
-            if name == "NODE_RANK" and plan.wiring == "pytorch" and kind.name != "PyTorchJob":
+            if name == "NODE_RANK" and spec.needs(Capability.MASTER_ADDRESS) and not kind.sets_node_rank:
                 raise InvalidJobError(
                     f"The role {role.name} runs an entry point, which cannot be told its rank. Give a command."
                 )

@@ -71,7 +71,7 @@ if [ -z "$python" ] || [ -z "$gathers" ]; then
   # So that the others see this pod too, however soon it finishes.
   [ -z "$peers" ] || sleep 2
 fi
-[ -z "$python" ] || exec "$python" -m airflow_provider_distjob.runtime.agent.node "$here/plan.json" "$DISTJOB_ROLE-$DISTJOB_INDEX"
+[ -z "$python" ] || exec "$python" -m airflow_provider_distjob.runtime.agent.main "$here/plan.json" "$DISTJOB_ROLE-$DISTJOB_INDEX"
 : >"$DISTJOB_STARTED_FILE"
 
 wire

@@ -1,0 +1,30 @@
+"""Cuts a replica's log into chunks of whole lines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+TAIL_BYTES = 256 * 1024
+CHUNK_LINES = 100
+"""Few enough that logging them does not hold up an event loop."""
+
+
+class LogChunk(NamedTuple):
+    lines: Sequence[bytes]
+    """Whole lines, each with its line ending. A chunk with no lines only says that the stream is open."""
+    cursor: str | None
+    """Passing this to ``Backend.logs`` continues after these lines."""
+
+
+def whole_lines(data: bytes, *, more_follows: bool, over: bool) -> list[bytes]:
+    """The lines at the start of a piece of a log that are sure to be complete."""
+    lines = data.splitlines(keepends=True)
+    # A lone carriage return ends a line, unless this piece cut a CRLF in two.
+    is_whole = data.endswith(b"\n") or (not more_follows and (over or data.endswith(b"\r")))
+    return lines if is_whole or (len(lines) == 1 and len(data) >= TAIL_BYTES) else lines[:-1]
+
+
+def batches(lines: Sequence[bytes]) -> Iterator[Sequence[bytes]]:
+    for start in range(0, len(lines), CHUNK_LINES):
+        yield lines[start : start + CHUNK_LINES]

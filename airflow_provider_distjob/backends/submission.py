@@ -1,0 +1,68 @@
+"""One submission of a job, and what every backend derives from it in the same way."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from airflow_provider_distjob.frameworks.api import ResizeMode
+from airflow_provider_distjob.frameworks.roles import Role
+from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol.plan import ElasticPlan, Plan
+from airflow_provider_distjob.sizing.quantities import parse_quantity
+from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.ref import JobRef
+
+
+@dataclass(frozen=True)
+class Submission:
+    ref: JobRef
+    spec: JobSpec
+    checkpoint_key: str
+    """The job's checkpoint folder, relative to the root of all of them."""
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The values of those ``secret_envs`` that Airflow holds."""
+    is_dry_run: bool = False
+    """If True the request will be shown, not sent. ``secrets`` are masked, and a backend must mask keys it makes."""
+
+    @property
+    def origin(self) -> dict[str, str]:
+        """The DAG, task and run that it belongs to."""
+        owner = self.ref.owner.task_key if self.ref.owner else {}
+        return {name: str(value) for name, value in owner.items()}
+
+    def plan(self, python: str, library: str) -> Plan:
+        spec = self.spec
+        plan = Plan(
+            spec.role_plans(python), python, library, {}, spec.framework.value, self.ref.nonce, spec.grace_period
+        )
+        if not (spec.size and spec.size.leader_replica and (role := spec.scalable_role)):
+            return plan
+        others, restarts = spec.workers - role.replicas, spec.definition.resize_mode is ResizeMode.RESTART
+        return replace(
+            plan, elastic=ElasticPlan(role.name, others, spec.size.leader_replica, restarts, bool(spec.function))
+        )
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """Seconds, by name, of those that are set."""
+        limits = {**self.spec.limits.to_dict(), "active_deadline_seconds": self.spec.options.active_deadline_seconds}
+        return {name: seconds for name, seconds in limits.items() if seconds}
+
+    def env(self, role: Role, checkpoint_dir: str) -> dict[str, str]:
+        """What every process of a role gets on any backend, secrets apart."""
+        # Left alone, every rank would start a thread for each core of the machine. A launcher passes its own on.
+        sized = next((one for one in self.spec.roles if one.launched_by == role.name), role)
+        cpu = sized.cpu_limit or sized.cpu
+        env = {
+            "PYTHONUNBUFFERED": "1",
+            **({"OMP_NUM_THREADS": str(max(1, int(parse_quantity(cpu)) // sized.processes))} if cpu else {}),
+            **role.envs,
+            environment.SECRET_NAMES: " ".join(self.spec.options.secret_envs),
+            environment.JOB_ID: self.ref.submission,
+            environment.NONCE: self.ref.nonce,
+            environment.CHECKPOINT_DIR: checkpoint_dir,
+        }
+        if self.spec.limits.stall_timeout:
+            env[environment.STACK_INTERVAL] = str(self.spec.limits.stall_timeout / 4)
+        return env

@@ -1,0 +1,23 @@
+"""Starts the agent of one node. Usage: ``python -m <this module> PLAN_FILE REPLICA [--supervised]``"""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+from airflow_provider_distjob.runtime.agent.elastic_node import ElasticNodeAgent
+from airflow_provider_distjob.runtime.agent.node import NodeAgent
+from airflow_provider_distjob.runtime.agent.process_tree import owner_mark
+from airflow_provider_distjob.runtime.protocol.plan import Plan
+
+
+def main(plan_file: str, name: str, *flags: str) -> int:
+    plan = Plan.from_json(Path(plan_file).read_text())
+    replica, supervised = plan.replica(name), "--supervised" in flags
+    if plan.elastic:
+        return ElasticNodeAgent(plan, plan.elastic, replica, supervised=supervised).run()
+    return NodeAgent(plan, replica, plan.processes(replica), owner_mark(plan.nonce, name), supervised=supervised).run()
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
