@@ -30,6 +30,7 @@ class Framework(enum.StrEnum):
     SPARK = "spark"
     VOLCANO = "volcano"
     RAY = "ray"
+    JAX = "jax"
 
     @classmethod
     def _missing_(cls, value: object) -> Framework | None:
