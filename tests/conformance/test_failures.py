@@ -16,6 +16,7 @@ from tests.support.sites import SITES, assert_nothing_left, script, when_running
 pytestmark = pytest.mark.ci_sites("local")
 
 
+@pytest.mark.slow
 def test_the_rank_that_raised_is_blamed_and_not_those_it_took_down(site, run):
     @task.distributed_job(**site.arguments(num_nodes=2, processes_per_node=2, deferrable=True))
     def job():
@@ -44,6 +45,7 @@ def test_the_rank_that_raised_is_blamed_and_not_those_it_took_down(site, run):
     assert_nothing_left(site)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slow_in", [pytest.param("a thread", marks=pytest.mark.extended), "a finally block"])
 def test_blame_goes_to_the_first_exception_and_not_the_first_exit(site, run, slow_in):
     @task.distributed_job(**site.arguments(num_nodes=2))

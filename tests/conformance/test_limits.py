@@ -24,6 +24,7 @@ CHECKPOINTS_ON_SIGTERM = """
 """
 
 
+@pytest.mark.slow
 def test_run_timeout_sends_sigterm_then_waits_then_kills(site, run, deferrable):
     site.task(
         command=script(CHECKPOINTS_ON_SIGTERM), num_nodes=2, run_timeout=10, grace_period=4, deferrable=deferrable
@@ -51,6 +52,7 @@ def test_execution_timeout_stops_a_deferred_job_whose_pods_are_kept(site, run):
     assert_nothing_left(site)
 
 
+@pytest.mark.slow
 def test_a_skipped_collective_is_a_stall_and_each_ranks_stack_is_shown(site, run):
     @task.distributed_job(**site.arguments(num_nodes=2, stall_timeout=12, log_ranks=[], deferrable=True))
     def job():

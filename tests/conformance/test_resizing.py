@@ -30,6 +30,7 @@ def site(request):
     return request.getfixturevalue(f"{request.param}_site")
 
 
+@pytest.mark.slow
 def test_training_goes_2_4_2_and_learns_what_a_fixed_size_does(site, database):
     example = runpy.run_path(str(EXAMPLE))
     dag = example["resize_training"]()
@@ -105,6 +106,7 @@ def test_what_cannot_be_is_refused_before_anything_changes(site, run, deferrable
     assert site.hook.status(ref).elastic.size.revision == 0
 
 
+@pytest.mark.slow
 def test_workers_that_cannot_start_are_taken_back_and_training_is_not_disturbed(site, monkeypatch):
     job = Elastic(site, workers=1, **site.little_room(monkeypatch)).submit()
     ref = job.ref
@@ -128,6 +130,7 @@ def test_a_job_that_ends_before_its_new_workers_come_leaves_nothing(site, monkey
     assert_nothing_left(site)
 
 
+@pytest.mark.slow
 def test_resizes_are_no_failure_to_the_watching_task_and_a_real_error_is(site, run, deferrable):
     @task.distributed_job(**site.arguments(num_nodes=2, max_workers=3, deferrable=deferrable))
     def job():
@@ -163,6 +166,7 @@ def test_a_scale_task_fails_if_the_training_task_has_no_job(local_site, run, def
     assert "ended (failed) without a job" in run().failure(ScaleError, "grow")
 
 
+@pytest.mark.slow
 def test_a_change_that_is_taken_back_after_the_ranks_have_stopped_for_it_spares_the_job(site, run):
     @task.distributed_job(**site.arguments(num_nodes=1, max_workers=2, wait_for_completion=False))
     def job():

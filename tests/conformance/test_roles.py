@@ -46,6 +46,7 @@ def test_a_server_that_fails_ends_the_job(site, run):
     assert_nothing_left(site)
 
 
+@pytest.mark.slow
 @with_roles
 def test_servers_stop_with_nobody_watching(site):
     # On a cluster the server has no Python that starts, and so is under the shell alone.

@@ -99,6 +99,7 @@ def test_the_example_resumes_after_a_failed_try(airflow_command, monkeypatch):
     assert float(re.search(r"held-out accuracy: ([\d.]+)", output)[1]) > 0.9
 
 
+@pytest.mark.slow
 def test_the_demo_ends_with_the_accuracy_and_fails_when_its_task_does(tmp_path):
     env = {**os.environ, "DEMO_HOME": str(tmp_path), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     demo = [str(ROOT / "dags_examples/demo.sh")]
