@@ -30,3 +30,18 @@ def test_a_bad_line_of_items_is_named_before_any_work(tmp_path):
     (tmp_path / "in").write_text("1\n\n{oops}\n", encoding="utf-16")
     with pytest.raises(ValueError, match="line 3 of"):
         files.Items(str(tmp_path / "in"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("byte_order_mark", ["", "\ufeff"], ids=["plain", "marked"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_items_load_in_every_unicode_encoding(tmp_path, encoding, byte_order_mark, newline):
+    lines = ['{"a":\t"café\u2028"}', "", '"\\ud83d\\ude00"', "1"]
+    (tmp_path / "in").write_bytes((byte_order_mark + newline.join(lines)).encode(encoding))
+    assert list(files.Items(str(tmp_path / "in")).after(0)) == [{"a": "café\u2028"}, "😀", 1]
+
+
+def test_an_items_file_that_cannot_be_decoded_is_named_with_the_cause(tmp_path):
+    (tmp_path / "in.jsonl").write_text('1\n"café"\n', encoding="cp1252")
+    with pytest.raises(ValueError, match=r"in\.jsonl is not valid utf-8 .*invalid continuation byte.*Save the file as"):
+        files.Items(str(tmp_path / "in.jsonl"))
