@@ -1,8 +1,5 @@
-"""Serves the tab's files. They hold no data, so they need no login."""
+"""Serves the Job tab's static files. They contain no job data, so they need no login."""
 
-from __future__ import annotations
-
-from importlib import metadata
 from pathlib import Path
 
 from starlette.applications import Starlette
@@ -10,20 +7,15 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-_FILES = {
-    **{path.name: path for path in Path(__file__).with_name("static").iterdir()},
-    "plotly.js": Path(str(metadata.distribution("plotly").locate_file("plotly/package_data/plotly.min.js"))),
-}
-# Plotly sets styles inline.
-_POLICY = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'self' 'unsafe-inline'; img-src data:"
+_STATIC = Path(__file__).with_name("static")
+_FILES = {path.relative_to(_STATIC).as_posix(): path for path in _STATIC.rglob("*") if path.is_file()}
+_POLICY = "default-src 'none'; script-src 'self'; connect-src 'self'; style-src 'self'; img-src data:"
 
 
 async def _serve(request: Request) -> Response:
-    name = request.path_params["name"]
-    if name not in _FILES:
-        return Response(status_code=404)
-    caching = "max-age=86400" if name == "plotly.js" else "no-cache"
-    return FileResponse(_FILES[name], headers={"Content-Security-Policy": _POLICY, "Cache-Control": caching})
+    if path := _FILES.get(request.path_params["name"]):
+        return FileResponse(path, headers={"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"})
+    return Response(status_code=404)
 
 
-application = Starlette(routes=[Route("/{name}", _serve)])
+application = Starlette(routes=[Route("/{name:path}", _serve)])

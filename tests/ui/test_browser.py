@@ -59,7 +59,7 @@ def test_a_user_adds_a_connection_and_trains_on_three_nodes(page, airflow, tmp_p
     tab = page.frame_locator("iframe")
     expect(tab.locator("#state")).to_have_text("succeeded")
     expect(tab.locator("#ranks tbody tr")).to_have_count(3)
-    expect(tab.locator("figure .scatterlayer .point")).to_have_count(6)
+    expect(tab.get_by_role("img", name="Chart of 6 points").locator("canvas")).to_be_visible()
     expect(page.get_by_test_id("header-card").get_by_text("Success").first).to_be_visible()
     assert list(tmp_path.glob("jobs/train-*"))
     shoot(page, "job-light")

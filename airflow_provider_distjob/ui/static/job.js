@@ -1,14 +1,13 @@
-// Shows the XComs job_progress and job_summary, and the outcome in the task's record. What a job says is only ever set as text.
+// Shows the XComs job_progress and job_summary, and the outcome in the task's record. Job output is never inserted as HTML.
 const POLL_MS = 3000;
-const MOST_RANKS = 1024;
+const MAX_RANKS = 1024;
 const ENDED = ["success", "failed", "skipped", "upstream_failed", "removed"];
 const query = new URLSearchParams(location.search);
 const [dag, run, task] = ["dag", "run", "task"].map((name) => encodeURIComponent(query.get(name)));
 const index = /^\d+$/.test(query.get("index")) ? query.get("index") : -1;
 const instance = `../api/v2/dags/${dag}/dagRuns/${run}/taskInstances/${task}`;
-const one = (selector) => document.querySelector(selector);
+const select = (selector) => document.querySelector(selector);
 const figures = new Map();
-let plotly;
 let shown;
 
 async function read(path) {
@@ -26,61 +25,76 @@ async function xcom(key) {
   throw new Error("This Airflow keeps XComs outside its database, where this page cannot read them.");
 }
 
-// A task that a person has ended leaves no summary. The orphan sweeper saves how its job ended.
+// A task marked failed or successful pushes no summary, but the orphan sweeper saves its job's outcome in the record.
 async function recordedJob() {
   const record = (await read(`${instance}/state-store/distjob?map_index=${index}`))?.value;
   return record?.ref && { name: record.ref.name, outcome: record.outcome };
 }
 
 function element(tag, ...children) {
-  const made = document.createElement(tag);
-  made.append(...children);
-  return made;
+  const node = document.createElement(tag);
+  node.append(...children);
+  return node;
 }
 
 function fill(section, rows) {
   const cells = (row) => row.map((text) => element("td", text ?? ""));
-  one(`${section} tbody`).replaceChildren(...rows.map((row) => element("tr", ...cells(row))));
+  select(`${section} tbody`).replaceChildren(...rows.map((row) => element("tr", ...cells(row))));
 }
 
-function loadPlotly() {
-  return new Promise((onload, onerror) => {
-    document.head.append(Object.assign(element("script"), { src: "plotly.js", onload, onerror }));
-  });
+// uPlot's default format keeps three decimals, which would show a learning rate as 0.
+function formatNumber(value) {
+  if (value === null) return "–";
+  const rounded = Number(value.toPrecision(7));
+  return rounded && (Math.abs(rounded) < 1e-4 || Math.abs(rounded) >= 1e7) ? rounded.toExponential() : String(rounded);
 }
 
-async function plot(metrics) {
-  one("#plots").hidden = !Object.keys(metrics).length;
-  for (const [name, figure] of figures) {
-    if (!Object.hasOwn(metrics, name)) figures.delete(name) && figure.remove();
+function createChart(area) {
+  // Colours are functions, so that each redraw follows the current theme.
+  const colour = (name) => () => getComputedStyle(document.body).getPropertyValue(`--${name}`);
+  const grid = { stroke: colour("line"), width: 1 };
+  const axis = { stroke: colour("muted"), grid, ticks: grid, values: (_, ticks) => ticks.map(formatNumber) };
+  const widthOfLabels = (_, labels) => 20 + 7 * Math.max(0, ...(labels ?? []).map((label) => label.length));
+  const value = (_, number) => formatNumber(number);
+  const size = () => ({ width: area.clientWidth, height: 150 });
+  const options = {
+    ...size(),
+    scales: { x: { time: false } },
+    axes: [{ ...axis, size: 30, space: 70 }, { ...axis, size: widthOfLabels }],
+    series: [{ label: "step", value }, { label: "value", value, stroke: colour("plot"), width: 2 }],
+  };
+  const chart = new uPlot(options, [[], []], area);
+  new ResizeObserver(() => chart.setSize(size())).observe(area);
+  return chart;
+}
+
+function plot(metrics) {
+  select("#plots").hidden = !Object.keys(metrics).length;
+  for (const [name, { figure, chart }] of figures) {
+    if (Object.hasOwn(metrics, name)) continue;
+    figures.delete(name);
+    chart.destroy();
+    figure.remove();
   }
-  const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
-  const axis = () => ({ gridcolor: colour("line"), zeroline: false, automargin: true });
   for (const [name, { points, last }] of Object.entries(metrics)) {
     if (!figures.has(name)) {
-      figures.set(name, one("#plots .grid").appendChild(element("figure", element("figcaption"), element("div"))));
+      const figure = select("#plots .grid").appendChild(element("figure", element("figcaption"), element("div")));
+      figures.set(name, { figure, chart: createChart(figure.lastChild) });
     }
-    const [caption, area] = figures.get(name).children;
+    const { figure, chart } = figures.get(name);
+    const [caption, area] = figure.children;
     caption.textContent = `${name}: ${typeof last === "number" && !Number.isInteger(last) ? last.toPrecision(4) : last}`;
-    area.hidden = !points.length;
-    if (!points.length) continue;
-    await (plotly ??= loadPlotly());
-    const [x, y] = [0, 1].map((part) => points.map((point) => point[part]));
-    const layout = {
-      margin: { l: 0, r: 8, t: 8, b: 0 },
-      font: { color: colour("muted") },
-      paper_bgcolor: colour("panel"),
-      plot_bgcolor: colour("panel"),
-      xaxis: { ...axis(), title: { text: "step", standoff: 4 } },
-      yaxis: axis(),
-      uirevision: "kept",
-    };
-    const line = { x, y, mode: points.length > 20 ? "lines" : "lines+markers", line: { color: colour("plot") } };
-    await Plotly.react(area, [line], layout, { displayModeBar: false, responsive: true });
+    Object.assign(area, { hidden: !points.length, role: "img", ariaLabel: `Chart of ${points.length} points` });
+    // uPlot needs ascending steps, but a job that resumes from a checkpoint reports earlier steps again.
+    const sorted = [...points].sort(([a], [b]) => a - b);
+    const { min, max } = chart.scales.x;
+    const isZoomed = min > chart.data[0][0] || max < chart.data[0].at(-1);
+    chart.setData([sorted.map(([step]) => step), sorted.map(([, value]) => value)], !isZoomed);
+    if (isZoomed) chart.redraw();
   }
 }
 
-// A backend knows how a node ended. Which of its ranks was the cause, only the job's own messages say.
+// The backend reports one state per node. The job's incidents say which of that node's ranks failed.
 function rankRows([node, span, host, state], incidents) {
   const [first, last = first] = span.split("-").map(Number);
   if (first === last) return [[span, node, host, state]];
@@ -88,8 +102,9 @@ function rankRows([node, span, host, state], incidents) {
   const isBlamed = state.startsWith("failed") && causes.some((cause) => cause.rank !== null);
   return Array.from({ length: last - first + 1 }, (_, offset) => {
     const cause = causes.find(({ rank }) => rank === first + offset);
-    const own = cause?.exit_code ? `failed with exit code ${cause.exit_code}` : cause ? "failed" : "ended with its node";
-    return [String(first + offset), node, host, isBlamed ? own : state];
+    let rankState = cause ? "failed" : "ended with its node";
+    if (cause?.exit_code) rankState += ` with exit code ${cause.exit_code}`;
+    return [String(first + offset), node, host, isBlamed ? rankState : state];
   });
 }
 
@@ -98,44 +113,44 @@ function noticeOf({ progress, summary, job, hasEnded }) {
   if (!hasEnded) return view ? "" : "If this task follows a distributed job, it appears here some seconds after the submit.";
   if (summary || view?.is_finished) return "";
   if (!job) return view ? "The task has ended. This is what it last saw." : "This task followed no distributed job in its latest try.";
-  const fate = job.outcome ? `${job.name} has ended (${job.outcome.replace("_", " ")})` : `${job.name} has not been seen to end yet`;
-  return `The task has ended, and ${fate}.${view ? " The rest is what the task last saw." : ""}`;
+  const outcome = job.outcome ? `${job.name} has ended (${job.outcome.replace("_", " ")})` : `${job.name} has not been seen to end yet`;
+  return `The task has ended, and ${outcome}.${view ? " The rest is what the task last saw." : ""}`;
 }
 
-async function show(known) {
-  const { progress, summary, job } = known;
+function show(data) {
+  const { progress, summary, job } = data;
   const view = progress?.view;
-  one("main").hidden = !view;
-  one("#notice").textContent = noticeOf(known);
+  select("main").hidden = !view;
+  select("#notice").textContent = noticeOf(data);
   if (!view) return;
   const state = summary?.state ?? job?.outcome ?? view.state;
-  one("#name").textContent = progress.submission;
-  one("#state").textContent = state.replace("_", " ");
-  one("#state").dataset.state = state;
-  one("#reason").textContent = view.reason;
+  select("#name").textContent = progress.submission;
+  select("#state").textContent = state.replace("_", " ");
+  select("#state").dataset.state = state;
+  select("#reason").textContent = view.reason;
 
   const [first] = progress.incidents;
   const cause = first && `${first.rank === null ? first.replica : `rank ${first.rank}`}: ${first.summary}\n${first.detail}`;
-  const failure = state === "failed" ? (summary?.message ?? cause) : state === "stopping" && cause;
-  one("#failure").hidden = !failure;
-  one("#failure pre").textContent = failure || "";
+  const failure = { failed: summary?.message ?? cause, stopping: cause }[state];
+  select("#failure").hidden = !failure;
+  select("#failure pre").textContent = failure || "";
 
   const ranks = view.nodes.flatMap((node) => rankRows(node, progress.incidents));
-  fill("#ranks", ranks.slice(0, MOST_RANKS));
-  const isCut = view.more_nodes || ranks.length > MOST_RANKS;
-  one("#ranks p").textContent = isCut ? "There are more. The nodes that failed come first." : "";
+  fill("#ranks", ranks.slice(0, MAX_RANKS));
+  const isTruncated = view.more_nodes || ranks.length > MAX_RANKS;
+  select("#ranks p").textContent = isTruncated ? "There are more. The nodes that failed come first." : "";
   fill("#timeline", progress.timeline.map(([time, ...rest]) => [new Date(time * 1000).toLocaleString(), ...rest]));
-  await plot(progress.metrics);
+  plot(progress.metrics);
 }
 
 function followTheme() {
-  const airflows = window.parent === window ? null : window.parent.document.documentElement;
+  const airflowRoot = window.parent === window ? null : window.parent.document.documentElement;
   const apply = () => {
-    const isDark = airflows ? airflows.classList.contains("dark") : matchMedia("(prefers-color-scheme: dark)").matches;
+    const isDark = airflowRoot ? airflowRoot.classList.contains("dark") : matchMedia("(prefers-color-scheme: dark)").matches;
     document.documentElement.classList.toggle("dark", isDark);
     if (shown) show(JSON.parse(shown));
   };
-  if (airflows) new MutationObserver(apply).observe(airflows, { attributeFilter: ["class"] });
+  if (airflowRoot) new MutationObserver(apply).observe(airflowRoot, { attributeFilter: ["class"] });
   apply();
 }
 
@@ -147,10 +162,10 @@ async function refresh() {
     const summary = hasEnded && progress?.view ? await xcom("job_summary") : null;
     const job = hasEnded && progress && !summary && !progress.view?.is_finished ? await recordedJob() : null;
     const now = JSON.stringify({ progress, summary, job, hasEnded });
-    if (now !== shown) await show(JSON.parse((shown = now)));
+    if (now !== shown) show(JSON.parse((shown = now)));
   } catch (error) {
     shown = undefined;
-    one("#notice").textContent = error.message ?? "The page could not load its charts.";
+    select("#notice").textContent = error.message;
   }
   setTimeout(refresh, hasEnded ? 5 * POLL_MS : POLL_MS);
 }
