@@ -1,4 +1,4 @@
-"""The files that travel with a job."""
+"""Collects the files that are shipped with a job."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ from airflow_provider_distjob.spec.job import JobSpec
 MAX_CODE_BYTES = 100 * 1024 * 1024
 IGNORE_FILE = ".distjobignore"
 _ALWAYS_IGNORED = [".git", ".env", ".env.*", "__pycache__", ".mypy_cache", ".ruff_cache", ".pytest_cache", ".DS_Store"]
-# With provider_info, since this copy hides the installed one from a job that imports Airflow.
+# provider_info is included because this copy hides the installed package from a job that imports Airflow.
 _SHIPPED = ["__init__.py", "exceptions.py", "provider_info.py", "frameworks/*.py", "runtime/**/*.py", "sizing/*.py"]
 _SCRIPTS = ["frameworks/*.sh", "runtime/**/*.sh"]
 
 
 def library_files(spec: JobSpec) -> dict[str, bytes]:
-    """What goes on the job's ``PYTHONPATH``, by relative path.
+    """The files that go on the job's ``PYTHONPATH``, by relative path.
 
-    That is the in-job part of this package, the function, and a password with which the nodes may know each other.
+    They are the in-job part of this package, the user's function, and a key with which the nodes authenticate.
     """
     package = Path(airflow_provider_distjob.__file__).parent
     paths = [path for pattern in _SHIPPED for path in sorted(package.glob(pattern))]
@@ -41,7 +41,7 @@ def library_files(spec: JobSpec) -> dict[str, bytes]:
 
 
 def with_package_zipped(library: Mapping[str, bytes]) -> dict[str, bytes]:
-    """The same with no folder, and few files."""
+    """Pack the package into one zip file, for a backend that cannot ship folders or many files."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name in filter(lambda name: "/" in name, library):

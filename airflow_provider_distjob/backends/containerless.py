@@ -1,4 +1,4 @@
-"""What a job cannot have where its nodes are not pods."""
+"""Checks that the backends without Kubernetes pods share."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ _NO_EFFECT = (
     *("ps_image", "enable_gpu_topology", "enable_mount_pvc_on_launcher"),
 )
 _NO_EFFECT_OF_A_ROLE = ("image", "memory", "memory_limit", "selectors", "port", "pod_template")
-_MEND = "set conn_id to a Kubernetes cluster"
+_REMEDY = "set conn_id to a Kubernetes cluster"
 
 
 def problems(spec: JobSpec) -> list[str]:
-    """Where its nodes are plain processes."""
-    options, found = spec.options, needs_of_a_pod(spec)
+    """The problems with a job whose nodes are plain processes, as on this machine and on Ray."""
+    options, found = spec.options, pod_only_problems(spec)
     found += [
         f"{name} places files at a path inside a container, and there is none here. "
-        f"Read them where they are, ship them with code, or {_MEND}."
+        f"Read them where they are, ship them with code, or {_REMEDY}."
         for name in options.given("datas", "config_files")
     ]
     for host_path, path in options.data_dirs.items():
@@ -36,10 +36,10 @@ def problems(spec: JobSpec) -> list[str]:
     return found
 
 
-def needs_of_a_pod(spec: JobSpec) -> list[str]:
+def pod_only_problems(spec: JobSpec) -> list[str]:
     options, found = spec.options, []
     if options.manifest:
-        raise InvalidJobError(f"The job is a {options.manifest['kind']} manifest, so {_MEND}.")
+        raise InvalidJobError(f"The job is a {options.manifest['kind']} manifest, so {_REMEDY}.")
     for name, reference in options.secret_envs.items():
         if SecretReference.parse(reference).source == "kubernetes":
             found.append(f"secret_envs[{name!r}] is a Kubernetes Secret. Here, use variable: or conn:.")
@@ -51,20 +51,28 @@ def needs_of_a_pod(spec: JobSpec) -> list[str]:
         if any(not process.argv for process in spec.definition.processes(RoleReplica(role_plan, 0), layout)):
             found.append(f"the role {role.name} runs its image's entry point, which is not used here. Give a command.")
         if parts := sorted({*_keys(role.pod_template)} & {"initContainers", "volumes", "envFrom", "valueFrom"}):
-            found.append(f"the role {role.name} has {parts[0]}, which needs a pod, so {_MEND}.")
+            found.append(f"the role {role.name} has {parts[0]}, which needs a pod, so {_REMEDY}.")
     return found
 
 
 def unused(spec: JobSpec, but: Collection[str] = ()) -> list[str]:
-    """The placement options that were given, and have no effect. ``but`` names those that have one here."""
+    """The placement options that were given but have no effect. ``but`` names those that this backend does use."""
     options, of_a_role = spec.options, [name for name in _NO_EFFECT_OF_A_ROLE if name not in but]
     candidates = [*_NO_EFFECT, *(f"{role.name}_{name}" for role in spec.roles for name in of_a_role)]
     but = [*but, *spec.definition.applies_options]
     names = options.given(*(name for name in dict.fromkeys(candidates) if hasattr(options, name) and name not in but))
-    return names + [f"{name} of {role}" for role, own in options.roles.items() for name in own if name in of_a_role]
+    return names + [
+        f"{name} of {role}"
+        for role, role_options in options.roles.items()
+        for name in role_options
+        if name in of_a_role
+    ]
 
 
 def _keys(value: Any) -> Iterator[str]:
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _keys(item)
-    yield from value if isinstance(value, dict) else ()
+    if isinstance(value, dict):
+        yield from value
+        yield from _keys(list(value.values()))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _keys(item)

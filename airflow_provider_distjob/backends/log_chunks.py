@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 TAIL_BYTES = 256 * 1024
 CHUNK_LINES = 100
-"""Few enough that logging them does not hold up an event loop."""
+"""The size of a chunk. It is small, so that logging one does not hold up an event loop."""
 
 
 class LogChunk(NamedTuple):
@@ -17,11 +17,11 @@ class LogChunk(NamedTuple):
     """Passing this to ``Backend.logs`` continues after these lines."""
 
 
-def whole_lines(data: bytes, *, more_follows: bool, over: bool) -> list[bytes]:
-    """The lines at the start of a piece of a log that are sure to be complete."""
+def whole_lines(data: bytes, *, more_follows: bool, has_ended: bool) -> list[bytes]:
+    """Split a piece of a log into lines, leaving out the last if it may be unfinished."""
     lines = data.splitlines(keepends=True)
     # A lone carriage return ends a line, unless this piece cut a CRLF in two.
-    is_whole = data.endswith(b"\n") or (not more_follows and (over or data.endswith(b"\r")))
+    is_whole = data.endswith(b"\n") or (not more_follows and (has_ended or data.endswith(b"\r")))
     return lines if is_whole or (len(lines) == 1 and len(data) >= TAIL_BYTES) else lines[:-1]
 
 

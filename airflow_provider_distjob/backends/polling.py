@@ -1,4 +1,4 @@
-"""How often to look at a job, on a backend that tells of no change by itself."""
+"""How often to poll for something that does not announce its changes."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 @dataclass
 class Polling:
-    """A short job is looked at often, a long one less, and each of very many less still. One serves a process."""
+    """Polls less often as a wait gets older, and as more jobs are watched. One instance is shared by a process."""
 
     shortest: float
     longest: float
     share_of_age: float
-    looks_a_second: float = math.inf
-    """At all of the jobs together."""
+    polls_per_second: float = math.inf
+    """The limit on polls per second for all watched jobs together."""
     _watched: int = 0
 
     @contextlib.contextmanager
@@ -29,6 +29,6 @@ class Polling:
             self._watched -= 1
 
     def pause(self, began: float) -> float:
-        """``began`` is on the monotonic clock."""
+        """The seconds until the next poll. ``began`` is when the wait began, on the monotonic clock."""
         by_age = min(self.longest, (time.monotonic() - began) * self.share_of_age)
-        return max(self.shortest, by_age, self._watched / self.looks_a_second)
+        return max(self.shortest, by_age, self._watched / self.polls_per_second)

@@ -19,7 +19,7 @@ class Submission:
     ref: JobRef
     spec: JobSpec
     checkpoint_key: str
-    """The job's checkpoint folder, relative to the root of all of them."""
+    """The job's checkpoint folder, relative to the checkpoint root."""
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     """The values of those ``secret_envs`` that Airflow holds."""
     is_dry_run: bool = False
@@ -27,7 +27,7 @@ class Submission:
 
     @property
     def origin(self) -> dict[str, str]:
-        """The DAG, task and run that it belongs to."""
+        """The DAG, task and run that the job belongs to."""
         owner = self.ref.owner.task_key if self.ref.owner else {}
         return {name: str(value) for name, value in owner.items()}
 
@@ -45,13 +45,14 @@ class Submission:
 
     @property
     def limits(self) -> dict[str, float]:
-        """Seconds, by name, of those that are set."""
+        """The time limits that are set, in seconds, by name."""
         limits = {**self.spec.limits.to_dict(), "active_deadline_seconds": self.spec.options.active_deadline_seconds}
         return {name: seconds for name, seconds in limits.items() if seconds}
 
     def env(self, role: Role, checkpoint_dir: str) -> dict[str, str]:
-        """What every process of a role gets on any backend, secrets apart."""
-        # Left alone, every rank would start a thread for each core of the machine. A launcher passes its own on.
+        """The variables that every process of a role gets on any backend, except for secrets."""
+        # Without OMP_NUM_THREADS, every rank would start a thread for each core of the machine. A launcher is sized
+        # like its workers, since they inherit its variables.
         sized = next((one for one in self.spec.roles if one.launched_by == role.name), role)
         cpu = sized.cpu_limit or sized.cpu
         env = {

@@ -12,9 +12,10 @@ _BREAKS = ";&|\n"
 
 
 def simple_commands(argv: Sequence[str]) -> Iterator[list[str]]:
-    """The words of each, from its program on. Shell text such as ``cd src && torchrun train.py`` has several."""
+    """Yields each command's words, from its program on. Shell text such as ``cd src && torchrun a.py`` has several."""
     is_script = len(argv) == 3 and re.fullmatch(r"-[a-z]*c", argv[1]) and argv[0].endswith("sh")
-    for words in _split(argv[2]) if is_script else [list(argv)]:
+    commands = _split(argv[2]) if is_script else [list(argv)]
+    for words in commands:
         while words and (words[0] in _SHELL_PREFIXES or re.match(r"\w+=", words[0])):
             del words[0]
         if words:

@@ -53,7 +53,7 @@ class Layout:
     library: str
     """The folder, on every node, that has the scripts of this package."""
     addresses: Mapping[str, Sequence[Address]]
-    """By role."""
+    """The addresses of each role's nodes, by the role's name."""
 
     def role(self, name: str) -> RolePlan:
         return next(role for role in self.roles if role.name == name)

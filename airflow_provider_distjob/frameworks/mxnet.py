@@ -35,7 +35,10 @@ class MXNet(FrameworkDefinition):
     def processes(self, replica: RoleReplica, layout: Layout) -> list[Process]:
         role, addresses = replica.role, layout.addresses
         config = {
-            "cluster": {name: [{"url": host, "port": port} for host, port in own] for name, own in addresses.items()},
+            "cluster": {
+                name: [{"url": host, "port": port} for host, port in role_addresses]
+                for name, role_addresses in addresses.items()
+            },
             "labels": {one.name: one.settings.get(_SERVER_KEY, "") for one in layout.roles},
             "task": {"type": role.name, "index": replica.number},
         }
@@ -50,7 +53,8 @@ class MXNet(FrameworkDefinition):
                 DMLC_NUM_WORKER=str(len(addresses.get("worker", ()))),
             )
             env.update({"DMLC_NODE_HOST": LOOPBACK} if scheduler.host == LOOPBACK else {"DMLC_USE_KUBERNETES": "1"})
-            env.update({"DMLC_WORKER_ID": str(replica.number)} if role.name == "worker" else {})
+            if role.name == "worker":
+                env["DMLC_WORKER_ID"] = str(replica.number)
         argv = role.argv
         if role.name in ("scheduler", "server"):
             # Importing MXNet is what starts either.

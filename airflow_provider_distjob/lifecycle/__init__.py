@@ -1,1 +1,1 @@
-"""Attach or submit, follow, judge, clean up: the same steps on every backend, waiting or deferred. Internal."""
+"""Submits, watches, resizes and cleans up jobs, with the same code on every backend, waiting or deferred. Internal."""

@@ -1,9 +1,10 @@
-"""The steps that change a job, or find one."""
+"""Single steps that check, submit, stop or find a job. Tasks, the hook and the commands share them."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,15 +19,16 @@ from airflow_provider_distjob.backends.api import (
     check_capabilities,
 )
 from airflow_provider_distjob.backends.logger import Logger
+from airflow_provider_distjob.backends.polling import Polling
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.connections import open_backend
 from airflow_provider_distjob.lifecycle.services import Services, TaskKey
 from airflow_provider_distjob.spec.job import JobSpec
-from airflow_provider_distjob.spec.ref import JobRef, answers_to, digest, job_name, slug
+from airflow_provider_distjob.spec.ref import JobRef, digest, job_name, matches_name, slug
 from airflow_provider_distjob.spec.status import BackendStatus, Stop
 
-_STOP_POLL_SECONDS = 0.25
+_STOP_POLLING = Polling(shortest=0.25, longest=5, share_of_age=1 / 5)
 
 
 async def check_job(backend: Backend, spec: JobSpec, log: Logger, *, offline: bool = False) -> Placement:
@@ -53,7 +55,7 @@ async def check_and_make_ref(
 
 
 async def render_and_submit(backend: Backend, submission: Submission, log: Logger) -> str:
-    """Returns the job's checkpoint folder."""
+    """Submit the request that the backend renders, and return the job's checkpoint folder."""
     request: Request = await backend.render(submission)
     await retry_transient(lambda: backend.submit(request), log, "submit the job")
     return request.checkpoint_dir
@@ -82,23 +84,23 @@ def checkpoint_key(task: TaskKey, seed: str) -> str:
 
 async def stop_and_wait(backend: Backend, ref: JobRef, stop: Stop, log: Logger) -> BackendStatus:
     await retry_transient(lambda: backend.cancel(ref, stop), log, f"stop {ref.submission}")
-    pause = _STOP_POLL_SECONDS
+    began = time.monotonic()
     while not (status := await retry_transient(lambda: backend.status(ref), log, "see the job")).state.is_finished:
-        await asyncio.sleep(pause := min(1.2 * pause, 5))
+        await asyncio.sleep(_STOP_POLLING.pause(began))
     return status
 
 
 async def latest_generations(backend: Backend, conn_id: str | None, name: str | None, log: Logger) -> list[JobRef]:
-    """Newest first, each in its last generation."""
+    """The latest generation of each job that matches ``name``, or of every job. The newest job comes first."""
     newest: dict[str, JobRef] = {}
     for ref in await retry_transient(lambda: backend.list_jobs(name), log, f"look for {name or 'jobs'}"):
-        if name is None or answers_to(ref, name):
+        if name is None or matches_name(ref, name):
             newest[ref.name] = max(ref, newest.get(ref.name, ref), key=lambda one: one.generation)
     return [ref.model_copy(update={"conn_id": conn_id}) for ref in newest.values()]
 
 
 async def find_job(job: JobRef | Mapping[str, Any] | str, conn_id: str | None, services: Services) -> JobRef:
-    """Take a reference as it is, and look a name up."""
+    """Turn what a user gave as a job into its reference. A name is looked up on the backend."""
     if isinstance(job, JobRef):
         return job
     if isinstance(job, Mapping):
@@ -110,8 +112,10 @@ async def find_job(job: JobRef | Mapping[str, Any] | str, conn_id: str | None, s
         )
     async with open_backend(conn_id, services) as backend:
         found = await latest_generations(backend, conn_id, job, services.log)
+        if len(found) == 1:
+            return found[0]
         live = []
-        for ref in found if len(found) > 1 else ():
+        for ref in found:
             with contextlib.suppress(OutOfReachError):
                 if not (await backend.status(ref)).state.is_finished:
                     live.append(ref)

@@ -27,7 +27,7 @@ from airflow_provider_distjob.spec.checking import check_options, refuse
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.scaling import NO_WORKERS, ScaleArguments
 
-_AT_ONCE = 16
+_MAX_CONCURRENT_REQUESTS = 16
 
 
 async def submit(spec: JobSpec, conn_id: str | None, services: Services) -> JobRef:
@@ -58,9 +58,9 @@ async def status(ref: JobRef, services: Services) -> JobStatus:
         return (await generations.newest(backend, ref))[1]
 
 
-async def wait(ref: JobRef, services: Services, allowed: datetime.timedelta | None = None) -> Any:
+async def wait(ref: JobRef, services: Services, time_limit: datetime.timedelta | None = None) -> Any:
     verdict = await follow(
-        WatchRequest(job=ref, deadline=None if allowed is None else pendulum.now() + allowed),
+        WatchRequest(job=ref, deadline=None if time_limit is None else pendulum.now() + time_limit),
         services,
         shows_output=True,
     )
@@ -74,7 +74,7 @@ async def wait(ref: JobRef, services: Services, allowed: datetime.timedelta | No
 
 
 async def show_log(ref: JobRef, services: Services, *, until_the_end: bool) -> None:
-    """Of a job that still runs, and is not followed to its end, only the end of each replica's."""
+    """Show a job's log. For a running job without ``until_the_end``, show only the tail of each replica's log."""
     async with open_backend_of(ref, services) as backend:
         now = await retry_transient(lambda: backend.status(ref), services.log, "see the job")
         if until_the_end or now.state.is_finished:
@@ -82,7 +82,7 @@ async def show_log(ref: JobRef, services: Services, *, until_the_end: bool) -> N
             return
         output = LogProcessor(ref.nonce, Progress(), await redactor_for(ref.secrets, services), services.log, None)
         for replica in (one for one in now.replicas if one.has_output):
-            output.take(replica, await backend.tail(ref, replica.name), None)
+            output.process(replica, await backend.tail(ref, replica.name), None)
         output.flush()
         services.log.warning("%s is %s%s", ref.submission, now.state, f": {now.reason}" if now.reason else ".")
 
@@ -92,27 +92,30 @@ async def cancel(ref: JobRef, reason: str, services: Services) -> JobStatus:
         return await generations.cancel(backend, ref, reason, services.log)
 
 
-async def resize(ref: JobRef, workers: Any, by: Any, allowed: Any, services: Services) -> dict[str, int]:
-    asked = {"workers": workers, "by": by, "scale_timeout": allowed}
+async def resize(ref: JobRef, workers: Any, by: Any, time_limit: Any, services: Services) -> dict[str, int]:
+    asked = {"workers": workers, "by": by, "scale_timeout": time_limit}
     given, problems = check_options(ScaleArguments, asked, rendered=True)
     if (workers is None) == (by is None):
         problems.append("give one of workers and by.")
     if given.get("workers") == 0:
         problems.append(NO_WORKERS)
     refuse("The resize", problems)
-    asker, seconds = uuid.uuid4().hex[:16], given.pop("scale_timeout")
+    request_id, seconds = uuid.uuid4().hex[:16], given.pop("scale_timeout")
     return await scale(
-        JobResizeRequest(target=WatchRequest(job=ref), asker=asker, attempt=asker, seconds=seconds, **given), services
+        JobResizeRequest(
+            target=WatchRequest(job=ref), asker=request_id, attempt=request_id, seconds=seconds, **given
+        ),
+        services,
     )
 
 
 async def survey(conn_id: str | None, services: Services) -> list[tuple[JobRef, JobStatus]]:
     """Every job of a connection, newest first."""
-    turns = asyncio.Semaphore(_AT_ONCE)
+    limiter = asyncio.Semaphore(_MAX_CONCURRENT_REQUESTS)
 
-    async def look(backend: Backend, ref: JobRef) -> tuple[JobRef, JobStatus] | None:
+    async def status_of(backend: Backend, ref: JobRef) -> tuple[JobRef, JobStatus] | None:
         try:
-            async with turns:
+            async with limiter:
                 return ref, await retry_transient(lambda: backend.status(ref), services.log, f"see {ref.submission}")
         except OutOfReachError as error:
             services.log.warning("%s", error)
@@ -120,4 +123,4 @@ async def survey(conn_id: str | None, services: Services) -> list[tuple[JobRef, 
 
     async with open_backend(conn_id, services) as backend:
         refs = await actions.latest_generations(backend, conn_id, None, services.log)
-        return list(filter(None, await asyncio.gather(*(look(backend, ref) for ref in refs))))
+        return list(filter(None, await asyncio.gather(*(status_of(backend, ref) for ref in refs))))

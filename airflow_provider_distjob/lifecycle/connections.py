@@ -1,4 +1,4 @@
-"""From a connection's id to an open backend, and from references to the values of secrets."""
+"""Opens the backend of a connection, and looks up the values of secrets."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ async def open_backend(conn_id: str | None, services: Services) -> AsyncIterator
 
 @contextlib.asynccontextmanager
 async def reopen_backend(conn_id: str | None, services: Services) -> AsyncIterator[Backend]:
-    """For a connection that this task has used before."""
+    """Open a connection that this task has used before, so that "not found" is retried for a while."""
     async with contextlib.aclosing(await retry_lookup(lambda: services.create_backend(conn_id))) as backend:
         yield backend
 
 
 @contextlib.asynccontextmanager
 async def open_backend_of(ref: JobRef, services: Services) -> AsyncIterator[Backend]:
-    """For a job that exists, whose connection did too."""
+    """Open the backend of an existing job. If its connection is gone, raise ``OutOfReachError``."""
     async with contextlib.AsyncExitStack() as stack:
         try:
             backend = await stack.enter_async_context(reopen_backend(ref.conn_id, services))
@@ -43,17 +43,17 @@ async def open_backend_of(ref: JobRef, services: Services) -> AsyncIterator[Back
 
 
 async def retry_lookup(look_up: Callable[[], Awaitable[_T]]) -> _T:
-    """For a connection or a Variable that was there before. Airflow reports an outage of its own as "not found"."""
+    """Retry looking up a connection or Variable that existed before. Airflow reports its own outages as "not found"."""
     return await retry(look_up, InvalidJobError, LOOKUP_SECONDS, Backoff())
 
 
 def masked_secrets(secret_envs: Mapping[str, str]) -> dict[str, str]:
-    """What ``Services.resolve_secrets`` gives, with no value looked up."""
+    """Stand-ins for what ``Services.resolve_secrets`` would return, for a dry run."""
     return {name: "***" for name, text in secret_envs.items() if SecretReference.parse(text).source != "kubernetes"}
 
 
 async def redactor_for(references: Iterable[str], services: Services) -> Redactor:
-    """A second guard, for an image with no Python. Elsewhere the job has redacted its output itself."""
+    """Mask secrets again as the log is shown. A job masks its own output, but not if its image has no Python."""
     secrets: list[str] = []
     for reference in references:
         with contextlib.suppress(InvalidJobError):

@@ -33,7 +33,7 @@ TASK_POLL_SECONDS = 3
 async def follow(
     request: WatchRequest, services: Services, store: ProgressStore | None = None, *, shows_output: bool = False
 ) -> Verdict:
-    """Whoever passes a progress store closes it."""
+    """Watch the requested job until it has a verdict. A caller that passes ``store`` must also close it."""
     async with contextlib.AsyncExitStack() as stack:
         if store is None:
             store = ProgressStore(request, services)
@@ -43,7 +43,7 @@ async def follow(
             if isinstance(found, Verdict):
                 return found
             if not (request.owns_job or found.detached or shows_output):
-                # Its own task shows its output.
+                # The task that owns the job already shows its output.
                 request = request.model_copy(update={"log_ranks": ()})
             backend = await stack.enter_async_context(open_backend_of(found, services))
             redact = await redactor_for(found.secrets, services)
@@ -52,28 +52,28 @@ async def follow(
                 verdict = await JobWatcher(backend, found, request, store, redact, services).run()
                 if request.owns_job or verdict.state is None:
                     return verdict
-                after = await generations.wait_for_resubmit(
+                next_generation = await generations.wait_for_resubmit(
                     backend, found, verdict.state, request.deadline, services.log
                 )
-                if isinstance(after, Stop):
-                    return generations.as_vetoed(verdict, found, after)
-                if after is None:
+                if isinstance(next_generation, Stop):
+                    return generations.as_vetoed(verdict, found, next_generation)
+                if next_generation is None:
                     is_too_late = (
                         verdict.state is JobState.PREEMPTED and request.deadline and request.deadline.is_past()
                     )
                     return verdict.model_copy(update={"state": None, "problem": None}) if is_too_late else verdict
                 if verdict.problem:
                     services.log.warning("%s was preempted, and the rest of its log is not shown.", found.submission)
-                found = after
+                found = next_generation
         except (OutOfReachError, InvalidJobError) as error:
             return Verdict(job=request.job, message=str(error), problem=WatchProblem.OUT_OF_REACH)
 
 
 async def follow_on_worker(request: WatchRequest, event: Verdict, services: Services) -> Verdict:
-    """Finish on a worker the wait that this try's trigger has ended with ``event``."""
+    """Continue on a worker after this try's trigger has fired with ``event``."""
     log = services.log
     if request.until == "running" and event.state is JobState.RUNNING and not event.problem:
-        # That the job has run stays true, whatever it has done since.
+        # It is enough that the job was seen running, whatever it has done since.
         return event
     if event.problem is WatchProblem.LOG_UNFINISHED:
         log.info("The job has ended. This worker shows the rest of its log, which is faster than a triggerer.")
@@ -102,7 +102,7 @@ async def is_outdated(event: Verdict, request: WatchRequest, services: Services)
 
 
 async def job_of_task(request: WatchRequest, services: Services) -> JobRef | Verdict:
-    """Wait until a task's reference is surely that of its current try, and its job's end is the last word."""
+    """Wait for another task's job. Returns its reference once that is surely the current try's, or its verdict."""
     task = request.job_task
     if task is None:
         raise InvalidJobError("Give the trigger a job or a job_task.")
@@ -127,7 +127,7 @@ async def job_of_task(request: WatchRequest, services: Services) -> JobRef | Ver
 
 
 async def _job_of_ended_task(task: TaskKey, state: str, services: Services) -> JobRef | Verdict:
-    # A task that did not run still has the XComs of its try before.
+    # A task that was skipped this time still has the XComs of its previous try.
     saved = await services.pull_xcom(task, JOB_REF) if state in ("success", "failed") else None
     if not saved and state == "success" and await services.pull_xcom(task, RETURN_VALUE) == []:
         return Verdict(state=JobState.SUCCEEDED, message=f"The pool {task.task_id} had no items.", result_task=task)
@@ -138,7 +138,7 @@ async def _job_of_ended_task(task: TaskKey, state: str, services: Services) -> J
     if not summary:
         return ref
     check_version("job's summary", summary["version"], SUMMARY_VERSION)
-    # The task has judged the job itself, and the backend may have cleaned it away since.
+    # Use the task's own verdict, since the backend may have deleted the job by now.
     return Verdict(job=ref, state=summary["state"], message=summary["message"], result_task=task, summary=summary)
 
 

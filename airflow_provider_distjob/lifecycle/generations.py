@@ -27,7 +27,7 @@ from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
 RESUBMIT_POLL_SECONDS = 3
-RESUBMIT_PATIENCE_SECONDS = 600
+RESUBMIT_WAIT_SECONDS = 600
 
 
 def follower_action(ref: JobRef, state: JobState, veto: Stop | None = None, *, cancels: bool = False) -> Action:
@@ -35,7 +35,7 @@ def follower_action(ref: JobRef, state: JobState, veto: Stop | None = None, *, c
 
 
 async def newest(backend: Backend, ref: JobRef) -> tuple[JobRef, BackendStatus]:
-    """The number of requests depends on the preemptions that there were, not on how many are allowed."""
+    """The newest generation and its status. It makes requests per actual preemption, not per allowed one."""
     status = await backend.status(ref)
     while isinstance(follower_action(ref, status.state), FindNextGeneration):
         later = await _later_generation(backend, ref, may_have_expired=status.state is JobState.MISSING)
@@ -49,17 +49,17 @@ async def newest(backend: Backend, ref: JobRef) -> tuple[JobRef, BackendStatus]:
 async def wait_for_resubmit(
     backend: Backend, ref: JobRef, state: JobState, deadline: pendulum.DateTime | None, log: Logger
 ) -> JobRef | Stop | None:
-    """The generation that follows one which has ended; or the cancel that forbade it; or None if none comes."""
-    give_up, veto = time.monotonic() + RESUBMIT_PATIENCE_SECONDS, None
-    look = functools.partial(_later_generation, backend, ref, may_have_expired=state is JobState.MISSING)
+    """Wait for the next generation of a job that has ended. Returns it, or the cancel that forbade it, or None."""
+    wait_until, veto = time.monotonic() + RESUBMIT_WAIT_SECONDS, None
+    find_later = functools.partial(_later_generation, backend, ref, may_have_expired=state is JobState.MISSING)
     while isinstance(action := follower_action(ref, state, veto), FindNextGeneration):
         try:
-            if later := await retry_transient(look, log, "see the job"):
+            if later := await retry_transient(find_later, log, "see the job"):
                 return later[0]
             veto = await actions.resubmit_veto(backend, ref) if action.is_expected else None
         except BackendError as error:
             log.warning("Cannot tell whether %s was submitted again. %s", ref.submission, error)
-        if veto or not action.is_expected or time.monotonic() > give_up or (deadline and deadline.is_past()):
+        if veto or not action.is_expected or time.monotonic() > wait_until or (deadline and deadline.is_past()):
             break
         await asyncio.sleep(RESUBMIT_POLL_SECONDS)
     return veto
@@ -70,8 +70,8 @@ async def cancel(backend: Backend, ref: JobRef, reason: str, log: Logger) -> Bac
     ref, status = await retry_transient(lambda: newest(backend, ref), log, "see the job")
     stop = Stop(reason=reason)
 
-    async def veto_and_look() -> tuple[JobRef, BackendStatus] | None:
-        # The task submits first and looks for a veto then, so one of the two sees the other.
+    async def veto_and_find_later() -> tuple[JobRef, BackendStatus] | None:
+        # The task submits and then looks for a veto. This does the reverse, so at least one of the two sees the other.
         await actions.veto_resubmit(backend, ref, stop)
         return await _later_generation(backend, ref, may_have_expired=True)
 
@@ -80,7 +80,7 @@ async def cancel(backend: Backend, ref: JobRef, reason: str, log: Logger) -> Bac
             case StopJob():
                 status = await actions.stop_and_wait(backend, ref, stop, log)
             case FindNextGeneration(is_expected):
-                later = await retry_transient(veto_and_look, log, "cancel the job")
+                later = await retry_transient(veto_and_find_later, log, "cancel the job")
                 if later is None:
                     return status.stopped_by(stop) if is_expected else status
                 ref, status = later
@@ -100,7 +100,7 @@ async def _later_generation(
     status = await backend.status(later)
     if status.state is not JobState.MISSING:
         return later, status
-    # If this generation is gone, the next may be gone too, while a still later one runs.
+    # If this generation has expired the next may have too, while a still later one runs.
     listed = await backend.list_jobs(ref.name, ref.location) if may_have_expired else []
     if (number := max((one.generation for one in listed if one.name == ref.name), default=0)) > ref.generation:
         later = ref.model_copy(update={"generation": number})

@@ -1,4 +1,4 @@
-"""What a watcher has seen so far. It is saved as one XCom of bounded size, for the next watcher to go on from."""
+"""What a watcher has seen so far. It is saved as one XCom of bounded size, from which the next watcher continues."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _MAX_TRIGGERERS = 50
 
 
 class Series(BaseModel):
-    """One metric, thinned evenly over the whole run."""
+    """The values of one metric, downsampled evenly over the whole run."""
 
     model_config = ConfigDict(defer_build=True)
 
@@ -55,9 +55,9 @@ class Progress(Stored):
     unread: set[str] = set()
     """The replicas whose output has been opened, and not yet read to its end."""
     marks: dict[str, int] = {}
-    """The last of the numbers that each replica puts in its output."""
+    """The last of the numbered marks that each replica writes in its log. A gap shows that lines were lost."""
     open_ended: set[str] = set()
-    """The replicas with a long log whose last line has not been seen."""
+    """The replicas that have written a mark but no exit message yet, so their logs may have been cut off."""
     result_at: dict[str, str | None] = {}
     """The replica that sent the result, and a cursor just before it."""
     unsaved_result: dict[str, Any] | None = Field(default=None, exclude=True)
@@ -65,29 +65,29 @@ class Progress(Stored):
     size_revision: int = 0
     view: JobTabView | None = None
     triggerers: list[int] = []
-    """Those that have written to this try's log, each to a file of its own."""
+    """The triggerers that have written to this try's log. Each writes a file of its own."""
     incidents: list[Incident] = []
     metrics: dict[str, Series] = {}
     timeline: list[tuple[float, str, str]] = []
     """The time, state and reason of each change."""
 
     def for_submission(self, try_id: str, submission: str) -> Progress:
-        """Another try starts afresh. Another generation keeps the story so far."""
+        """A new try starts with empty progress. A new generation keeps only the metrics and the timeline."""
         if (self.try_id, self.submission) == (try_id, submission):
             return self
-        story = (
+        kept = (
             {name: getattr(self, name) for name in ("metrics", "timeline", "triggerers")}
             if self.try_id == try_id
             else {}
         )
-        return Progress(try_id=try_id, submission=submission).model_copy(update=story)
+        return Progress(try_id=try_id, submission=submission).model_copy(update=kept)
 
     def add_triggerer(self, triggerer: int) -> None:
         if triggerer not in self.triggerers:
             self.triggerers = [*self.triggerers[-_MAX_TRIGGERERS:], triggerer]
 
     def rewind_logs(self) -> None:
-        """Have the logs read from their start, which also collects the metrics again."""
+        """Start reading the logs from the beginning, which also collects the metrics again."""
         if self.cursors:
             self.cursors, self.marks, self.metrics = {}, {}, {}
 
@@ -101,7 +101,7 @@ class Progress(Stored):
         self.unread.discard(replica)
 
     def add_mark(self, replica: str, number: int) -> bool:
-        """Returns False if a mark was skipped, which means that part of the log is missing."""
+        """Record a numbered mark. Returns False if one was skipped, which means that part of the log is missing."""
         is_next = number <= self.marks.get(replica, 0) + 1
         self.marks[replica] = number
         self.open_ended.add(replica)
@@ -114,7 +114,7 @@ class Progress(Stored):
         self.result_at, self.unsaved_result = position, message
 
     def note_result_saved(self, message: dict[str, Any]) -> None:
-        """A newer result may have arrived while this one was being saved."""
+        """Mark the result as saved, unless a newer one has arrived in the meantime."""
         if self.unsaved_result is message:
             self.unsaved_result = None
 
@@ -125,7 +125,7 @@ class Progress(Stored):
         self.incidents = [incident for incident in self.incidents if not is_dropped(incident)]
 
     def set_view(self, view: JobTabView) -> bool:
-        """Returns whether it has changed."""
+        """Replace the view. Returns whether it has changed."""
         has_changed, self.view = view != self.view, view
         return has_changed
 
@@ -137,7 +137,7 @@ class Progress(Stored):
         return size.changes[-count:]
 
     def add_report(self, rank: int, step: Any, metrics: dict[str, Any]) -> None:
-        """Each metric follows the lowest rank that reports it."""
+        """Record a report. Each metric is taken from the lowest rank that reports it."""
         for name, value in metrics.items():
             series = self.metrics.get(name[:_MAX_TEXT])
             if (series is None and len(self.metrics) < MAX_METRICS) or (series and rank < series.rank):
@@ -146,7 +146,7 @@ class Progress(Stored):
                 series.add(step, value)
 
     def add_event(self, state: str, reason: str, at: pendulum.DateTime | None = None) -> bool:
-        """Say whether this is news."""
+        """Add a change to the timeline. Returns False if it only repeats the last one."""
         event = (state, reason[: 5 * _MAX_TEXT])
         if self.timeline and self.timeline[-1][1:] == event:
             return False

@@ -1,4 +1,4 @@
-"""Fetches what a job that has succeeded returned."""
+"""Fetches the result of a job that has succeeded."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from airflow_provider_distjob.spec.ref import JobRef
 
 
 async def fetch_result(verdict: Verdict, services: Services, task: TaskKey | None = None) -> Any:
-    """What the master of a succeeded job returned. ``task`` has a spare copy, if it saw the result go by."""
-    log, doing = services.log, "read the job's result"
+    """Read rank 0's result from the log. If the log is gone, use the copy that ``task`` saved while it watched."""
+    log, purpose = services.log, "read the job's result"
 
     async def pull(of_task: TaskKey, key: str) -> Any:
-        return await retry_transient(lambda: services.pull_xcom(of_task, key), log, doing)
+        return await retry_transient(lambda: services.pull_xcom(of_task, key), log, purpose)
 
     if verdict.result_task:
         return await pull(verdict.result_task, RETURN_VALUE)
@@ -29,20 +29,20 @@ async def fetch_result(verdict: Verdict, services: Services, task: TaskKey | Non
     if ref is None:
         return None
     is_expected = ref.is_function or verdict.has_result or any(verdict.result_at.values())
-    found, trouble = None, None
+    found, log_error = None, None
     async with open_backend_of(ref, services) as backend:
         try:
-            found = await retry_transient(lambda: _search(backend, ref, verdict.result_at), log, doing)
+            found = await retry_transient(lambda: _search(backend, ref, verdict.result_at), log, purpose)
         except LogStoreError as error:
             log.warning("%s succeeded, but its log, in which any result is, cannot be read. %s", ref.submission, error)
-            trouble = error
+            log_error = error
     if found is None and is_expected:
-        spare = task and await pull(task, JOB_RESULT)
-        if spare and spare["at"] == verdict.result_at:
-            check_version("job's saved result", spare["version"], 1)
-            return spare["value"]
-        if trouble:
-            raise BackendError(f"{ref.submission} succeeded, and a retry will only fetch its result. {trouble}")
+        saved_copy = task and await pull(task, JOB_RESULT)
+        if saved_copy and saved_copy["at"] == verdict.result_at:
+            check_version("job's saved result", saved_copy["version"], 1)
+            return saved_copy["value"]
+        if log_error:
+            raise BackendError(f"{ref.submission} succeeded, and a retry will only fetch its result. {log_error}")
         raise JobFailedError(
             f"{ref.submission} finished, but its result is not in its log. "
             "Part of the log was lost, or rank 0 redirected its standard output."
@@ -50,8 +50,8 @@ async def fetch_result(verdict: Verdict, services: Services, task: TaskKey | Non
     return storable((found or {}).get("value"))
 
 
-async def _search(backend: Backend, ref: JobRef, places: dict[str, str | None]) -> dict[str, Any] | None:
-    for replica, cursor in places.items():
+async def _search(backend: Backend, ref: JobRef, cursors: dict[str, str | None]) -> dict[str, Any] | None:
+    for replica, cursor in cursors.items():
         decoder, found, expected = Decoder(ref.nonce), None, False
         async for lines, _ in backend.logs(ref, replica, cursor):
             for frame in filter(None, (decoder.parse(line).frame for line in lines if ref.nonce.encode() in line)):
@@ -60,7 +60,7 @@ async def _search(backend: Backend, ref: JobRef, places: dict[str, str | None]) 
                 elif frame.kind == "returned" and not expected:
                     found = {}
                 elif frame.kind == "halted" and (found is not None or expected):
-                    # A resize starts the ranks again, and only what the last of them say counts.
+                    # The ranks start again after a resize, and only the last round's result counts.
                     found, expected = {}, False
         if found is not None:
             return found

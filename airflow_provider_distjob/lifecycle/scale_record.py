@@ -1,4 +1,4 @@
-"""What a scale task keeps in the task state store, so that a retry makes no second change and a clear does."""
+"""What a scale task keeps in the task state store, so that a retry does not resize again but a clear does."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class ScaleRecord(Stored):
     max_tries: int
     clear_mark: ClearMark | None = None
     hidden_clears: int = 0
-    """How many clears have left ``max_tries`` as it is."""
+    """The number of clears that left ``max_tries`` unchanged."""
     before: tuple[int, int] | None = None
     """A cluster's minimum and maximum as the first try found them. A retry finds them already changed."""
 
@@ -30,5 +30,5 @@ class ScaleRecord(Stored):
 
     @property
     def request_id(self) -> str:
-        """The same for every retry, and another after each clear."""
+        """An id that is the same for every retry, and changes with each clear."""
         return f"{self.max_tries} {self.hidden_clears}" if self.hidden_clears else str(self.max_tries)

@@ -52,10 +52,10 @@ class Services(Protocol):
     def in_triggerer(self) -> bool: ...
 
     async def create_backend(self, conn_id: str | None) -> Backend:
-        """Raises ``InvalidJobError`` if there is no such connection. None is this machine."""
+        """Raises ``InvalidJobError`` if there is no such connection. A ``conn_id`` of None means this machine."""
 
     async def resolve_secrets(self, secret_envs: Mapping[str, str]) -> dict[str, str]:
-        """The values that Airflow holds, by variable name. A backend resolves its own kind of reference."""
+        """The values of secrets that Airflow holds, by variable name. Kubernetes resolves its own Secrets."""
 
     async def push_xcom(self, task: TaskKey, key: str, value: Any) -> None: ...
 

@@ -1,4 +1,4 @@
-"""What a watch is asked to do, and what it answers. These are a trigger's arguments and its event."""
+"""The request for a watch and its answer. They are stored as a trigger's arguments and as its event."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class WatchRequest(Stored):
     """Whether to enforce the limits, and to stop the job when the task is stopped."""
     limits: Limits = Limits.model_construct()
     deadline: Timestamp | None = None
-    """An owner's execution_timeout; anyone else just stops waiting."""
+    """For the job's owner this is ``execution_timeout``, which stops the job. Anyone else only stops waiting."""
     log_ranks: tuple[int, ...] | None = None
 
 
@@ -62,9 +62,9 @@ class Verdict(Stored):
     described_as: ClassVar[str] = "job verdict"
 
     job: JobRef | None = None
-    """Its generation says which submission this is about."""
+    """The job, in the generation that this verdict is about."""
     try_id: str = ""
-    """The try whose trigger says this."""
+    """The try whose trigger gave this verdict."""
     state: JobState | None = None
     """None if the watch ended without the answer that it waited for."""
     message: str = ""
@@ -77,12 +77,12 @@ class Verdict(Stored):
     """The task that has already returned the result."""
     summary: dict[str, Any] = {}
     size: ElasticState | None = None
-    """The last of an elastic job that was preempted, which its backend may no longer have."""
+    """The last size of an elastic job that was preempted. Its backend may no longer have it."""
 
     @model_validator(mode="before")
     @classmethod
     def _add_problem(cls, data: Any) -> Any:
-        """The first release had one flag for every problem, which it also set for a job that was missing."""
+        """The first release's events had one flag for all problems, which was also set for a missing job."""
         if not isinstance(data, dict) or "problem" in data or not data.get("out_of_reach"):
             return data
         by_state = {None: WatchProblem.OUT_OF_REACH, JobState.MISSING.value: None}
@@ -91,7 +91,7 @@ class Verdict(Stored):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def out_of_reach(self) -> bool:
-        """Only written, for a worker that has not been upgraded yet."""
+        """This is written but never read here. A worker that has not been upgraded yet needs it."""
         return self.problem is not None or self.state is JobState.MISSING
 
     @property

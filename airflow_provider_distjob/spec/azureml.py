@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, PlainValidator
 from typing_extensions import TypedDict
 
 from airflow_provider_distjob.spec import fields
-from airflow_provider_distjob.spec.fields import FilledText
+from airflow_provider_distjob.spec.fields import NonEmptyText
 
 _ALIASES = {"experiment_name": "experiment", "job_tier": "tier", "vm_size": "instance_type"}
 _ELSEWHERE = {"instancecount": "num_nodes", "timeout": "run_timeout", "environmentvariables": "envs", "code": "code"}
@@ -23,7 +23,7 @@ _OUTPUT_MODES = ("rw_mount", "upload", "direct")
 
 def _data(value: Any, modes: tuple[str, ...]) -> dict[str, str]:
     given = value if isinstance(value, Mapping) else {"path": value}
-    checks = {"path": fields.filled_text, "type": fields.one_of(*_TYPES), "mode": fields.one_of(*modes)}
+    checks = {"path": fields.non_empty_text, "type": fields.one_of(*_TYPES), "mode": fields.one_of(*modes)}
     data = {"type": "uri_folder"}
     for key, item in fields.known_keys(given, checks).items():
         try:
@@ -47,7 +47,9 @@ def _input(value: Any) -> str | dict[str, str]:
 
 
 def _known(value: Any) -> Any:
-    for key in value if isinstance(value, Mapping) else ():
+    if not isinstance(value, Mapping):
+        return value
+    for key in value:
         if instead := _ELSEWHERE.get(fields.normalize_key(key)):
             raise ValueError(f"has the key {key!r}, which is not given here. Set {instead} on the task")
     return fields.known_keys(value, _Settings.__annotations__, _ALIASES)
@@ -84,7 +86,7 @@ _Experiment = Annotated[
 
 class _Settings(TypedDict, total=False):
     compute: Compute
-    instance_type: FilledText
+    instance_type: NonEmptyText
     environment: _Environment
     experiment: _Experiment
     inputs: dict[_Key, Annotated[Any, PlainValidator(_input)]]

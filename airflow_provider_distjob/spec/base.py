@@ -41,7 +41,7 @@ class Value(BaseModel):
 
 
 class Stored(Value):
-    """A value that outlives the release that wrote it."""
+    """A value that is stored, and so must be readable by later releases."""
 
     described_as: ClassVar[str]
     version: int = 1

@@ -99,7 +99,7 @@ def _adapter(model: type[BaseModel], name: str) -> TypeAdapter[Any]:
 def _describe(label: str, problem: Mapping[str, Any]) -> str:
     path = label + "".join(f"[{step!r}]" for step in problem["loc"] if step != "[key]")
     rule = _PLAIN_WORDS.get(problem["type"]) or problem["msg"].removeprefix("Value error, ")
-    # What was typed here may be the secret itself.
+    # Do not quote the value, which may be the secret itself.
     if label == "secret_envs" or rule == HOLDS_PASSWORD:
         return f"{path} {rule}."
     return f"{path} is {_short.repr(problem['input'])}, but {rule}{'' if rule.endswith('?') else '.'}"

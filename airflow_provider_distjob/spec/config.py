@@ -18,7 +18,7 @@ CONFIG_ATTRIBUTE = "distributed_config"
 
 
 class Framework(enum.StrEnum):
-    """A way of wiring replicas together. ``Framework("PyTorch")`` takes any letter case."""
+    """The frameworks that a job can use. ``Framework("PyTorch")`` takes any letter case."""
 
     PYTORCH = "pytorch"
     TENSORFLOW = "tensorflow"

@@ -1,4 +1,4 @@
-"""The kinds of value that options take. Each accepts what people type, and says how to mend the rest."""
+"""Validators for the values of options. Each accepts what people usually type, and says how to correct the rest."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from airflow_provider_distjob.sizing.quantities import parse_quantity
 
 MAX_REPLICAS = 10_000
 
-_MEANT = {
+_COMMON_MISTAKES = {
     **dict.fromkeys(["gpu", "gpus", "num_gpus"], "gpu_count"),
     **dict.fromkeys(["workers", "nodes", "replicas", "num_workers"], "worker_count"),
 }
@@ -37,19 +37,19 @@ def text(value: Any) -> str:
     return value
 
 
-def filled_text(value: Any) -> str:
+def non_empty_text(value: Any) -> str:
     if not (found := text(value)).strip():
         raise ValueError("must not be empty; leave it out instead")
     return found
 
 
-def whole_number(least: int, most: int = 2**31 - 1) -> Callable[[Any], int]:
+def whole_number(minimum: int, maximum: int = 2**31 - 1) -> Callable[[Any], int]:
     def check(value: Any) -> int:
         if isinstance(value, bool) or not re.fullmatch(r"\s*[+-]?\d{1,18}(\.0*)?\s*", str(value)):
-            raise ValueError(f"must be a whole number, such as {max(least, 2)}")
+            raise ValueError(f"must be a whole number, such as {max(minimum, 2)}")
         number = int(Decimal(str(value)))
-        if not least <= number <= most:
-            raise ValueError(f"must be at least {least}" if number < least else f"must be at most {most:,}")
+        if not minimum <= number <= maximum:
+            raise ValueError(f"must be at least {minimum}" if number < minimum else f"must be at most {maximum:,}")
         return number
 
     return check
@@ -98,7 +98,7 @@ def cpu(value: Any) -> str:
 
 
 def memory(value: Any) -> str:
-    # "512m" is half a byte and 16 is 16 bytes: neither is what was meant.
+    # As quantities, "512m" is half a byte and 16 is 16 bytes, which nobody means.
     if parse_quantity(found := text(value).strip()) < 1_000_000:
         raise ValueError('must be an amount of memory with its unit, such as "512Mi" or "16Gi"')
     return found
@@ -113,12 +113,12 @@ def without_empty(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def normalize_key(key: Any) -> str:
-    """What is left of a key whichever way it was spelled."""
+    """Lower-case a key and drop its separators, so that ``numNodes`` and ``num_nodes`` compare equal."""
     return re.sub(r"[\s_-]", "", str(key)).lower()
 
 
 def known_keys(value: Any, names: Collection[str], aliases: Mapping[str, str] | None = None) -> Any:
-    """A dict with each key in its standard spelling, and without what is None."""
+    """Give each key of a dict its standard spelling, drop values that are None, and refuse unknown keys."""
     if not isinstance(value, Mapping):
         return value
     known = {
@@ -131,9 +131,9 @@ def known_keys(value: Any, names: Collection[str], aliases: Mapping[str, str] | 
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The end of a sentence about an unknown word."""
+    """The end of an error about an unknown word: the closest known word, or else the list of them."""
     choices = sorted(known)
-    close = [meant for meant in [_MEANT.get(word.lower())] if meant in choices]
+    close = [meant for meant in [_COMMON_MISTAKES.get(word.lower())] if meant in choices]
     close = close or difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
     return f"did you mean {close[0]!r}?" if close else f"the known ones are {', '.join(choices)}."
 
@@ -145,7 +145,7 @@ def _absolute_path(value: str) -> str:
 
 
 Text = Annotated[str, BeforeValidator(text)]
-FilledText = Annotated[str, BeforeValidator(filled_text)]
+NonEmptyText = Annotated[str, BeforeValidator(non_empty_text)]
 AbsolutePath = Annotated[Text, AfterValidator(_absolute_path)]
 Flag = Annotated[bool, BeforeValidator(flag)]
 Seconds = Annotated[float, BeforeValidator(seconds)]

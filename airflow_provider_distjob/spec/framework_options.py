@@ -12,10 +12,10 @@ from airflow_provider_distjob.spec.base import Value
 from airflow_provider_distjob.spec.fields import (
     Count,
     Cpu,
-    FilledText,
     Flag,
     JvmMemory,
     Memory,
+    NonEmptyText,
     OptionalReplicaCount,
     Port,
     PositiveCount,
@@ -102,8 +102,8 @@ class MXOptions(TrainingOptions):
 
 
 class SparkOptions(TrainingOptions):
-    jar: FilledText | None = None
-    main_class: FilledText | None = None
+    jar: NonEmptyText | None = None
+    main_class: NonEmptyText | None = None
     arguments: Arguments = []
     executor_replicas: ReplicaCount | None = None
     driver_cpu_request: PositiveCount | None = None
@@ -114,7 +114,7 @@ class SparkOptions(TrainingOptions):
 
 class VolcanoOptions(TrainingOptions):
     task_images: Annotated[list[Image], BeforeValidator(fields.as_list), AfterValidator(_tasks)] = []
-    # With the job's name and two numbers, this leaves a host name under 64.
+    # Together with the job's name and two numbers, this keeps a host name under 64 characters.
     task_name: Annotated[
         str,
         BeforeValidator(
@@ -128,9 +128,9 @@ class VolcanoOptions(TrainingOptions):
 
 
 class ScaleOptions(Value):
-    name: FilledText | None = None
+    name: NonEmptyText | None = None
     count: ReplicaCount = 1
     timeout: Seconds = 60
     retry: Count = 0
-    script: FilledText | None = None
+    script: NonEmptyText | None = None
     envs: Envs = {}

@@ -26,11 +26,11 @@ class ShippedFunction(Value):
     arguments: list[Any] = []
     keywords: dict[str, Any] = {}
     pool: dict[str, Any] | None = None
-    """If set, it is the actor of a pool with these settings."""
+    """If set, the function is the actor of a pool with these settings."""
 
 
 class Limits(Value):
-    """In seconds."""
+    """A job's time limits, in seconds."""
 
     queue_timeout: Seconds | None = None
     startup_timeout: Seconds | None = None
@@ -53,9 +53,9 @@ class JobSpec(Value):
     limits: Limits = Limits.model_construct()
     grace_period: float = 30
     is_auto: bool = False
-    """Whether its number of workers is yet to be taken from what is free."""
+    """True while ``num_nodes="auto"`` has yet to be replaced by a number."""
     size: ElasticState | None = None
-    """Set if it can be resized."""
+    """Set if the job can be resized."""
 
     @property
     def definition(self) -> FrameworkDefinition:
@@ -81,18 +81,23 @@ class JobSpec(Value):
 
     @property
     def scalable_role(self) -> Role | None:
-        """The one whose replicas ``num_nodes`` sets."""
+        """The role whose number of replicas ``num_nodes`` sets."""
         return self.definition.scalable_role(self.roles)
 
     @property
     def workers(self) -> int:
-        """Its nodes, the master included, without those that only launch or serve."""
+        """The number of worker nodes. It includes a master, but no launcher or parameter server."""
         return sum(role.replicas for role in self.roles if role is self.scalable_role or role.name in MASTERS)
 
     @property
     def has_one_worker_role(self) -> bool:
         """False if the work is split over several roles, so that no one number says how large the job is."""
-        return self.scalable_role is not None and sum(r.decides and r.name not in MASTERS for r in self.roles) <= 1
+        working = [role for role in self.roles if role.decides and role.name not in MASTERS]
+        return self.scalable_role is not None and len(working) <= 1
+
+    @property
+    def has_one_deciding_role(self) -> bool:
+        return len([role for role in self.roles if role.decides]) == 1
 
     def resized(self, workers: int) -> JobSpec:
         growing = self.scalable_role

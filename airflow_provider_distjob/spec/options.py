@@ -19,9 +19,9 @@ from airflow_provider_distjob.spec.fields import (
     Count,
     Cpu,
     EnvName,
-    FilledText,
     Flag,
     Memory,
+    NonEmptyText,
     OptionalReplicaCount,
     PositiveCount,
     ReplicaCount,
@@ -42,8 +42,8 @@ _NEEDS = {
 _TOLERATION = re.compile(r"([^=:,\s]*)(?:=([^:,\s]*))?(?::(\w*))?(?:,(\w*))?")
 
 
-def _count_or_auto(most: int) -> PlainValidator:
-    check = fields.whole_number(1, most)
+def _count_or_auto(maximum: int) -> PlainValidator:
+    check = fields.whole_number(1, maximum)
     return PlainValidator(lambda value: AUTO if str(value).strip().lower() == AUTO else check(value))
 
 
@@ -55,7 +55,7 @@ def _argument(value: Any) -> str:
 
 def _command(value: Any) -> str | list[str]:
     if isinstance(value, str):
-        return _argument(fields.filled_text(value))
+        return _argument(fields.non_empty_text(value))
     if not isinstance(value, (list, tuple)) or not value or value[0] == "":
         raise ValueError('must be a list of arguments, such as ["python", "train.py"], or text for the shell')
     if len(value) == 1 and re.fullmatch(r"[\w-]+ [^{]*", str(value[0])):
@@ -85,7 +85,7 @@ def _toleration(value: Any) -> Any:
 
 
 def _sync_source(value: Any) -> str:
-    if re.match(r"https?://[^/@]{20,}@|\w+://[^/@]*:[^/@]*@", found := fields.filled_text(value)):
+    if re.match(r"https?://[^/@]{20,}@|\w+://[^/@]*:[^/@]*@", found := fields.non_empty_text(value)):
         raise ValueError(HOLDS_PASSWORD)
     return found
 
@@ -116,7 +116,7 @@ _Folder = Annotated[str, BeforeValidator(fields.matching("/.*", "must be an abso
 
 
 class RoleOptions(TypedDict, total=False):
-    """What one role has of its own."""
+    """The options that can be set for a single role."""
 
     replicas: OptionalReplicaCount
     command: _Command
@@ -135,9 +135,9 @@ class RoleOptions(TypedDict, total=False):
 class TrainingOptions(Value):
     """Each option is described at the builder method that sets it."""
 
-    name: FilledText | None = None
+    name: NonEmptyText | None = None
     command: _Command | None = None
-    shell: FilledText = "sh"
+    shell: NonEmptyText = "sh"
     working_dir: _Folder | None = None
     envs: Envs = {}
     secret_envs: dict[EnvName, SecretReferenceText] = {}
@@ -152,9 +152,9 @@ class TrainingOptions(Value):
     shm_size: Memory | None = None
     roles: dict[str, Annotated[RoleOptions, BeforeValidator(_role_keys)]] = {}
 
-    datas: dict[FilledText, AbsolutePath] = {}
+    datas: dict[NonEmptyText, AbsolutePath] = {}
     data_dirs: dict[AbsolutePath, AbsolutePath] = {}
-    config_files: dict[FilledText, AbsolutePath] = {}
+    config_files: dict[NonEmptyText, AbsolutePath] = {}
     sync_mode: Annotated[str, BeforeValidator(fields.one_of("git", "rsync"))] | None = None
     sync_source: Annotated[str, BeforeValidator(_sync_source)] | None = None
     sync_image: Image | None = None
@@ -163,22 +163,22 @@ class TrainingOptions(Value):
     log_dir: AbsolutePath = "/training_logs"
 
     image: Image | None = None
-    image_pull_secrets: Annotated[list[FilledText], BeforeValidator(fields.as_list)] = []
+    image_pull_secrets: Annotated[list[NonEmptyText], BeforeValidator(fields.as_list)] = []
     labels: Labels = {}
     annotations: dict[_LabelKey, Text] = {}
     node_selectors: Labels = {}
     tolerations: Annotated[
         list[Annotated[dict[str, JsonValue], BeforeValidator(_toleration)]], BeforeValidator(fields.as_list)
     ] = []
-    priority: FilledText | None = None
+    priority: NonEmptyText | None = None
     enable_rdma: Flag = False
-    namespace: FilledText | None = None
-    service_account: FilledText | None = None
-    queue: FilledText | None = None
-    scheduler_name: FilledText | None = None
+    namespace: NonEmptyText | None = None
+    service_account: NonEmptyText | None = None
+    queue: NonEmptyText | None = None
+    scheduler_name: NonEmptyText | None = None
     min_available: ReplicaCount | None = None
     pod_template: dict[str, JsonValue] = {}
-    kubernetes_kind: FilledText | None = None
+    kubernetes_kind: NonEmptyText | None = None
     azureml: AzureMLOptions = {}
     runtime_env: dict[str, JsonValue] = {}
     manifest: dict[str, JsonValue] = {}
@@ -192,12 +192,12 @@ class TrainingOptions(Value):
         return self.enable_tensorboard or bool(self.given("log_dir"))
 
     def given(self, *names: str) -> list[str]:
-        """Those of these options that differ from their defaults."""
+        """The names, out of ``names``, of the options that differ from their defaults."""
         return [name for name in names if getattr(self, name) != type(self).model_fields[name].default]
 
 
 def conflicts(options: Mapping[str, Any], given: Collection[str]) -> list[str]:
-    """Problems between ``options``, which are each valid. ``given`` also names those that are not known yet."""
+    """Conflicts between ``options`` that are each valid. ``given`` also names those whose value is not known yet."""
     workers = options.get("roles", {}).get("worker", {}).get("replicas")
     sizes = {**options, "worker_count": workers} if workers else options
     problems = ordered_sizes(sizes, ("min_workers", "worker_count", "max_workers"))
@@ -218,7 +218,7 @@ def ordered_sizes(options: Mapping[str, Any], names: Sequence[str]) -> list[str]
 
 
 def needs(given: Collection[str], needed: Mapping[str, str]) -> list[str]:
-    """Problems with options that would do nothing, for lack of another."""
+    """One problem for each option that was given without another option that it needs."""
     return [
         f"{name} has no effect without {other}. Set that, or remove it."
         for name, other in needed.items()

@@ -12,10 +12,10 @@ from airflow_provider_distjob.runtime.protocol.jsonable import NotJsonError, to_
 from airflow_provider_distjob.sizing.quantities import parse_quantity
 from airflow_provider_distjob.spec import fields
 from airflow_provider_distjob.spec.base import Value
-from airflow_provider_distjob.spec.fields import Count, FilledText, Flag, PositiveCount, ReplicaCount, Seconds
+from airflow_provider_distjob.spec.fields import Count, Flag, NonEmptyText, PositiveCount, ReplicaCount, Seconds
 
 
-def _share(value: Any) -> float:
+def _fraction_or_count(value: Any) -> float:
     try:
         number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError):
@@ -26,20 +26,20 @@ def _share(value: Any) -> float:
 
 
 def _above_zero(value: Any) -> float:
-    if not (number := _share(value)):
+    if not (number := _fraction_or_count(value)):
         raise ValueError("must be above 0")
     return number
 
 
 def _gpus(value: Any) -> float:
-    if (number := _share(value)) > 1 and number % 1:
+    if (number := _fraction_or_count(value)) > 1 and number % 1:
         raise ValueError("must be a share of one GPU, or a whole number")
     return number
 
 
 def _items(value: Any) -> list[Any] | str:
     if isinstance(value, (str, os.PathLike)):
-        if (path := fields.filled_text(value)).lstrip().startswith("["):
+        if (path := fields.non_empty_text(value)).lstrip().startswith("["):
             raise ValueError("must be a list or a path. Pass the upstream task's output itself, not a template")
         return path
     try:
@@ -52,7 +52,7 @@ def _items(value: Any) -> list[Any] | str:
 
 
 def _cores(value: Any) -> float:
-    return _share(parse_quantity(value) if str(value).endswith("m") else value)
+    return _fraction_or_count(parse_quantity(value) if str(value).endswith("m") else value)
 
 
 class PoolOptions(Value):
@@ -65,11 +65,11 @@ class PoolOptions(Value):
     num_workers_per_node: Annotated[float, BeforeValidator(_above_zero)] | None = None
     min_workers: ReplicaCount | None = None
     max_workers: ReplicaCount | None = None
-    reserved_cpus: Annotated[float, BeforeValidator(_share)] | None = None
-    reserved_gpus: Annotated[float, BeforeValidator(_share)] | None = None
+    reserved_cpus: Annotated[float, BeforeValidator(_fraction_or_count)] | None = None
+    reserved_gpus: Annotated[float, BeforeValidator(_fraction_or_count)] | None = None
     ignore_head_node: Flag | None = None
     resource_timeout: Seconds | None = None
     max_item_retries: Count | None = None
     item_timeout: Seconds | None = None
     on_error: Annotated[str, BeforeValidator(fields.one_of("fail", "collect"))] | None = None
-    output_path: FilledText | None = None
+    output_path: NonEmptyText | None = None

@@ -14,7 +14,7 @@ from pydantic import Field
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec.base import Stored, Value
 
-# With the hash, a generation, a role and a replica's number, this leaves a Kubernetes host name under 64.
+# Together with the hash, a generation, a role and a replica's number, this keeps a host name under 64 characters.
 _STEM_LENGTH = 28
 _HASH_LENGTH = 10
 _Item = TypeVar("_Item")
@@ -28,13 +28,13 @@ class Owner(Value):
     run_id: str
     map_index: int
     try_id: str
-    """No other Airflow has a try of this id."""
+    """The UUID of the try, which is unique across Airflow installations."""
     max_tries: int
-    """Only a clear changes this."""
+    """Airflow changes this only when the task is cleared."""
 
     @property
     def task_key(self) -> dict[str, str | int]:
-        """What names the task instance, across its tries."""
+        """The fields that identify the task instance across its tries."""
         return self.model_dump(exclude={"try_id", "max_tries"})
 
 
@@ -63,7 +63,7 @@ class JobRef(Stored):
     secrets: tuple[str, ...] = ()
     """The references of its ``secret_envs``, so that whoever shows its output can mask their values."""
     owner: Owner | None = None
-    """None for a job that was submitted by hand."""
+    """None for a job that was submitted through the hook or the command line."""
 
     @property
     def submission(self) -> str:
@@ -78,7 +78,7 @@ class JobRef(Stored):
 
 
 def readable_refs(stored: Iterable[_Item], read: Callable[[_Item], JobRef | None]) -> list[JobRef]:
-    """A job of a later release, on a cluster that is shared, must not hide the others."""
+    """Read the references that can be read. A later release's job on a shared cluster must not hide the others."""
     refs = []
     for item in stored:
         with contextlib.suppress(InvalidJobError, ValueError):
@@ -87,7 +87,7 @@ def readable_refs(stored: Iterable[_Item], read: Callable[[_Item], JobRef | None
 
 
 def slug(text: str, length: int) -> str:
-    """Lower-case letters, digits and hyphens; possibly none."""
+    """Reduce text to lower-case letters, digits and hyphens. The result may be empty."""
     plain = unicodedata.normalize("NFKD", text).encode("ascii", "ignore").decode()
     return re.sub(r"[^a-z0-9]+", "-", plain.lower()).strip("-")[:length].rstrip("-")
 
@@ -107,11 +107,11 @@ def job_name(wanted: str, seed: str) -> str:
 
 
 def stem_of(name: str) -> str:
-    """What is left of a job's full name without its hash and its generation. Empty for any other text."""
+    """A job's full name without its hash and generation. Empty if the text is not a full name."""
     found = re.fullmatch(rf"([a-z][a-z0-9-]*)-[0-9a-f]{{{_HASH_LENGTH}}}(-r\d+)?", name)
     return found[1] if found else ""
 
 
-def answers_to(ref: JobRef, name: str) -> bool:
-    """Whether a user means this job by ``name``: its full name, or the one that it was asked to have."""
+def matches_name(ref: JobRef, name: str) -> bool:
+    """Whether ``name`` is the job's full name, or the name that its user gave it."""
     return name in (ref.name, ref.submission) or name_stem(name) == stem_of(ref.name)

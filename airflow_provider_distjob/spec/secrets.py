@@ -40,8 +40,10 @@ SecretReferenceText = Annotated[str, BeforeValidator(_checked)]
 
 def literal_secrets(secret_envs: Any) -> list[str]:
     """Problems to report before rendering, which would store a value such as ``{{ var.value.x }}`` in clear."""
+    if not isinstance(secret_envs, Mapping):
+        return []
     return [
         f"secret_envs[{name!r}] {_RULE}."
-        for name, value in (secret_envs.items() if isinstance(secret_envs, Mapping) else ())
+        for name, value in secret_envs.items()
         if isinstance(value, (str, int, float)) and str(value).partition(":")[0] not in _FORMS
     ]

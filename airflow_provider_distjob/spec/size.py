@@ -1,4 +1,4 @@
-"""The size of an elastic job and its changes. It is kept with the job, and replaced one revision at a time."""
+"""The size of an elastic job and its resizes. This is stored with the job, and replaced one revision at a time."""
 
 from __future__ import annotations
 
@@ -8,25 +8,25 @@ from pydantic import Field
 
 from airflow_provider_distjob.spec.base import Stored, Value
 
-_MOST_CHANGES = 100
+_MAX_CHANGES = 100
 
 
 class WorkerResources(Value):
-    """What one worker takes, and where it may go."""
+    """The resources that one worker needs, and the constraints on where it can run."""
 
     cpus: float = 0
     gpus: float = 0
     memory: float = 0
-    """Bytes."""
+    """In bytes."""
     node_selectors: dict[str, str] = {}
     place: dict[str, Any] = {}
-    """What only its backend reads, such as tolerations or a compute's name."""
+    """Constraints that only the backend understands, such as tolerations or the name of a compute cluster."""
     beside: tuple[float, float, float] = (0, 0, 0)
-    """What the job's other roles take."""
+    """The CPUs, GPUs and memory that the job's other roles need in total."""
 
 
 class HostChangeScript(Value):
-    """A program on the launcher that is told of a change."""
+    """A script that runs on the launcher whenever hosts are added or removed."""
 
     script: str
     envs: dict[str, str] = {}
@@ -34,14 +34,14 @@ class HostChangeScript(Value):
 
 class Resize(Value):
     asker: str
-    """The same for every try of a task."""
+    """Identifies the scale task. It is the same for each of that task's tries."""
     attempt: str
     before: int
     after: int
     deadline: float
     state: Literal["pending", "done", "undone"] = "pending"
     reason: str = ""
-    """Why it was undone."""
+    """Why the resize was undone, if it was."""
     notice: HostChangeScript | None = None
     undoes_to: int | None = None
 
@@ -51,17 +51,17 @@ class ElasticState(Stored):
 
     revision: int = 0
     workers: int | None
-    """How many the job is to run on. None for a pool that sizes itself."""
+    """The number of workers that the job should run on. None for a pool that sizes itself."""
     nodes: int | None
-    """How many are to exist. Those that leave stay until the job has let go of them."""
+    """The number of worker nodes that should exist. A node that is leaving stays until the ranks have left it."""
     settled: int | None
-    """How many are neither joining nor leaving. Only their failure is the job's."""
+    """The number of workers that are neither joining nor leaving. Only their failure fails the job."""
     min_nodes: int = Field(alias="least")
     max_nodes: int = Field(alias="most")
     leader_replica: str | None = Field(default=None, alias="speaker")
-    """The replica in whose output the job says what size it has. With none, only the backend tells."""
+    """The node in whose log the job reports its actual size. If None, only the backend knows that."""
     is_pool: bool = False
-    """Its workers are actors, which only the pool itself can count."""
+    """True if the workers are a pool's actors, which the backend cannot count."""
     accepts_script: bool = Field(default=False, alias="takes_notice")
     need: WorkerResources | None = None
     changes: tuple[Resize, ...] = ()
@@ -75,13 +75,13 @@ class ElasticState(Stored):
     def pending(self) -> Resize | None:
         return self.changes[-1] if self.changes and self.changes[-1].state == "pending" else None
 
-    def beginning(self, change: Resize) -> ElasticState:
-        changes = (*self.changes[1 - _MOST_CHANGES :], change.model_copy(update={"undoes_to": self.workers}))
+    def with_resize_begun(self, change: Resize) -> ElasticState:
+        changes = (*self.changes[1 - _MAX_CHANGES :], change.model_copy(update={"undoes_to": self.workers}))
         ends = (change.before, change.after)
         nodes = max(ends) if self.leader_replica else change.after
         return self._next(workers=change.after, nodes=nodes, settled=min(ends), changes=changes)
 
-    def ending(self, undone_because: str | None = None) -> ElasticState:
+    def with_resize_ended(self, undone_because: str | None = None) -> ElasticState:
         change = self.changes[-1]
         state, workers = ("done", change.after) if undone_because is None else ("undone", change.undoes_to)
         ended = change.model_copy(update={"state": state, "reason": (undone_because or "")[:2000], "notice": None})
@@ -89,8 +89,8 @@ class ElasticState(Stored):
         return self._next(workers=workers, nodes=workers, settled=workers, changes=(*earlier, ended))
 
     def after_preemption(self) -> ElasticState:
-        """For the next generation. Whoever asked for a change that was under way asks again."""
-        size = self.ending("").model_copy(update={"changes": self.changes[:-1]}) if self.pending else self
+        """The state for the next generation. A resize that was under way is dropped, and its task asks for it again."""
+        size = self.with_resize_ended("").model_copy(update={"changes": self.changes[:-1]}) if self.pending else self
         return size.model_copy(update={"revision": 0})
 
     def _next(self, **changes: Any) -> ElasticState:
@@ -106,9 +106,9 @@ class ElasticStatus(Value):
 
     size: ElasticState
     running: int | None = None
-    """Its workers that have started, and are to stay."""
+    """The number of workers that have started and are not leaving."""
     present: int | None = None
-    """Those that exist in any state."""
+    """The number of workers that exist, in any state."""
     reason: str = ""
-    """What new ones wait for."""
+    """What the new workers are waiting for."""
     hopeless: bool = False

@@ -64,7 +64,7 @@ class Stop(Stored):
 
     @property
     def status_fields(self) -> dict[str, Any]:
-        """What the status of a job that has ended on this request says."""
+        """The status fields of a job that has ended because of this request."""
         return {"state": self.ending, "reason": self.reason, "limit": self.limit, "origin": self.origin}
 
 
@@ -73,9 +73,9 @@ class ReplicaStatus(Value):
 
     name: str
     ranks: tuple[int, ...] = ()
-    """Empty where a launcher settles the ranks itself."""
+    """Empty if a launcher assigns the ranks."""
     decides: bool = True
-    """False for one that only serves the others, and is stopped when they have finished."""
+    """False for a node that only serves the others, and is stopped when they have finished."""
     host: str | None = None
     has_output: bool = False
     """Whether it has started, so that there is a log to read."""
@@ -106,21 +106,21 @@ class JobStatus(Value):
 
     @property
     def nodes(self) -> int:
-        """How many it has now, in all roles; for an elastic job, how many workers."""
+        """The current number of nodes in all roles. For an elastic job, the number of workers."""
         return len({one.name.partition(".")[0] for one in self.replicas})
 
 
 class BackendStatus(JobStatus):
-    """With what only the lifecycle needs, which is not public."""
+    """The status that a backend returns. The fields added here are for the lifecycle only."""
 
     pending_outcome: JobState | None = Field(default=None, exclude=True)
-    """How it must end, if that is certain and yet it will not end by itself. Its task then stops it."""
+    """Set if the job is certain to end in this state but will not stop by itself. Its task then stops it."""
     is_finalizing: bool = Field(default=False, exclude=True)
-    """Its processes have ended, and the backend is saving what they wrote."""
+    """True if the job's processes have ended and the backend is still saving their outputs."""
     elastic: ElasticStatus | None = Field(default=None, exclude=True)
-    """Set if it can be resized."""
+    """Set if the job can be resized."""
     origin: StopOrigin = Field(default=StopOrigin.OUTSIDE, exclude=True)
-    """Who stopped it, if it was cancelled."""
+    """Who stopped the job, if it was cancelled."""
 
     @classmethod
     def from_status_file(cls, saved: Mapping[str, Any]) -> BackendStatus:

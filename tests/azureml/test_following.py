@@ -322,6 +322,6 @@ def test_recorded_errors_and_clusters_are_understood(recorded):
 def test_a_cancel_does_not_wait_for_its_reason_to_be_stored(site, service, monkeypatch):
     ref = site.hook.submit(site.described(command="sleep 600"))
     monkeypatch.setattr(azureml, "_REASON_SECONDS", 0.5)
-    monkeypatch.setattr(azureml.AzureMLBackend, "_give_reason_if_live", lambda *_: asyncio.Event().wait())
+    monkeypatch.setattr(azureml.AzureMLBackend, "_store_reason_if_live", lambda *_: asyncio.Event().wait())
     site.hook.cancel(ref)
     assert site.only_run.status == "Canceled"

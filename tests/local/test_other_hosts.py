@@ -11,7 +11,7 @@ from airflow_provider_distjob.triggers import JobTrigger
 
 def move(patch, tmp_path):
     patch.setattr(socket, "gethostname", lambda: "elsewhere")
-    patch.setattr(backend, "_home", lambda ref: backend.RootFolder(tmp_path / "another-disk"))
+    patch.setattr(backend, "_root_of", lambda ref: backend.RootFolder(tmp_path / "another-disk"))
 
 
 def test_a_triggerer_on_another_host_says_so_and_the_worker_waits_instead(local_site, run, monkeypatch, tmp_path):
@@ -38,7 +38,7 @@ def test_a_triggerer_with_the_same_name_and_another_disk_does_not_call_the_job_g
 
     async def run_in_another_container(trigger):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(backend, "_home", lambda ref: backend.RootFolder(tmp_path / "another-disk"))
+            patch.setattr(backend, "_root_of", lambda ref: backend.RootFolder(tmp_path / "another-disk"))
             event = await anext(original(trigger))
         yield event
 

@@ -40,7 +40,7 @@ _REASON_SECONDS = 2
 LATE_DETAILS_SECONDS = 30
 """How long to wait for the run history to catch up with a job that has ended."""
 
-_CLUSTER_NEWS_SECONDS = 30
+_CLUSTER_CACHE_SECONDS = 30
 _POLLING = Polling(shortest=0.5, longest=15, share_of_age=1 / 40)
 
 
@@ -53,8 +53,8 @@ class _AzureSnapshot(NamedTuple):
     job: Json = {}
     details: Json = {}
     log_urls: Mapping[str, Mapping[int, str]] = {}
-    """By replica and attempt. They are credentials."""
-    trouble: str = ""
+    """The signed URL of each log, by replica and attempt. These are credentials, and must never be logged."""
+    history_error: str = ""
     """Why the run history could not be read."""
 
 
@@ -66,18 +66,18 @@ class AzureMLBackend(Backend[AzureRequest]):
     enforces = frozenset(render.ENFORCED)
     reports_exits = False
 
-    def __init__(self, access: AzureSession) -> None:
-        self._access = access
-        self._connection = access.connection
-        self._workspace = Workspace(access, access.connection.place)
+    def __init__(self, session: AzureSession) -> None:
+        self._session = session
+        self._connection = session.connection
+        self._workspace = Workspace(session, session.connection.place)
         self._began = time.monotonic()
-        self._seen: dict[str, state.WatchHistory] = collections.defaultdict(state.WatchHistory)
-        self._readings: dict[str, _AzureSnapshot] = {}
+        self._history: dict[str, state.WatchHistory] = collections.defaultdict(state.WatchHistory)
+        self._snapshots: dict[str, _AzureSnapshot] = {}
         self._watched: set[str] = set()
         self._logs_wanted = False
 
     async def aclose(self) -> None:
-        await self._access.client.close()
+        await self._session.client.close()
 
     async def check(self, spec: JobSpec, *, offline: bool = False) -> Placement:
         compute = render.compute_of(spec, self._connection.compute)
@@ -85,7 +85,7 @@ class AzureMLBackend(Backend[AzureRequest]):
         if offline:
             return placement
         await asyncio.to_thread(sdk.load)
-        await self._workspace.itself()
+        await self._workspace.record()
         if compute:
             cluster, nodes = ComputeCluster.of(await self._existing_compute(compute)), ProcessLayout.of(spec).nodes
             if cluster and cluster.max_nodes < nodes:
@@ -104,9 +104,10 @@ class AzureMLBackend(Backend[AzureRequest]):
         if not await self._is_submitted(ref):
             given_up = threading.Event()
             try:
-                await asyncio.to_thread(sdk.submit, self._access, request, given_up)
+                await asyncio.to_thread(sdk.submit, self._session, request, given_up)
             except DistJobError:
-                # The reply may have been lost, and Azure may refuse the SDK's own second try as a change.
+                # The job may exist anyway: the response may have been lost, or Azure may have refused the SDK's own
+                # retry.
                 if not await self._is_submitted(ref):
                     raise
             finally:
@@ -118,54 +119,60 @@ class AzureMLBackend(Backend[AzureRequest]):
     async def watch(self, ref: JobRef) -> AsyncGenerator[BackendStatus]:
         self._watched.add(ref.submission)
         try:
-            give_up = None
+            wait_until = None
             while True:
-                reading = await self._read(ref, is_poll=True)
-                if reading.status.state.is_finished and not _is_complete(reading):
-                    give_up = give_up or time.monotonic() + LATE_DETAILS_SECONDS
-                if give_up is None or _is_complete(reading) or time.monotonic() > give_up:
-                    yield reading.status
-                await asyncio.sleep(2 if give_up else _POLLING.pause(self._began))
+                snapshot = await self._read(ref, is_poll=True)
+                if snapshot.status.state.is_finished and not _is_complete(snapshot):
+                    wait_until = wait_until or time.monotonic() + LATE_DETAILS_SECONDS
+                if wait_until is None or _is_complete(snapshot) or time.monotonic() > wait_until:
+                    yield snapshot.status
+                await asyncio.sleep(2 if wait_until else _POLLING.pause(self._began))
         finally:
             self._watched.discard(ref.submission)
 
     async def logs(self, ref: JobRef, replica: str, cursor: str | None) -> AsyncGenerator[LogChunk]:
         self._logs_wanted = True
         while True:
-            reading = await self._latest(ref)
-            urls, has_more = reading.log_urls.get(replica), False
-            over = reading.status.state.is_finished and (_is_complete(reading) or ref.submission not in self._watched)
-            # Until its file is listed the stream does not count as open, so that no stall is made of that.
+            snapshot = await self._latest(ref)
+            urls, has_more = snapshot.log_urls.get(replica), False
+            has_ended = snapshot.status.state.is_finished and (
+                _is_complete(snapshot) or ref.submission not in self._watched
+            )
+            # The stream counts as open only once its file is listed. Otherwise the wait for the file would look like a
+            # stall.
             if urls:
                 try:
-                    chunks, has_more = await logs.read_on(self._access, urls, cursor, over=over)
+                    chunks, has_more = await logs.read_next(self._session, urls, cursor, has_ended=has_ended)
                 except LogStoreError:
-                    self._forget_if_last(ref, reading)  # Its URLs may have expired.
+                    self._drop_if_final(ref, snapshot)  # The signed URLs in it may have expired.
                     raise
                 for chunk in [LogChunk([], None), *chunks]:
                     cursor = chunk.cursor or cursor
                     yield chunk
-            elif reading.trouble:
-                self._forget_if_last(ref, reading)
-                raise LogStoreError(f"Azure's run history, which lists the logs, cannot be read. {reading.trouble}")
-            elif over and reading.status.state is JobState.SUCCEEDED:
-                self._forget_if_last(ref, reading)
+            elif snapshot.history_error:
+                self._drop_if_final(ref, snapshot)
+                raise LogStoreError(
+                    f"Azure's run history, which lists the logs, cannot be read. {snapshot.history_error}"
+                )
+            elif has_ended and snapshot.status.state is JobState.SUCCEEDED:
+                self._drop_if_final(ref, snapshot)
                 raise LogStoreError(f"Azure's run history lists no log of {replica}.")
             if not has_more:
-                if over:
+                if has_ended:
                     return
                 await asyncio.sleep(_POLLING.pause(self._began))
 
     async def tail(self, ref: JobRef, replica: str) -> list[bytes]:
         urls = (await self._latest(ref)).log_urls.get(replica)
-        return await logs.read_tail(self._access, urls[max(urls)]) if urls else []
+        return await logs.read_tail(self._session, urls[max(urls)]) if urls else []
 
     async def cancel(self, ref: JobRef, stop: Stop) -> None:
         workspace = self._workspace_of(ref)
-        # A stopped task's worker has only seconds left. The reason can be spared unless it changes the verdict.
+        # The worker of a stopped task has only seconds left, so storing the reason is cut short unless it changes the
+        # verdict.
         seconds = _REASON_SECONDS if stop.ending is JobState.CANCELLED else None
         with contextlib.suppress(TimeoutError):
-            if not await asyncio.wait_for(self._give_reason_if_live(ref, stop), seconds):
+            if not await asyncio.wait_for(self._store_reason_if_live(ref, stop), seconds):
                 return
         try:
             await workspace.cancel(ref.submission)
@@ -174,15 +181,15 @@ class AzureMLBackend(Backend[AzureRequest]):
             if job and job["properties"].get("status") not in (*state.ENDED, "Finalizing", "CancelRequested"):
                 raise
 
-    async def _give_reason_if_live(self, ref: JobRef, stop: Stop) -> bool:
-        seen, reading = self._seen[ref.submission], await self._read(ref)
-        if reading.status.state.is_finished or reading.status.state is JobState.STOPPING:
+    async def _store_reason_if_live(self, ref: JobRef, stop: Stop) -> bool:
+        history, snapshot = self._history[ref.submission], await self._read(ref)
+        if snapshot.status.state.is_finished or snapshot.status.state is JobState.STOPPING:
             return False
-        if not seen.asked and not state.request_to_stop(reading.job, reading.details):
-            seen.asked = stop
-            # Without it, other watchers only take the job for cancelled outside Airflow.
+        if not history.asked and not state.stored_stop(snapshot.job, snapshot.details):
+            history.asked = stop
+            # If the tag cannot be stored, other watchers merely report the job as cancelled outside Airflow.
             with contextlib.suppress(BackendError, TimeoutError):
-                await asyncio.wait_for(self._tag_with_stop(ref, reading.job, stop), 10)
+                await asyncio.wait_for(self._tag_with_stop(ref, snapshot.job, stop), 10)
         return True
 
     async def _tag_with_stop(self, ref: JobRef, job: Json, stop: Stop) -> None:
@@ -190,13 +197,13 @@ class AzureMLBackend(Backend[AzureRequest]):
         await self._workspace_of(ref).add_tags(job, {state.STOP_TAG: short})
 
     async def veto_resubmit(self, ref: JobRef, stop: Stop) -> None:
-        reading = await self._read(ref)
-        if reading.status.state is JobState.PREEMPTED and not state.request_to_stop(reading.job, reading.details):
-            await self._tag_with_stop(ref, reading.job, stop)
+        snapshot = await self._read(ref)
+        if snapshot.status.state is JobState.PREEMPTED and not state.stored_stop(snapshot.job, snapshot.details):
+            await self._tag_with_stop(ref, snapshot.job, stop)
 
     async def resubmit_veto(self, ref: JobRef) -> Stop | None:
-        reading = await self._read(ref)
-        return state.request_to_stop(reading.job, reading.details) if reading.job else None
+        snapshot = await self._read(ref)
+        return state.stored_stop(snapshot.job, snapshot.details) if snapshot.job else None
 
     async def list_jobs(self, name: str | None = None, location: Mapping[str, str] | None = None) -> list[JobRef]:
         stems = {name_stem(name), stem_of(name)} - {""} if name else set()
@@ -207,7 +214,7 @@ class AzureMLBackend(Backend[AzureRequest]):
         return readable_refs(jobs, state.saved_ref)
 
     async def describe(self) -> str:
-        workspace, compute = await self._workspace.itself(), self._connection.compute
+        workspace, compute = await self._workspace.record(), self._connection.compute
         text = f"the Azure ML workspace {workspace['name']} in {workspace.get('location')}"
         if not compute or compute.lower() == "serverless":
             return f"{text}, where jobs are serverless by default"
@@ -229,7 +236,7 @@ class AzureMLBackend(Backend[AzureRequest]):
         return ClusterSize(cluster.scale["minNodeCount"], cluster.max_nodes, cluster.idle + cluster.busy, str(cluster))
 
     async def set_cluster_size(self, name: str, min_nodes: int, max_nodes: int) -> None:
-        # The SDK would send the whole cluster back, and lose some of its settings on the way.
+        # Send a patch. The SDK would send the whole cluster back, and lose some of its settings on the way.
         old = (await self._scaling_cluster(name)).scale
         if (scale := {**old, "minNodeCount": min_nodes, "maxNodeCount": max_nodes}) != old:
             await self._workspace.patch_compute(name, {"properties": {"properties": {"scaleSettings": scale}}})
@@ -240,8 +247,8 @@ class AzureMLBackend(Backend[AzureRequest]):
         return cluster
 
     def _workspace_of(self, ref: JobRef) -> Workspace:
-        """The connection may have been pointed at another since."""
-        return Workspace(self._access, ref.location)
+        """The workspace that the job was submitted to. The connection may point to another one by now."""
+        return Workspace(self._session, ref.location)
 
     async def _existing_compute(self, name: str) -> Json:
         if not (record := await self._workspace.compute(name)):
@@ -258,57 +265,62 @@ class AzureMLBackend(Backend[AzureRequest]):
         return bool(job)
 
     async def _latest(self, ref: JobRef) -> _AzureSnapshot:
-        """A watch's readings serve the logs of every replica."""
-        last = self._readings.get(ref.submission)
-        is_good = last and (last.status.state.is_finished or ref.submission in self._watched)
-        return last if last and is_good else await self._read(ref, is_poll=True)
+        """Reuse the watch's last snapshot if there is one, so that the logs of many replicas cost no extra requests."""
+        last = self._snapshots.get(ref.submission)
+        is_current = last and (last.status.state.is_finished or ref.submission in self._watched)
+        return last if last and is_current else await self._read(ref, is_poll=True)
 
-    def _forget_if_last(self, ref: JobRef, reading: _AzureSnapshot) -> None:
-        """No watch will replace the reading of a job that has ended."""
-        if reading.status.state.is_finished:
-            self._readings.pop(ref.submission, None)
+    def _drop_if_final(self, ref: JobRef, snapshot: _AzureSnapshot) -> None:
+        """Drop the snapshot of a job that has ended, which no watch would refresh, so that the next read is new."""
+        if snapshot.status.state.is_finished:
+            self._snapshots.pop(ref.submission, None)
 
     async def _read(self, ref: JobRef, *, is_poll: bool = False) -> _AzureSnapshot:
-        workspace, last = self._workspace_of(ref), self._readings.get(ref.submission)
-        job = await workspace.job(ref.submission, is_poll=is_poll) or await _unless_gone(workspace, ref.submission)
+        workspace, last = self._workspace_of(ref), self._snapshots.get(ref.submission)
+        job = await workspace.job(ref.submission, is_poll=is_poll) or await _confirm_missing(workspace, ref.submission)
         if not job:
-            self._readings[ref.submission] = reading = _AzureSnapshot(BackendStatus(state=JobState.MISSING))
-            return reading
-        word, details, trouble = job["properties"].get("status"), last.details if last else {}, ""
-        is_news = not last or not last.details or word != last.job["properties"].get("status") or word in state.ENDED
-        if is_news or not is_poll or (self._logs_wanted and word not in state.WAITING):
+            self._snapshots[ref.submission] = snapshot = _AzureSnapshot(BackendStatus(state=JobState.MISSING))
+            return snapshot
+        azure_state, details, history_error = job["properties"].get("status"), last.details if last else {}, ""
+        has_changed = (
+            not last
+            or not last.details
+            or azure_state != last.job["properties"].get("status")
+            or azure_state in state.ENDED
+        )
+        if has_changed or not is_poll or (self._logs_wanted and azure_state not in state.WAITING):
             try:
-                details = await workspace.details(ref.submission, is_poll=is_poll and word not in state.ENDED)
+                details = await workspace.details(ref.submission, is_poll=is_poll and azure_state not in state.ENDED)
             except BackendError as error:
-                trouble = str(error)
-        status = state.status_of(job, details, self._seen[ref.submission], time.time())
+                history_error = str(error)
+        status = state.status_of(job, details, self._history[ref.submission], time.time())
         listed: dict[str, str] = details.get("logFiles") or {}
         with contextlib.suppress(BackendError):
-            status = await self._explained(workspace, job, status, listed)
+            status = await self._with_details(workspace, job, status, listed)
         by_key: dict[str | None, dict[int, str]] = collections.defaultdict(dict)
         for path in (path for path in listed if path.startswith("user_logs/")):
             by_key[log_key(path)][attempt_of(path)] = listed[path]
         urls = {replica.name: by_key[key] for key, replica in state.shape_of(job).replicas() if key in by_key}
-        self._readings[ref.submission] = reading = _AzureSnapshot(status, job, details, urls, trouble)
-        return reading
+        self._snapshots[ref.submission] = snapshot = _AzureSnapshot(status, job, details, urls, history_error)
+        return snapshot
 
-    async def _explained(
+    async def _with_details(
         self, workspace: Workspace, job: Json, status: BackendStatus, listed: Mapping[str, str]
     ) -> BackendStatus:
         compute, more = (job["properties"].get("computeId") or "").rpartition("/")[2], ""
         if job["properties"].get("status") == "Queued" and compute:
-            cluster = ComputeCluster.of(await workspace.compute(compute, _CLUSTER_NEWS_SECONDS))
+            cluster = ComputeCluster.of(await workspace.compute(compute, _CLUSTER_CACHE_SECONDS))
             more = f"; {cluster}" if cluster else ""
         elif status.state is JobState.FAILED and not status.started_at:
             for url in [url for path, url in sorted(listed.items()) if "image_build_log" in path][-1:]:
-                lines = b"".join((await logs.read_tail(self._access, url))[-20:]).decode(errors="replace")
+                lines = b"".join((await logs.read_tail(self._session, url))[-20:]).decode(errors="replace")
                 more = f"\nThe image's build ended with:\n{without_queries(lines)[-4000:].rstrip()}"
         return status.model_copy(update={"reason": status.reason + more})
 
 
-async def _unless_gone(workspace: Workspace, name: str) -> Json:
-    """A job that counts as gone is replaced, so one 404 is not enough."""
-    await workspace.itself()
+async def _confirm_missing(workspace: Workspace, name: str) -> Json:
+    """Confirm a 404 before believing it, because a task replaces a job that is missing."""
+    await workspace.record()
     if (await workspace.details(name)).get("status") not in (None, *state.ENDED):
         raise TransientBackendError(
             f"Azure has no record of {name} just now, but its run history says that it is alive."
@@ -317,16 +329,16 @@ async def _unless_gone(workspace: Workspace, name: str) -> Json:
     return await workspace.job(name)
 
 
-def _is_complete(reading: _AzureSnapshot) -> bool:
+def _is_complete(snapshot: _AzureSnapshot) -> bool:
     """Whether the run history has caught up with a job that has ended."""
-    status = reading.status
+    status = snapshot.status
     if status.state is JobState.MISSING:
         return True
     if status.state not in (JobState.SUCCEEDED, JobState.FAILED):
         has_logs = True
     elif status.started_at or status.state is JobState.SUCCEEDED:
-        newest = max(map(max, reading.log_urls.values()), default=0)
-        has_logs = all(newest in reading.log_urls.get(one.name, {}) for one in status.replicas if one.decides)
+        newest = max(map(max, snapshot.log_urls.values()), default=0)
+        has_logs = all(newest in snapshot.log_urls.get(one.name, {}) for one in status.replicas if one.decides)
     else:
-        has_logs = bool(reading.details.get("logFiles"))
-    return has_logs and reading.details.get("status") in state.ENDED
+        has_logs = bool(snapshot.details.get("logFiles"))
+    return has_logs and snapshot.details.get("status") in state.ENDED

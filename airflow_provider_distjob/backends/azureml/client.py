@@ -28,18 +28,18 @@ Json = dict[str, Any]
 
 _JOBS, _CANCEL = "2024-01-01-preview", "2023-04-01-preview"
 _WORKSPACES, _COMPUTES = "2024-10-01-preview", "2023-08-01-preview"
-_KNOWN: dict[str, tuple[float, Any]] = {}
+_CACHE: dict[str, tuple[float, Any]] = {}
 _LOCKS: weakref.WeakValueDictionary[tuple[int, object], asyncio.Lock] = weakref.WeakValueDictionary()
 
 
 class AzureSession:
-    """Reading certificates blocks, so make it off the event loop."""
+    """The credentials and HTTP settings of one connection. Creating it reads certificates, so do that in a thread."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.login = token_cache_for(connection.identity)
         self.client = HttpClient()
-        # The same settings as the SDK's own requests have.
+        # Use the same certificates and proxies as the SDK does.
         self._tls = _tls(os.environ.get("REQUESTS_CA_BUNDLE"))
         self._proxies = urllib.request.getproxies_environment()
 
@@ -51,10 +51,10 @@ class AzureSession:
 
     async def token(self) -> str:
         async with _lock(self.login):
-            return self.login.held_token() or await asyncio.to_thread(self.login.fetch_token)
+            return self.login.cached_token() or await asyncio.to_thread(self.login.fetch_token)
 
     async def read_range(self, url: str, start: int, length: int) -> tuple[bytes, int | None]:
-        """Part of a log, and the size of all of it. That is 0 if it ends before ``start``, and None if it is gone."""
+        """Part of a log, and its total size: 0 if the log ends before ``start``, and None if it is gone."""
         wanted = {"Range": f"bytes={start}-{start + length - 1}"}
         try:
             reply = await self.send("The workspace's storage", "GET", url, max_bytes=length, headers=wanted)
@@ -72,20 +72,20 @@ class AzureSession:
 
 
 class Workspace:
-    def __init__(self, access: AzureSession, place: Mapping[str, str]) -> None:
-        self._access = access
-        self._manager = access.connection.identity.cloud.resource_manager
-        self._subscription = place["subscription_id"]
+    def __init__(self, session: AzureSession, location: Mapping[str, str]) -> None:
+        self._session = session
+        self._manager = session.connection.identity.cloud.resource_manager
+        self._subscription = location["subscription_id"]
         self._path = quote(
-            f"/subscriptions/{place['subscription_id']}/resourceGroups/{place['resource_group']}"
-            f"/providers/Microsoft.MachineLearningServices/workspaces/{place['workspace_name']}"
+            f"/subscriptions/{location['subscription_id']}/resourceGroups/{location['resource_group']}"
+            f"/providers/Microsoft.MachineLearningServices/workspaces/{location['workspace_name']}"
         )
 
-    async def itself(self) -> Json:
+    async def record(self) -> Json:
         return await self._call("GET", self._url("", _WORKSPACES))
 
     async def job(self, name: str, *, is_poll: bool = False) -> Json:
-        """Empty if there is none."""
+        """The job's record, or an empty dict if there is no such job."""
         return await self._call("GET", self._url(f"/jobs/{name}", _JOBS), is_poll=is_poll, missing=True)
 
     async def jobs(self, properties: str) -> AsyncIterator[Json]:
@@ -94,7 +94,7 @@ class Workspace:
             page = await self._call("GET", url)
             for job in page.get("value", []):
                 yield job
-            # The token goes to no other host, whatever the link says.
+            # Use only the path of the link, so that the token is never sent to another host.
             url = self._manager + URL(page["nextLink"], encoded=True).raw_path_qs if page.get("nextLink") else ""
 
     async def cancel(self, name: str) -> None:
@@ -110,9 +110,9 @@ class Workspace:
         )
 
     async def compute(self, name: str, max_age: float = 0) -> Json:
-        """Empty if there is none."""
+        """The compute's record, or an empty dict if there is no such compute."""
         url = self._url(f"/computes/{name}", _COMPUTES)
-        found: Json = await _remembered(url, max_age, lambda: self._call("GET", url, missing=True))
+        found: Json = await _cached(url, max_age, lambda: self._call("GET", url, missing=True))
         return found
 
     async def patch_compute(self, name: str, body: Json) -> None:
@@ -123,8 +123,8 @@ class Workspace:
 
     async def _history(self) -> str:
         async def discover() -> str:
-            url = (await self.itself()).get("properties", {}).get("discoveryUrl", "")
-            reply = await self._access.send("Azure ML's discovery service", "GET", url)
+            url = (await self.record()).get("properties", {}).get("discoveryUrl", "")
+            reply = await self._session.send("Azure ML's discovery service", "GET", url)
             base = str(_parsed(reply).get("api", "")).rstrip("/")
             if not base.startswith("https://"):
                 raise TransientBackendError(
@@ -132,22 +132,22 @@ class Workspace:
                 )
             return base
 
-        return f"{await _remembered(self._url('', _WORKSPACES), 3600, discover)}/history/v1.0{self._path}"
+        return f"{await _cached(self._url('', _WORKSPACES), 3600, discover)}/history/v1.0{self._path}"
 
     async def _call(
         self, method: str, url: str, body: Json | None = None, *, is_poll: bool = False, missing: bool = False
     ) -> Json:
-        access, connection = self._access, self._access.connection
+        session, connection = self._session, self._session.connection
         service = self._manager if url.startswith(self._manager + self._path) else "history"
-        pace = rate_limiter_for(service, self._subscription, connection.identity.client_id, method == "GET")
+        limiter = rate_limiter_for(service, self._subscription, connection.identity.client_id, method == "GET")
         for is_last in (False, True):
-            await pace.wait(is_poll=is_poll)
-            token = await access.token()
-            reply = await access.send("Azure", method, url, json=body, headers={"Authorization": f"Bearer {token}"})
-            pace.hear(reply.status, reply.headers)
+            await limiter.wait(is_poll=is_poll)
+            token = await session.token()
+            reply = await session.send("Azure", method, url, json=body, headers={"Authorization": f"Bearer {token}"})
+            limiter.note_response(reply.status, reply.headers)
             if reply.status != 401 or is_last:
                 break
-            access.login.forget(token)
+            session.login.forget(token)
         if missing and reply.status == 404:
             return {}
         if reply.status >= 300:
@@ -157,23 +157,23 @@ class Workspace:
         return found if method == "GET" else {}
 
 
-def refusal(status: int, said: str, connection: Connection) -> BackendError:
-    text = f"Azure answered {status}: {said or 'no reason given'}"
+def refusal(status: int, message: str, connection: Connection) -> BackendError:
+    text = f"Azure answered {status}: {message or 'no reason given'}"
     if status in (401, 403):
         text += f" The login of the connection {connection.conn_id} needs the role AzureML Data Scientist there."
     return TransientBackendError(text) if status in (408, 409, 429) or status >= 500 else BackendError(text)
 
 
 def explain(error: Any) -> str:
-    """Azure's own code is mostly just UserError. The innermost one is exact."""
+    """The message of an Azure error with its innermost code. The outermost code is mostly just UserError."""
     if not isinstance(error, dict):
         return ""
     extras = {one.get("type"): one.get("info") or {} for one in error.get("additionalInfo") or []}
     code, inner = error.get("code"), error.get("innerError") or extras.get("InnerError", {}).get("value")
     while isinstance(inner, dict):
         code, inner = inner.get("code") or code, inner.get("innerError")
-    said = without_queries(str(error.get("message") or "")).strip()[:3000]
-    return f"{said} ({code})".strip() if code and code != "UserError" else said
+    message = without_queries(str(error.get("message") or "")).strip()[:3000]
+    return f"{message} ({code})".strip() if code and code != "UserError" else message
 
 
 def _parsed(reply: HttpResponse) -> Json:
@@ -183,13 +183,13 @@ def _parsed(reply: HttpResponse) -> Json:
     return {}
 
 
-async def _remembered(key: str, max_age: float, fetch: Callable[[], Awaitable[Any]]) -> Any:
-    """One request serves every job of the process."""
+async def _cached(key: str, max_age: float, fetch: Callable[[], Awaitable[Any]]) -> Any:
+    """Cache a response for ``max_age`` seconds, so that one request serves every job in this process."""
     async with _lock(key):
-        if key not in _KNOWN or time.monotonic() - _KNOWN[key][0] >= max_age:
+        if key not in _CACHE or time.monotonic() - _CACHE[key][0] >= max_age:
             value = await fetch()
-            _KNOWN[key] = time.monotonic(), value
-        return _KNOWN[key][1]
+            _CACHE[key] = time.monotonic(), value
+        return _CACHE[key][1]
 
 
 def _lock(key: object) -> asyncio.Lock:

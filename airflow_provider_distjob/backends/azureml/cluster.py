@@ -1,4 +1,4 @@
-"""Reads a compute cluster's record. Pure."""
+"""Reads Azure's record of a compute cluster."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ class ComputeCluster(NamedTuple):
 
     @classmethod
     def of(cls, record: Json) -> ComputeCluster | None:
-        """None for other kinds of compute, which do not scale."""
-        own = (record.get("properties") or {}).get("properties") or {}
-        if not own.get("scaleSettings"):
+        """Returns None for other kinds of compute, which do not scale."""
+        properties = (record.get("properties") or {}).get("properties") or {}
+        if not properties.get("scaleSettings"):
             return None
         # The counts are null during an update.
-        counts = own.get("nodeStateCounts") or {}
-        errors = "; ".join(explain(one.get("error", one)) for one in own.get("errors") or [])
-        is_steady = own.get("allocationState") == "Steady"
+        counts = properties.get("nodeStateCounts") or {}
+        errors = "; ".join(explain(one.get("error", one)) for one in properties.get("errors") or [])
+        is_steady = properties.get("allocationState") == "Steady"
         idle, busy = counts.get("idleNodeCount", 0), counts.get("runningNodeCount", 0)
-        return cls(record["name"], own["scaleSettings"], idle, busy, is_steady, errors, not counts)
+        return cls(record["name"], properties["scaleSettings"], idle, busy, is_steady, errors, not counts)
 
     @property
     def max_nodes(self) -> int:
@@ -35,4 +35,6 @@ class ComputeCluster(NamedTuple):
 
     def __str__(self) -> str:
         text = f"the cluster {self.name} has {self.idle} idle and {self.busy} busy of at most {self.max_nodes}"
-        return text + ", and is resizing" * (not self.is_steady) + (f": {self.errors}" if self.errors else "")
+        if not self.is_steady:
+            text += ", and is resizing"
+        return f"{text}: {self.errors}" if self.errors else text

@@ -1,4 +1,4 @@
-"""What a ``distjob_azureml`` or an ``azure`` connection says."""
+"""Reads and validates a connection of type ``distjob_azureml`` or ``azure``."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Cloud(NamedTuple):
     aml_resource_id: str = ""
     storage_endpoint: str = ""
     name: str = ""
-    """What the SDK calls it. Empty for one that is given by its endpoints."""
+    """The SDK's name for the cloud. Empty for a cloud that is given by its endpoints."""
 
 
 _CLOUDS = [
@@ -59,20 +59,20 @@ class Connection(NamedTuple):
 
 
 def read_connection(conn_id: str | None, given: Mapping[str, Any]) -> Connection:
-    own = {}
+    settings = {}
     for key, value in given.items():
-        word = fields.normalize_key(re.sub(r"^extra__\w+?__", "", key))
+        normalized = fields.normalize_key(re.sub(r"^extra__\w+?__", "", key))
         if value not in (None, ""):
-            own[_OTHER_SPELLINGS.get(word, word)] = value
-    place = {name: str(own.get(fields.normalize_key(name), "")).strip() for name in _PLACE}
+            settings[_OTHER_SPELLINGS.get(normalized, normalized)] = value
+    place = {name: str(settings.get(fields.normalize_key(name), "")).strip() for name in _PLACE}
     problems = [
         f"{name} is {value!r}, but must be just its name or id." if value else f"{name} is missing. Add it as an extra."
         for name, value in place.items()
         if not re.fullmatch(r"[\w.()-]*[\w()-]", value)
     ]
-    valid, wrong = check_options(TrainingOptions, {"azureml": {"compute": own.get("compute")}}, rendered=True)
+    valid, wrong = check_options(TrainingOptions, {"azureml": {"compute": settings.get("compute")}}, rendered=True)
     problems += [problem.replace("azureml['compute']", "compute") for problem in wrong]
-    identity = _identity(own, _cloud(own.get("cloud", "AzureCloud"), problems), problems)
+    identity = _identity(settings, _cloud(settings.get("cloud", "AzureCloud"), problems), problems)
     refuse(f"The connection {conn_id}", problems)
     return Connection(conn_id, identity, place, valid["azureml"].get("compute"))
 
@@ -93,19 +93,21 @@ def _cloud(given: Any, problems: list[str]) -> Cloud:
     return _CLOUDS[0]
 
 
-def _identity(own: Mapping[str, Any], cloud: Cloud, problems: list[str]) -> Identity:
-    tenant = str(own.get("tenantid") or own.get("federatedtenant") or "").strip()
-    client = str(own.get("login") or own.get("identity") or own.get("clientid") or "").strip()
-    secret = str(own.get("password", ""))
-    auth = next((one for one in AUTHS if fields.normalize_key(one) == fields.normalize_key(own.get("auth", ""))), "")
-    if "auth" in own and not auth:
-        problems.append(f"auth is {own['auth']!r}, but must be one of {', '.join(AUTHS)}.")
+def _identity(settings: Mapping[str, Any], cloud: Cloud, problems: list[str]) -> Identity:
+    tenant = str(settings.get("tenantid") or settings.get("federatedtenant") or "").strip()
+    client = str(settings.get("login") or settings.get("identity") or settings.get("clientid") or "").strip()
+    secret = str(settings.get("password", ""))
+    auth = next(
+        (one for one in AUTHS if fields.normalize_key(one) == fields.normalize_key(settings.get("auth", ""))), ""
+    )
+    if "auth" in settings and not auth:
+        problems.append(f"auth is {settings['auth']!r}, but must be one of {', '.join(AUTHS)}.")
         return Identity(cloud, auth)
-    if not auth and (secret or "login" in own):
+    if not auth and (secret or "login" in settings):
         auth = "service_principal"
-    elif not auth and "identity" in own:
-        # Airflow's Azure connection gives both fields for either kind.
-        is_federated = "federatedtenant" in own and "AZURE_FEDERATED_TOKEN_FILE" in os.environ
+    elif not auth and "identity" in settings:
+        # Airflow's Azure connection fills both fields for either kind of identity, so the environment decides.
+        is_federated = "federatedtenant" in settings and "AZURE_FEDERATED_TOKEN_FILE" in os.environ
         auth = "workload_identity" if is_federated else "managed_identity"
 
     parts = {"login (the client id)": client, "password (the client secret)": secret, "tenant_id": tenant}

@@ -15,15 +15,16 @@ from airflow_provider_distjob.backends.api import TransientBackendError
 from airflow_provider_distjob.backends.azureml.connection import Identity
 from airflow_provider_distjob.exceptions import BackendError
 
-_RENEW_SECONDS = 240  # Inside the five minutes in which the credentials stop giving out the token that they hold.
-_REST_SECONDS = 2
+# This is within the last five minutes of a token's life, in which azure-identity fetches a new one.
+_RENEW_SECONDS = 240
+_MIN_REFRESH_SECONDS = 2
 
 
 class TokenCache:
-    """It is also the credential that the SDK is given."""
+    """Caches the token of one identity. It also serves as the credential that the SDK is given."""
 
     def __init__(self, identity: Identity) -> None:
-        # Otherwise each request for a token puts its headers in a task's log.
+        # At their default level, these loggers put the headers of each token request in the task's log.
         for name in ("azure.identity", "azure.core.pipeline.policies.http_logging_policy"):
             logger = logging.getLogger(name)
             logger.setLevel(logger.level or logging.WARNING)
@@ -35,23 +36,26 @@ class TokenCache:
         self._renew_at = 0.0
         self._failure: tuple[float, BackendError] | None = None
 
-    def held_token(self) -> str | None:
+    def cached_token(self) -> str | None:
         return self._token if time.time() < self._renew_at else None
 
     def fetch_token(self) -> str:
-        """Blocks."""
+        """Fetch a new token. This blocks."""
         if self._failure and time.time() < self._failure[0]:
             raise self._failure[1].with_traceback(None)
         try:
             fresh = self.get_token(self._scope)
         except BackendError as error:
-            self._failure = time.time() + _REST_SECONDS, error
+            self._failure = time.time() + _MIN_REFRESH_SECONDS, error
             raise
-        self._token, self._renew_at = fresh.token, max(fresh.expires_on - _RENEW_SECONDS, time.time() + _REST_SECONDS)
+        self._token, self._renew_at = (
+            fresh.token,
+            max(fresh.expires_on - _RENEW_SECONDS, time.time() + _MIN_REFRESH_SECONDS),
+        )
         return self._token
 
     def forget(self, token: str) -> None:
-        """Azure has refused it. The credential would only give it again."""
+        """Drop a token that Azure has refused, and the credential too, which would only return the same one."""
         if token == self._token:
             self._credential, self._token, self._renew_at = None, "", 0
 
@@ -61,10 +65,12 @@ class TokenCache:
                 credential = self._credential = self._credential or _credential(self._identity)
                 return credential.get_token(*scopes, **options)
             except Exception as error:
-                said = str(error).replace(self._identity.secret or "\0", "***")[:1500]
-                is_final = isinstance(error, (ValueError, credentials.CredentialUnavailableError)) or "AADSTS" in said
+                message = str(error).replace(self._identity.secret or "\0", "***")[:1500]
+                is_final = (
+                    isinstance(error, (ValueError, credentials.CredentialUnavailableError)) or "AADSTS" in message
+                )
                 kind = BackendError if is_final else TransientBackendError
-                raise kind(f"The login to Azure ({self._identity.auth}) failed: {said}") from None
+                raise kind(f"The login to Azure ({self._identity.auth}) failed: {message}") from None
 
 
 @functools.lru_cache(maxsize=64)

@@ -1,4 +1,4 @@
-"""The processes that Azure starts for a job. It is kept with the job, so that any watcher can name its logs."""
+"""The processes that Azure starts for a job. This is stored with the job, so that any watcher can find their logs."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ class ProcessLayout(Stored):
 
     distribution: Literal["pytorch", "tensorflow", "mpi"]
     roles: dict[str, int]
-    """The nodes of each role that trains, in order."""
+    """The number of nodes in each role that trains, in order."""
     processes: int = 1
-    """How often Azure starts the command on each node."""
+    """How many times Azure starts the command on each node."""
     ranks_each: int = 1
-    """More where that command is torchrun, and 0 where only torchrun knows."""
+    """The ranks in each such process: more than 1 if the command is torchrun, and 0 if only torchrun knows."""
     servers: int = 0
 
     @classmethod
@@ -49,7 +49,7 @@ class ProcessLayout(Stored):
         return sum(self.roles.values())
 
     def replicas(self) -> Iterator[tuple[str, ReplicaStatus]]:
-        """One for each process, since each has a log of its own; and the key of that log."""
+        """Yields each log's key with its replica. Every process counts as a replica, since each has its own log."""
         nodes = [f"{role}-{index}" for role, count in self.roles.items() for index in range(count)]
         for number in range(self.nodes * self.processes):
             node = nodes[number // self.processes]
@@ -65,12 +65,12 @@ def uses_torchrun(spec: JobSpec) -> bool:
 
 
 def log_key(text: str) -> str | None:
-    """Of the first log that the text names."""
+    """The key of the first log file that the text names, such as ``worker 0``."""
     found = _LOG.search(text)
     return found and f"{found[3] or 'worker'} {int(found[1] or found[2] or 0)}"
 
 
 def attempt_of(path: str) -> int:
-    """When Azure runs a job again, it may keep the old logs and write the new ones in a folder."""
+    """The attempt that a log belongs to. When Azure reruns a job, it may put the new logs in a ``retry_N`` folder."""
     found = re.match(r"user_logs/retry_(\d+)/", path)
     return int(found[1]) if found else 0

@@ -8,7 +8,7 @@ import functools
 import time
 from collections.abc import Mapping
 
-POLLS_A_SECOND = 10.0
+POLLS_PER_SECOND = 10.0
 """Azure allows a login 25 reads a second in a subscription, which other triggerers and tools share."""
 
 _BURST = 20
@@ -23,20 +23,20 @@ class RateLimiter:
         self._slowness = 1
 
     async def wait(self, *, is_poll: bool) -> None:
-        """Polls stand in a line. What someone is waiting for, such as a cancel, goes past it."""
+        """Wait for a turn. Polls are queued. Other requests, such as a cancel, wait only while Azure is throttling."""
         while True:
             while (held := self._held_until - time.monotonic()) > 0:
                 await asyncio.sleep(held)
             if not is_poll:
                 return
             now = time.monotonic()
-            turn = max(self._next_turn, now - _BURST / POLLS_A_SECOND)
-            self._next_turn = turn + self._slowness / POLLS_A_SECOND
+            turn = max(self._next_turn, now - _BURST / POLLS_PER_SECOND)
+            self._next_turn = turn + self._slowness / POLLS_PER_SECOND
             await asyncio.sleep(max(0, turn - now))
             if self._held_until <= time.monotonic():
                 return
 
-    def hear(self, status: int, headers: Mapping[str, str]) -> None:
+    def note_response(self, status: int, headers: Mapping[str, str]) -> None:
         with contextlib.suppress(KeyError, ValueError):
             self._slowness = 3 if int(headers["x-ms-ratelimit-remaining-subscription-reads"]) < _LOW_BUDGET else 1
         if status == 429 or (status == 503 and "Retry-After" in headers):
@@ -47,5 +47,5 @@ class RateLimiter:
 
 @functools.cache
 def rate_limiter_for(service: str, subscription: str, client: str, reading: bool) -> RateLimiter:
-    """Azure counts each of these apart."""
+    """One limiter for each combination that Azure counts separately."""
     return RateLimiter()

@@ -23,7 +23,7 @@ from airflow_provider_distjob.spec.ref import stem_of
 IGNORE_FILE = ".amlignore"
 DATASTORE_PATH = re.compile(r"azureml://(\S+/)?datastores/[\w-]+/paths(/[\w./=-]*)?")
 MAX_LABELS = 40
-"""Azure takes 50 tags, some of which are its own and some ours."""
+"""Azure allows 50 tags, and some of those are taken by Azure and by the provider."""
 
 NONCE_KEY, STEM_KEY, REF_KEY, SHAPE_KEY, LIMITS_KEY = (
     f"distjob_{name}" for name in ("nonce", "stem", "ref", "shape", "limits")
@@ -42,7 +42,7 @@ class AzureRequest(Request):
 
 
 def compute_of(spec: JobSpec, default: str | None) -> str | None:
-    """None is serverless."""
+    """The name of the job's compute cluster, or None for a serverless job."""
     name = spec.options.azureml.get("compute", default)
     return None if str(name).lower() == "serverless" else name
 
@@ -55,21 +55,24 @@ def checkpoint_dir(submission: Submission) -> str:
 def files(submission: Submission) -> dict[str, bytes | Path]:
     code = code_files(submission.spec, IGNORE_FILE)
     scripts = script.files(submission, [name for name, path in code.items() if os.access(path, os.X_OK)])
-    own = {**with_package_zipped(library_files(submission.spec)), **{n: text.encode() for n, text in scripts.items()}}
+    provider_files = {
+        **with_package_zipped(library_files(submission.spec)),
+        **{n: text.encode() for n, text in scripts.items()},
+    }
     return {
         **{f"code/{name}": path for name, path in code.items()},
-        **{f"{script.FOLDER}/{name}": content for name, content in own.items()},
+        **{f"{script.FOLDER}/{name}": content for name, content in provider_files.items()},
     }
 
 
 def arguments(submission: Submission, compute: str | None) -> dict[str, Any]:
-    """As plain data."""
+    """The arguments of the SDK's ``command``, as plain data."""
     spec, ref, settings = submission.spec, submission.ref, submission.spec.options.azureml
-    shape = ProcessLayout.of(spec)
+    layout = ProcessLayout.of(spec)
     limits = {name: seconds for name, seconds in submission.limits.items() if name in ENFORCED}
     saved_ref = json.dumps(ref.to_dict(), separators=(",", ":"))
-    counts = {"worker_count": shape.nodes, "parameter_server_count": shape.servers}
-    each = counts if shape.distribution == "tensorflow" else {"process_count_per_instance": shape.processes}
+    counts = {"worker_count": layout.nodes, "parameter_server_count": layout.servers}
+    each = counts if layout.distribution == "tensorflow" else {"process_count_per_instance": layout.processes}
     checkpoints = {"type": "uri_folder", "path": checkpoint_dir(submission), "mode": "rw_mount"}
     dag = re.sub(r"(?a)[^\w-]", "_", submission.origin.get("dag_id", "")).strip("_-")
     given = {
@@ -82,8 +85,8 @@ def arguments(submission: Submission, compute: str | None) -> dict[str, Any]:
         "environment_variables": _variables(submission),
         "compute": compute,
         "instance_type": settings.get("instance_type"),
-        "instance_count": shape.nodes,
-        "distribution": {"type": shape.distribution, **each},
+        "instance_count": layout.nodes,
+        "distribution": {"type": layout.distribution, **each},
         "shm_size": spec.options.shm_size and f"{math.ceil(parse_quantity(spec.options.shm_size) / 2**20)}m",
         "inputs": settings.get("inputs"),
         "outputs": {**settings.get("outputs", {}), script.CHECKPOINTS: checkpoints},
@@ -94,14 +97,15 @@ def arguments(submission: Submission, compute: str | None) -> dict[str, Any]:
         "tags": {
             name[-100:]: value[:_MAX_VALUE] for name, value in {**spec.options.labels, **submission.origin}.items()
         },
-        # Unlike tags, nobody can change these.
+        # Properties cannot be edited later, unlike tags.
         "properties": {
             NONCE_KEY: ref.nonce,
             STEM_KEY: stem_of(ref.name),
-            SHAPE_KEY: json.dumps(shape.to_dict()),
+            SHAPE_KEY: json.dumps(layout.to_dict()),
             LIMITS_KEY: json.dumps(limits),
             **{f"{REF_KEY}_{at:05}": saved_ref[at : at + _MAX_VALUE] for at in range(0, len(saved_ref), _MAX_VALUE)},
-            # Otherwise the SDK adds the remote of whatever repository the worker stands in, password and all.
+            # Otherwise the SDK adds the remote URL of the git repository that the worker is in, with any password in
+            # it.
             "mlflow.source.git.repoURL": "-",
         },
     }
@@ -117,17 +121,17 @@ def build_request(submission: Submission, compute: str | None) -> AzureRequest:
 
 
 def _variables(submission: Submission) -> dict[str, str]:
-    """The script sets all of ``envs``. Those that nothing would rewrite also go here, for Azure's own runtime."""
+    """The variables that Azure itself should see. The script sets all of ``envs``, so only plain values go here."""
     envs = submission.spec.options.envs
     plain = {name: value for name, value in envs.items() if re.fullmatch(r"(?a)[\w.,:/=+@-]{1,1000}", value)}
     return {
-        **{name: value for name, value in plain.items() if name not in (*script.AZURES_OWN, "PATH")},
+        **{name: value for name, value in plain.items() if name not in (*script.SET_BY_AZURE, "PATH")},
         **{ENCODED + name: base64.b64encode(value.encode()).decode() for name, value in submission.secrets.items()},
     }
 
 
 def _description(spec: JobSpec) -> str:
-    """The Studio shows only the script as the command."""
+    """Say what the job runs, because the Studio shows only our start script as the command."""
     if spec.function:
         return f"Runs the function {spec.function.name}."
     words = next((role.command for role in spec.roles if role.command), "")

@@ -18,7 +18,7 @@ from airflow_provider_distjob.spec.job import JobSpec
 
 FOLDER = "distjob"
 CHECKPOINTS = "distjob_checkpoints"
-AZURES_OWN = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TF_CONFIG")
+SET_BY_AZURE = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "TF_CONFIG")
 
 
 def declared(spec: JobSpec) -> list[tuple[str, str]]:
@@ -50,12 +50,12 @@ def _paths(spec: JobSpec) -> list[tuple[str, str]]:
 
 
 def _job_lines(submission: Submission) -> Iterator[str]:
-    spec, shape = submission.spec, ProcessLayout.of(submission.spec)
+    spec, layout = submission.spec, ProcessLayout.of(submission.spec)
     paths = [environment.CHECKPOINT_DIR, *(placeholders.variable(*one) for one in _paths(spec)[1:])]
     settings = {
-        "distribution": shape.distribution,
-        "nodes": shape.nodes,
-        "processes": shape.processes,
+        "distribution": layout.distribution,
+        "nodes": layout.nodes,
+        "processes": layout.processes,
         "torchrun": "yes" if uses_torchrun(spec) else "",
         "paths": " ".join(paths),
         "secrets": " ".join(submission.secrets),
@@ -71,7 +71,7 @@ def _job_lines(submission: Submission) -> Iterator[str]:
 
 def _role_lines(submission: Submission, executables: Collection[str]) -> Iterator[str]:
     spec, first = submission.spec, 0
-    # An upload keeps no file modes.
+    # An upload loses file modes.
     yield from (f"chmod +x {shlex.quote(f'./{name}')}" for name in executables)
     launcher = next((role for role in spec.roles if role.name == "launcher"), None)
     for role in (role for role in spec.roles if role is not launcher):
@@ -87,7 +87,7 @@ def _start_lines(submission: Submission, role: Role, starter: Role) -> Iterator[
     known = declared(spec)
     sizes = {"NNODES": nodes, "NPROC_PER_NODE": role.processes}
     env = {**starter.envs, **submission.env(role, "")}
-    env = {name: value for name, value in env.items() if name not in (*AZURES_OWN, environment.CHECKPOINT_DIR)}
+    env = {name: value for name, value in env.items() if name not in (*SET_BY_AZURE, environment.CHECKPOINT_DIR)}
     for name, value in {**sizes, **{f"PET_{name}": value for name, value in sizes.items()}}.items():
         env[name] = str(value)
     env.update(WORLD_SIZE=str(nodes * role.processes), LOCAL_WORLD_SIZE=str(role.processes))
@@ -99,7 +99,7 @@ def _start_lines(submission: Submission, role: Role, starter: Role) -> Iterator[
 
 
 def _quoted(text: str, known: Collection[tuple[str, str]]) -> str:
-    """One word for the shell, in which only the declared placeholders are filled in."""
+    """Quote text as one shell word, in which only the declared placeholders are expanded."""
     word, position = "", 0
     for found in placeholders.PATTERN.finditer(text):
         if (found[1], found[2]) in known:

@@ -1,4 +1,4 @@
-"""Submits a job with azure-ai-ml. Only this imports it, and only when called: that takes seconds. It all blocks."""
+"""Submits a job with azure-ai-ml. Importing that takes seconds, so it happens on first use. Every call here blocks."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from airflow_provider_distjob.exceptions import BackendError, DistJobError, Inva
 from airflow_provider_distjob.spec.ref import digest
 
 _CLOUD_VARIABLE = "AZUREML_CURRENT_CLOUD"
-_ONE_AT_A_TIME = threading.Lock()
+_SDK_LOCK = threading.Lock()
 
 
 def load() -> Any:
@@ -36,47 +36,47 @@ def load() -> Any:
             f"Azure ML jobs need azure-ai-ml 1.30 or later, which does not import ({type(error).__name__}: {error}). "
             "Install it on the workers: pip install 'airflow-provider-distjob[azure]'"
         ) from None
-    # It warns of its own experimental classes, and logs errors and requests with their signed URLs.
+    # The SDK warns about its own experimental classes, and logs requests and errors with their signed URLs.
     for name in ("azure.ai.ml", "azure.ai.ml._telemetry", "azure.core.pipeline.policies.http_logging_policy"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
     logging.getLogger("azure.ai.ml._telemetry").propagate = False
     return sdk
 
 
-def submit(access: AzureSession, request: render.AzureRequest, given_up: threading.Event) -> None:
+def submit(session: AzureSession, request: render.AzureRequest, given_up: threading.Event) -> None:
     def unless_given_up(_: object) -> None:
-        """A thread cannot be cancelled, and would go on to create the job of a task that has been stopped."""
+        """Abort the SDK's next request. A thread cannot be cancelled, and would create the job of a stopped task."""
         if given_up.is_set():
             raise BackendError("The submit was given up.")
 
-    sdk, given, place = load(), request.documents[0], request.submission.ref.location
-    with _own_cloud(), tempfile.TemporaryDirectory() as scratch:
-        folder = _laid_out(request.upload, Path(scratch, "job"))
+    sdk, given, location = load(), request.documents[0], request.submission.ref.location
+    with _restoring_cloud_variable(), tempfile.TemporaryDirectory() as scratch:
+        folder = _write_files(request.upload, Path(scratch, "job"))
         try:
             client = sdk.MLClient(
-                access.login,
-                place["subscription_id"],
-                place["resource_group"],
-                place["workspace_name"],
+                session.login,
+                location["subscription_id"],
+                location["resource_group"],
+                location["workspace_name"],
                 enable_telemetry=False,
                 show_progress=False,
                 connection_timeout=30,
                 read_timeout=120,
                 raw_request_hook=unless_given_up,
-                **_cloud(access.connection.identity.cloud),
+                **_cloud(session.connection.identity.cloud),
             )
-            client.jobs.create_or_update(sdk.command(code=str(folder), **_in_its_classes(sdk, given)))
+            client.jobs.create_or_update(sdk.command(code=str(folder), **_to_sdk_objects(sdk, given)))
         except Exception as error:
             encoded = [
                 value for name, value in given["environment_variables"].items() if name.startswith(render.ENCODED)
             ]
-            raise _translated(error, access, encoded) from None
+            raise _translate_error(error, session, encoded) from None
 
 
 @contextlib.contextmanager
-def _own_cloud() -> Iterator[None]:
-    """The SDK keeps the last cloud in the environment, where a process started later would ask Azure what it is."""
-    with _ONE_AT_A_TIME:
+def _restoring_cloud_variable() -> Iterator[None]:
+    """Restore the variable in which the SDK notes its cloud. A child process would ask Azure about that name."""
+    with _SDK_LOCK:
         before = os.environ.get(_CLOUD_VARIABLE)
         try:
             yield
@@ -85,7 +85,7 @@ def _own_cloud() -> Iterator[None]:
             os.environ.update({_CLOUD_VARIABLE: before} if before else {})
 
 
-def _laid_out(files: Mapping[str, bytes | Path], folder: Path) -> Path:
+def _write_files(files: Mapping[str, bytes | Path], folder: Path) -> Path:
     for name, content in files.items():
         (target := folder / name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, Path):
@@ -109,27 +109,27 @@ def _cloud(cloud: Cloud) -> dict[str, Any]:
     return {"cloud": f"distjob-{digest(repr(cloud))}", "cloud_metadata": endpoints}
 
 
-def _in_its_classes(sdk: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    entities, made = importlib.import_module("azure.ai.ml.entities"), dict(given)
+def _to_sdk_objects(sdk: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    entities, converted = importlib.import_module("azure.ai.ml.entities"), dict(given)
     if isinstance(environment := given["environment"], dict):
-        made["environment"] = entities.Environment(**environment)
+        converted["environment"] = entities.Environment(**environment)
     elif not environment.startswith("azureml://"):
-        made["environment"] = environment.removeprefix("azureml:")
-    made["inputs"] = {
+        converted["environment"] = environment.removeprefix("azureml:")
+    converted["inputs"] = {
         n: one if isinstance(one, str) else sdk.Input(**one) for n, one in given.get("inputs", {}).items()
     }
-    made["outputs"] = {name: sdk.Output(**one) for name, one in given["outputs"].items()}
+    converted["outputs"] = {name: sdk.Output(**one) for name, one in given["outputs"].items()}
     if identity := given.get("identity"):
         usual = {"user": entities.UserIdentityConfiguration, "token": entities.AmlTokenConfiguration}
         client = None if identity == "managed" else identity
-        made["identity"] = (
+        converted["identity"] = (
             usual[identity]() if identity in usual else entities.ManagedIdentityConfiguration(client_id=client)
         )
-    return made
+    return converted
 
 
-def _translated(error: Exception, access: AzureSession, hidden: list[str]) -> DistJobError:
-    """The SDK wraps some errors in its own, which say nothing of whether to try again."""
+def _translate_error(error: Exception, session: AzureSession, hidden: list[str]) -> DistJobError:
+    """Turn an SDK error into ours. The SDK wraps some errors, so the cause decides whether a retry can help."""
 
     def clean(text: str) -> str:
         for value in filter(None, hidden):
@@ -141,22 +141,24 @@ def _translated(error: Exception, access: AzureSession, hidden: list[str]) -> Di
         if isinstance(cause, DistJobError):
             return cause
         if isinstance(cause, HttpResponseError) and (status := cause.status_code):
-            said = clean(_said(cause))
-            if status == 401 and (token := access.login.held_token()):
-                access.login.forget(token)
-                return TransientBackendError(f"Azure no longer takes the token: {said}")
-            if status in (400, 404) and not re.search("quota|Immutable", said, re.IGNORECASE):
-                hint = " Check the names in azureml's environment and inputs." * (status == 404)
-                return InvalidJobError(f"Azure ML refuses the job: {said}{hint}")
-            return refusal(status, said, access.connection)
+            message = clean(_message_of(cause))
+            if status == 401 and (token := session.login.cached_token()):
+                session.login.forget(token)
+                return TransientBackendError(f"Azure no longer takes the token: {message}")
+            if status in (400, 404) and not re.search("quota|Immutable", message, re.IGNORECASE):
+                hint = " Check the names in azureml's environment and inputs." if status == 404 else ""
+                return InvalidJobError(f"Azure ML refuses the job: {message}{hint}")
+            return refusal(status, message, session.connection)
         if type(cause).__name__.startswith(("ServiceRe", "IncompleteRead")):
             return TransientBackendError(f"Azure did not answer: {clean(str(cause))}")
         cause = cause.__cause__ or cause.__context__
-    is_the_jobs = not isinstance(error, (AzureError, OSError)) or "Validation" in type(error).__name__
-    return (InvalidJobError if is_the_jobs else BackendError)(f"azure-ai-ml cannot submit the job: {clean(str(error))}")
+    is_invalid_job = not isinstance(error, (AzureError, OSError)) or "Validation" in type(error).__name__
+    return (InvalidJobError if is_invalid_job else BackendError)(
+        f"azure-ai-ml cannot submit the job: {clean(str(error))}"
+    )
 
 
-def _said(error: HttpResponseError) -> str:
+def _message_of(error: HttpResponseError) -> str:
     try:
         return explain(error.response.json()["error"])  # type: ignore[union-attr]
     except Exception:

@@ -1,4 +1,4 @@
-"""What a job may ask for on Azure ML."""
+"""Checks a job's options against what Azure ML supports."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _HAS_EFFECT = ("image", "worker_image", "ps_image", "shm_size", "labels", "azure
 def check(spec: JobSpec, compute: str | None) -> list[str]:
     """``compute`` is None for a serverless job."""
     options, settings = spec.options, spec.options.azureml
-    problems = containerless.needs_of_a_pod(spec) + _shape_problems(spec)
+    problems = containerless.pod_only_problems(spec) + _layout_problems(spec)
     problems += [f"{name} is not supported here. {_REFUSED[name]}" for name in options.given(*_REFUSED)]
     images = {role.image for role in spec.roles}
     if "environment" not in settings and (len(images) > 1 or None in images):
@@ -59,8 +59,8 @@ def check(spec: JobSpec, compute: str | None) -> list[str]:
     return notes + [f"${{{{{text}}}}} stays as text: azureml declares no inputs or outputs." for text in undeclared]
 
 
-def _shape_problems(spec: JobSpec) -> list[str]:
-    shape, problems = ProcessLayout.of(spec), []
+def _layout_problems(spec: JobSpec) -> list[str]:
+    layout, problems = ProcessLayout.of(spec), []
     if spec.needs(Capability.LAUNCHER) and any(map(spec.definition.command_starts_ranks, spec.role_plans())):
         problems.append(
             "its command starts the ranks itself, and here Azure does. "
@@ -68,12 +68,14 @@ def _shape_problems(spec: JobSpec) -> list[str]:
         )
     if "distribution" in spec.options.azureml and not spec.definition.can_also_use:
         problems.append("azureml's distribution is a choice that only a DeepSpeed job has. Remove it.")
-    if shape.distribution == "mpi" and shape.nodes > _MAX_MPI_NODES:
-        problems.append(f"it has {shape.nodes} nodes, and Azure's MPI takes {_MAX_MPI_NODES}. Use larger nodes.")
-    if shape.distribution == "tensorflow" and shape.roles.keys() != {"worker"}:
+    if layout.distribution == "mpi" and layout.nodes > _MAX_MPI_NODES:
+        problems.append(f"it has {layout.nodes} nodes, and Azure's MPI takes {_MAX_MPI_NODES}. Use larger nodes.")
+    if layout.distribution == "tensorflow" and layout.roles.keys() != {"worker"}:
         problems.append("Azure's TensorFlow has only workers and parameter servers, and worker 0 acts as the chief.")
-    if shape.servers > shape.nodes:
-        problems.append(f"ps_count is {shape.servers}, but Azure puts at most one on each of the {shape.nodes} nodes.")
+    if layout.servers > layout.nodes:
+        problems.append(
+            f"ps_count is {layout.servers}, but Azure puts at most one on each of the {layout.nodes} nodes."
+        )
     ways = {(role.processes, spec.definition.command_starts_ranks(role)) for role in spec.role_plans()}
     if spec.needs(Capability.MASTER_ADDRESS) and len(ways) > 1:
         problems.append("its master and its workers differ in how they start ranks. Give them the same processes.")
@@ -90,8 +92,10 @@ def _notes(spec: JobSpec, compute: str | None) -> list[str]:
     options, root = spec.options, spec.checkpoint_root
     unused = containerless.unused(spec, but=_HAS_EFFECT)
     unused += options.given("image") if "environment" in options.azureml else []
-    unused += ["startup_timeout (the whole wait counts as queue_timeout)"] * bool(spec.limits.startup_timeout)
-    unused += ["azureml's tier (a cluster has its own)"] * bool(compute and "tier" in options.azureml)
+    if spec.limits.startup_timeout:
+        unused.append("startup_timeout (the whole wait counts as queue_timeout)")
+    if compute and "tier" in options.azureml:
+        unused.append("azureml's tier (a cluster has its own)")
     notes = [f"No effect on Azure ML: {', '.join(unused)}."] if unused else []
     if any(role.cpu or role.gpu_count for role in spec.roles):
         notes.append("On Azure ML a job has whole nodes: cpu and gpu_count only set its threads and processes.")

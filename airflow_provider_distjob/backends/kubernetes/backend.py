@@ -75,7 +75,7 @@ class KubernetesBackend(Backend[Request]):
         return SharedCluster.acquire(self._conn_id, self._extras)
 
     @property
-    def _api(self) -> KubernetesClient:
+    def _client(self) -> KubernetesClient:
         return self._cluster.api
 
     async def aclose(self) -> None:
@@ -91,13 +91,13 @@ class KubernetesBackend(Backend[Request]):
         )
         notes = validation.check(spec, namespace, kind)
         if not offline:
-            await permissions.check_installed(self._api, kind)
+            await permissions.check_installed(self._client, kind)
             is_gang = spec.options.scheduler_name == names.VOLCANO
-            await permissions.check_permissions(self._api, namespace, kind, volcano=is_gang, elastic=bool(spec.size))
+            await permissions.check_permissions(self._client, namespace, kind, volcano=is_gang, elastic=bool(spec.size))
         return Placement({"namespace": namespace, "kind": kind.name}, notes)
 
     async def address(self) -> str:
-        return await self._api.address()
+        return await self._client.address()
 
     async def render(self, submission: Submission) -> Request:
         objects = await asyncio.to_thread(lambda: manifests.render(submission, payload.files(submission)))
@@ -120,47 +120,48 @@ class KubernetesBackend(Backend[Request]):
                     submission, BY_KIND.get(item["kind"], resource), manifests.owned_by(item, lead, uids[0])
                 )
         except (InvalidJobError, RefusedError):
-            # Its pods would hold their machines and never start.
+            # Delete what was created. Its pods would hold their machines and never start.
             await objects.delete(name)
             raise
 
     async def status(self, ref: JobRef) -> BackendStatus:
-        # Pods first, so that whatever made the Job controller delete one is on the Job by the time that is read.
+        # Read the pods first. Then whatever made the Job controller delete a pod is already on the Job when that is
+        # read.
         pods = {one.uid: one for one in await self._objects(ref).pods()}
         jobs = await self._objects(ref).jobs()
-        namespace, tracked = self._followed.get(ref.submission, (None, None))
-        for seen in tracked.pods.values() if tracked else ():
+        namespace, cached = self._followed.get(ref.submission, (None, None))
+        for seen in (cached or CachedJob()).pods.values():
             asked_at = seen.delete_asked_at or pods.get(seen.uid, seen).delete_asked_at
             pods[seen.uid] = dataclasses.replace(
                 pods.get(seen.uid, seen), gone=seen.uid not in pods, delete_asked_at=asked_at
             )
         if not jobs:
-            stopped = [job for job in tracked.jobs.values() if job.stop_text] if tracked else []
+            stopped = [job for job in cached.jobs.values() if job.stop_text] if cached else []
             jobs = [dataclasses.replace(job, deleting=True) for job in self._deleted.get(ref.submission, stopped)]
         status = status_of(jobs, list(pods.values()), namespace, time.time())
         if status.elastic and status.elastic.size.pending:
-            word = await ResizableJobObjects(self._api, ref).with_controller_status(status.elastic, jobs[0])
-            status = status.model_copy(update={"elastic": word})
-        if tracked:
+            elastic = await ResizableJobObjects(self._client, ref).with_controller_status(status.elastic, jobs[0])
+            status = status.model_copy(update={"elastic": elastic})
+        if cached:
             self._last_read[ref.submission] = list(pods.values())
-        if status.state.is_finished and tracked:
+        if status.state.is_finished and cached:
             self._ended.add(ref.submission)
-            tracked.wake()
+            cached.wake()
         return status
 
     async def watch(self, ref: JobRef) -> AsyncGenerator[BackendStatus]:
-        namespace, tracked = self._follow(ref)
+        namespace, cached = self._follow(ref)
         confirmed = None
         while True:
-            await namespace.until_current(tracked)
-            changed, jobs, pods = tracked.changed, list(tracked.jobs.values()), list(tracked.pods.values())
+            await namespace.until_current(cached)
+            changed, jobs, pods = cached.changed, list(cached.jobs.values()), list(cached.pods.values())
             status = status_of(jobs, pods, namespace, time.time())
-            if _has_plainly_succeeded(status):
+            if _has_surely_succeeded(status):
                 self._ended.add(ref.submission)
-                tracked.wake()
+                cached.wake()
                 yield status
                 return
-            # The watches of Jobs and of pods can each lag, so ask before anything else rests on them.
+            # The informers for Jobs and for pods can each lag, so confirm an ending with a direct read.
             if (status.state.is_finished or status.pending_outcome) and confirmed != (
                 changed,
                 status.state,
@@ -173,32 +174,33 @@ class KubernetesBackend(Backend[Request]):
             pause = _CLOCK_SECONDS if depends_on_the_clock(jobs, pods, status) else None
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(changed.wait(), pause)
-            # A large job changes a pod at a time, and each look at it costs as much as all its pods.
+            # A large job changes one pod at a time, and each status costs as much as all its pods, so let changes
+            # accumulate.
             await asyncio.sleep(len(pods) / 2000)
 
     def logs(self, ref: JobRef, replica: str, cursor: str | None) -> AsyncGenerator[LogChunk]:
-        namespace, tracked = self._follow(ref)
+        namespace, cached = self._follow(ref)
 
         async def next_pod(other_than: str | None) -> PodView | None:
             while True:
-                await namespace.until_current(tracked)
-                changed = tracked.changed
-                newest = self._newest_pod(ref, tracked.pods.values(), replica)
+                await namespace.until_current(cached)
+                changed = cached.changed
+                newest = self._newest_pod(ref, cached.pods.values(), replica)
                 if newest and newest.uid != other_than:
                     return newest
-                is_over = all(job.finished_at or job.failure or job.deleting for job in tracked.jobs.values())
-                # A replica gets another pod only if its queue takes the job back before it has succeeded.
+                is_over = all(job.finished_at or job.failure or job.deleting for job in cached.jobs.values())
+                # A replica gets a second pod only if its queue suspends the job before the first has succeeded.
                 if is_over or ref.submission in self._ended or (newest and newest.exit_code == 0):
                     return None
                 await changed.wait()
 
-        return logs.follow(self._api, ref.location["namespace"], cursor, next_pod)
+        return logs.follow(self._client, ref.location["namespace"], cursor, next_pod)
 
     async def tail(self, ref: JobRef, replica: str) -> list[bytes]:
         followed = self._followed.get(ref.submission)
         pods = followed[1].pods.values() if followed else await self._objects(ref).pods()
         newest = self._newest_pod(ref, pods, replica)
-        return await logs.tail(self._api, ref.location["namespace"], newest) if newest and not newest.gone else []
+        return await logs.tail(self._client, ref.location["namespace"], newest) if newest and not newest.gone else []
 
     async def cancel(self, ref: JobRef, stop: Stop) -> None:
         if deleted := await self._objects(ref).stop(stop):
@@ -213,8 +215,8 @@ class KubernetesBackend(Backend[Request]):
 
     async def resize(self, ref: JobRef, size: ElasticState) -> None:
         if size.pending:
-            self._follow(ref)  # For the events that say why a new pod waits.
-        await ResizableJobObjects(self._api, ref).apply(size)
+            self._follow(ref)  # Start the informers, whose events say why a new pod is pending.
+        await ResizableJobObjects(self._client, ref).apply(size)
 
     def why_not_resizable(self, spec: JobSpec) -> str | None:
         kind = kinds.chosen_for(spec, self._default_kind)
@@ -229,34 +231,35 @@ class KubernetesBackend(Backend[Request]):
         return own.model_copy(update={"beside": requested_resources(spec).beside})
 
     async def capacity(self, need: WorkerResources) -> Capacity:
-        return await capacity.read(self._api, need.place["namespace"], need)
+        return await capacity.read(self._client, need.place["namespace"], need)
 
     async def release(self, ref: JobRef) -> None:
         await self._objects(ref).clean_up()
 
     async def list_jobs(self, name: str | None = None, location: Mapping[str, str] | None = None) -> list[JobRef]:
         namespace = location["namespace"] if location else self._extras["namespace"]
-        first = kinds.BY_NAME[location.get("kind", kinds.PLAIN.name)] if location else kinds.PLAIN
-        jobs = await list_jobs(self._api, first, namespace, names.ALL_JOBS)
-        for kind in () if location else kinds.CUSTOM_RESOURCES:
-            # A kind that is not installed, or that the connection may not list, has no job of ours.
-            with contextlib.suppress(RefusedError):
-                jobs += await list_jobs(self._api, kind, namespace, names.ALL_JOBS)
+        kind = kinds.BY_NAME[location.get("kind", kinds.PLAIN.name)] if location else kinds.PLAIN
+        jobs = await list_jobs(self._client, kind, namespace, names.ALL_JOBS)
+        if not location:
+            for kind in kinds.CUSTOM_RESOURCES:
+                # A kind that is not installed, or that the connection may not list, has no job of ours.
+                with contextlib.suppress(RefusedError):
+                    jobs += await list_jobs(self._client, kind, namespace, names.ALL_JOBS)
         jobs.sort(key=lambda job: job.created_at, reverse=True)
         return readable_refs(jobs, lambda job: job.record.ref)
 
     async def diagnose(self) -> list[Finding]:
         return await asyncio.gather(
-            *(permissions.diagnose(self._api, self._extras["namespace"], kind) for kind in kinds.CUSTOM_RESOURCES)
+            *(permissions.diagnose(self._client, self._extras["namespace"], kind) for kind in kinds.CUSTOM_RESOURCES)
         )
 
     async def describe(self) -> str:
-        version = await self._api.request("get", "/version", "the version")
-        await permissions.check_permissions(self._api, self._extras["namespace"])
+        version = await self._client.request("get", "/version", "the version")
+        await permissions.check_permissions(self._client, self._extras["namespace"])
         return f"Kubernetes {version['gitVersion']}, with the rights to run jobs in {self._extras['namespace']}"
 
     def _newest_pod(self, ref: JobRef, pods: Iterable[PodView], replica: str) -> PodView | None:
-        """The watch may lag behind the last direct read, or be ahead of it."""
+        """The replica's latest pod, from the informer and the last direct read together. Either may be the newer."""
         known = [*pods, *self._last_read.get(ref.submission, ())]
         own = [one for one in known if one.replica == replica and one.has_output]
         return max(own, key=lambda one: (one.created_at, one.gone, one.exit is not None), default=None)
@@ -268,16 +271,16 @@ class KubernetesBackend(Backend[Request]):
         return self._followed[ref.submission]
 
     def _objects(self, ref: JobRef) -> JobObjects:
-        return JobObjects(self._api, ref)
+        return JobObjects(self._client, ref)
 
     async def _create(self, submission: Submission, resource: Resource, item: Object) -> Object | None:
-        """None if it exists already."""
+        """Create an object. Returns None if it exists already."""
         namespace = item["metadata"]["namespace"]
         try:
-            return await self._api.call("create", resource, namespace, body=item, fieldValidation="Strict")
+            return await self._client.call("create", resource, namespace, body=item, fieldValidation="Strict")
         except BackendError as error:
             status, text = getattr(error, "status", None), str(error)
-            # An admission webhook may quote what it was sent.
+            # An admission webhook may quote the object that it was sent, secrets included.
             for secret in filter(None, submission.secrets.values()):
                 text = text.replace(base64.b64encode(secret.encode()).decode(), "***").replace(secret, "***")
             if status == 409:
@@ -287,7 +290,7 @@ class KubernetesBackend(Backend[Request]):
             raise (InvalidJobError if status in (400, 404, 413, 422) else type(error))(text) from None
 
 
-def _has_plainly_succeeded(status: BackendStatus) -> bool:
-    """No later news can undo that. Asking would make the server go through every pod of the namespace."""
+def _has_surely_succeeded(status: BackendStatus) -> bool:
+    """True for a success that nothing can undo. It is not confirmed, since that makes the server scan every pod."""
     deciding = [replica for replica in status.replicas if replica.decides]
     return status.state is JobState.SUCCEEDED and all(one.exit_code == 0 and one.has_output for one in deciding)

@@ -1,4 +1,4 @@
-"""What is free on a Kubernetes cluster for one kind of pod."""
+"""Works out how many pods of a given shape fit on a Kubernetes cluster."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def need_of(pod: Object, namespace: str) -> WorkerResources:
 async def read(api: KubernetesClient, namespace: str, need: WorkerResources) -> Capacity:
     used: dict[str, Requests] = collections.defaultdict(collections.Counter)
     try:
-        nodes = [_slim(one) async for page in api.pages(NODES, "") for one in page["items"]]
+        nodes = [_trimmed(one) async for page in api.pages(NODES, "") for one in page["items"]]
         async for page in api.pages(PODS, "", fieldSelector="status.phase!=Succeeded,status.phase!=Failed"):
             for pod in page["items"]:
                 used[pod["spec"].get("nodeName", "")].update({**requests_of(pod["spec"]), "pods": 1})
@@ -63,29 +63,29 @@ async def read(api: KubernetesClient, namespace: str, need: WorkerResources) -> 
 
 
 def count(nodes: list[Object], used: Mapping[str, Requests], quotas: list[Object], need: WorkerResources) -> Capacity:
-    """Pure."""
-    left_out: collections.Counter[str] = collections.Counter()
-    usable, most = [], 0
+    """Count the workers that fit, given the nodes, what is in use on each, and the namespace's quotas."""
+    excluded: collections.Counter[str] = collections.Counter()
+    usable, pod_slots = [], 0
     each = Amounts(need.cpus, need.gpus, need.memory)
     others = {"pods": Decimal(1), **{name: Decimal(value) for name, value in need.place.get("others", {}).items()}}
     for node in nodes:
-        if why := _keeps_out(node, need):
-            left_out[why] += 1
+        if why := _exclusion_reason(node, need):
+            excluded[why] += 1
             continue
         name, total = node["name"], {key: parse_quantity(value) for key, value in node["allocatable"].items()}
         free = {key: max(Decimal(0), value - used.get(name, {}).get(key, 0)) for key, value in total.items()}
         room = min(int(free.get(key, 0) // value) for key, value in others.items() if value)
-        # What runs out first, such as pod slots or RDMA devices, leaves the rest of the node of no use.
+        # Whatever runs out first, such as pod slots or RDMA devices, makes the rest of the node unusable.
         amounts = [
             min(float(free.get(key, 0)), room * one) if one else float(free.get(key, 0))
             for key, one in zip(_MAIN, each, strict=True)
         ]
         usable.append(Node(name, Amounts(*amounts), Amounts(*(float(total.get(key, 0)) for key in _MAIN))))
-        most += room
+        pod_slots += room
     workers, text = Capacity.on(usable, need)
-    if left_out:
-        text += f" Left out: {', '.join(f'{number} {why}' for why, number in sorted(left_out.items()))}."
-    limit, cause = min([(most, "The nodes' pod slots"), *(one for q in quotas for one in _quota_limits(q, need))])
+    if excluded:
+        text += f" Left out: {', '.join(f'{number} {why}' for why, number in sorted(excluded.items()))}."
+    limit, cause = min([(pod_slots, "The nodes' pod slots"), *(one for q in quotas for one in _quota_limits(q, need))])
     return (
         Capacity(limit, f"{cause} leave room for only {limit} worker(s). Otherwise {text}")
         if limit < workers
@@ -94,10 +94,10 @@ def count(nodes: list[Object], used: Mapping[str, Requests], quotas: list[Object
 
 
 def requests_of(pod: Object, side: str = "requests") -> Requests:
-    """As the scheduler counts them. A limit stands for a request that is left out."""
+    """A pod's total requests, as the scheduler counts them. A limit stands in for a request that is left out."""
 
-    def of(holder: Object) -> dict[str, Any]:
-        resources = holder.get("resources") or {}
+    def of(owner: Object) -> dict[str, Any]:
+        resources = owner.get("resources") or {}
         given = {**(resources.get("limits") or {}), **(resources.get(side) or {})}
         return {name: parse_quantity(str(value)) for name, value in given.items()}
 
@@ -113,15 +113,15 @@ def requests_of(pod: Object, side: str = "requests") -> Requests:
     )
 
 
-def _slim(node: Object) -> Object:
-    """A node's record also lists its images, which makes it large."""
+def _trimmed(node: Object) -> Object:
+    """Keep only the fields that are needed. A node's record also lists its images, which makes it large."""
     status = node.get("status") or {}
     is_ready = any(one["type"] == "Ready" and one["status"] == "True" for one in status.get("conditions") or [])
-    own = {"name": node["metadata"]["name"], "labels": node["metadata"].get("labels") or {}, "is_ready": is_ready}
-    return {**own, **(node.get("spec") or {}), "allocatable": status.get("allocatable") or {}}
+    per_pod = {"name": node["metadata"]["name"], "labels": node["metadata"].get("labels") or {}, "is_ready": is_ready}
+    return {**per_pod, **(node.get("spec") or {}), "allocatable": status.get("allocatable") or {}}
 
 
-def _keeps_out(node: Object, need: WorkerResources) -> str | None:
+def _exclusion_reason(node: Object, need: WorkerResources) -> str | None:
     required = ((need.place.get("affinity") or {}).get("nodeAffinity") or {}).get(
         "requiredDuringSchedulingIgnoredDuringExecution"
     )
@@ -149,10 +149,10 @@ def _tolerates(toleration: Object, taint: Object) -> bool:
 def _fits_term(node: Object, term: Object) -> bool:
     tests = [(node["labels"].get(one["key"]), one) for one in term.get("matchExpressions") or []]
     tests += [(node["name"], one) for one in term.get("matchFields") or []]
-    return bool(tests) and all(_holds(*test) for test in tests)
+    return bool(tests) and all(_matches_rule(*test) for test in tests)
 
 
-def _holds(value: str | None, rule: Object) -> bool:
+def _matches_rule(value: str | None, rule: Object) -> bool:
     values, operator = rule.get("values") or [], rule["operator"]
     if operator in ("Gt", "Lt"):
         difference = int(value) - int(values[0]) if value and value.lstrip("-").isdecimal() else 0
@@ -163,7 +163,7 @@ def _holds(value: str | None, rule: Object) -> bool:
 
 
 def _quota_limits(quota: Object, need: WorkerResources) -> Iterable[tuple[int, str]]:
-    own = {"cpu": need.cpus, GPU: need.gpus, "memory": need.memory, **need.place.get("others", {})}
+    per_pod = {"cpu": need.cpus, GPU: need.gpus, "memory": need.memory, **need.place.get("others", {})}
     beside = dict(zip(_MAIN, need.beside, strict=True))
     scopes = {
         "PriorityClass": need.place.get("priorityClassName"),
@@ -172,11 +172,11 @@ def _quota_limits(quota: Object, need: WorkerResources) -> Iterable[tuple[int, s
     }
     rules = [{"scopeName": name, "operator": "Exists"} for name in quota["spec"].get("scopes") or []]
     rules += (quota["spec"].get("scopeSelector") or {}).get("matchExpressions") or []
-    if not all(_holds(scopes.get(rule["scopeName"]), rule) for rule in rules):
+    if not all(_matches_rule(scopes.get(rule["scopeName"]), rule) for rule in rules):
         return
     for key, hard in (quota["spec"].get("hard") or {}).items():
         side, _, name = key.partition(".") if key.startswith(("requests.", "limits.")) else ("", "", key)
-        asked = {**own, **need.place.get("limits", {})} if side == "limits" else own
+        asked = {**per_pod, **need.place.get("limits", {})} if side == "limits" else per_pod
         each = Decimal(1) if key in ("pods", "count/pods") else Decimal(str(asked.get(name, 0)))
         if each:
             left = parse_quantity(hard) - parse_quantity(((quota.get("status") or {}).get("used") or {}).get(key, "0"))

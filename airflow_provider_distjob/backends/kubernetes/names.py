@@ -35,7 +35,7 @@ def selector(submission: str) -> str:
 
 
 def secret(submission: str) -> str:
-    """Some controllers make a Secret of the job's own name."""
+    """The name of the job's Secret. It has a suffix because some controllers make a Secret with the job's name."""
     return f"{submission}-files"
 
 
@@ -44,11 +44,11 @@ def ready_deciders(submission: str) -> str:
 
 
 def escaped(text: str) -> str:
-    """Kubernetes would expand ``$(NAME)``, and turns each ``$$`` into ``$``."""
+    """Escape text for a command or a variable, in which Kubernetes would expand ``$(NAME)``."""
     return text.replace("$", "$$")
 
 
 def label_value(text: str) -> str:
-    """The text itself where Kubernetes allows it; else what can stay of it, and a hash."""
+    """Make text a valid label value. Text that has to be changed gets a hash, so that it stays distinct."""
     kept = re.sub(r"[^A-Za-z0-9_.-]+", "-", text)[:63].strip("_.-")
     return kept if kept == text else f"{kept[:52]}-{digest(text)}".lstrip("-")

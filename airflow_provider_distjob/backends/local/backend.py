@@ -46,7 +46,7 @@ def create(conn_id: str | None, extras: Mapping[str, Any]) -> LocalBackend:
 
 
 def _retention() -> float:
-    """Read only for a submit, so that a bad value keeps no job from being followed or stopped."""
+    """This is read only on a submit, so that a bad value never keeps a job from being watched or stopped."""
     days = conf.get("distjob", "local_retention_days", fallback="7")
     with contextlib.suppress(ValueError):
         if float(days) >= 0:
@@ -61,7 +61,7 @@ class LocalBackend(Backend[LocalRequest]):
     title = "this machine"
     capabilities = frozenset(Capability)
     enforces = SUPERVISED_LIMITS
-    polling = Polling(shortest=0.02, longest=0.5, share_of_age=1 / 100, looks_a_second=100)
+    polling = Polling(shortest=0.02, longest=0.5, share_of_age=1 / 100, polls_per_second=100)
 
     def __init__(self, root: Path, python: str) -> None:
         self._root = root
@@ -72,12 +72,12 @@ class LocalBackend(Backend[LocalRequest]):
         return Placement({"host": socket.gethostname(), "root": str(self._root)}, notes)
 
     async def render(self, submission: Submission) -> LocalRequest:
-        return await _off_loop(render, _home(submission.ref), submission, self._interpreter(submission.spec))
+        return await _off_loop(render, _root_of(submission.ref), submission, self._interpreter(submission.spec))
 
     async def submit(self, request: LocalRequest) -> None:
-        home = _home(request.submission.ref)
-        await _off_loop(home.prune, _retention())
-        await _off_loop(launch, home, request)
+        root = _root_of(request.submission.ref)
+        await _off_loop(root.prune, _retention())
+        await _off_loop(launch, root, request)
 
     async def status(self, ref: JobRef) -> BackendStatus:
         return await _off_loop(_read_status, ref)
@@ -86,12 +86,12 @@ class LocalBackend(Backend[LocalRequest]):
         folder, offset, began = _folder(ref), int(cursor or 0), time.monotonic()
         yield LogChunk([], cursor)
         while True:
-            lines, over = await _off_loop(_read_lines, folder, replica, offset)
+            lines, has_ended = await _off_loop(_read_lines, folder, replica, offset)
             for batch in batches(lines):
                 offset += sum(map(len, batch))
                 yield LogChunk(batch, str(offset))
             if not lines:
-                if over:
+                if has_ended:
                     return
                 await asyncio.sleep(self.polling.pause(began))
 
@@ -142,21 +142,21 @@ async def _off_loop(action: Callable[..., _T], *args: Any) -> _T:
         raise BackendError(f"The job's files on this machine cannot be used: {error}") from None
 
 
-def _home(ref: JobRef) -> RootFolder:
+def _root_of(ref: JobRef) -> RootFolder:
     return RootFolder(Path(ref.location["root"]))
 
 
 def _folder(ref: JobRef) -> JobFolder:
-    return _home(ref).job(ref.submission)
+    return _root_of(ref).job(ref.submission)
 
 
 def _read_status(ref: JobRef) -> BackendStatus:
     folder = _folder(ref)
-    # In this order: a supervisor writes its verdict before it lets go of the lock.
+    # Check the lock before the status, because a supervisor writes its final status before it releases the lock.
     alive, saved = folder.is_alive(), read_json(folder.status)
     if saved:
         check_version("local job folder", saved["version"], job_folder.VERSION)
-        # Its supervisor may not have seen the newest yet.
+        # The supervisor may not have seen the newest revision of the size yet.
         while (elastic := saved.get("elastic")) and (
             newer := read_json(folder.size_revision(elastic["size"]["revision"] + 1))
         ):
@@ -164,7 +164,7 @@ def _read_status(ref: JobRef) -> BackendStatus:
     status = BackendStatus.from_status_file(saved) if saved else BackendStatus(state=JobState.QUEUED)
     if alive or status.state.is_finished:
         return status
-    # Only now does the host matter: a laptop changes its name with its network, and containers share folders.
+    # The host name is checked last, because a laptop's name changes with its network and containers share folders.
     if ref.location["host"] != socket.gethostname():
         raise OutOfReachError(
             f"{ref.submission} was started on the host {ref.location['host']}, and this is {socket.gethostname()}. "
@@ -183,14 +183,14 @@ def _read_status(ref: JobRef) -> BackendStatus:
 
 def _read_lines(folder: JobFolder, replica: str, offset: int) -> tuple[list[bytes], bool]:
     """The whole lines at ``offset``, and whether the job had ended before they were read."""
-    over = not folder.is_alive()
+    has_ended = not folder.is_alive()
     try:
         with folder.log(replica).open("rb") as file:
             file.seek(offset)
             data = file.read(TAIL_BYTES)
     except FileNotFoundError:
-        return [], over
-    return whole_lines(data, more_follows=len(data) == TAIL_BYTES, over=over), over
+        return [], has_ended
+    return whole_lines(data, more_follows=len(data) == TAIL_BYTES, has_ended=has_ended), has_ended
 
 
 def _read_tail(path: Path) -> list[bytes]:
@@ -207,15 +207,15 @@ def _request_stop(folder: JobFolder, request: dict[str, Any]) -> None:
         if not folder.stop_request.exists():
             write_json(folder.stop_request, request)
     except OSError as error:
-        # A full disk must not keep a job alive. An empty file needs no room.
+        # A full disk must not keep a job alive, and an empty file needs no space.
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
         folder.stop_request.touch()
 
 
-def _jobs(home: RootFolder) -> list[JobRef]:
+def _jobs(root: RootFolder) -> list[JobRef]:
     found = []
-    for folder in home.jobs():
+    for folder in root.jobs():
         saved, status = read_json(folder.ref), read_json(folder.status)
         if saved and status:
             found.append((status["submitted_at"], saved["ref"]))

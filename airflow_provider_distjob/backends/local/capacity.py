@@ -1,4 +1,4 @@
-"""What is free on this machine."""
+"""Estimates the free capacity of this machine."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ from airflow_provider_distjob.sizing.core import Amounts, Node
 
 
 def cpus_of(role: Role) -> float:
-    """Nothing limits a node's cores here, so one that names none is reckoned at one for each rank on a CPU."""
+    """The CPUs that a node counts as using. Without ``cpu``, that is one for each rank that has no GPU."""
     computes = (role.decides or role.launched_by) and role.name != "launcher" and not role.gpu_count
-    return amounts_of(role).cpus or role.processes * bool(computes)
+    return amounts_of(role).cpus or (role.processes if computes else 0)
 
 
-def this_machine(home: RootFolder) -> Node:
-    home.create()
+def this_machine(root_folder: RootFolder) -> Node:
+    root_folder.create()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     devices = visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
-    # Asked for more than there are, it holds none and names the free ones.
-    free_gpus = Leases(home.leases).take_gpus(devices, len(devices) + 1)
-    taken = sum(_cpus_held(folder) for folder in home.jobs() if folder.is_alive())
+    # Asking for more GPUs than exist leases none, and returns the free ones.
+    free_gpus = Leases(root_folder.leases).take_gpus(devices, len(devices) + 1)
+    taken = sum(_cpus_held(folder) for folder in root_folder.jobs() if folder.is_alive())
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     free = Amounts(max(0, cores - taken), len(free_gpus), _available_memory() or memory)
     return Node(socket.gethostname(), free, Amounts(cores, len(devices), memory))
@@ -42,7 +42,7 @@ def _cpus_held(folder: JobFolder) -> float:
 
 
 def _available_memory() -> int | None:
-    """Only Linux says."""
+    """The available memory in bytes. Only Linux reports it."""
     with contextlib.suppress(OSError):
         if found := re.search(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text()):
             return int(found[1]) * 1024

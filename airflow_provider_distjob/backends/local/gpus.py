@@ -16,12 +16,12 @@ _VISIBLE = "CUDA_VISIBLE_DEVICES"
 class GpuAllocation(NamedTuple):
     devices: list[str]
     by_role: dict[str, int]
-    """GPUs for each node. The nodes of a role that is not here see them all."""
+    """The number of GPUs for each node of a role. The nodes of a role that is not listed see all GPUs."""
     reserve: bool
 
 
 def allocate_gpus(spec: JobSpec) -> GpuAllocation:
-    """``gpu_count`` reserves devices. Without it, the machine's are split evenly, if there are enough to go round."""
+    """``gpu_count`` reserves devices. Without it, the machine's GPUs are split evenly if there are enough."""
     asked = {role.name: role.gpu_count for role in spec.roles if role.gpu_count is not None}
     wanted = sum(role.replicas * asked.get(role.name, 0) for role in spec.roles)
     open_roles = [role for role in spec.roles if role.name not in asked]
@@ -36,10 +36,10 @@ def allocate_gpus(spec: JobSpec) -> GpuAllocation:
         )
     each = 0 if wanted else len(devices) // sum(role.replicas for role in open_roles)
     if each and spec.size and spec.scalable_role:
-        # Leave some for the nodes that may come.
+        # Leave GPUs for the nodes that a resize may add.
         each = max(1, min(each, len(devices) // spec.size.max_nodes)) if spec.options.max_workers else each
     by_role = {**{role.name: each for role in open_roles if each or wanted}, **asked}
-    # On one machine a launcher starts the ranks itself, so it gets what its workers would.
+    # On one machine the launcher starts the ranks itself, so it gets the GPUs of its workers.
     for role in spec.roles:
         if role.launched_by and role.name in by_role:
             by_role.update({role.launched_by: role.replicas * by_role[role.name], role.name: 0})

@@ -26,10 +26,10 @@ from airflow_provider_distjob.runtime.protocol.plan import Plan
 from airflow_provider_distjob.runtime.supervisor.local import SupervisorSettings
 from airflow_provider_distjob.spec.job import JobSpec
 
-_PATIENCE_SECONDS = 30
+_START_LOCK_SECONDS = 30
 _RESERVED_BYTES = 256 * 1024
 _LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
-# Airflow's own variables hold its database password and its connections; the rest describe another job.
+# Airflow's variables hold its database password and its connections. The others would describe another job.
 _NOT_INHERITED = ("AIRFLOW", "_AIRFLOW", "__AIRFLOW", "DISTJOB_", "PET_", "TORCHELASTIC_", "TF_CONFIG", "DMLC_")
 
 
@@ -39,10 +39,14 @@ class LocalRequest(Request):
     env_by_role: dict[str, dict[str, str]]
 
 
-def render(home: RootFolder, submission: Submission, python: str) -> LocalRequest:
+def render(root_folder: RootFolder, submission: Submission, python: str) -> LocalRequest:
     """The documents list the processes that will start. Their ports are 0, since free ones are picked at the start."""
-    spec, library = submission.spec, str(home.job(submission.ref.submission).library)
-    root = (spec.base_folder / Path(spec.checkpoint_root).expanduser()) if spec.checkpoint_root else home.checkpoints
+    spec, library = submission.spec, str(root_folder.job(submission.ref.submission).library)
+    root = (
+        (spec.base_folder / Path(spec.checkpoint_root).expanduser())
+        if spec.checkpoint_root
+        else root_folder.checkpoints
+    )
     checkpoint_dir = str(root.absolute() / submission.checkpoint_key)
     plan = submission.plan(os.path.abspath(shutil.which(python) or python), library)
     envs = {role.name: submission.env(role, checkpoint_dir) for role in spec.roles}
@@ -63,26 +67,26 @@ def render(home: RootFolder, submission: Submission, python: str) -> LocalReques
     return LocalRequest(submission, documents, checkpoint_dir, plan, envs)
 
 
-def launch(home: RootFolder, request: LocalRequest) -> None:
+def launch(root_folder: RootFolder, request: LocalRequest) -> None:
     """Start the job's supervisor, unless the job already has a status."""
     submission = request.submission
-    folder = home.job(submission.ref.submission)
-    home.create()
+    folder = root_folder.job(submission.ref.submission)
+    root_folder.create()
     folder.path.mkdir(mode=0o700, exist_ok=True)
 
-    give_up = time.monotonic() + _PATIENCE_SECONDS
+    wait_until = time.monotonic() + _START_LOCK_SECONDS
     while not folder.status.exists():
         lock = try_lock(folder.lock)
         if lock is None:
-            if time.monotonic() > give_up:
+            if time.monotonic() > wait_until:
                 raise TransientBackendError(f"Another process is still starting {submission.ref.submission}.")
             time.sleep(0.02)
             continue
         try:
             if not folder.status.exists():
                 Path(request.checkpoint_dir).mkdir(parents=True, exist_ok=True)
-                work = _working_folder(home, folder, submission.spec)
-                shared_env = _write_folder(home, folder, request, work)
+                work = _working_folder(root_folder, folder, submission.spec)
+                shared_env = _write_folder(root_folder, folder, request, work)
                 _start_supervisor(folder, lock, {**shared_env, **submission.secrets}, work)
         finally:
             os.close(lock)
@@ -92,7 +96,7 @@ def _with_library(library: str, python_path: str | None) -> str:
     return os.pathsep.join(filter(None, [library, python_path]))
 
 
-def _write_folder(home: RootFolder, folder: JobFolder, request: LocalRequest, work: Path) -> dict[str, str]:
+def _write_folder(root_folder: RootFolder, folder: JobFolder, request: LocalRequest, work: Path) -> dict[str, str]:
     """Returns the environment that all roles start from. It may hold the worker's secrets, so it is not saved."""
     submission = request.submission
     spec, options = submission.spec, submission.spec.options
@@ -118,7 +122,7 @@ def _write_folder(home: RootFolder, folder: JobFolder, request: LocalRequest, wo
     gpus = allocate_gpus(spec)
     sync = ["/bin/sh", str(folder.library / "sync.sh"), str(options.sync_mode), str(options.sync_source), "code"]
     settings = SupervisorSettings(
-        lease_folder=str(home.leases),
+        lease_folder=str(root_folder.leases),
         gpus=gpus.devices,
         gpus_by_role=gpus.by_role,
         reserve_gpus=gpus.reserve,
@@ -135,10 +139,10 @@ def _write_folder(home: RootFolder, folder: JobFolder, request: LocalRequest, wo
     return shared
 
 
-def _working_folder(home: RootFolder, folder: JobFolder, spec: JobSpec) -> Path:
+def _working_folder(root_folder: RootFolder, folder: JobFolder, spec: JobSpec) -> Path:
     if spec.options.working_dir:
         return Path(spec.options.working_dir)
-    work = home.work(folder.path.name)
+    work = root_folder.work(folder.path.name)
     work.mkdir(mode=0o700, exist_ok=True)
     copied = {}
     for name, source in code_files(spec).items():
@@ -165,7 +169,7 @@ def _shared_environment(folder: JobFolder, submission: Submission, python: str) 
 
 
 def _start_supervisor(folder: JobFolder, lock: int, env: dict[str, str], working_folder: Path) -> None:
-    # A session of its own and no inherited stream: the job outlives the task, and does not hold its worker.
+    # The supervisor gets its own session and no inherited stream, so that it outlives the task and does not block it.
     with folder.supervisor_log.open("ab") as log:
         started = subprocess.run(
             [*module_command(folder.library, "supervisor.local"), str(folder.path), str(lock)],
@@ -179,5 +183,5 @@ def _start_supervisor(folder: JobFolder, lock: int, env: dict[str, str], working
             check=False,
         )
     if started.returncode:
-        said = folder.supervisor_log.read_text(errors="replace")[-2000:]
-        raise BackendError(f"The supervisor of {folder.path.name} could not start:\n{said}")
+        output = folder.supervisor_log.read_text(errors="replace")[-2000:]
+        raise BackendError(f"The supervisor of {folder.path.name} could not start:\n{output}")

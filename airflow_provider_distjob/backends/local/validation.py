@@ -1,4 +1,4 @@
-"""What a job may ask for on this machine."""
+"""Checks a job's options against what this machine supports."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ MAX_PROCESSES = 256
 
 
 def search_path(python: str) -> str:
-    """So that ``python``, ``torchrun`` and ``mpirun`` in a command are the job's own."""
+    """Put the interpreter's folder first, so that ``python``, ``torchrun`` and ``mpirun`` are the job's own."""
     folder = os.path.dirname(os.path.abspath(shutil.which(python) or python))
     return os.pathsep.join([folder, os.environ.get("PATH", os.defpath)])
 

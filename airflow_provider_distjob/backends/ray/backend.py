@@ -24,7 +24,7 @@ from airflow_provider_distjob.spec.ref import JobRef, readable_refs
 from airflow_provider_distjob.spec.size import ElasticState, ElasticStatus, WorkerResources
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
-_POLLING = Polling(shortest=0.5, longest=5, share_of_age=1 / 60, looks_a_second=25)
+_POLLING = Polling(shortest=0.5, longest=5, share_of_age=1 / 60, polls_per_second=25)
 _LOST = b"[distjob] The rest of this log is no longer on Ray's head node.\n"
 
 
@@ -47,13 +47,13 @@ class RayBackend(Backend[RayRequest]):
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._address = endpoint.address
-        self._api = RayClient(endpoint)
+        self._client = RayClient(endpoint)
         self._began = time.monotonic()
-        self._readings: dict[str, _RaySnapshot] = {}
-        self._reading = asyncio.Lock()
+        self._snapshots: dict[str, _RaySnapshot] = {}
+        self._snapshot_lock = asyncio.Lock()
 
     async def aclose(self) -> None:
-        await self._api.close()
+        await self._client.close()
 
     async def check(self, spec: JobSpec, *, offline: bool = False) -> Placement:
         notes = await asyncio.to_thread(validation.check, spec)
@@ -66,16 +66,18 @@ class RayBackend(Backend[RayRequest]):
         return await asyncio.to_thread(render, submission)
 
     async def submit(self, request: RayRequest) -> None:
-        if await self._api.job(request.submission.ref.submission) is None:
+        if await self._client.job(request.submission.ref.submission) is None:
             for name, content in request.packages.items():
-                await self._api.request("PUT", f"/api/packages/gcs/{name}", content)
+                await self._client.request("PUT", f"/api/packages/gcs/{name}", content)
             await self._create(request.documents[0])
 
     async def status(self, ref: JobRef) -> BackendStatus:
         status = (await self._read(ref)).status
-        # Its driver may not have seen the newest size yet.
+        # The supervisor may not have seen the newest revision of the size yet.
         while status.elastic and (
-            newer := await self._held(ray_files.size_request(ref.submission, status.elastic.size.revision + 1), "size")
+            newer := await self._stored_value(
+                ray_files.size_request(ref.submission, status.elastic.size.revision + 1), "size"
+            )
         ):
             elastic = ElasticStatus(size=ElasticState.from_dict(newer))
             status = status.model_copy(update={"elastic": elastic})
@@ -86,12 +88,12 @@ class RayBackend(Backend[RayRequest]):
 
     async def resize(self, ref: JobRef, size: ElasticState) -> None:
         name = ray_files.size_request(ref.submission, size.revision)
-        if size.revision and await self._api.job(name) is None:
+        if size.revision and await self._client.job(name) is None:
             metadata = {"size": json.dumps(size.to_dict())}
             await self._create({"submission_id": name, "entrypoint": "true", "metadata": metadata})
 
     async def capacity(self, need: WorkerResources) -> Capacity:
-        return Capacity.on(await capacity.free_nodes(self._api, need.node_selectors), need)
+        return Capacity.on(await capacity.free_nodes(self._client, need.node_selectors), need)
 
     def worker_resources(self, spec: JobSpec) -> WorkerResources:
         need = requested_resources(spec)
@@ -106,28 +108,28 @@ class RayBackend(Backend[RayRequest]):
     async def logs(self, ref: JobRef, replica: str, cursor: str | None) -> AsyncGenerator[LogChunk]:
         offset, unfinished = int(cursor or 0), b""
         while True:
-            reading = await self._recent(ref)
-            size, over = reading.log_bytes.get(replica, 0), reading.status.state.is_finished
+            snapshot = await self._recent(ref)
+            size, has_ended = snapshot.log_bytes.get(replica, 0), snapshot.status.state.is_finished
             yield LogChunk([], None)
-            while (start := offset + len(unfinished)) < size or (over and unfinished):
-                data = await self._segment(ref, reading, replica, start) if start < size else b""
+            while (start := offset + len(unfinished)) < size or (has_ended and unfinished):
+                data = await self._segment(ref, snapshot, replica, start) if start < size else b""
                 if start < size and not data:
                     yield LogChunk([_LOST], str(size))
                     return
-                lines = whole_lines(unfinished + data, more_follows=start + len(data) < size, over=over)
+                lines = whole_lines(unfinished + data, more_follows=start + len(data) < size, has_ended=has_ended)
                 unfinished = (unfinished + data)[sum(map(len, lines)) :]
                 for batch in batches(lines):
                     offset += sum(map(len, batch))
                     yield LogChunk(batch, str(offset))
-            if over:
+            if has_ended:
                 return
             await asyncio.sleep(_POLLING.pause(self._began))
 
     async def tail(self, ref: JobRef, replica: str) -> list[bytes]:
-        reading = await self._recent(ref)
-        size = reading.log_bytes.get(replica, 0)
+        snapshot = await self._recent(ref)
+        size = snapshot.log_bytes.get(replica, 0)
         start, data = max(0, size - TAIL_BYTES), b""
-        while start + len(data) < size and (more := await self._segment(ref, reading, replica, start + len(data))):
+        while start + len(data) < size and (more := await self._segment(ref, snapshot, replica, start + len(data))):
             data += more
         return data.splitlines(keepends=True)[1 if start else 0 :]
 
@@ -135,27 +137,28 @@ class RayBackend(Backend[RayRequest]):
         if (await self.status(ref)).state.is_finished:
             return
         await self._store_stop(ref, stop)
-        await self._api.json("POST", f"/api/jobs/{ref.submission}/stop", missing=True)
+        await self._client.json("POST", f"/api/jobs/{ref.submission}/stop", missing=True)
 
     async def veto_resubmit(self, ref: JobRef, stop: Stop) -> None:
         if (await self._read(ref)).status.state is JobState.PREEMPTED:
             await self._store_stop(ref, stop)
 
     async def resubmit_veto(self, ref: JobRef) -> Stop | None:
-        asked = await self._held(ray_files.stop_request(ref.submission), "stop")
+        asked = await self._stored_value(ray_files.stop_request(ref.submission), "stop")
         return Stop.from_dict(asked) if asked else None
 
     async def release(self, ref: JobRef) -> None:
-        """The driver has written down what the request to stop said. The job itself stays, for the dashboard."""
-        reading, request = await self._read(ref), ray_files.stop_request(ref.submission)
-        if reading.log_bytes:
-            await self._delete_holder(request)
-        # A driver that ends in order has deleted these. One revision may have come too late for it to see.
-        for revision in range(1, reading.status.elastic.size.revision + 2) if reading.status.elastic else ():
-            await self._delete_holder(ray_files.size_request(ref.submission, revision))
+        """Delete the Ray jobs that only stored a stop or a size. The job itself stays, for the dashboard."""
+        snapshot, request = await self._read(ref), ray_files.stop_request(ref.submission)
+        if snapshot.log_bytes:
+            await self._delete_value_job(request)
+        # A supervisor that ends normally has deleted these, except for a revision that came too late for it.
+        if elastic := snapshot.status.elastic:
+            for revision in range(1, elastic.size.revision + 2):
+                await self._delete_value_job(ray_files.size_request(ref.submission, revision))
 
     async def list_jobs(self, name: str | None = None, location: Mapping[str, str] | None = None) -> list[JobRef]:
-        records = sorted(await self._api.json("GET", "/api/jobs/"), key=lambda one: -(one["start_time"] or 0))
+        records = sorted(await self._client.json("GET", "/api/jobs/"), key=lambda one: -(one["start_time"] or 0))
         texts = (one["submission_id"] and (one.get("metadata") or {}).get(REF_KEY) for one in records)
         return readable_refs(filter(None, texts), lambda text: JobRef.from_dict(json.loads(text)))
 
@@ -163,65 +166,65 @@ class RayBackend(Backend[RayRequest]):
         return f"Ray {(await self._version())['ray_version']} at {self._address}"
 
     async def _version(self) -> dict[str, Any]:
-        version: dict[str, Any] = await self._api.json("GET", "/api/version")
+        version: dict[str, Any] = await self._client.json("GET", "/api/version")
         return version
 
     async def _create(self, request: dict[str, Any]) -> None:
-        """Ray answers 500 to a job that exists already, just as to a fault of its own."""
+        """Create a Ray job. Ray answers 500 both when the job exists and when it has failed, so look for the job."""
         try:
-            await self._api.json("POST", "/api/jobs/", request)
+            await self._client.json("POST", "/api/jobs/", request)
         except TransientBackendError:
-            if await self._api.job(request["submission_id"]) is None:
+            if await self._client.job(request["submission_id"]) is None:
                 raise
 
     async def _store_stop(self, ref: JobRef, stop: Stop) -> None:
         name, metadata = ray_files.stop_request(ref.submission), {"stop": json.dumps(stop.to_dict())}
         await self._create({"submission_id": name, "entrypoint": "true", "metadata": metadata})
 
-    async def _delete_holder(self, request: str) -> None:
-        """Ray deletes only a job that has ended."""
-        if (record := await self._api.job(request)) and record["status"] in ENDED:
-            await self._api.json("DELETE", f"/api/jobs/{request}", missing=True)
+    async def _delete_value_job(self, request: str) -> None:
+        """Delete a job that only stores a value, if it has ended. Ray cannot delete one that has not."""
+        if (record := await self._client.job(request)) and record["status"] in ENDED:
+            await self._client.json("DELETE", f"/api/jobs/{request}", missing=True)
 
-    async def _held(self, request: str, key: str) -> Any:
-        """The value of a job that exists only to hold one. None if there is none."""
-        text = ((await self._api.job(request) or {}).get("metadata") or {}).get(key)
+    async def _stored_value(self, request: str, key: str) -> Any:
+        """Read the value from a job that exists only to store one. None if there is no such job."""
+        text = ((await self._client.job(request) or {}).get("metadata") or {}).get(key)
         return json.loads(text) if text else None
 
     async def _recent(self, ref: JobRef) -> _RaySnapshot:
-        """One reading serves the watch and the logs of every replica."""
-        async with self._reading:
-            last = self._readings.get(ref.submission)
-            is_good = last and (
+        """The last snapshot if it is fresh, so that the watch and the logs of every replica share one request."""
+        async with self._snapshot_lock:
+            last = self._snapshots.get(ref.submission)
+            is_current = last and (
                 last.status.state.is_finished or time.monotonic() - last.taken_at < _POLLING.pause(self._began)
             )
-            return last if last and is_good else await self._read(ref)
+            return last if last and is_current else await self._read(ref)
 
     async def _read(self, ref: JobRef) -> _RaySnapshot:
-        record = await self._api.job(ref.submission)
+        record = await self._client.job(ref.submission)
         if record is None:
             is_new = (await self._version()).get("session_name") != ref.location.get("session")
             reason = "Ray's head was replaced, and the job was lost with it" if is_new else ""
-            reading = _RaySnapshot(BackendStatus(state=JobState.MISSING, reason=reason))
+            snapshot = _RaySnapshot(BackendStatus(state=JobState.MISSING, reason=reason))
         else:
             saved = await self._saved_status(ref, record)
             is_plain = saved and (JobState(saved["state"]).is_finished or record["status"] not in ENDED)
-            asked = None if is_plain else await self._held(ray_files.stop_request(ref.submission), "stop")
+            asked = None if is_plain else await self._stored_value(ray_files.stop_request(ref.submission), "stop")
             status = status_of(record, saved, Stop.from_dict(asked) if asked else None)
             status = status.model_copy(update={"links": {"Ray dashboard": f"{self._address}/#/jobs/{ref.submission}"}})
-            reading = _RaySnapshot(
+            snapshot = _RaySnapshot(
                 status, record.get("driver_node_id") or "", saved.get("log_bytes", {}), time.monotonic()
             )
-        self._readings[ref.submission] = reading
-        return reading
+        self._snapshots[ref.submission] = snapshot
+        return snapshot
 
     async def _saved_status(self, ref: JobRef, record: Mapping[str, Any]) -> dict[str, Any]:
         if not record.get("driver_node_id") or record["status"] == "PENDING":
             return {}
         try:
-            content = await self._api.file(record["driver_node_id"], ray_files.status_file(ref.submission))
+            content = await self._client.file(record["driver_node_id"], ray_files.status_file(ref.submission))
         except TransientBackendError:
-            # With external storage, Ray's record outlives the head that had the files.
+            # With external storage for Ray's state, its record of a job outlives the head node that had the files.
             if record["status"] in ENDED and not await self._is_alive(record["driver_node_id"]):
                 return {}
             raise
@@ -233,10 +236,10 @@ class RayBackend(Backend[RayRequest]):
 
     async def _is_alive(self, node_id: str) -> bool:
         query = f"filter_keys=node_id&filter_predicates=%3D&filter_values={node_id}"
-        nodes = (await self._api.json("GET", f"/api/v0/nodes?{query}"))["data"]["result"]["result"]
+        nodes = (await self._client.json("GET", f"/api/v0/nodes?{query}"))["data"]["result"]["result"]
         return any(node["state"] == "ALIVE" for node in nodes)
 
-    async def _segment(self, ref: JobRef, reading: _RaySnapshot, replica: str, offset: int) -> bytes:
-        """From ``offset`` to the end of its segment, or of what the status has announced."""
-        content = await self._api.file(reading.node_id, ray_files.segment_file(ref.submission, replica, offset))
-        return content[offset % ray_files.SEGMENT_BYTES :][: reading.log_bytes[replica] - offset]
+    async def _segment(self, ref: JobRef, snapshot: _RaySnapshot, replica: str, offset: int) -> bytes:
+        """Read from ``offset`` to the end of its segment, but no further than the length given in the status."""
+        content = await self._client.file(snapshot.node_id, ray_files.segment_file(ref.submission, replica, offset))
+        return content[offset % ray_files.SEGMENT_BYTES :][: snapshot.log_bytes[replica] - offset]

@@ -1,4 +1,4 @@
-"""What is free on each node of a Ray cluster, read from its dashboard."""
+"""Reads the free capacity of each node of a Ray cluster from its dashboard."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ async def free_nodes(api: RayClient, selectors: Mapping[str, str]) -> list[Node]
     alive = [
         one for one in listed if one["state"] == "ALIVE" and selectors.items() <= (one.get("labels") or {}).items()
     ]
-    # This text is made for the web page, and is the only reading by node that works with both autoscalers.
+    # This text is meant for the web page, but it is the only usage by node that works with both of Ray's autoscalers.
     usage = (await api.json("GET", "/nodes?view=summary"))["data"].get("nodeLogicalResources") or {}
     if alive and not usage:
         raise TransientBackendError("Ray's dashboard does not yet say what its nodes have in use.")
@@ -30,7 +30,7 @@ async def free_nodes(api: RayClient, selectors: Mapping[str, str]) -> list[Node]
 def node_of(record: Mapping[str, Any], usage: str) -> Node:
     used = {}
     for line in _USAGE.finditer(usage):
-        # The first figure leaves out what placement groups hold and do not use.
+        # The first figure leaves out what placement groups have reserved but do not use.
         used[line[5]] = _number(line[1], line[2]) - _number(line[6], line[7]) + _number(line[8], line[9])
     total = Amounts(*(record["resources_total"].get(name, 0) for name in _RESOURCES))
     free = Amounts(*(max(0, has - used.get(name, 0)) for name, has in zip(_RESOURCES, total, strict=True)))

@@ -18,7 +18,7 @@ _NOT_THERE = {404: b"does not exist", 500: b"A file is not found"}
 
 
 class Endpoint:
-    """What a connection says. Reading certificates blocks, so make it off the event loop."""
+    """The address, headers and TLS settings of a connection. Creating it reads certificates, so do that in a thread."""
 
     def __init__(self, conn_id: str | None, given: Mapping[str, Any]) -> None:
         self.conn_id = conn_id
@@ -30,7 +30,7 @@ class Endpoint:
         except (ValueError, AttributeError):
             raise InvalidJobError(f"The connection {conn_id}: headers must be a JSON object.") from None
         if token := given.get("password"):
-            # A proxy in front of Ray may have taken the usual header for itself.
+            # A proxy in front of Ray may need the usual header for itself.
             is_taken = "authorization" in map(str.lower, self.headers)
             self.headers["X-Ray-Authorization" if is_taken else "Authorization"] = f"Bearer {token}"
         self.tls = _tls(conn_id, str(given.get("verify") if given.get("verify") not in (None, "") else True))
@@ -77,7 +77,7 @@ class RayClient:
         return found
 
     async def file(self, node_id: str, name: str) -> bytes:
-        """Empty if it is not there."""
+        """Read a file from a node's log folder. Empty if there is no such file."""
         query = {"node_id": node_id, "filename": name, "lines": "-1"}
         return await self.request("GET", "/api/v0/logs/file", query=query, missing=True) or b""
 
@@ -97,12 +97,12 @@ class RayClient:
         *,
         missing: bool = False,
     ) -> bytes | None:
-        """With ``missing``, None is Ray's word that there is no such job or file."""
+        """With ``missing``, returns None if Ray itself says that there is no such job or file."""
         endpoint = self._endpoint
         options: dict[str, Any] = {"data": body, "params": query, "headers": endpoint.headers, "ssl": endpoint.tls}
         url = endpoint.address + path
         status, _, content = await self._client.send(f"Ray at {endpoint.address}", method, url, **options)
-        # An ingress answers 404 too, while it has no route to Ray.
+        # The body is checked too, because an ingress also answers 404 while it has no route to Ray.
         if missing and status in _NOT_THERE and _NOT_THERE[status] in content:
             return None
         if status < 300:
@@ -112,6 +112,6 @@ class RayClient:
                 f"Ray does not accept the token of the connection {endpoint.conn_id} ({status}). Put the cluster's in "
                 "its password, or empty that if the cluster has no authentication."
             )
-        said = content[-1000:].decode(errors="replace").strip().rpartition("\n")[2]
+        message = content[-1000:].decode(errors="replace").strip().rpartition("\n")[2]
         error_type = TransientBackendError if status in (404, 408, 429) or status >= 500 else BackendError
-        raise error_type(f"Ray answered {status} to {method} {path}: {said}")
+        raise error_type(f"Ray answered {status} to {method} {path}: {message}")

@@ -23,7 +23,7 @@ from airflow_provider_distjob.spec.job import JobSpec
 
 REF_KEY = "distjob/ref"
 _MAX_PACKAGE_BYTES = 100 * 1024 * 1024
-_MAX_REQUEST_BYTES = 60_000  # Ray passes it on in one variable, and a job with a larger one hangs.
+_MAX_REQUEST_BYTES = 60_000  # Ray passes the request on in one environment variable, and a job with a larger one hangs.
 _STOPPING_SECONDS = 20
 
 
@@ -42,23 +42,23 @@ def render(submission: Submission) -> RayRequest:
     """Reads the DAG's folder, so call it off the event loop."""
     spec, name = submission.spec, submission.ref.submission
     code = {path: (file.read_bytes(), file.stat().st_mode) for path, file in code_files(spec).items()}
-    job_files = _own_files(submission)
+    job_files = _settings_files(submission)
     library = {path: (content, 0o600) for path, content in {**library_files(spec), **job_files}.items()}
     packages = {f"{name}-code.zip": _zip(code), f"{name}-library.zip": _zip(library)}
     if max(map(len, packages.values())) > _MAX_PACKAGE_BYTES:
         raise InvalidJobError("The job's code or arguments are past the 100 MB that Ray takes. Pass data by its path.")
 
-    own: Any = spec.options.runtime_env
+    users_env: Any = spec.options.runtime_env
     variables = {
         "RAY_JOB_STOP_WAIT_TIME_S": str(math.ceil(spec.grace_period) + _STOPPING_SECONDS),
-        # Ray would fold lines of different workers that differ only in their numbers.
+        # By default Ray merges lines from different workers that differ only in their numbers.
         "RAY_DEDUP_LOGS": "0",
     }
     runtime_env = {
         "working_dir": f"gcs://{name}-code.zip",
-        **own,
-        "py_modules": [f"gcs://{name}-library.zip", *own.get("py_modules", [])],
-        "env_vars": {**variables, **own.get("env_vars", {})},
+        **users_env,
+        "py_modules": [f"gcs://{name}-library.zip", *users_env.get("py_modules", [])],
+        "env_vars": {**variables, **users_env.get("env_vars", {})},
     }
     request = {
         "submission_id": name,
@@ -72,8 +72,8 @@ def render(submission: Submission) -> RayRequest:
     return RayRequest(submission, [request, contents], checkpoint_dir(submission), packages)
 
 
-def _own_files(submission: Submission) -> dict[str, bytes]:
-    """Variables travel in here, since Ray shows those of a request to everyone, and expands each ``$`` in them."""
+def _settings_files(submission: Submission) -> dict[str, bytes]:
+    """The job's settings. Variables go in these files because Ray shows a request's to everyone and expands ``$``."""
     spec = submission.spec
     roles = {
         role.name: {
@@ -109,7 +109,7 @@ def _bundle(spec: JobSpec, role: Role) -> dict[str, float]:
     bundle = {name: float(quantity) for name, quantity in asked.items() if quantity}
     if not spec.needs(Capability.RAY_CLUSTER):
         return {"CPU": 1, **bundle}
-    # A driver that asks for nothing runs on the head, and leaves every core to its own work.
+    # A driver that asks for no resources runs on the head node, and leaves every core to its tasks and actors.
     return bundle or ({"memory": 1} if role.node_selectors else {HEAD_MARK: 0.0001})
 
 

@@ -1,4 +1,4 @@
-"""Works out a job's status from Ray's record of it, its driver's own status, and any request to stop. Pure."""
+"""Works out a job's status from Ray's record, the supervisor's status file and any request to stop."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 
 
-def status_of(record: Mapping[str, Any], saved: Mapping[str, Any], asked: Stop | None) -> BackendStatus:
-    """``record`` was read first, so if it has ended, ``saved`` is the driver's last word."""
+def status_of(record: Mapping[str, Any], saved: Mapping[str, Any], stop: Stop | None) -> BackendStatus:
+    """The caller reads ``record`` before ``saved``, so if the record has ended, the saved status is final."""
     check_version("Ray job", saved.get("version"), job_folder.VERSION)
     waiting = {"state": JobState.QUEUED, "reason": "Ray is starting its driver"}
     # A record that was deleted while its job ended can come back with nothing but a status.
@@ -25,13 +25,13 @@ def status_of(record: Mapping[str, Any], saved: Mapping[str, Any], asked: Stop |
     # Ray's record can outlive the driver's files, and a driver exits with 0 only if the job has succeeded.
     if record["status"] == "SUCCEEDED":
         return status.model_copy(update={"state": JobState.SUCCEEDED, "reason": ""})
-    # A driver looks for the request before it starts anything, so one that has not begun never will.
-    if asked and (has_ended or record["status"] == "PENDING"):
-        return status.stopped_by(asked)
+    # A supervisor looks for a stop request before it starts anything, so a pending job will never start.
+    if stop and (has_ended or record["status"] == "PENDING"):
+        return status.stopped_by(stop)
     if record["status"] == "STOPPED":
         return status.model_copy(update={"state": JobState.CANCELLED, "reason": "it was stopped on Ray"})
     if has_ended:
-        said = str(record.get("message", ""))[-1500:].strip()
+        message = str(record.get("message", ""))[-1500:].strip()
         what = "its driver died, so its ranks were ended" if saved else "Ray could not start it"
-        return status.model_copy(update={"state": JobState.FAILED, "reason": f"{what}.\n{said}"})
+        return status.model_copy(update={"state": JobState.FAILED, "reason": f"{what}.\n{message}"})
     return status

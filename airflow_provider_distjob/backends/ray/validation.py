@@ -1,4 +1,4 @@
-"""What a job may ask for on Ray."""
+"""Checks a job's options against what Ray supports."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads a job's output: shows its lines, and takes note of its messages."""
+"""Shows the lines of a job's logs, and records the messages in them in the job's progress."""
 
 from __future__ import annotations
 
@@ -49,11 +49,11 @@ class LogProcessor:
         self._log = log
         self._shown_ranks = shown_ranks
         self._decoders: dict[str, Decoder] = {}
-        self._held: dict[tuple[str, str], str] = {}
+        self._throttled: dict[tuple[str, str], str] = {}
         self._shown_at: dict[tuple[str, str], float] = {}
 
-    def take(self, replica: ReplicaStatus, lines: Sequence[bytes], cursor: str | None) -> None:
-        """Take the next lines of a replica's output, which end at ``cursor``."""
+    def process(self, replica: ReplicaStatus, lines: Sequence[bytes], cursor: str | None) -> None:
+        """Process the next lines of a replica's log, which end at ``cursor``."""
         decoder = self._decoders.get(replica.name) or self._decoders.setdefault(replica.name, Decoder(self._nonce))
         for raw in lines:
             rank, text, frame = decoder.parse(raw)
@@ -61,88 +61,88 @@ class LogProcessor:
                 self._show(replica, rank, text, "bar" if is_redraw(raw) else None)
             if frame and frame.kind in _RESULT_KINDS:
                 here = {replica.name: self._progress.cursors.get(replica.name)}
-                self._take_result(decoder, frame, self._progress.result_at if frame.part else here)
+                self._record_result(decoder, frame, self._progress.result_at if frame.part else here)
             elif frame and (body := decoder.assemble(frame)):
                 body = storable(body, huge_number=float)
                 if frame.kind == "report":
-                    self._take_report(replica, body)
+                    self._record_report(replica, body)
                 elif frame.kind == "mark":
-                    self._take_mark(replica.name, body["number"])
+                    self._record_mark(replica.name, body["number"])
                 elif frame.kind == "halted":
                     self._forget_result(replica.name)
-                self._take_evidence(replica.name, frame.kind, body)
+                self._record_evidence(replica.name, frame.kind, body)
         if cursor is not None:
             self._progress.advance_log(replica.name, cursor)
 
     def examine(self, replica: str, lines: Sequence[bytes]) -> list[str]:
-        """Take the evidence in lines that are not to be shown, and give their text."""
+        """Record the errors and exits in lines that are not being shown. Returns the text of the last lines."""
         decoder, texts = Decoder(self._nonce), []
         for raw in lines:
             _, text, frame = decoder.parse(raw)
             if text.strip() and not is_redraw(raw):
                 texts.append(text)
             if frame and (body := decoder.assemble(frame)):
-                self._take_evidence(replica, frame.kind, storable(body))
+                self._record_evidence(replica, frame.kind, storable(body))
         return [self._redact(printable(text)) for text in texts[-30:]]
 
-    def look_ahead(self, replica: str, last_lines: Sequence[bytes]) -> None:
-        """Take the result from the end of an output that has not been read that far."""
+    def find_result_in_tail(self, replica: str, last_lines: Sequence[bytes]) -> None:
+        """Record the result from the tail of a log that has not been read that far yet."""
         decoder = Decoder(self._nonce)
         for frame in (decoder.parse(raw).frame for raw in last_lines):
             if frame and frame.kind in _RESULT_KINDS:
-                self._take_result(decoder, frame, {replica: None})
+                self._record_result(decoder, frame, {replica: None})
             elif frame and frame.kind == "halted":
                 self._forget_result(replica)
 
     def flush(self) -> None:
         """Show the last state of each progress bar and report."""
-        for (label, _), text in self._held.items():
+        for (label, _), text in self._throttled.items():
             self._log.info("[%s] %s", label, text)
-        self._held.clear()
+        self._throttled.clear()
 
-    def _show(self, replica: ReplicaStatus, rank: int | None, data: bytes, thinned_as: str | None) -> None:
+    def _show(self, replica: ReplicaStatus, rank: int | None, data: bytes, throttled_as: str | None) -> None:
         label, now = label_of(replica, rank), time.monotonic()
         self.last_activity[label] = now
         ranks = replica.ranks if rank is None else (rank,)
         if self._shown_ranks is not None and not any(one in self._shown_ranks for one in ranks or self._shown_ranks):
             return
         text = self._redact(printable(data))
-        if thinned_as is None:
-            # A bar's last state is the line itself, or, if the line is empty, the last redraw.
-            bar = self._held.pop((label, "bar"), "")
+        if throttled_as is None:
+            # An empty line ends a progress bar, so show the bar's last redraw in its place.
+            bar = self._throttled.pop((label, "bar"), "")
             self._log.info("[%s] %s", label, text or bar)
-        elif text and now - self._shown_at.get((label, thinned_as), -REDRAW_SECONDS) < REDRAW_SECONDS:
-            self._held[label, thinned_as] = text
+        elif text and now - self._shown_at.get((label, throttled_as), -REDRAW_SECONDS) < REDRAW_SECONDS:
+            self._throttled[label, throttled_as] = text
         elif text:
-            self._held.pop((label, thinned_as), None)
-            self._shown_at[label, thinned_as] = now
+            self._throttled.pop((label, throttled_as), None)
+            self._shown_at[label, throttled_as] = now
             self._log.info("[%s] %s", label, text)
 
-    def _take_result(self, decoder: Decoder, frame: Frame, at: dict[str, str | None]) -> None:
+    def _record_result(self, decoder: Decoder, frame: Frame, at: dict[str, str | None]) -> None:
         if frame.kind == "result" or not self._progress.result_at:
             self._progress.set_result(at, decoder.assemble(frame) if frame.parts <= SMALL_PARTS else None)
 
     def _forget_result(self, replica: str) -> None:
-        """A resize starts the ranks again, and only what the last of them say counts."""
+        """Drop a result from before a resize. The ranks start again, and only the last round's result counts."""
         if replica in self._progress.result_at:
             self._progress.set_result({}, None)
 
-    def _take_mark(self, replica: str, number: int) -> None:
+    def _record_mark(self, replica: str, number: int) -> None:
         if not self._progress.add_mark(replica, number):
             self._log.warning(
                 "Part of the log of %s is missing here: it was rotated away, or its disk was full.", replica
             )
 
-    def _take_report(self, replica: ReplicaStatus, body: dict[str, Any]) -> None:
+    def _record_report(self, replica: ReplicaStatus, body: dict[str, Any]) -> None:
         rank, step, metrics = body["rank"], body["step"], body["metrics"]
         self._progress.add_report(_AFTER_EVERY_RANK if rank is None else rank, step, metrics)
-        figures = [
+        values = [
             f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={value}" for name, value in metrics.items()
         ]
-        words = " ".join(figures if step is None else [f"step={step}", *figures])
-        self._show(replica, rank, words[:2000].encode(errors="replace"), "report")
+        text = " ".join(values if step is None else [f"step={step}", *values])
+        self._show(replica, rank, text[:2000].encode(errors="replace"), "report")
 
-    def _take_evidence(self, replica: str, kind: str, body: dict[str, Any]) -> None:
+    def _record_evidence(self, replica: str, kind: str, body: dict[str, Any]) -> None:
         progress, rank = self._progress, body.get("rank")
         if kind == "stack" and rank is not None:
             self.stacks[rank] = body["detail"]

@@ -1,4 +1,4 @@
-"""Makes what a job sent safe to hand to Airflow, whose channel and database take less than JSON allows."""
+"""Makes values from a job safe to hand to Airflow, whose API and database accept less than JSON allows."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
 
 def storable(value: Any, huge_number: Callable[[int], Any] = str) -> Any:
-    """An integer beyond 64 bits in a trigger's event would stop the whole triggerer."""
+    """Replace NULs, lone surrogates, and integers beyond 64 bits. In a trigger's event those stop the triggerer."""
     if isinstance(value, dict):
         return {storable(key): storable(item, huge_number) for key, item in value.items()}
     if isinstance(value, list):

@@ -20,7 +20,7 @@ from airflow_provider_distjob.spec.status import ReplicaStatus
 DrainResult = Literal["read", "unreadable", "unfinished"]
 
 DRAIN_PATIENCE_SECONDS = 60
-_SERVERS_QUIET_SECONDS = 0.9
+_SERVER_QUIET_SECONDS = 0.9
 _SERVERS_LAST_WORDS_SECONDS = 5
 
 
@@ -44,7 +44,7 @@ class LogStreams:
         self._replicas: dict[str, ReplicaStatus] = {}
         self._readers: dict[str, asyncio.Task[None]] = {}
         self._unconnected: set[str] = set()
-        self._resting: set[str] = set()
+        self._backing_off: set[str] = set()
         self._last_read = 0.0
 
     @property
@@ -59,19 +59,20 @@ class LogStreams:
                     self._start(replica.name, LoadAwareBackoff)
 
     async def reopen(self) -> None:
-        """A connection that has silently died looks just like a quiet job."""
+        """Reconnect every stream. A connection that has silently died looks just like a job that prints nothing."""
         await self.close()
         self.open(list(self._replicas.values()))
 
     async def drain(self, seconds: float) -> DrainResult:
-        """Read a finished job's output to its end, or for that long."""
-        for name in list(self._resting):
-            # In a crowd, its pause may be longer than the patience here.
+        """Read a finished job's logs to their end, but for no longer than ``seconds``."""
+        for name in list(self._backing_off):
+            # Retry now. When many watchers are backing off, this stream's wait may be longer than the time allowed
+            # here.
             self._readers[name].cancel()
             self._start(name, Backoff)
         began = self._last_read = time.monotonic()
         while unfinished := {name: reader for name, reader in self._readers.items() if not reader.done()}:
-            if all(map(self._may_still_serve, unfinished)) and self._have_said_enough(unfinished, began):
+            if all(map(self._may_still_serve, unfinished)) and self._servers_are_done(unfinished, began):
                 break
             if time.monotonic() - self._last_read > DRAIN_PATIENCE_SECONDS:
                 self._log.warning("The end of the log of %s could not be read, and is missing.", ", ".join(unfinished))
@@ -90,35 +91,36 @@ class LogStreams:
         await asyncio.gather(*readers, return_exceptions=True)
 
     def _may_still_serve(self, name: str) -> bool:
-        """The log of a replica that only served the others ends when it is stopped, which may come later."""
+        """True for a replica such as a parameter server, whose log stays open after the job has ended."""
         return not self._replicas[name].decides and self._replicas[name].exit_code is None
 
-    def _have_said_enough(self, servers: Collection[str], began: float) -> bool:
-        if time.monotonic() - self._last_read > _SERVERS_QUIET_SECONDS and self._unconnected.isdisjoint(servers):
+    def _servers_are_done(self, servers: Collection[str], began: float) -> bool:
+        if time.monotonic() - self._last_read > _SERVER_QUIET_SECONDS and self._unconnected.isdisjoint(servers):
             return True
         if is_late := time.monotonic() - began > _SERVERS_LAST_WORDS_SECONDS:
             self._log.warning("The job has ended, and the rest of the log of %s is not shown.", ", ".join(servers))
         return is_late
 
-    def _start(self, name: str, patience: type[Backoff]) -> None:
+    def _start(self, name: str, backoff_type: type[Backoff]) -> None:
         self._unconnected.add(name)
         self._progress.open_log(name)
-        backoff = patience(self._log, f"read the log of {name}")
+        backoff = backoff_type(self._log, f"read the log of {name}")
         self._readers[name] = asyncio.create_task(self._read(self._replicas[name], backoff))
 
     async def _read(self, replica: ReplicaStatus, backoff: Backoff) -> None:
         while True:
-            self._resting.discard(replica.name)
+            self._backing_off.discard(replica.name)
             chunks = self._backend.logs(self._ref, replica.name, self._progress.cursors.get(replica.name))
             try:
                 async with contextlib.aclosing(chunks):
                     async for lines, cursor in chunks:
-                        # While it waits its turn, this job's quiet says nothing.
+                        # While it waits for room in the log the stream counts as disconnected, so that its silence is
+                        # not taken for a stall.
                         self._unconnected.add(replica.name)
                         await self._services.until_log_has_room()
                         self._unconnected.discard(replica.name)
                         if lines:
-                            self._output.take(replica, lines, cursor)
+                            self._output.process(replica, lines, cursor)
                             self._last_read = time.monotonic()
                             self._on_change()
                             backoff.reset()
@@ -129,7 +131,7 @@ class LogStreams:
                 return
             except BackendError as error:
                 self._unconnected.add(replica.name)
-                self._resting.add(replica.name)
+                self._backing_off.add(replica.name)
                 await backoff.wait(error)
             except Exception:
                 self._unconnected.add(replica.name)

@@ -1,4 +1,4 @@
-"""Waits for room on a backend. The same code runs in a waiting sensor and in a trigger."""
+"""Reads and waits for free capacity on a backend. The same code runs in a waiting sensor and in a trigger."""
 
 from __future__ import annotations
 
@@ -38,15 +38,15 @@ async def read_capacity(backend: Backend, need: WorkerResources, log: Logger) ->
     return await retry_transient(lambda: capacity_source(backend).capacity(need), log, "see what is free")
 
 
-async def wait_for_capacity(lookout: CapacityRequest, services: Services) -> Capacity:
-    """Gives the last reading, which is too small if the deadline came first."""
+async def wait_for_capacity(request: CapacityRequest, services: Services) -> Capacity:
+    """Poll until enough workers fit. Returns the last reading, which is too small if the deadline came first."""
     last, log = None, services.log
-    async with reopen_backend(lookout.conn_id, services) as backend:
+    async with reopen_backend(request.conn_id, services) as backend:
         while True:
-            found = await read_capacity(backend, lookout.need, log)
+            found = await read_capacity(backend, request.need, log)
             if last is None or found.workers != last.workers:
-                log.info("%d worker(s) are wanted. %s", lookout.workers, (last := found).explanation)
-            left = (lookout.deadline - pendulum.now()).total_seconds()
-            if found.workers >= lookout.workers or left <= 0:
+                log.info("%d worker(s) are wanted. %s", request.workers, (last := found).explanation)
+            left = (request.deadline - pendulum.now()).total_seconds()
+            if found.workers >= request.workers or left <= 0:
                 return found
-            await asyncio.sleep(min(left, lookout.interval))
+            await asyncio.sleep(min(left, request.interval))

@@ -1,4 +1,4 @@
-"""Sets the nodes of a cluster, for a backend whose jobs keep their size."""
+"""Sets the range of nodes of a compute cluster, on a backend that cannot resize jobs."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ from typing import ClassVar
 from pydantic import Field
 
 from airflow_provider_distjob.backends.api import Backend, ScalesClusters
+from airflow_provider_distjob.backends.polling import Polling
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import InvalidJobError, ScaleError
 from airflow_provider_distjob.lifecycle.connections import open_backend, reopen_backend
 from airflow_provider_distjob.lifecycle.services import Services
 from airflow_provider_distjob.spec.base import Stored
 from airflow_provider_distjob.spec.scaling import ScaleArguments
+
+_POLLING = Polling(shortest=0.5, longest=15, share_of_age=1 / 10)
 
 
 class ClusterResizeRequest(Stored):
@@ -55,31 +58,31 @@ async def plan_cluster_resize(
     )
 
 
-async def scale_cluster(order: ClusterResizeRequest, services: Services) -> dict[str, int]:
+async def scale_cluster(request: ClusterResizeRequest, services: Services) -> dict[str, int]:
     log = services.log
-    async with reopen_backend(order.conn_id, services) as backend:
-        scaler = _scaler(backend, order.compute)
+    async with reopen_backend(request.conn_id, services) as backend:
+        scaler = _scaler(backend, request.compute)
 
         async def set_to(min_nodes: int, max_nodes: int) -> None:
             await retry_transient(
-                lambda: scaler.set_cluster_size(order.compute, min_nodes, max_nodes), log, "change the cluster"
+                lambda: scaler.set_cluster_size(request.compute, min_nodes, max_nodes), log, "change the cluster"
             )
 
-        await set_to(order.min_nodes, order.max_nodes)
-        began, said = time.monotonic(), ""
+        await set_to(request.min_nodes, request.max_nodes)
+        began, description = time.monotonic(), ""
         while True:
-            cluster = await retry_transient(lambda: scaler.cluster_size(order.compute), log, "see the cluster")
-            if cluster.description != said:
-                log.info("Azure says that %s.", said := cluster.description)
+            cluster = await retry_transient(lambda: scaler.cluster_size(request.compute), log, "see the cluster")
+            if cluster.description != description:
+                log.info("Azure says that %s.", description := cluster.description)
             if (cluster.min_nodes, cluster.max_nodes) == (
-                order.min_nodes,
-                order.max_nodes,
-            ) and cluster.nodes >= order.min_nodes:
-                return {"before": order.before[0], "after": order.min_nodes}
-            if time.time() > order.deadline:
-                await set_to(*order.before)
+                request.min_nodes,
+                request.max_nodes,
+            ) and cluster.nodes >= request.min_nodes:
+                return {"before": request.before[0], "after": request.min_nodes}
+            if time.time() > request.deadline:
+                await set_to(*request.before)
                 raise ScaleError(
-                    f"The cluster did not reach {order.min_nodes} nodes in time: {said.rstrip('.')}. "
-                    f"Its minimum is back at {order.before[0]}."
+                    f"The cluster did not reach {request.min_nodes} nodes in time: {description.rstrip('.')}. "
+                    f"Its minimum is back at {request.before[0]}."
                 )
-            await asyncio.sleep(min(15, max(0.5, (time.monotonic() - began) / 10)))
+            await asyncio.sleep(_POLLING.pause(began))

@@ -1,4 +1,4 @@
-"""Gives a job its number of workers, and its range, as it is submitted."""
+"""Chooses a job's number of workers, and the range in which it can be resized, when it is submitted."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ async def with_initial_size(backend: Backend, spec: JobSpec, log: Logger) -> Job
     options, was_auto = spec.options, spec.is_auto
     if was_auto:
         min_nodes, max_nodes = options.min_workers or 1, options.max_workers or MAX_REPLICAS
-        # What is wrong with the job comes before what is wrong with reading the capacity.
+        # Check the job first, so that its own problems are reported before any problem with reading the capacity.
         await check_job(backend, spec.resized(min_nodes), log)
         fitting, explanation = await read_capacity(backend, capacity_source(backend).worker_resources(spec), log)
         spec = spec.resized(max(min_nodes, min(fitting, max_nodes)))
@@ -44,6 +44,7 @@ def with_elastic_range(backend: Backend, spec: JobSpec, log: Logger | None) -> J
 
 
 def with_previous_size(spec: JobSpec, workers: int | None, size: ElasticState | None) -> JobSpec:
-    """For a job that is submitted again."""
-    count = size.workers if size else (workers or 1) if spec.is_auto else None
+    """Give a job that is submitted again the size that it had before."""
+    auto_count = (workers or 1) if spec.is_auto else None
+    count = size.workers if size else auto_count
     return (spec.resized(count) if count else spec).model_copy(update={"size": size})

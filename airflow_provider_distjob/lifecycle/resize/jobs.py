@@ -23,15 +23,15 @@ from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import ElasticState, ElasticStatus, HostChangeScript, Resize
 from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
-_TIDYING_SECONDS = 180
-"""How long past a change's deadline to wait for nodes to leave, or for the job to be back at its old size."""
+_SETTLING_SECONDS = 180
+"""How long past a resize's deadline to wait for nodes to leave, or for the job to return to its old size."""
 
 
 class JobResizeRequest(Stored):
     described_as: ClassVar[str] = "scale trigger"
 
     target: WatchRequest
-    """Its deadline is the task's execution_timeout."""
+    """The job to resize. The deadline in it is the task's ``execution_timeout``."""
     asker: str
     attempt: str
     workers: int | Literal["auto"] | None = None
@@ -45,11 +45,11 @@ class JobResizeRequest(Stored):
 Sizes = dict[str, int]
 
 
-async def scale(order: JobResizeRequest | ClusterResizeRequest, services: Services) -> Sizes:
-    """Raises ``InvalidJobError`` for what is refused, and ``ScaleError`` for what did not work."""
-    if isinstance(order, ClusterResizeRequest):
-        return await scale_cluster(order, services)
-    found = order.target.job or await job_of_task(order.target, services)
+async def scale(request: JobResizeRequest | ClusterResizeRequest, services: Services) -> Sizes:
+    """Carry out a request. Raises ``InvalidJobError`` if it is refused, and ``ScaleError`` if it does not work."""
+    if isinstance(request, ClusterResizeRequest):
+        return await scale_cluster(request, services)
+    found = request.target.job or await job_of_task(request.target, services)
     if isinstance(found, Verdict):
         raise ScaleError(f"There is no running job to resize. {found.message}")
     ref, log = found, services.log
@@ -57,30 +57,30 @@ async def scale(order: JobResizeRequest | ClusterResizeRequest, services: Servic
         if not isinstance(backend, Resizable):
             raise InvalidJobError(f"{ref.submission} cannot be resized: {cannot_resize(backend)}.")
         while True:
-            scaling = _ResizeAttempts(backend, ref, order, log)
-            ending = await scaling.run()
+            attempts = _ResizeAttempts(backend, ref, request, log)
+            ending = await attempts.run()
             if not isinstance(ending, BackendStatus):
                 return ending
-            later = await wait_for_resubmit(backend, ref, ending.state, order.target.deadline, log)
+            later = await wait_for_resubmit(backend, ref, ending.state, request.target.deadline, log)
             if isinstance(later, JobRef):
                 ref = later
             elif ending.state in (JobState.PREEMPTED, JobState.MISSING):
                 raise ScaleError(f"{ref.submission} was preempted or is gone, and was not submitted again.")
             else:
-                return await scaling.after_the_end(ending.state, ending.elastic)
+                return await attempts.after_job_ended(ending.state, ending.elastic)
 
 
 class _ResizeAttempts:
-    def __init__(self, backend: Backend, ref: JobRef, order: JobResizeRequest, log: Logger) -> None:
+    def __init__(self, backend: Backend, ref: JobRef, request: JobResizeRequest, log: Logger) -> None:
         self._backend = backend
         self._ref = ref
-        self._order = order
+        self._request = request
         self._log = log
         self._resizer = Resizer(backend, ref, log)
         self._idle_since = 0.0
 
     async def run(self) -> Sizes | BackendStatus:
-        """Gives the job's last status if this generation of it ends first."""
+        """Returns the sizes before and after, or the job's last status if this generation ends first."""
         ref, resizer = self._ref, self._resizer
         while True:
             status = await retry_transient(lambda: self._backend.status(ref), self._log, f"see {ref.submission}")
@@ -88,7 +88,7 @@ class _ResizeAttempts:
                 return status
             if status.state is not JobState.RUNNING:
                 self._give_up_if_late()
-                resizer.say(f"Waiting for {ref.submission} to run. It is {status.state}.")
+                resizer.log_once(f"Waiting for {ref.submission} to run. It is {status.state}.")
             elif status.elastic is None:
                 raise InvalidJobError(f"{ref.submission} is not elastic, so it keeps its size. {WHAT_IS_ELASTIC}")
             elif status.elastic.size.pending:
@@ -99,73 +99,83 @@ class _ResizeAttempts:
 
     @property
     def _is_late(self) -> bool:
-        return bool(self._order.target.deadline and self._order.target.deadline.is_past())
+        return bool(self._request.target.deadline and self._request.target.deadline.is_past())
 
     def _give_up_if_late(self) -> None:
         if self._is_late:
             raise ScaleError(f"The task reached its execution_timeout before it could resize {self._ref.submission}.")
 
     async def _between_changes(self, elastic: ElasticStatus) -> Sizes | None:
-        size, order = elastic.size, self._order
-        left = await self._resizer.leftover(elastic)
-        if left and not self._is_late and time.time() < size.changes[-1].deadline + _TIDYING_SECONDS:
-            self._resizer.say(f"Settling at {size.workers} workers: {left}.")
+        size, request = elastic.size, self._request
+        unsettled = await self._resizer.unsettled_part(elastic)
+        if unsettled and not self._is_late and time.time() < size.changes[-1].deadline + _SETTLING_SECONDS:
+            self._resizer.log_once(f"Settling at {size.workers} workers: {unsettled}.")
             return None
-        own = [change for change in size.changes if change.asker == order.asker]
-        if own and own[-1].state == "done":
-            if left:
-                raise ScaleError(f"{self._ref.submission} runs on {size.workers} workers, but {left}.")
-            self._log.info("%s went from %d to %d workers.", self._ref.submission, own[-1].before, own[-1].after)
-            return {"before": own[-1].before, "after": own[-1].after}
-        failed = [change for change in own if change.attempt == order.attempt]
-        if len(failed) >= order.tries:
+        own_resizes = [change for change in size.changes if change.asker == request.asker]
+        if own_resizes and own_resizes[-1].state == "done":
+            if unsettled:
+                raise ScaleError(f"{self._ref.submission} runs on {size.workers} workers, but {unsettled}.")
+            self._log.info(
+                "%s went from %d to %d workers.", self._ref.submission, own_resizes[-1].before, own_resizes[-1].after
+            )
+            return {"before": own_resizes[-1].before, "after": own_resizes[-1].after}
+        failed = [change for change in own_resizes if change.attempt == request.attempt]
+        if len(failed) >= request.tries:
             last = failed[-1]
-            now = f"It was told to stay at {last.before}, but {left}" if left else f"It goes on with {last.before}"
+            now = (
+                f"It was told to stay at {last.before}, but {unsettled}"
+                if unsettled
+                else f"It goes on with {last.before}"
+            )
             raise ScaleError(
                 f"{self._ref.submission} did not go from {last.before} to {last.after} workers: "
                 f"{last.reason.rstrip('.')}. {now}."
             )
         if failed:
-            self._resizer.say(f"Trying again ({len(failed)} of {order.tries - 1}), since {failed[-1].reason}")
+            self._resizer.log_once(f"Trying again ({len(failed)} of {request.tries - 1}), since {failed[-1].reason}")
         return await self._begin(size)
 
     async def _begin(self, size: ElasticState) -> Sizes | None:
-        order, name = self._order, self._ref.submission
+        request, name = self._request, self._ref.submission
         self._give_up_if_late()
-        word = await self._resizer.size_reported_by_job(size) if size.workers is None or order.workers == "auto" else {}
-        before = size.workers or word.get("workers")
+        reported = (
+            await self._resizer.size_reported_by_job(size) if size.workers is None or request.workers == "auto" else {}
+        )
+        before = size.workers or reported.get("workers")
         if not before:
             self._idle_since = self._idle_since or time.monotonic()
-            if time.monotonic() - self._idle_since > order.seconds:
+            if time.monotonic() - self._idle_since > request.seconds:
                 raise ScaleError(f"No actor of {name} has started within scale_timeout, so it is left as it is.")
-            self._resizer.say(f"Waiting for the actors of {name} to start.")
+            self._resizer.log_once(f"Waiting for the actors of {name} to start.")
             return None
-        after = await self._fitting(size, before, word.get("room")) if order.workers == "auto" else order.workers
-        after = after or before + order.by
+        after = (
+            await self._auto_size(size, before, reported.get("room")) if request.workers == "auto" else request.workers
+        )
+        after = after or before + request.by
         if not size.min_nodes <= after <= size.max_nodes:
             raise InvalidJobError(
                 f"{name} has {before} workers, and {after} is outside its range of "
                 f"{size.min_nodes} to {size.max_nodes}. Ask for a size within it, "
                 "or submit the job with other min_workers and max_workers."
             )
-        if order.notice and not size.accepts_script:
+        if request.notice and not size.accepts_script:
             raise InvalidJobError(f"The request has a script, which runs on an ET job's launcher. {name} has none.")
         if after == size.workers:
             self._log.info("%s already has %d workers.", name, after)
             return {"before": before, "after": after}
-        limit = order.target.deadline.timestamp() if order.target.deadline else float("inf")
+        limit = request.target.deadline.timestamp() if request.target.deadline else float("inf")
         change = Resize(
-            asker=order.asker,
-            attempt=order.attempt,
+            asker=request.asker,
+            attempt=request.attempt,
             before=before,
             after=after,
-            deadline=min(limit, time.time() + order.seconds),
-            notice=order.notice,
+            deadline=min(limit, time.time() + request.seconds),
+            notice=request.notice,
         )
-        await self._resizer.store(size.beginning(change))
+        await self._resizer.store(size.with_resize_begun(change))
         return None
 
-    async def _fitting(self, size: ElasticState, before: int, room: int | None) -> int:
+    async def _auto_size(self, size: ElasticState, before: int, room: int | None) -> int:
         need, explanation = size.need, "The pool says so."
         if room is None and need is None:
             raise InvalidJobError("workers is 'auto', but what a manifest's worker needs is not known. Give a number.")
@@ -179,10 +189,10 @@ class _ResizeAttempts:
         )
         return after
 
-    async def after_the_end(self, state: JobState, elastic: ElasticStatus | None) -> Sizes:
-        own = [one for one in elastic.size.changes if one.asker == self._order.asker] if elastic else []
-        if elastic and own and own[-1].state != "undone":
-            last = own[-1]
+    async def after_job_ended(self, state: JobState, elastic: ElasticStatus | None) -> Sizes:
+        own_resizes = [one for one in elastic.size.changes if one.asker == self._request.asker] if elastic else []
+        if elastic and own_resizes and own_resizes[-1].state != "undone":
+            last = own_resizes[-1]
             if (
                 last.state == "done"
                 or (await self._resizer.size_reported_by_job(elastic.size)).get("workers") == last.after
@@ -190,7 +200,8 @@ class _ResizeAttempts:
                 return {"before": last.before, "after": last.after}
             what = "its new workers never joined" if last.after > last.before else "it had not yet let go of any"
             raise ScaleError(f"{self._ref.submission} has ended ({state}), and {what}.")
-        if own:
-            change = f"from {own[-1].before} to {own[-1].after} workers was taken back: {own[-1].reason.rstrip('.')}"
+        if own_resizes:
+            last = own_resizes[-1]
+            change = f"from {last.before} to {last.after} workers was taken back: {last.reason.rstrip('.')}"
             raise ScaleError(f"{self._ref.submission} has ended ({state}). The change {change}.")
         raise ScaleError(f"{self._ref.submission} has ended ({state}), so there is nothing to resize.")

@@ -1,4 +1,4 @@
-"""Carries a change of an elastic job's size to its end, whoever asked for it. Every step is safe to repeat."""
+"""Drives a resize of an elastic job to its end, whoever began it. Every step is safe to repeat."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 from airflow_provider_distjob.backends.api import Backend, Resizable, ScalesClusters
 from airflow_provider_distjob.backends.logger import Logger
+from airflow_provider_distjob.backends.polling import Polling
 from airflow_provider_distjob.backends.retry import Backoff, retry_transient
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.runtime.protocol.messages import Decoder
@@ -15,8 +16,9 @@ from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import ElasticState, ElasticStatus
 from airflow_provider_distjob.spec.status import JobState
 
+_POLLING = Polling(shortest=0.25, longest=5, share_of_age=1 / 30)
 ABANDONED_SECONDS = 30
-"""How long after a change's deadline the job's own task sees to it."""
+"""How long after a resize's deadline the job's own task takes it over."""
 
 
 def cannot_resize(backend: Backend) -> str:
@@ -32,7 +34,7 @@ class Resizer:
         self._backend = backend
         self._ref = ref
         self._log = log
-        self._last_said = ""
+        self._last_logged = ""
         self._began = time.monotonic()
 
     async def store(self, size: ElasticState) -> None:
@@ -40,7 +42,7 @@ class Resizer:
             await retry_transient(lambda: backend.resize(self._ref, size), self._log, "resize the job")
 
     async def size_reported_by_job(self, size: ElasticState) -> dict[str, Any]:
-        """What the job last said of its size."""
+        """The last size message in the log of the job's leader, or an empty dict."""
         leader_replica = size.leader_replica
         lines = (
             await retry_transient(lambda: self._backend.tail(self._ref, leader_replica), self._log, "read the log")
@@ -52,40 +54,40 @@ class Resizer:
         return next((decoder.assemble(frame) or {} for frame in frames if frame and frame.kind == "size"), {})
 
     async def step(self, elastic: ElasticStatus) -> None:
-        """End the change that is under way if it has become real, or cannot."""
+        """Complete the pending resize if the job has reached the new size, or undo it if the job cannot."""
         size, change = elastic.size, elastic.size.pending
         if change is None:
             return
         await self.store(size)
-        word = await self.size_reported_by_job(size)
-        problem = word.get("problem") if word.get("revision") == size.revision else None
-        waits_for = self._waits_for(elastic, word)
+        reported = await self.size_reported_by_job(size)
+        problem = reported.get("problem") if reported.get("revision") == size.revision else None
+        waits_for = self._waits_for(elastic, reported)
         if waits_for is None and not problem:
-            await self.store(size.ending())
+            await self.store(size.with_resize_ended())
         elif problem or elastic.hopeless:
-            await self.store(size.ending(problem or elastic.reason))
+            await self.store(size.with_resize_ended(problem or elastic.reason))
         elif time.time() > change.deadline:
-            await self.store(size.ending(f"its time ran out while {waits_for}"))
+            await self.store(size.with_resize_ended(f"its time ran out while {waits_for}"))
         else:
-            self.say(f"Going from {change.before} to {change.after} workers: {waits_for}.")
+            self.log_once(f"Going from {change.before} to {change.after} workers: {waits_for}.")
 
-    async def leftover(self, elastic: ElasticStatus) -> str | None:
-        """What is yet to follow from the last change, which has ended."""
+    async def unsettled_part(self, elastic: ElasticStatus) -> str | None:
+        """What has yet to settle after the last resize, such as nodes that are still leaving, if anything."""
         size = elastic.size
         if not size.changes or size.workers is None:
             return None
         if (elastic.present or 0) > size.workers:
-            left: str | None = f"{(elastic.present or 0) - size.workers} node(s) are still leaving"
+            unsettled: str | None = f"{(elastic.present or 0) - size.workers} node(s) are still leaving"
         elif size.changes[-1].state == "undone":
-            left = self._waits_for(elastic, await self.size_reported_by_job(size))
+            unsettled = self._waits_for(elastic, await self.size_reported_by_job(size))
         else:
-            left = None if elastic.present is not None or size.is_pool else "the job has not taken it in"
-        if left:
+            unsettled = None if elastic.present is not None or size.is_pool else "the job has not taken it in"
+        if unsettled:
             await self.store(size)
-        return left
+        return unsettled
 
     async def finish_if_abandoned(self, deadline: float) -> None:
-        """Otherwise nodes that were about to leave would hold their machines until the job ends."""
+        """Finish a resize whose task has died. Otherwise nodes that were to leave would stay until the job ends."""
         await asyncio.sleep(deadline + ABANDONED_SECONDS - time.time())
         backoff = Backoff(self._log, "finish a resize")
         while True:
@@ -100,21 +102,21 @@ class Resizer:
             except BackendError as error:
                 await backoff.wait(error)
 
-    def say(self, text: str) -> None:
-        if text != self._last_said:
-            self._last_said = text
+    def log_once(self, text: str) -> None:
+        if text != self._last_logged:
+            self._last_logged = text
             self._log.info("%s", text)
 
     async def pause(self) -> None:
-        await asyncio.sleep(min(5, max(0.25, (time.monotonic() - self._began) / 30)))
+        await asyncio.sleep(_POLLING.pause(self._began))
 
     @staticmethod
-    def _waits_for(elastic: ElasticStatus, word: dict[str, Any]) -> str | None:
+    def _waits_for(elastic: ElasticStatus, reported: dict[str, Any]) -> str | None:
         size = elastic.size
-        if size.leader_replica and word.get("revision", -1) < size.revision:
+        if size.leader_replica and reported.get("revision", -1) < size.revision:
             return elastic.reason or "the job has not taken it in"
-        if size.leader_replica and word.get("workers") != size.workers:
-            return elastic.reason or str(word.get("note") or "the job has not taken it in")
+        if size.leader_replica and reported.get("workers") != size.workers:
+            return elastic.reason or str(reported.get("note") or "the job has not taken it in")
         running, wanted = elastic.running or 0, size.workers or 0
         if not size.is_pool and (running < wanted or (running > wanted and not size.leader_replica)):
             return elastic.reason or f"{running} of {wanted} workers run"

@@ -1,1 +1,1 @@
-"""One job per task: the saved record, the state machine over it, and what carries its actions out."""
+"""Keeps to one job per task: the saved record, the state machine over it, and the code that carries out its actions."""

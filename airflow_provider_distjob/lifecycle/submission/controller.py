@@ -38,7 +38,7 @@ class JobController:
         self._closing = contextlib.AsyncExitStack()
 
     async def clean_up(self, task: TaskStatus) -> None:
-        """Stop and release the job if its task will not come back for it. ``seen`` then has any obstacle."""
+        """Stop and release the job if its task will not come back for it. Afterwards ``seen`` has any obstacle."""
         async with self._closing:
             while record := self.record:
                 match next_action(record, task, self.seen):
@@ -52,7 +52,7 @@ class JobController:
                         return
 
     async def _backend_of(self, ref: JobRef) -> Backend:
-        """It stays open for the following actions, since a login can take seconds."""
+        """The job's backend. It is kept open for the following actions, since a login can take seconds."""
         if ref.conn_id not in self._backends:
             self._backends[ref.conn_id] = await self._closing.enter_async_context(open_backend_of(ref, self._services))
         return self._backends[ref.conn_id]
@@ -69,7 +69,7 @@ class JobController:
             self.seen = Observation(obstacle=Obstacle.OUT_OF_REACH, problem=str(error))
 
     async def _observation(self, record: TaskRecord, state: JobState) -> Observation:
-        """Raises ``OutOfReachError`` if the job is missing only because another cluster was asked."""
+        """Raises ``OutOfReachError`` if the job is missing because the connection now points elsewhere."""
         ref = record.ref
         if state is JobState.MISSING:
             now = await actions.address_of(await self._backend_of(ref), self._log)
@@ -98,6 +98,6 @@ class JobController:
             self._log.warning("%s could not be cleaned up, and is left to expire. %s", ref.submission, error)
 
     async def _save(self, record: TaskRecord) -> None:
-        # First in memory: a save that fails may still have been stored.
+        # Update the copy in memory first, because a save that raises may still have been stored.
         self.record = record
         await retry_transient(lambda: self._record_store.save(record), self._log, "save the task's state")

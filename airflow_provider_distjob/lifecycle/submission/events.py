@@ -31,19 +31,19 @@ class DeferredTry(Stored):
 
 
 async def has_moved_on(task: TaskKey, try_id: str, services: Services) -> bool:
-    """True if the task no longer waits for the trigger of this try, whose event could then only hit another."""
+    """True if the task no longer waits for this try's trigger, so that its event could only reach the wrong task."""
     try:
         if await services.task_state(task) != "deferred":
             return True
         deferred = await services.pull_xcom(task, JOB_TRY)
     except (TryEndedError, AirflowUnavailableError):
-        # Holding an event back costs only a moment.
+        # In doubt, hold the event back. That costs only a short delay.
         return True
     return bool(deferred) and deferred.get("try_id") != try_id
 
 
 def is_about(event: Verdict, try_id: str, ref: JobRef) -> bool:
-    """The first release's events name no try, but no two tasks share a job's name."""
+    """True if the event is for this try and job. The first release's events name no try, but job names are unique."""
     return event.try_id in ("", try_id) and event.job is not None and event.job.submission == ref.submission
 
 

@@ -21,7 +21,7 @@ from airflow_provider_distjob.spec.ref import JobRef
 
 
 async def read_task_status(ref: JobRef, task: TaskKey, services: Services) -> TaskStatus:
-    """As much as a worker or a trigger can learn through Airflow's API."""
+    """The task's status, as far as a worker or a trigger can learn it through Airflow's API."""
     state, log = None, services.log
     with contextlib.suppress(TryEndedError):
         state = await retry_transient(lambda: services.task_state(task, if_absent="removed"), log, "see the task")
@@ -36,7 +36,7 @@ async def read_task_status(ref: JobRef, task: TaskKey, services: Services) -> Ta
 
 
 def _is_later(one: JobRef, other: JobRef) -> bool:
-    """The XCom can also be an earlier try's, which wrote it late. The ids of tries sort by time."""
+    """True if ``one`` belongs to a later try. An earlier try may have written the XCom late. Try ids sort by time."""
     return bool(one.owner and other.owner and one.owner.try_id > other.owner.try_id)
 
 
@@ -45,8 +45,8 @@ async def status_after_error(
 ) -> TaskStatus:
     """The status of a task whose try is about to end with an error on this worker."""
     status = await read_task_status(ref, task, services)
-    # A new scheduler starts another try even of a task with no retries, and this worker may have outlived the old one.
-    # Only the current try can read the task's state.
+    # A new scheduler starts another try even of a task with no retries, and this worker may have outlived the old
+    # scheduler. Reading the task state store succeeds only for the current try, which rules that out.
     if status.state == "running" and not runs_again:
         with contextlib.suppress(TryEndedError):
             if await retry_transient(store.load, services.log, "read the task's state"):
@@ -55,11 +55,11 @@ async def status_after_error(
 
 
 async def stop_if_abandoned(record: TaskRecord, status: TaskStatus, services: Services) -> bool:
-    """Ask the job to stop, without waiting, if its task will not come back for it. Says whether it did."""
+    """Ask the job to stop, without waiting, if its task will not come back for it. Returns whether it did."""
     action, ref, log = next_action(record, status, None), record.ref, services.log
     if not isinstance(action, StopJob):
         return False
-    # Airflow may kill this process before there is more to say.
+    # Log this first, because Airflow may kill the process before the stop is done.
     log.info("Stopping %s. If the log ends here, look for it with `airflow distjob gc`.", ref.submission)
     async with open_backend_of(ref, services) as backend:
         await retry_transient(lambda: backend.cancel(ref, action.stop), log, f"stop {ref.submission}")

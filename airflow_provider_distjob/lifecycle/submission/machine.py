@@ -32,7 +32,7 @@ _HEALTHY = (JobState.QUEUED, JobState.STARTING, JobState.RUNNING, JobState.SUCCE
 
 
 def next_action(record: TaskRecord | None, caller: Caller, seen: Observation | None) -> Action:
-    """``seen`` is None until the backend has been asked about the record's job."""
+    """Choose the next step. ``seen`` is None until the backend has been asked about the record's job."""
     if record is None:
         return NameJob(keeps_checkpoints=False) if isinstance(caller, CurrentTry) else Leave()
     if isinstance(caller, Follower):
@@ -47,21 +47,22 @@ def next_action(record: TaskRecord | None, caller: Caller, seen: Observation | N
 
 
 def was_cleared(record: TaskRecord, task: CurrentTry | TaskStatus) -> bool:
-    """True if a person has asked for the task to start anew since the record's job was named."""
+    """True if the task has been cleared since the record's job was named."""
     if task.max_tries not in (None, record.max_tries):
         return True
     if isinstance(task, CurrentTry) and task.is_test_command and task.is_starting and task.id == record.try_id:
-        # `airflow tasks test` runs one try as often as it is asked to.
+        # `airflow tasks test` runs the same try again and again, and each run counts as a clear.
         return record.has_finished or record.ref.detached
     if task.clear_mark and record.clear_mark:
         return task.clear_mark.shows_a_clear_since(record.clear_mark)
-    # With its retries lowered as well, a clear can leave max_tries as it was. No live job is stopped on that guess.
+    # A clear leaves max_tries unchanged if the DAG's retries were lowered too. That is only a guess, so it never stops
+    # a live job.
     is_like_a_first_try = isinstance(task, CurrentTry) and task.has_all_retries and task.id != record.try_id
     return is_like_a_first_try and record.outcome is JobState.SUCCEEDED
 
 
 def _run(record: TaskRecord, current: CurrentTry, seen: Observation | None) -> Action:
-    """The job is this try's own."""
+    """The next step for a job that belongs to this try."""
     ref = record.ref
     if record.has_finished:
         return Release() if record.phase is Phase.FINISHED else Report()
@@ -72,7 +73,7 @@ def _run(record: TaskRecord, current: CurrentTry, seen: Observation | None) -> A
     if seen.obstacle and record.phase is not Phase.SUBMITTED:
         return Leave()
     if record.phase is Phase.SUBMITTING:
-        # What the DAG says by now may be meant for another cluster, so it is not sent over a job that is there.
+        # The DAG may by now describe a job for another cluster, so it is not sent again over a job that has arrived.
         is_complete = seen.state not in (JobState.QUEUED, JobState.STARTING) or ref.conn_id != current.conn_id
         return Submit(has_arrived=seen.state is not JobState.MISSING and is_complete)
     if record.phase is Phase.RESUBMITTED:
@@ -87,7 +88,7 @@ def _run(record: TaskRecord, current: CurrentTry, seen: Observation | None) -> A
 
 
 def _adopt_or_replace(record: TaskRecord, current: CurrentTry, seen: Observation | None) -> Action:
-    """The job is an earlier try's. It is kept unless it has failed."""
+    """The next step for an earlier try's job, which is kept unless it has failed."""
     if record.has_finished:
         return Adopt() if record.outcome is JobState.SUCCEEDED else _replace(record, "was retried", seen)
     if seen is None:
@@ -101,18 +102,18 @@ def _adopt_or_replace(record: TaskRecord, current: CurrentTry, seen: Observation
 
 
 def _replace(record: TaskRecord, why: str, seen: Observation | None) -> Action:
-    """The old job ends before a new one is named, unless it is out of reach."""
-    # A clear is a person's decision, and the only way on once the old host or connection is gone for good.
+    """End the old job and then name a new one. An old job that is out of reach is left behind."""
+    # A clear is a person's decision, and the only way forward once the old host or connection is gone for good.
     is_given_up = seen is not None and seen.obstacle is Obstacle.OUT_OF_REACH
     if record.phase is not Phase.RELEASED and not is_given_up:
         return _end_job(record, why, seen)
-    # Nobody recorded how a detached job ended. Resuming a finished one would pass its result off as new.
+    # Nobody recorded how a detached job ended. Reusing a finished job's checkpoints would pass its result off as new.
     may_have_succeeded = record.ref.detached and record.outcome is JobState.MISSING
     return NameJob(keeps_checkpoints=record.outcome is not JobState.SUCCEEDED and not may_have_succeeded)
 
 
 def _clean_up(record: TaskRecord, task: TaskStatus, seen: Observation | None) -> Action:
-    """The task is not running here. Its job ends only if no try will ever come back for it."""
+    """The next step when the task is not running here. The job is ended only if no try will come back for it."""
     if not record.is_open or (seen and seen.obstacle):
         return Leave()
     if task.ending:

@@ -56,7 +56,7 @@ async def conclude(
 
 
 async def keep_success(record: TaskRecord, outcome: Outcome, store: TaskStore, log: Logger) -> dict[str, Any] | None:
-    """Gives what goes into the record. A large result is saved apart, where it expires, before the job is released."""
+    """Returns a small result, for the record. A large one is saved under its own key, which expires."""
     if outcome.state is not JobState.SUCCEEDED:
         return None
     success = {"result": outcome.result, "summary": outcome.summary}
@@ -68,7 +68,7 @@ async def keep_success(record: TaskRecord, outcome: Outcome, store: TaskStore, l
 
 
 async def saved_success(record: TaskRecord, request: WatchRequest, store: TaskStore, services: Services) -> Outcome:
-    """The outcome of a job whose success is on record. It is never run again, even if its result is lost."""
+    """The outcome of a job whose success is on record. The job is never run again, even if its result is lost."""
     name, success = record.ref.submission, record.success
     if success is None:
         saved = await retry_transient(store.load_result, services.log, "read the job's result")

@@ -57,7 +57,7 @@ class TaskRecord(Stored):
     max_tries: int
     clear_mark: ClearMark | None = None
     address: str | None = None
-    """Where its connection pointed when it was submitted."""
+    """Where the job's connection pointed when the job was submitted."""
     jobs_named: int = 1
     checkpoint_key: str
     checkpoint_dir: str | None = None
@@ -74,7 +74,7 @@ class TaskRecord(Stored):
     @model_validator(mode="before")
     @classmethod
     def _add_phase(cls, data: Any) -> Any:
-        """The first release saved no phase."""
+        """Work out the phase of a record from the first release, which saved none."""
         if not isinstance(data, dict) or "phase" in data:
             return data
         if data.get("outcome"):
@@ -85,7 +85,7 @@ class TaskRecord(Stored):
 
     @classmethod
     def for_job(cls, ref: JobRef) -> TaskRecord:
-        """All that the reference itself says, for a caller that cannot read the task's record."""
+        """Build a record from the reference alone, for a caller that cannot read the task's real one."""
         try_id, max_tries = (ref.owner.try_id, ref.owner.max_tries) if ref.owner else ("", 0)
         return cls(ref=ref, phase=Phase.SUBMITTED, try_id=try_id, max_tries=max_tries, checkpoint_key="")
 

@@ -38,7 +38,7 @@ class JobRequest:
     task: TaskKey
     started_at: pendulum.DateTime
     make_spec: Callable[[], Awaitable[JobSpec]]
-    """Called only when there is something to submit: a running job is adopted whatever the DAG says by now."""
+    """Called only when there is something to submit, so that a running job is adopted even if the DAG has changed."""
     limits: Limits = Limits.model_construct()  # noqa: RUF009
     log_ranks: tuple[int, ...] | None = None
     max_preemptions: int = 3
@@ -62,9 +62,9 @@ class TaskRunner(JobController):
         self._outcome: Outcome | None = None
 
     async def run(self, event: Verdict | None = None) -> Done | WatchRequest:
-        """Go as far as a worker can: to the task's value, or to what a trigger should watch."""
+        """Run until the task has its value, or until there is a job for a trigger to watch."""
         self.record = await retry_transient(self._store.load, self._log, "read the task's state")
-        self._event = self._own(event)
+        self._event = self._own_event(event)
         async with self._closing:
             return await self._advance()
 
@@ -100,7 +100,7 @@ class TaskRunner(JobController):
                 case _:
                     raise self._obstacle_error()
 
-    def _own(self, event: Verdict | None) -> Verdict | None:
+    def _own_event(self, event: Verdict | None) -> Verdict | None:
         """The event, if it comes from this try's trigger for the record's job."""
         if event is None or self.record is None or self.record.try_id != self._try.id:
             return None
@@ -113,7 +113,8 @@ class TaskRunner(JobController):
         ref, is_resumed = record.ref, record.phase is Phase.SUBMITTED and not self._try.is_starting
         try:
             backend = await self._backend_of(ref)
-            # After a deferral the watch comes next, and it waits out an outage within the job's limits.
+            # A resumed task does not retry here. The watch comes next, and it waits out an outage within the job's
+            # limits.
             with retry.retry_limit(0) if is_resumed else contextlib.nullcontext():
                 status = await retry_transient(lambda: backend.status(ref), self._log, f"see {ref.submission}")
             seen = await self._observation(record, status.state)
@@ -167,7 +168,7 @@ class TaskRunner(JobController):
         jobs_named = previous.jobs_named + 1 if previous else 1
         seed = f"{current.id} {jobs_named}"
         kept_key = previous.checkpoint_key if previous and keeps_checkpoints else None
-        allowed = request.limits.execution_timeout if request.wait else None
+        timeout = request.limits.execution_timeout if request.wait else None
         backend = await self._closing.enter_async_context(open_backend(current.conn_id, self._services))
         self._backends[current.conn_id] = backend
         spec = await with_initial_size(backend, spec, self._log)
@@ -200,7 +201,7 @@ class TaskRunner(JobController):
             size=spec.size,
             left_behind=left_behind,
             checkpoint_key=kept_key or actions.checkpoint_key(request.task, seed),
-            deadline=request.started_at + pendulum.duration(seconds=allowed) if allowed else None,
+            deadline=request.started_at + pendulum.duration(seconds=timeout) if timeout else None,
         )
         self._spec, self._event, self.seen = spec, None, Observation(state=JobState.MISSING)
         await self._claim(record)
@@ -231,7 +232,8 @@ class TaskRunner(JobController):
 
     async def _release_preempted(self, record: TaskRecord, veto: Stop | None) -> None:
         if veto:
-            # First, since the release can delete the earlier generation, and the only copy of the veto with it.
+            # Copy the veto first, since the release can delete the earlier generation and the only copy of the veto
+            # with it.
             backend = await self._backend_of(record.ref)
             await retry_transient(lambda: actions.veto_resubmit(backend, record.ref, veto), self._log, "cancel the job")
         await self._release_job(record.ref.previous_generation())
@@ -244,7 +246,7 @@ class TaskRunner(JobController):
                 checkpoint_dir = await self._send(record)
             except InvalidJobError:
                 if self.seen and self.seen.state is JobState.MISSING:
-                    # It was refused, so there is nothing to stop or to clean up later.
+                    # The job was refused, so there is nothing to stop or to clean up later.
                     await self._save_outcome(record)
                     await self._save(record.with_changes(phase=Phase.RELEASED, outcome=JobState.FAILED))
                 raise

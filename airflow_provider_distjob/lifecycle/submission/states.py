@@ -67,7 +67,7 @@ class Observation:
     veto: Stop | None = None
     """A cancel that came after the preemption, and forbids the next generation."""
     trigger_has_ended: bool = False
-    """True if this try's trigger for this job has fired or crashed, so another would do no better."""
+    """True if this try's trigger for this job has already fired or crashed, so deferring again would not help."""
 
 
 @dataclass(frozen=True)
@@ -111,12 +111,12 @@ class ReleasePreempted:
     """Clean up the generation before this one, and go to the phase SUBMITTED."""
 
     veto: Stop | None = None
-    """The earlier generation's. This one takes it over, since it may have been preempted before it could be stopped."""
+    """The earlier generation's veto. It is copied to this one, which may be preempted before it can be stopped."""
 
 
 @dataclass(frozen=True)
 class FindNextGeneration:
-    """The job's task may have submitted it again."""
+    """Look for a later generation, since the job's task may have submitted it again."""
 
     is_expected: bool
 

@@ -13,7 +13,7 @@ from airflow_provider_distjob.spec.status import BackendStatus, ReplicaStatus
 MAX_INCIDENTS = 6
 _MAX_DETAIL = 8000
 
-# What a rank says when another has gone. Clocks alone cannot be trusted to put these second.
+# Errors that a rank raises because another rank has died. They are ranked last, since clocks alone cannot be trusted.
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|DistNetworkError|ncclRemoteError|remote process exited"
     r"|gloo.*(Broken pipe|Connection refused|Read error|Timed out)|Failed to recv, got 0 bytes|elastic.*SignalException"
@@ -29,7 +29,7 @@ class Incident(Value):
     replica: str
     rank: int | None = None
     worker: str | None = None
-    """Where the rank ran, if ``replica`` is only its launcher."""
+    """The node on which the rank ran, if ``replica`` is only its launcher."""
     time: float
     summary: str = ""
     detail: str = ""
@@ -37,7 +37,7 @@ class Incident(Value):
     raised: bool = False
     """Whether ``time`` is that of an exception, not of an exit."""
     unconfirmed: bool = False
-    """An exception that was still being handled when last seen, and may have been recovered from."""
+    """True for an exception that was still being handled when last seen, so the rank may have recovered."""
 
     @property
     def key(self) -> tuple[str, int | None]:
@@ -54,17 +54,19 @@ class Incident(Value):
             for line in last_lines
             if (found := _EXCEPTION_LINE.fullmatch(line)) and "ChildFailedError" not in line
         ]
-        # Under torchrun these are the lines of several ranks.
-        own = [found for found in exceptions if rank is not None or not _LOST_PEER.search(found[2])] or exceptions
+        # Under torchrun the lines come from several ranks, so prefer an error that is not about a lost peer.
+        candidates = [
+            found for found in exceptions if rank is not None or not _LOST_PEER.search(found[2])
+        ] or exceptions
         summary = ""
-        if own and (code == 1 or _LOST_PEER.search(own[-1][2])):
-            summary, rank = own[-1][2], int(own[-1][1]) if rank is None and own[-1][1] else rank
+        if candidates and (code == 1 or _LOST_PEER.search(candidates[-1][2])):
+            summary, rank = candidates[-1][2], int(candidates[-1][1]) if rank is None and candidates[-1][1] else rank
         detail = "\n".join(line[:500] for line in last_lines)[-_MAX_DETAIL:]
         return cls(replica=replica, rank=rank, time=time, exit_code=code, summary=summary[:1000], detail=detail)
 
 
 def with_incident(incidents: Iterable[Incident], new: Incident) -> list[Incident]:
-    """Add what is now known of a process, keeping the likeliest causes, likeliest first."""
+    """Merge in what is now known of a process. Only the likeliest causes are kept, with the likeliest first."""
     by_process = {incident.key: incident for incident in incidents}
     old = by_process.get(new.key)
     # A shell may go on after a script that failed, so a later exception of the same rank replaces an earlier one.
@@ -81,14 +83,14 @@ def failure_message(name: str, status: BackendStatus, first: Incident | None, fi
     replica = next((one for one in status.replicas if one.name == node), ReplicaStatus(name=node))
     place = f"{replica.name} on {replica.host}" if replica.host else replica.name
     facts = [f"{place} failed first" if first.rank is None else f"rank {first.rank} ({place}) failed first"]
-    facts += filter(None, [replica.reason, _exit_words(first.exit_code)])
+    facts += filter(None, [replica.reason, _describe_exit(first.exit_code)])
     began = status.started_at or status.placed_at
     if began:
         facts.append(f"{duration(max(0, first.time - began.timestamp()))} in")
 
     unfinished = {rank for one in status.replicas if one.exit_code != 0 or one.stopped for rank in one.ranks}
     others = len(unfinished - finished_ranks - ({*replica.ranks} if first.rank is None else {first.rank}))
-    aftermath = f"; {others} other rank{'s' * (others > 1)} stopped after it" if others else ""
+    aftermath = f"; {others} other {'ranks' if others > 1 else 'rank'} stopped after it" if others else ""
     body = "\n".join(dict.fromkeys(filter(None, [first.summary, _hint(first, replica), first.detail])))
     return f"{name} failed: {', '.join(facts)}{aftermath}.\n{textwrap.indent(body, '  ')}".rstrip()
 
@@ -99,7 +101,7 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
-def _exit_words(code: int | None) -> str:
+def _describe_exit(code: int | None) -> str:
     if code is None or code >= 0:
         return "" if code is None else f"exit code {code}"
     try:

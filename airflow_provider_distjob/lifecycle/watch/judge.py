@@ -33,14 +33,14 @@ async def judge(
     *,
     read_all: bool,
 ) -> Verdict:
-    """``read_all`` says whether all of the job's output has been through ``output``."""
+    """Build the verdict. ``read_all`` says whether all of the job's logs have been through ``output``."""
     first = None
     if status.state is JobState.FAILED:
         await examine(backend, ref, status, output, progress)
-        # A job that its queue took back has run before, and what went wrong then is not the cause now.
+        # A job that its queue suspended has run before, and errors from that run are not the cause now.
         since = status.submitted_at.timestamp() - _CLOCK_SKEW_SECONDS if status.submitted_at else 0
         first = next((incident for incident in progress.incidents if incident.time >= since), None)
-        # With no failed replica, the backend's reason is the cause and any exception came of it.
+        # If no replica failed, the backend's reason is the cause, and any exception was a consequence.
         if status.reason and not any(_failed(replica) for replica in status.replicas):
             first = None if backend.reports_exits or not first or first.lost_a_peer else first
         message = failure_message(ref.submission, status, first, output.finished_ranks)
@@ -51,10 +51,10 @@ async def judge(
 
     may_hold_master = [one.name for one in status.replicas if one.decides and (not one.ranks or 0 in one.ranks)]
     if status.state is JobState.SUCCEEDED:
-        # The log may be gone by the time that a worker gets to it.
+        # Fetch the result now, because the log may be gone by the time that a worker resumes.
         for name in [name for name in may_hold_master if name in progress.unread][:_MAX_EXAMINED]:
             with contextlib.suppress(BackendError):
-                output.look_ahead(name, await backend.tail(ref, name))
+                output.find_result_in_tail(name, await backend.tail(ref, name))
     return Verdict(
         job=ref,
         state=status.state,
@@ -73,9 +73,9 @@ def _failed(replica: ReplicaStatus) -> bool:
 async def examine(
     backend: Backend, ref: JobRef, status: BackendStatus, output: LogProcessor, progress: Progress
 ) -> None:
-    """Read the end of the likeliest replicas, whether or not their lines were being shown."""
+    """Look for errors in the log tails of the replicas most likely at fault, even if their lines are not shown."""
 
-    async def look_at(replica: ReplicaStatus) -> None:
+    async def examine_one(replica: ReplicaStatus) -> None:
         lines: list[bytes] = []
         with contextlib.suppress(BackendError):
             lines = await backend.tail(ref, replica.name)
@@ -90,7 +90,7 @@ async def examine(
     suspects = [replica for replica in status.replicas if replica.has_output and replica.exit_code != 0]
     suspects.sort(key=lambda replica: (not _failed(replica), replica.finished_at or now))
     for start in range(0, min(len(suspects), 1 if backend.reports_exits else _MAX_SEARCHED), _MAX_EXAMINED):
-        await asyncio.gather(*map(look_at, suspects[start : start + _MAX_EXAMINED]))
+        await asyncio.gather(*map(examine_one, suspects[start : start + _MAX_EXAMINED]))
 
 
 def _message(ref: JobRef, status: BackendStatus, limits: Limits) -> str:
@@ -98,10 +98,9 @@ def _message(ref: JobRef, status: BackendStatus, limits: Limits) -> str:
         seconds = getattr(limits, status.limit or "", None)
         what = f"reached its {status.limit}{f' of {duration(seconds)}' if seconds else ''} and was stopped"
     else:
+        is_by_task = status.origin is StopOrigin.TASK
         what = {
-            JobState.CANCELLED: "was cancelled"
-            if status.origin is StopOrigin.TASK
-            else "was cancelled outside Airflow",
+            JobState.CANCELLED: "was cancelled" if is_by_task else "was cancelled outside Airflow",
             JobState.PREEMPTED: "was preempted",
             JobState.MISSING: "is gone: it was deleted outside Airflow, or its backend lost it",
             JobState.RUNNING: "is running",
@@ -120,8 +119,8 @@ def _summary(ref: JobRef, status: BackendStatus, progress: Progress, first: Inci
         "backend": ref.backend,
         "state": status.state.value,
         "nodes": status.nodes,
-        "resizes": sum(change.state == "done" for change in size.changes) if size else 0,
-        "preemptions": ref.generation + (status.state is JobState.PREEMPTED),
+        "resizes": [change.state for change in size.changes].count("done") if size else 0,
+        "preemptions": ref.generation + 1 if status.state is JobState.PREEMPTED else ref.generation,
         "queue_seconds": between(status.submitted_at, status.placed_at or status.finished_at),
         "run_seconds": between(status.started_at, status.finished_at),
         "metrics": {name: series.last for name, series in progress.metrics.items()},

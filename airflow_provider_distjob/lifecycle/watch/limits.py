@@ -1,4 +1,4 @@
-"""Which time limit comes next for a job, and what to say of a stalled one."""
+"""Finds the time limit that a job will reach next, and writes the report for a stalled job."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class NextLimit(NamedTuple):
 
 
 def next_limit(request: WatchRequest, status: BackendStatus | None, quiet_since: float) -> NextLimit:
-    """A limit applies only to the phase that the job is in now. ``quiet_since`` is on the monotonic clock."""
+    """Only the limit of the job's current phase applies. ``quiet_since`` is on the monotonic clock."""
     limits, now = request.limits, time.time()
     coming = [NextLimit(request.deadline.timestamp() - now if request.deadline else math.inf, EXECUTION)]
     if status is not None and not status.is_finalizing:
@@ -60,8 +60,8 @@ def stall_report(status: BackendStatus, output: LogProcessor) -> str:
     ranks_by_stack = collections.defaultdict(list)
     for rank, stack in sorted(output.stacks.items()):
         ranks_by_stack[stack].append(rank)
-    # The odd one out is usually the cause, so it comes first.
+    # The stack that the fewest ranks share is usually the cause, so it comes first.
     for stack, ranks in sorted(ranks_by_stack.items(), key=lambda pair: len(pair[1])):
         numbers = ", ".join(map(str, ranks[:_MAX_LISTED])) + (", ..." if len(ranks) > _MAX_LISTED else "")
-        lines.append(textwrap.indent(f"Stack of rank{'s' * (len(ranks) > 1)} {numbers}:\n{stack}", "  "))
+        lines.append(textwrap.indent(f"Stack of {'ranks' if len(ranks) > 1 else 'rank'} {numbers}:\n{stack}", "  "))
     return "\n".join(lines)[:_MAX_REPORT]

@@ -32,7 +32,7 @@ _NEVER_UPLOADED = (
 
 
 async def start_progress(task: TaskKey, services: Services) -> None:
-    """Airflow logs an error when an XCom that does not exist is read."""
+    """Save an empty progress, because Airflow logs an error when an XCom that does not exist is read."""
     empty = Progress().to_dict()
     await retry_transient(lambda: services.push_xcom(task, JOB_PROGRESS, empty), services.log, "save the progress")
 
@@ -79,7 +79,7 @@ class ProgressStore:
             self._saver = asyncio.create_task(self._save_later())
 
     def discard(self) -> None:
-        """The try is over, and a late write would land in the next one."""
+        """Stop saving. The try is over, and a late write would land in the next try's XCom."""
         self._task = None
 
     async def close(self) -> None:
@@ -96,11 +96,11 @@ class ProgressStore:
             await self._save()
 
     async def _save_result(self, task: TaskKey) -> None:
-        """A cluster may remove an idle node, and its pods' logs, before the task gets a worker again."""
+        """Keep a copy of the result. A cluster may remove an idle node, with its logs, before the task resumes."""
         progress = self._progress
         if (message := progress.unsaved_result) is not None:
-            spare = {"version": 1, "at": progress.result_at, "value": storable(message.get("value"))}
-            await self._services.push_xcom(task, JOB_RESULT, spare)
+            copy = {"version": 1, "at": progress.result_at, "value": storable(message.get("value"))}
+            await self._services.push_xcom(task, JOB_RESULT, copy)
             progress.note_result_saved(message)
 
     async def _save_links(self, task: TaskKey) -> None:

@@ -16,7 +16,7 @@ class JobTabView(Value):
     is_finished: bool
     reason: str
     nodes: list[tuple[str, str, str, str]]
-    """The name, ranks, host and state of each."""
+    """The name, ranks, host and state of each node."""
     more_nodes: int
     links: dict[str, str]
 

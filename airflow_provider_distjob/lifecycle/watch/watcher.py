@@ -29,7 +29,7 @@ _TRIGGERS_DRAIN_SECONDS = 20
 
 
 class JobWatcher:
-    """It stops the job only at a limit, and never because it cannot see it."""
+    """Watches one generation of a job. It stops the job only at a time limit, never because it cannot see it."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class JobWatcher:
         self._streams = LogStreams(backend, ref, self._output, self._progress, services, progress_store.note_change)
         self._reads_output = request.log_ranks != () or bool(request.limits.stall_timeout)
         self._status: BackendStatus | None = None
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._watching_since = time.monotonic()
         self._stop_requested = False
         self._has_evidence = self._reads_output
@@ -60,13 +60,13 @@ class JobWatcher:
 
     async def run(self) -> Verdict:
         listener = asyncio.create_task(self._listen())
-        listener.add_done_callback(lambda _: self._news.set())
+        listener.add_done_callback(lambda _: self._changed.set())
         try:
             status = await self._wait(listener)
             if status is None:
                 return Verdict(job=self._ref, message=self._last_seen())
-            hands_over = bool(self._request.task) and self._services.in_triggerer
-            drained = await self._drain(status, hands_over=hands_over)
+            worker_continues = bool(self._request.task) and self._services.in_triggerer
+            drained = await self._drain(status, worker_continues=worker_continues)
             verdict = await judge(
                 self._backend,
                 self._ref,
@@ -78,7 +78,7 @@ class JobWatcher:
             )
             if self._progress.unsaved_result is not None:
                 self._progress_store.note_change()
-            if hands_over and drained == "unfinished":
+            if worker_continues and drained == "unfinished":
                 return verdict.model_copy(update={"problem": WatchProblem.LOG_UNFINISHED})
             return verdict
         finally:
@@ -88,9 +88,9 @@ class JobWatcher:
             await asyncio.gather(*tasks, return_exceptions=True)
             self._output.flush()
 
-    async def _drain(self, status: BackendStatus, *, hands_over: bool) -> DrainResult | None:
-        # A triggerer's log is slow, and shared by all its triggers. A worker must keep time to fetch the result.
-        seconds = _TRIGGERS_DRAIN_SECONDS if hands_over else self._services.seconds_to_timeout() / 2
+    async def _drain(self, status: BackendStatus, *, worker_continues: bool) -> DrainResult | None:
+        # A triggerer's log is slow and shared by all its triggers. A worker must keep enough time to fetch the result.
+        seconds = _TRIGGERS_DRAIN_SECONDS if worker_continues else self._services.seconds_to_timeout() / 2
         drained = await self._streams.drain(seconds) if self._reads_output and self._has_ended else None
         self._output.flush()
         cut_off = ", ".join(
@@ -98,7 +98,7 @@ class JobWatcher:
         )
         if drained == "read" and cut_off:
             self._log.warning("The log of %s breaks off, so its last lines may be missing here.", cut_off)
-        elif drained == "unfinished" and not hands_over:
+        elif drained == "unfinished" and not worker_continues:
             self._log.warning("The job has ended. The rest of its log is not shown, since execution_timeout is near.")
         return drained
 
@@ -127,7 +127,7 @@ class JobWatcher:
             if not status.state.is_finished:
                 self._log.info("%s: %s", name, address)
         if status.elastic:
-            self._take_size(status.elastic.size)
+            self._record_size(status.elastic.size)
         reason, last = status.reason.partition("\n")[0], self._status
         self._status = status
         if not self._progress.view and status.submitted_at:
@@ -143,18 +143,18 @@ class JobWatcher:
                 self._log.info("%s is %s%s", self._ref.submission, status.state.value, f": {reason}" if reason else ".")
         if self._reads_output:
             self._streams.open(status.replicas)
-        self._news.set()
+        self._changed.set()
 
     def _redacted(self, status: BackendStatus) -> BackendStatus:
-        """A backend's reason can quote what the job printed."""
+        """Mask secrets in the backend's reason, which can quote what the job printed."""
         reason = self._redact(status.reason)
         return status if reason == status.reason else status.model_copy(update={"reason": reason})
 
-    def _take_size(self, size: ElasticState) -> None:
+    def _record_size(self, size: ElasticState) -> None:
         change = size.pending
         if change and self._request.owns_job and change.deadline not in self._resize_guards:
-            seeing_to_it = Resizer(self._backend, self._ref, self._log).finish_if_abandoned(change.deadline)
-            self._resize_guards[change.deadline] = asyncio.create_task(seeing_to_it)
+            guard = Resizer(self._backend, self._ref, self._log).finish_if_abandoned(change.deadline)
+            self._resize_guards[change.deadline] = asyncio.create_task(guard)
         for change in self._progress.take_new_resizes(size):
             what = f"from {change.before} to {change.after} workers"
             event = ("resized", what) if change.state == "done" else ("not resized", f"{what}: {change.reason}")
@@ -166,31 +166,31 @@ class JobWatcher:
         """The status that was waited for, or None if the deadline came first."""
         backoff = Backoff(self._log, f"check the limits of {self._ref.submission}")
         while True:
-            self._news.clear()
+            self._changed.clear()
             if listener.done():
                 listener.result()
-            if self._status and self._is_answer(self._status):
+            if self._status and self._is_awaited(self._status):
                 return self._status
             if self._status and self._status.state is JobState.STOPPING and not self._has_evidence:
-                # The backend may be deleting the logs of the ranks that it stops.
+                # Read the logs now, because the backend may delete those of the ranks that it stops.
                 self._has_evidence = True
                 await examine(self._backend, self._ref, self._status, self._output, self._progress)
             if self._status and self._status.pending_outcome and not self._stop_requested:
                 if self._request.owns_job:
-                    await self._help_to_end(self._status, self._status.pending_outcome, backoff)
+                    await self._stop_doomed_job(self._status, self._status.pending_outcome, backoff)
                 elif self._status.state is not JobState.STOPPING or self._ref.detached:
                     return self._status.model_copy(update={"state": self._status.pending_outcome})
             due = self._next_limit()
             if due.seconds_left > 0:
                 with contextlib.suppress(asyncio.TimeoutError):
                     await asyncio.wait_for(
-                        self._news.wait(), None if math.isinf(due.seconds_left) else due.seconds_left
+                        self._changed.wait(), None if math.isinf(due.seconds_left) else due.seconds_left
                     )
                 continue
             try:
-                # The state first: what was last heard may be old, and a limit applies only to the present.
+                # Fetch the status before enforcing a limit, since the last one may be out of date.
                 self._accept(status := self._redacted(await self._backend.status(self._ref)))
-                if self._is_answer(status):
+                if self._is_awaited(status):
                     return status
                 if not self._request.owns_job:
                     return None
@@ -202,15 +202,15 @@ class JobWatcher:
                     return None
                 await backoff.wait(error)
 
-    async def _help_to_end(self, status: BackendStatus, ending: JobState, backoff: Backoff) -> None:
+    async def _stop_doomed_job(self, status: BackendStatus, ending: JobState, backoff: Backoff) -> None:
         try:
             await self._backend.cancel(self._ref, Stop(ending=ending, reason=status.reason, limit=status.limit))
             self._stop_requested = True
         except BackendError as error:
             await backoff.wait(error)
-            self._news.set()
+            self._changed.set()
 
-    def _is_answer(self, status: BackendStatus) -> bool:
+    def _is_awaited(self, status: BackendStatus) -> bool:
         return status.state.is_finished or (self._request.until, status.state) == ("running", JobState.RUNNING)
 
     @property

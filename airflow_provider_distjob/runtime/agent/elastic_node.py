@@ -1,4 +1,4 @@
-"""A node of an elastic job. It starts its processes anew for each size, when the job's leader says so."""
+"""The agent of a node in an elastic job. It starts its processes again for each round that the coordinator begins."""
 
 from __future__ import annotations
 
@@ -35,10 +35,10 @@ class ElasticNodeAgent(NodeAgent):
         self._is_at_barrier = False
         self._catch_signals()
         role, number = self._replica
-        own = self._elastic.address if role.name == self._elastic.role else self._plan.addresses[role.name][number]
-        report = NodeReport(self._replica.name, [own.host.replace("#", str(number)), own.port])
+        address = self._elastic.address if role.name == self._elastic.role else self._plan.addresses[role.name][number]
+        report = NodeReport(self._replica.name, [address.host.replace("#", str(number)), address.port])
         self._server, self._client = rendezvous.join(self._plan, report)
-        while not self._told_to_stop and not self._is_over(membership := self._client.membership):
+        while not self._stop_requested and not self._is_over(membership := self._client.membership):
             if membership.phase == rounds.HALT and self._client.report.state != rounds.IDLE:
                 self._announce_size()
                 self._halt()
@@ -52,9 +52,10 @@ class ElasticNodeAgent(NodeAgent):
     def _is_over(self, membership: Membership) -> bool:
         report, heard_at = self._client.report, self._client.heard_at
         if membership.phase == rounds.SUCCEEDED:
-            # A node that serves the ranks is stopped by its backend, as in any job.
+            # A node that only serves the ranks keeps running until its backend stops it, as in a job of a fixed size.
             return self._replica.role.decides or self._replica.name not in membership.addresses
-        # One that was added may have come after the job's end. The others wait for their machines, however long.
+        # A node that was added later may have started after the job ended, so it waits only so long for the leader. The
+        # original nodes wait without a limit, since the leader may still be queued.
         silence = time.monotonic() - (heard_at or self._began) if heard_at or self._was_added_later else 0
         timeout = _UNACKNOWLEDGED_FAILURE_SECONDS if report.state == rounds.FAILED else rounds.SILENCE_SECONDS
         if silence > timeout:
@@ -91,34 +92,34 @@ class ElasticNodeAgent(NodeAgent):
     def _halt(self) -> None:
         self._output.write(b"[distjob] The job changes its size, so the ranks of this node stop.\n")
         self._stop_processes()
-        # Whatever they raised meanwhile is not held against them.
+        # This message tells watchers to disregard any error that the ranks raised while they were being stopped.
         self._output.write(b"".join(messages.encode(self._plan.nonce, "halted", {"round": self._client.report.round})))
         self._children, self._ranks, self._stopping = [], [], False
         self._client.report = self._client.report._replace(state=rounds.IDLE)
 
     def _update_report(self) -> None:
-        report, helper = self._client.report, self._host_update
+        report, host_update = self._client.report, self._host_update
         if report.state == rounds.IDLE:
             return
-        is_waited_for = self._elastic.announces_start and self._elastic.restarts
+        awaits_ranks = self._elastic.announces_start and self._elastic.restarts
         if any(child.exit_code for child in self._ranks):
             report = report._replace(state=rounds.FAILED)
         elif all(child.exit_code == 0 for child in self._ranks):
             report = report._replace(state=rounds.DONE)
-        elif helper and helper.exit_code:
-            said = " ".join(helper.last_words(3))[-1000:]
-            report = report._replace(problem=f"its script ended with exit code {helper.exit_code}: {said}")
-        elif not (helper and helper.exit_code is None) and not (is_waited_for and self._has_ranks_yet_to_join()):
+        elif host_update and host_update.exit_code:
+            output = " ".join(host_update.last_text_lines(3))[-1000:]
+            report = report._replace(problem=f"its script ended with exit code {host_update.exit_code}: {output}")
+        elif not (host_update and host_update.exit_code is None) and not (
+            awaits_ranks and self._has_ranks_yet_to_join()
+        ):
             report = report._replace(state=rounds.READY)
         self._client.report = report
 
     def _has_ranks_yet_to_join(self) -> bool:
         role = self._layout.role(self._elastic.role)
-        launched = role.replicas * role.processes
-        return any(
-            child.ranks_joined < (launched if child.process.collects_ranks else child.process.rank is not None)
-            for child in self._ranks
-        )
+        launched = sum(role.replicas * role.processes for child in self._ranks if child.process.collects_ranks)
+        direct = [child for child in self._ranks if child.process.rank is not None]
+        return sum(child.ranks_joined for child in self._ranks) < launched or not all(c.ranks_joined for c in direct)
 
     def _announce_size(self) -> None:
         if self._server and (report := self._server.size_report) != self._announced:
@@ -127,23 +128,26 @@ class ElasticNodeAgent(NodeAgent):
 
     def _end(self) -> int:
         has_succeeded = self._client.membership.phase == rounds.SUCCEEDED
-        if self._told_to_stop:
+        if self._stop_requested:
             self._client.report = self._client.report._replace(state=rounds.LEFT)
-        self._pump_for(_FINAL_OUTPUT_SECONDS if self._told_to_stop or has_succeeded else SETTLE_SECONDS)
+        self._pump_for(_FINAL_OUTPUT_SECONDS if self._stop_requested or has_succeeded else SETTLE_SECONDS)
         self._announce_size()
         self._children = self._ranks
         self._stop()
-        # The others must hear how it ended, and a backend takes this node's exit for the job's.
-        give_up = time.monotonic() + self._plan.grace_period + 5
+        # The leader exits last: the other nodes must learn the outcome, and a backend takes its exit for the job's.
+        wait_until = time.monotonic() + self._plan.grace_period + 5
         while (
-            self._server and len(self._server.connections) > 1 and not self._told_to_stop and time.monotonic() < give_up
+            self._server
+            and len(self._server.connections) > 1
+            and not self._stop_requested
+            and time.monotonic() < wait_until
         ):
             self._pump(TICK_SECONDS)
-        code = self._exit_code()
-        never_joined = self._client.heard_at is None and not self._told_to_stop
-        return code or (
-            0 if has_succeeded or never_joined else self._stopped_code if self._told_to_stop else STOPPED_EXIT_CODE
-        )
+        if code := self._exit_code():
+            return code
+        if self._stop_requested and not has_succeeded:
+            return self._stopped_code
+        return 0 if has_succeeded or self._client.heard_at is None else STOPPED_EXIT_CODE
 
     def _pump_for(self, seconds: float) -> None:
         until = time.monotonic() + seconds

@@ -23,10 +23,10 @@ from airflow_provider_distjob.runtime.ranks.labelling import UNFINISHED_LINE_SEC
 
 TICK_SECONDS = 0.05
 SETTLE_SECONDS = 1.0
-"""After a failure the other ranks get this long to tell their side, since the first to exit may not be the cause."""
+"""After a failure, the other ranks get this long to report their own errors. The first to exit may not be the cause."""
 
 RELEASE_SIGNAL = signal.SIGUSR1
-"""Tells a node that serves the ranks that they are gone, so that its work is done."""
+"""Tells a node that only serves the ranks that they have all ended, so it should exit successfully."""
 
 RUN_MODULE = (
     "import runpy, sys; sys.path.insert(0, sys.argv.pop(1)); runpy.run_module(sys.argv.pop(1), None, '__main__')"
@@ -45,14 +45,15 @@ class NodeAgent:
         self._output = NodeLog(plan.nonce)
         self._children = [ChildProcess(process, plan.nonce, self._output) for process in processes]
         self._selector = selectors.DefaultSelector()
-        self._senders: set[log_forwarding.RankConnection] = set()
-        self._told_to_stop = False
+        self._rank_connections: set[log_forwarding.RankConnection] = set()
+        self._stop_requested = False
         self._is_at_barrier = True
         self._stopped_code = STOPPED_EXIT_CODE
         self._stopping = False
-        self._owes_warning = self._supervised = supervised
+        self._must_warn_supervisor = self._supervised = supervised
         if supervised:
-            # A byte on this socket asks the node to stop. It closes when the supervisor dies.
+            # Standard input is a socket to the supervisor. A byte on it asks the node to stop, and it closes when the
+            # supervisor dies.
             self._selector.register(0, selectors.EVENT_READ)
 
     def run(self) -> int:
@@ -63,7 +64,7 @@ class NodeAgent:
                 Path(os.environ[environment.STARTED_FILE]).touch()
             for child in self._children:
                 self._start(child)
-        while not self._told_to_stop and any(child.exit_code is None for child in self._children):
+        while not self._stop_requested and any(child.exit_code is None for child in self._children):
             self._warn_of_failure()
             if any(time.time() - child.ended_at > SETTLE_SECONDS for child in self._failures()):
                 break
@@ -72,27 +73,28 @@ class NodeAgent:
         return self._exit_code()
 
     def _catch_signals(self) -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])  # A Ray actor passes on blocked signals.
+        # A process that a Ray actor starts inherits its blocked signals.
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, RELEASE_SIGNAL):
             signal.signal(number, self._on_signal)
 
     def _exit_code(self) -> int:
         if not self._supervised:
-            self._output.linger()
+            self._output.wait_until_read()
         for child in self._failures():
             code = child.exit_code or 1
             return code if code > 0 else 128 - code
         return self._stopped_code if any(child.stopped for child in self._children) else 0
 
     def _warn_of_failure(self) -> None:
-        """So that the other nodes stop along with this one, not after its grace period."""
-        if self._owes_warning and self._failures():
-            self._owes_warning = False
+        """Report a failure to the supervisor at once, so that the other nodes do not wait for this one to stop."""
+        if self._must_warn_supervisor and self._failures():
+            self._must_warn_supervisor = False
             with contextlib.suppress(OSError):
                 os.write(0, b"!")
 
     def _on_signal(self, number: int, _: object) -> None:
-        self._told_to_stop = True
+        self._stop_requested = True
         if number == RELEASE_SIGNAL and not self._replica.role.decides:
             self._stopped_code = 0
         if self._is_at_barrier:
@@ -103,8 +105,8 @@ class NodeAgent:
         return sorted(failed, key=lambda child: child.ended_at)
 
     def _start(self, child: ChildProcess, owner: str | None = None) -> None:
-        place = {environment.ROLE: self._replica.role.name, environment.INDEX: str(self._replica.number)}
-        env = {**os.environ, **child.process.env, **place, environment.OWNER: owner or self._owner}
+        identity_env = {environment.ROLE: self._replica.role.name, environment.INDEX: str(self._replica.number)}
+        env = {**os.environ, **child.process.env, **identity_env, environment.OWNER: owner or self._owner}
         read_end, write_end = os.pipe()
         if child.process.rank is None:
             env[environment.LAUNCHER_OUTPUT] = identity(write_end)
@@ -120,7 +122,7 @@ class NodeAgent:
                 stdin=subprocess.DEVNULL,
                 stdout=write_end,
                 stderr=write_end,
-                # MPICH's ranks reach their launcher through a descriptor.
+                # MPICH's ranks reach their launcher through an inherited file descriptor.
                 close_fds="PMI_FD" not in env,
             )
         except OSError as error:
@@ -130,7 +132,7 @@ class NodeAgent:
             os.close(write_end)
 
     def _pump(self, timeout: float) -> bool:
-        """Pass on what the processes have printed and note which have ended. Says whether there was output."""
+        """Forward what the processes have printed, and note which have ended. Returns whether there was any output."""
         events = self._selector.select(timeout)
         for key, _ in events:
             if isinstance(key.fileobj, socket.socket):
@@ -143,9 +145,9 @@ class NodeAgent:
 
     def _accept(self, server: socket.socket, child: ChildProcess) -> None:
         with contextlib.suppress(OSError):
-            sender = log_forwarding.RankConnection(server.accept()[0], self._plan.nonce, child.write)
-            self._selector.register(sender.connection.fileno(), selectors.EVENT_READ, sender)
-            self._senders.add(sender)
+            connection = log_forwarding.RankConnection(server.accept()[0], self._plan.nonce, child.write)
+            self._selector.register(connection.connection.fileno(), selectors.EVENT_READ, connection)
+            self._rank_connections.add(connection)
 
     def _read(self, descriptor: int, source: ChildProcess | log_forwarding.RankConnection | None) -> None:
         try:
@@ -155,33 +157,33 @@ class NodeAgent:
         if isinstance(source, log_forwarding.RankConnection):
             if not data or not source.take(data):
                 self._selector.unregister(descriptor)
-                self._senders.remove(source)
+                self._rank_connections.remove(source)
                 source.close()
         elif data and source:
             source.labeller.take(data)
         elif data:
-            self._told_to_stop = True
+            self._stop_requested = True
         else:
             self._selector.unregister(descriptor)
             if source:
                 os.close(descriptor)
             else:
                 self._output.write(b"[distjob] The job's supervisor is gone, so this node stops.\n")
-                self._told_to_stop = True
+                self._stop_requested = True
 
     def _flush(self, after: float = 0) -> None:
-        for labeller in [*(one.labeller for one in self._children), *(one.labeller for one in self._senders)]:
+        for labeller in [*(one.labeller for one in self._children), *(one.labeller for one in self._rank_connections)]:
             if labeller:
                 labeller.flush(after)
 
     def _reap(self) -> None:
-        # Any child, not just the ranks: as a container's first process this one inherits the orphans.
+        # Reap every child, not just the ranks, because a container's first process inherits all orphans.
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 for child in self._children:
                     if child.popen and child.popen.pid == ended[0] and child.exit_code is None:
                         child.exit_code = child.popen.returncode = os.waitstatus_to_exitcode(ended[1])
-                        child.ended_at, child.stopped = time.time(), self._stopping or self._told_to_stop
+                        child.ended_at, child.stopped = time.time(), self._stopping or self._stop_requested
 
     def _stop(self) -> None:
         self._stop_processes()
@@ -190,25 +192,25 @@ class NodeAgent:
             child.announce_exit()
 
     def _stop_processes(self) -> None:
-        """End whatever still runs, leftovers of finished ranks included."""
+        """Stop every process that still runs, including any that a finished rank left behind."""
         self._stopping = True
         tree = ProcessTree(self._owner, groups=[os.getpid()])
         deadline = time.monotonic() + self._plan.grace_period
         while tree.stop_step(force=False) and time.monotonic() < deadline:
-            next_look = time.monotonic() + 2 * TICK_SECONDS
-            while time.monotonic() < next_look:
+            next_step_at = time.monotonic() + 2 * TICK_SECONDS
+            while time.monotonic() < next_step_at:
                 self._pump(TICK_SECONDS)
         tree.kill()
-        give_up = time.monotonic() + 5
-        while time.monotonic() < give_up:
+        wait_until = time.monotonic() + 5
+        while time.monotonic() < wait_until:
             if (
-                not self._pump(TICK_SECONDS if self._senders else 0)
-                and not self._senders
+                not self._pump(TICK_SECONDS if self._rank_connections else 0)
+                and not self._rank_connections
                 and all(child.exit_code is not None for child in self._children)
             ):
                 break
         self._flush()
-        # Each start of a launcher listens anew, and an elastic job starts one for every size.
+        # Close the listeners, since an elastic job starts a launcher for every size and each gets a new one.
         for key in list(self._selector.get_map().values()):
             if isinstance(key.fileobj, socket.socket):
                 self._selector.unregister(key.fileobj)
@@ -216,5 +218,5 @@ class NodeAgent:
 
 
 def module_command(library: Path, module: str) -> list[str]:
-    """Runs a module of the job's own copy of this package, untouched by the job's variables and files."""
+    """The command that runs a runtime module from the job's copy of this package, isolated from the job's own path."""
     return [sys.executable, "-I", "-S", "-c", RUN_MODULE, str(library), f"airflow_provider_distjob.runtime.{module}"]

@@ -24,52 +24,53 @@ _BURST_BYTES = 8 * 1024
 
 
 class NodeLog:
-    """The node's log. It is numbered as it goes, so that its reader can tell when a part has been lost."""
+    """Writes the node's log. It inserts numbered marks, so that a reader can tell when a part has been lost."""
 
     def __init__(self, nonce: str) -> None:
         self._nonce = nonce
         self._marks = 0
-        self._unmarked = 0
-        self._broken = False
-        self._standing = b""
-        self._lines_since = 0
+        self._bytes_since_mark = 0
+        self._last_write_failed = False
+        self._repeated = b""
+        self._lines_since_repeat = 0
 
     def repeat(self, message: bytes) -> None:
-        """Write it now and then again, so that the end of the log always has it."""
-        self._standing, self._lines_since = message, 0
+        """Write the message now, and again at intervals, so that the tail of the log always contains it."""
+        self._repeated, self._lines_since_repeat = message, 0
         self.write(message)
 
     def write(self, data: bytes) -> None:
-        self._unmarked += len(data)
-        self._lines_since += data.count(b"\n")
-        if self._standing and (self._lines_since > _REPEAT_LINES or self._unmarked > _MARK_BYTES):
-            data, self._lines_since = data + self._standing, 0
-        if self._broken or self._unmarked > _MARK_BYTES:
-            self._marks, self._unmarked = self._marks + 1, 0
+        self._bytes_since_mark += len(data)
+        self._lines_since_repeat += data.count(b"\n")
+        if self._repeated and (self._lines_since_repeat > _REPEAT_LINES or self._bytes_since_mark > _MARK_BYTES):
+            data, self._lines_since_repeat = data + self._repeated, 0
+        if self._last_write_failed or self._bytes_since_mark > _MARK_BYTES:
+            self._marks, self._bytes_since_mark = self._marks + 1, 0
             mark = b"".join(messages.encode(self._nonce, "mark", {"number": self._marks}))
-            data = b"\n" * self._broken + mark + data
+            # A failed write may have left half a line.
+            data = (b"\n" if self._last_write_failed else b"") + mark + data
         try:
             while data:
                 data = data[os.write(1, data) :]
-            self._broken = False
+            self._last_write_failed = False
         except OSError:
-            # A full disk costs lines, and a skipped number says so later. It does not end the job.
-            self._broken, self._marks = True, self._marks + 1
+            # A full disk loses lines but does not end the job. Skipping a number tells the reader of the loss.
+            self._last_write_failed, self._marks = True, self._marks + 1
 
-    def linger(self) -> None:
-        """A container runtime drops the output that it has not copied by the time the container ends."""
+    def wait_until_read(self) -> None:
+        """Wait until the container runtime has read the output. What is unread when the container ends is lost."""
         if not stat.S_ISFIFO(os.fstat(1).st_mode):
             return
-        unread, give_up = array.array("i", [1]), time.monotonic() + 10
+        unread, wait_until = array.array("i", [1]), time.monotonic() + 10
         with contextlib.suppress(OSError):
-            while not fcntl.ioctl(1, termios.FIONREAD, unread) and unread[0] and time.monotonic() < give_up:
+            while not fcntl.ioctl(1, termios.FIONREAD, unread) and unread[0] and time.monotonic() < wait_until:
                 time.sleep(0.05)
-        # It has buffers of its own beyond this pipe, which only a burst fills.
-        time.sleep(2 if self._marks or self._unmarked > _BURST_BYTES else 0.2)
+        # The runtime has further buffers beyond this pipe. Only a burst of output fills them.
+        time.sleep(2 if self._marks or self._bytes_since_mark > _BURST_BYTES else 0.2)
 
 
 class ChildProcess:
-    """One process, and what it has printed."""
+    """A process that the agent started, with its exit status, its last lines and its result."""
 
     def __init__(self, process: Process, nonce: str, output: NodeLog) -> None:
         self.process = process
@@ -93,12 +94,12 @@ class ChildProcess:
             "stopped": self.stopped,
         }
         if self.exit_code and not self.stopped:
-            # A launcher's own report comes after the lines that matter.
-            body["last_lines"] = self.last_words(LAST_LINES if self.process.rank is not None else 4 * LAST_LINES)
-        # The result once more, at the very end, where no rotation of the log can have taken it.
+            # Keep more lines of a launcher, whose own failure report comes after the lines that matter.
+            body["last_lines"] = self.last_text_lines(LAST_LINES if self.process.rank is not None else 4 * LAST_LINES)
+        # Repeat the result at the very end of the log, where log rotation cannot have removed it.
         self._output.write(b"".join([*self._result, *messages.encode(self._nonce, "exit", body)]))
 
-    def last_words(self, lines: int) -> list[str]:
+    def last_text_lines(self, lines: int) -> list[str]:
         decoder = messages.Decoder(self._nonce)
         texts = [text for text in (decoder.parse(line).text for line in self._last_lines) if text.strip()]
         return [text.decode(errors="replace") for text in texts[-lines:]]
@@ -110,10 +111,12 @@ class ChildProcess:
                 continue
             if frame.kind == "result":
                 self._result = self._result if frame.part else []
-                self._result += [line[line.index(self._marker) :]] * (frame.parts <= messages.SMALL_PARTS)
+                if frame.parts <= messages.SMALL_PARTS:
+                    self._result.append(line[line.index(self._marker) :])
             elif frame.kind == "size":
                 self._output.repeat(line[line.index(self._marker) :])
-            self.ranks_joined += frame.kind == "joined"
+            elif frame.kind == "joined":
+                self.ranks_joined += 1
         for line in lines[-10 * LAST_LINES :]:
             if self._last_lines and messages.is_redraw(self._last_lines[-1]):
                 self._last_lines.pop()

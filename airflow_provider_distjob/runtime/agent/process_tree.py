@@ -43,12 +43,12 @@ class ProcessTree:
     """
 
     def __init__(self, owner: str, groups: Collection[int] = ()) -> None:
-        """``groups`` must be the job's at this moment. Each is forgotten once no known process is left in it."""
+        """``groups`` are process groups that belong to the job now. Each is forgotten once it has no known process."""
         self._mark = f"{environment.OWNER}={owner}".encode()
         self._groups = set(groups)
         self._known = {entry.identity for entry in self._entries() if entry.group in groups} if groups else set()
-        self._asked: set[tuple[int, bytes]] = set()
-        self._first: set[tuple[int, bytes]] = set()
+        self._terminated: set[tuple[int, bytes]] = set()
+        self._initial: set[tuple[int, bytes]] = set()
 
     def stop_step(self, *, force: bool) -> bool:
         """Move the stop along, and say whether any process is left. Call it until none is.
@@ -63,19 +63,19 @@ class ProcessTree:
             parent = members.get(entry.parent)
             return parent is None or (os.path.basename(parent.program) in _SHELLS and is_topmost(parent))
 
-        # What a shell starts once it has been asked is its trap's work, such as saving a checkpoint.
-        self._first = self._first or set(self._known)
+        # A process that a shell starts after SIGTERM is its trap at work, perhaps saving a checkpoint, so it is spared.
+        self._initial = self._initial or set(self._known)
         for entry in members.values():
-            is_due = entry.identity in self._first or entry.parent not in members
+            is_due = entry.identity in self._initial or entry.parent not in members
             if force:
                 _signal(entry, signal.SIGKILL)
-            elif entry.identity not in self._asked and is_topmost(entry) and is_due:
-                self._asked.add(entry.identity)
+            elif entry.identity not in self._terminated and is_topmost(entry) and is_due:
+                self._terminated.add(entry.identity)
                 _signal(entry, signal.SIGTERM)
         return bool(members)
 
-    def kill(self, patience: float = 10) -> None:
-        deadline = time.monotonic() + patience
+    def kill(self, timeout: float = 10) -> None:
+        deadline = time.monotonic() + timeout
         while self.stop_step(force=True) and time.monotonic() < deadline:
             time.sleep(0.05)
 
@@ -111,7 +111,7 @@ def _signal(entry: _ProcessInfo, number: int) -> None:
 def _read_proc(mark: bytes) -> Iterator[_ProcessInfo]:
     for pid in map(int, filter(str.isdigit, os.listdir(PROC))):
         fields = _read_stat(pid)
-        # A zombie whose other threads are still exiting has not yet let go of its ports.
+        # A zombie counts as alive while its other threads are exiting, since it still holds its ports.
         if fields and (fields[0] != b"Z" or int(fields[17]) > 1):
             marked = b"\0" + mark in b"\0" + _read(f"{PROC}/{pid}/environ")
             program = _read(f"{PROC}/{pid}/cmdline").partition(b"\0")[0]
@@ -119,7 +119,7 @@ def _read_proc(mark: bytes) -> Iterator[_ProcessInfo]:
 
 
 def _read_stat(pid: int) -> list[bytes]:
-    """The fields that follow the program's name. There are none if the process is gone."""
+    """The fields of /proc/PID/stat that follow the program's name, or an empty list if the process is gone."""
     return _read(f"{PROC}/{pid}/stat").rpartition(b")")[2].split()
 
 

@@ -1,4 +1,4 @@
-"""Looks after one process that a backend has placed and wired by itself, as a node does for its own.
+"""Runs the node agent for one process that the backend has placed and given its variables, as Azure ML does.
 
 Usage: ``python -m airflow_provider_distjob.runtime.agent.single_process GRACE_PERIOD COMMAND...``
 """
@@ -19,7 +19,7 @@ def main(grace_period: str, *argv: str) -> int:
     rank = int(os.environ.get("RANK", "-1"))
     replica = RoleReplica(RolePlan(os.environ[environment.ROLE], 1, 1, argv), int(os.environ[environment.INDEX]))
     plan = Plan([replica.role], sys.executable, "", {}, "", os.environ[environment.NONCE], float(grace_period))
-    # Its neighbours on the node must not be taken for what it leaves behind.
+    # The mark includes the rank, so that stopping this process spares the other ranks on the same node.
     owner = owner_mark(plan.nonce, f"{replica.name}.{rank}")
     return NodeAgent(plan, replica, [Process(argv, {}, None if rank < 0 else rank)], owner, supervised=False).run()
 

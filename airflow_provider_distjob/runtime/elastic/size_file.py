@@ -1,4 +1,4 @@
-"""How a running job hears what size it is to have: a file that its backend keeps up to date."""
+"""Reads the file in which the backend tells a running job what size it should have."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from airflow_provider_distjob.runtime.protocol import environment
 
 
 def read_size() -> dict[str, Any] | None:
-    """As ``spec.size.Size``. None until the first change."""
+    """An ``ElasticState`` in its stored form, or None until the job is first resized."""
     try:
         size: dict[str, Any] = json.loads(Path(os.environ[environment.SIZE_FILE]).read_bytes())
     except (KeyError, OSError, ValueError):

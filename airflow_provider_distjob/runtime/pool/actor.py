@@ -21,12 +21,12 @@ _PLAIN = frozenset({int, str, bool, type(None)})
 
 
 class ChunkResult(NamedTuple):
-    """The first part of a chunk, or all of it."""
+    """The results of a chunk's first items, or of all of them."""
 
     results: list[Any]
     seconds: float
     error: dict[str, str] | None = None
-    """Of the call that came after those results."""
+    """The error of the call that came after those results, if it failed."""
 
 
 class PoolActor:
@@ -37,7 +37,7 @@ class PoolActor:
         return ray.get_runtime_context().get_node_id()
 
     def build(self, module: str, name: str, keywords: dict[str, Any]) -> dict[str, str] | None:
-        """Gives the error, if there is one."""
+        """Import and construct the user's callable. Returns the error, if there is one."""
         try:
             target = getattr(importlib.import_module(module), name)
             call: Any = target(**keywords) if inspect.isclass(target) else functools.partial(target, **keywords)
@@ -46,13 +46,13 @@ class PoolActor:
         is_async = inspect.iscoroutinefunction(type(call).__call__ if inspect.isclass(target) else target)
         loop = asyncio.new_event_loop() if is_async else None
         self._call: Callable[[Any], Any] = (lambda item: loop.run_until_complete(call(item))) if loop else call
-        gc.freeze()  # Or every few thousand results, the collector would walk through all that has been imported.
+        gc.freeze()  # Otherwise the garbage collector would walk every imported object once in a few thousand results.
         return None
 
     def work(self, items: list[Any], budget: float) -> ChunkResult:
-        """Stops after the call that passes ``budget`` seconds, so that slow items are shared out again.
+        """Process items until ``budget`` seconds have passed, so that the driver can share out the rest again.
 
-        It also stops at an error. A retry comes from the driver, whose copy of the item no call has changed.
+        It also stops at an error. The driver retries the item, because a failed call may have changed this copy.
         """
         results: list[Any] = []
         size, began = self._batch_size or 1, time.perf_counter()
@@ -75,7 +75,7 @@ class PoolActor:
 
 
 def _as_json(value: Any, depth: int = 0) -> Any:
-    """Most results are small and plain already, and for those this is several times as fast as `to_jsonable`."""
+    """A fast path for small, plain results, for which it is several times as fast as ``to_jsonable``."""
     kind = type(value)
     if kind in _PLAIN or (kind is float and math.isfinite(value)):
         return value

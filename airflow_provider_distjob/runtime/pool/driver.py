@@ -23,8 +23,8 @@ from airflow_provider_distjob.runtime.ranks import api
 _BUDGET_SECONDS = 2 * TARGET_SECONDS
 _RESIZE_SECONDS = 2
 _PROGRESS_SECONDS = 10
-_MOST_NODES_LOST = 5
-_MOST_ERRORS_SHOWN = 10
+_MAX_NODES_LOST = 5
+_MAX_ERRORS_SHOWN = 10
 
 
 class Pool:
@@ -48,12 +48,12 @@ class Pool:
             print(f"{self._skipped:,} results are there from an earlier try, so those items are skipped.")
         if self._done < self._total:
             ray.init(ignore_reinit_error=True, logging_level=logging.ERROR)
-            gc.freeze()  # As in the actors.
+            gc.freeze()  # Keep the garbage collector from walking every imported object again and again.
             try:
                 self._work()
             finally:
                 for worker in list(self._actors.workers):
-                    self._actors.dismiss(worker)
+                    self._actors.kill(worker)
         return self._results.finish()
 
     def _work(self) -> None:
@@ -67,15 +67,16 @@ class Pool:
                 self._show_progress()
                 next_progress = now + _PROGRESS_SECONDS
             self._feed()
-            self._take_answers()
+            self._collect_results()
             self._end_overdue_calls()
         self._show_progress()
 
     def _feed(self) -> None:
         ready, chunks = self._actors.ready, self._chunks
-        # A second call in the queue hides the wait for the next. Near the end it could be stuck behind a slow one.
+        # Queueing a second call hides the round trip. Not near the end, where it could be stuck behind a slow call.
         is_quick = chunks.seconds_each * (self._settings.batch_size or 1) < TARGET_SECONDS
-        for depth in (0, 1) if is_quick and chunks.waiting > 4 * len(ready) else (0,):
+        calls_per_actor = 2 if is_quick and chunks.waiting > 4 * len(ready) else 1
+        for depth in range(calls_per_actor):
             for worker in ready:
                 if len(worker.calls) == depth and (chunk := chunks.take(len(ready), self._results.count)):
                     worker.calls.append((worker.actor.work.remote(chunk.items, _BUDGET_SECONDS), chunk))
@@ -85,9 +86,9 @@ class Pool:
         if self._settings.gpus and not chunks.waiting and len(ready) > 1:
             for worker in ready:
                 if not worker.calls and time.monotonic() - worker.busy_since > 60:
-                    self._actors.dismiss(worker)
+                    self._actors.kill(worker)
 
-    def _take_answers(self) -> None:
+    def _collect_results(self) -> None:
         workers = self._actors.workers
         awaited = {one.starting or one.calls[0][0]: one for one in workers if one.starting or one.calls}
         if not awaited:
@@ -104,26 +105,26 @@ class Pool:
             try:
                 done = ray.get(call)
             except ray.exceptions.RayError as error:
-                self._replace(worker, "its actor died", is_nodes_fault=is_node_loss(error))
+                self._replace(worker, "its actor died", node_was_lost=is_node_loss(error))
             else:
                 worker.busy_since = time.monotonic()
                 self._accept(worker.calls.popleft()[1], done)
 
     def _accept(self, chunk: Chunk, done: ChunkResult) -> None:
         count = len(done.results)
-        rest = count + (self._settings.batch_size or 1) * bool(done.error)
+        rest = count + (self._settings.batch_size or 1) if done.error else count
         self._chunks.put_back(Chunk(chunk.start + rest, chunk.items[rest:]))
-        self._chunks.learn(count, done.seconds, was_cut_short=bool(done.error))
+        self._chunks.adapt_size(count, done.seconds, was_cut_short=bool(done.error))
         if count:
             self._results.add(chunk.start, done.results)
             self._done += count
         if done.error:
-            self._try_again(Chunk(chunk.start + count, chunk.items[count:rest], chunk.tries_used), **done.error)
+            self._retry(Chunk(chunk.start + count, chunk.items[count:rest], chunk.tries_used), **done.error)
 
-    def _try_again(self, suspect: Chunk, summary: str, detail: str = "") -> None:
-        """Only an item that was on its own can be blamed."""
+    def _retry(self, suspect: Chunk, summary: str, detail: str = "") -> None:
+        """Retry a chunk that failed. It is split until one item is left, and only then does a failure use up a try."""
         if len(suspect.items) > 1:
-            self._chunks.narrow_down(suspect)
+            self._chunks.split(suspect)
         elif suspect.tries_used < self._settings.max_item_retries:
             suspect.tries_used += 1
             self._chunks.put_back(suspect)
@@ -135,32 +136,33 @@ class Pool:
         limit = self._settings.item_timeout or math.inf
         for worker in list(self._actors.workers):
             is_late = worker.calls and time.monotonic() - worker.busy_since > limit + _BUDGET_SECONDS
-            # This process may be the one that was slow.
+            # Check once more, since it may be the driver that was slow and not the actor.
             if is_late and not ray.wait([worker.calls[0][0]], timeout=0)[0]:
-                self._replace(worker, f"it passed the item_timeout of {limit:g} s", is_nodes_fault=False)
+                self._replace(worker, f"it passed the item_timeout of {limit:g} s", node_was_lost=False)
 
-    def _replace(self, worker: ActorState, cause: str, *, is_nodes_fault: bool) -> None:
-        self._actors.dismiss(worker)
+    def _replace(self, worker: ActorState, cause: str, *, node_was_lost: bool) -> None:
+        self._actors.kill(worker)
         suspect, *queued = (chunk for _, chunk in worker.calls)
         for chunk in queued:
             self._chunks.put_back(chunk)
-        if is_nodes_fault and suspect.nodes_lost < _MOST_NODES_LOST:
+        if node_was_lost and suspect.nodes_lost < _MAX_NODES_LOST:
             suspect.nodes_lost += 1
             self._chunks.put_back(suspect)
             cause = "its node was lost"
         else:
-            self._try_again(suspect, cause)
+            self._retry(suspect, cause)
         last = suspect.start + len(suspect.items) - 1
-        print(f"An actor is replaced, at item {suspect.start}{f' to {last}' * (last > suspect.start)}: {cause}.")
+        span = f"{suspect.start} to {last}" if last > suspect.start else suspect.start
+        print(f"An actor is replaced, at item {span}: {cause}.")
 
     def _give_up(self, index: int, item: Any, summary: str, detail: str) -> dict[str, Any]:
         tries = self._settings.max_item_retries + 1
-        words = f"Item {index} ({reprlib.repr(item)}) failed {tries} time(s): {summary}"
+        message = f"Item {index} ({reprlib.repr(item)}) failed {tries} time(s): {summary}"
         if self._settings.on_error == "fail":
-            raise JobFailedError(f"{words}\n{detail}".rstrip())
+            raise JobFailedError(f"{message}\n{detail}".rstrip())
         self._failed += 1
-        if self._failed <= _MOST_ERRORS_SHOWN:
-            print(words)
+        if self._failed <= _MAX_ERRORS_SHOWN:
+            print(message)
         return {"error": summary, "index": index}
 
     def _show_progress(self) -> None:

@@ -1,4 +1,4 @@
-"""What a pool's driver is told. Each is described at ``RayActorPoolOperator``."""
+"""The settings of a pool's driver. Each is described at ``RayActorPoolOperator``."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ class PoolSettings:
     cpus: float = 1
     gpus: float = 0
     memory: int = 0
-    """Bytes."""
+    """In bytes."""
     num_workers: int | None = None
     num_workers_per_node: float | None = None
     min_workers: int = 1
@@ -28,5 +28,5 @@ class PoolSettings:
     output_path: str | None = None
 
     @property
-    def most_workers(self) -> int | None:
+    def worker_limit(self) -> int | None:
         return self.num_workers or self.max_workers

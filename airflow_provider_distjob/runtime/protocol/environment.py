@@ -1,4 +1,4 @@
-"""The names of the variables through which a job is told about itself."""
+"""The names of the environment variables that the provider sets in a job."""
 
 JOB_ID = "DISTJOB_JOB_ID"
 NONCE = "DISTJOB_NONCE"
@@ -12,22 +12,22 @@ SCRATCH = "DISTJOB_SCRATCH"
 """A folder for the files that a framework's script makes."""
 
 WORKER = "DISTJOB_WORKER"
-"""The replica that a rank is on, where its output goes to the launcher's log."""
+"""The name of the node that a rank runs on. Set where the rank's output goes to its launcher's log."""
 
 IP = "DISTJOB_IP"
 """The node's address, on a cluster."""
 
 COLLECTOR = "DISTJOB_COLLECTOR"
-"""The address and the port at which a launcher's node takes the output of its ranks."""
+"""The address and port at which the launcher's node agent receives the output of the ranks."""
 
 ON_RAY = "DISTJOB_ON_RAY"
-"""Set where the job is on a Ray cluster."""
+"""Set when the job runs on an existing Ray cluster."""
 
 REAL_HOME = "DISTJOB_REAL_HOME"
-"""A private Ray runs with a home of its own. Its workers get this one back."""
+"""The user's home folder. A Ray cluster that a job starts has a temporary one, and its workers switch back to this."""
 
 STARTED_FILE = "DISTJOB_STARTED_FILE"
-"""A node makes this file once it has stopped waiting for the others."""
+"""The node agent creates this file once all nodes are up and it starts its ranks."""
 
 READY_DIR = "DISTJOB_READY_DIR"
 """Each rank of a function job makes a file here once its imports are done."""
@@ -39,13 +39,13 @@ STACK_INTERVAL = "DISTJOB_STACK_INTERVAL"
 """How often, in seconds, a function's ranks send their stack. Set when the job has a stall limit."""
 
 OWNER = "DISTJOB_OWNER"
-"""Inherited by every process that a node starts, which is how they are found when it stops."""
+"""A mark that every process of a node inherits, by which they are all found when the node stops."""
 
 LAUNCHER_OUTPUT = "DISTJOB_LAUNCHER_OUTPUT"
 """Identifies the pipe that a launcher such as torchrun shares with the ranks it starts."""
 
 INSIDE_RANK = "DISTJOB_INSIDE_RANK"
-"""Set by a rank's own Python, for the processes that it starts."""
+"""Set by a rank's Python process, so that Python processes which it starts do not take themselves for the rank."""
 
 SECRET_NAMES = "DISTJOB_SECRET_NAMES"
 """The variables that hold secrets, separated by spaces."""

@@ -1,4 +1,4 @@
-"""The files through which a local job's supervisor and its watchers talk."""
+"""The folder through which a local job's supervisor and its watchers communicate."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ class JobFolder:
         self.stop_request = path / "stop.json"
         self.shipped_files = path / "shipped.json"
         self.lock = path / "lock"
-        """Held by the supervisor and every node, so the kernel frees it when the last of them ends."""
+        """Locked by the supervisor and every node agent, so the kernel unlocks it when the last of them ends."""
         self.library = path / "lib"
         self.ready = path / "ready"
         self.supervisor_log = path / "supervisor.log"
         self.reserve = path / "reserve"
-        """Holds room for the verdict, in case the disk fills up."""
+        """Reserves disk space, so that the final status can be written even if the disk fills up."""
         self.size = path / "size.json"
 
     def size_revision(self, revision: int) -> Path:
@@ -37,7 +37,7 @@ class JobFolder:
         return self.path / f"{replica_name}.log"
 
     def exists(self) -> bool:
-        """False only if it is surely gone."""
+        """False only if the folder is certainly gone. Any other file system error counts as True."""
         try:
             self.lock.stat()
         except OSError as error:

@@ -21,14 +21,14 @@ class TooManyValuesError(ValueError):
     pass
 
 
-def to_jsonable(value: Any, name: str, *, spell_nan: bool = False, most_values: float = math.inf) -> Any:
-    """Give ``value`` as plain JSON data. ``name`` is what an error calls it."""
+def to_jsonable(value: Any, name: str, *, spell_nan: bool = False, max_values: float = math.inf) -> Any:
+    """Convert ``value`` to plain JSON data. ``name`` is what an error calls it."""
     values = 0
 
     def convert(item: Any, path: str, depth: int) -> Any:
         nonlocal values
         values += 1
-        if values > most_values:
+        if values > max_values:
             raise TooManyValuesError
         if depth > _MAX_DEPTH:
             raise NotJsonError(f"{name} holds itself, or is nested more than {_MAX_DEPTH} levels deep.")
@@ -52,10 +52,10 @@ def to_jsonable(value: Any, name: str, *, spell_nan: bool = False, most_values: 
             return {key(k, path, depth): convert(v, f"{path}[{k!r}]", depth + 1) for k, v in item.items()}
         if isinstance(item, Sequence) and not isinstance(item, (bytes, bytearray)):
             return [convert(v, f"{path}[{i}]", depth + 1) for i, v in enumerate(item)]
-        # Arrays, tensors and their scalars, without importing numpy or torch.
+        # This recognises arrays, tensors and their scalars without importing numpy or torch.
         if callable(getattr(type(item), "tolist", None)):
-            # As a list, a model's weights would take minutes and many times their memory.
-            if values + _elements(item) > most_values:
+            # Check the size first: converting a model's weights would take minutes, and many times their memory.
+            if values + _elements(item) > max_values:
                 raise TooManyValuesError
             return convert(item.tolist(), path, depth + 1)
         raise NotJsonError(

@@ -13,7 +13,7 @@ class LineSplitter:
     """Each line keeps its ending: a newline, or a lone carriage return where a progress bar redraws itself."""
 
     def __init__(self, mask: Callable[[bytes], bytes] = bytes) -> None:
-        """``mask`` gets a long line before it is cut, since half of a secret would not be recognised."""
+        """``mask`` is applied to a long line before it is cut, since half of a secret would not be recognised."""
         self._mask = mask
         self._rest = b""
         self._redrawing = False
@@ -30,7 +30,7 @@ class LineSplitter:
             self._redrawing = lines[-1].endswith(b"\r")
         if len(self._rest) > MAX_LINE_BYTES + MAX_FRAME_BYTES:
             self._rest = self._mask(self._rest)
-        # What stays behind is long enough to hold any frame that has begun.
+        # The remainder is kept long enough to hold any message frame that has begun, so that none is cut in two.
         while len(self._rest) > MAX_LINE_BYTES + MAX_FRAME_BYTES:
             lines.append(self._take(character_start(self._rest, MAX_LINE_BYTES)))
         return lines

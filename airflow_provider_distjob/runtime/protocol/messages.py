@@ -21,7 +21,7 @@ REDRAW_ENDING = b"\x1b[A\n"
 """Ends a progress bar's redraw. A container's log holds back a line that ends with a carriage return."""
 _PIECE_BYTES = 3900
 SMALL_PARTS = 2048
-"""A longer message, a pool's results, is put together only by the task that returns it."""
+"""A message with more frames, such as a pool's results, is assembled only by the task that returns it."""
 _MAX_PARTS = 100_000
 _MAX_UNFINISHED = 64
 _FRAME = re.compile(rb"(\w+):(\w+):(\d{1,6}):(\d{1,6}):(.*):([0-9a-f]{8})", re.DOTALL)
@@ -73,7 +73,7 @@ class Decoder:
         self._unfinished: dict[bytes, list[bytes]] = {}
 
     def parse(self, line: bytes) -> Line:
-        """Take a line apart. Whatever is not a whole, intact frame of this job stays text."""
+        """Split a line into its rank, text and frame. Anything but an intact frame of this job is left as text."""
         rank = None
         line = line.rstrip(b"\r\n")
         tag = self._tag.match(line)

@@ -1,4 +1,4 @@
-"""Azure ML's ``${{inputs.name}}`` and ``${{outputs.name}}``. In a job, each declared one is a variable."""
+"""Azure ML's ``${{inputs.name}}`` and ``${{outputs.name}}``. Inside a job, each one's value is in a variable."""
 
 from __future__ import annotations
 

@@ -15,27 +15,27 @@ from airflow_provider_distjob.frameworks.layout import Address, Layout, Process,
 
 class ElasticPlan(NamedTuple):
     role: str
-    """The one that grows and shrinks."""
+    """The name of the role that grows and shrinks."""
     others: int
-    """The nodes of other roles that count as workers: a master."""
+    """How many nodes of other roles count as workers, such as a master."""
     leader: str
-    """The replica that the others call, at the meeting point. It is never removed."""
+    """The name of the node that runs the rendezvous server."""
     restarts: bool
-    """Whether the processes start anew for each size. If not, a launcher follows its list of hosts."""
+    """Whether the processes are started again for each size. If not, a launcher follows its list of hosts."""
     announces_start: bool
     address: Address = Address("", 0)
-    """That of the node of the role which reads this. A # in it stands for the node's number."""
+    """The address of the node that reads this plan, if it is in the role. A ``#`` stands for the node's number."""
 
 
 @dataclass(frozen=True)
 class Plan(Layout):
-    """Its addresses are empty until the job is placed."""
+    """What every node agent is told about its job. ``addresses`` is empty until the job is placed."""
 
     framework: str
     nonce: str
     grace_period: float
     rendezvous_address: Address | None = None
-    """Where the nodes gather before any starts, on the first of them. None if they do not."""
+    """The address of the rendezvous server on the leader node. None if the nodes do not wait for each other."""
     elastic: ElasticPlan | None = None
 
     @property
@@ -47,7 +47,7 @@ class Plan(Layout):
         return self.elastic.others + self.role(self.elastic.role).replicas if self.elastic else len(self.replicas)
 
     def resized(self, workers: int) -> Plan:
-        """Its addresses stay as they are."""
+        """The plan for that many workers. ``addresses`` is not updated."""
         name, others = self.elastic[:2] if self.elastic else ("", 0)
         roles = [dataclasses.replace(one, replicas=workers - others) if one.name == name else one for one in self.roles]
         return dataclasses.replace(self, roles=roles)
@@ -65,7 +65,7 @@ class Plan(Layout):
         return list(replicas_of(self.roles))
 
     def replica(self, name: str) -> RoleReplica:
-        """Also for a node that was added after the job started, and so is not among ``replicas``."""
+        """The node of that name. It may have been added after the job started, and so not be among ``replicas``."""
         role, _, number = name.rpartition("-")
         return RoleReplica(self.role(role), int(number))
 

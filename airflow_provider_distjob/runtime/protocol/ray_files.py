@@ -1,6 +1,6 @@
-"""The files through which a Ray job's driver tells its watchers. They lie in its node's log folder, which Ray serves.
+"""The files in which the supervisor of a Ray job keeps its status and logs, in the log folder that Ray serves.
 
-Ray sends a whole file for each request, so a log is a row of short segments.
+Ray sends a whole file for each request, so each log is split into short segments.
 """
 
 from __future__ import annotations
@@ -26,5 +26,5 @@ def stop_request(submission: str) -> str:
 
 
 def size_request(submission: str, revision: int) -> str:
-    """The id of a job that holds one revision of the size. Ray takes an id only once, which settles any race."""
+    """The id of a Ray job that holds one revision of the size. Ray accepts an id only once, which settles any race."""
     return f"{submission}-size-{revision}"

@@ -1,4 +1,4 @@
-"""Keeps the values of secrets out of what a job says."""
+"""Masks the values of secrets in a job's output and messages."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ _SHORTEST_MASKED = 5  # As in Airflow: masking anything shorter would garble ord
 
 class Redactor:
     def __init__(self, secrets: Iterable[str] = ()) -> None:
-        # Output arrives line by line, and a traceback shows a value with its escapes.
+        # Also mask each line of a secret, since output arrives line by line, and the escaped forms that a traceback
+        # shows.
         forms = {
             form
             for secret in secrets
@@ -28,7 +29,7 @@ class Redactor:
         self._in_bytes = re.compile(os.fsencode(pattern)) if forms else None
 
     def __call__(self, value: Any) -> Any:
-        """Takes bytes, or anything that JSON can hold."""
+        """Mask the secrets in bytes, or in any value that JSON can hold."""
         if self._in_text is None or self._in_bytes is None:
             return value
         if isinstance(value, dict):
@@ -42,5 +43,5 @@ class Redactor:
 
 @functools.cache
 def job_redactor() -> Redactor:
-    """For the secrets that this job was given."""
+    """The redactor for the secrets in this process's environment."""
     return Redactor(os.environ.get(name, "") for name in os.environ.get(environment.SECRET_NAMES, "").split())

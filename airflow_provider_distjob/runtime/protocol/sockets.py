@@ -8,7 +8,7 @@ import socket
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """With no host, on every interface. Every node or rank of the job may connect at once."""
+    """An empty host means every interface. The limit on open files is raised, since all nodes may connect at once."""
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     both = not host and socket.has_dualstack_ipv6()
@@ -19,7 +19,7 @@ def listen(host: str, port: int) -> socket.socket:
 def connect(host: str, port: int, timeout: float) -> socket.socket:
     connection = socket.create_connection((host, port), timeout=timeout)
     connection.settimeout(None)
-    # Idle for days, perhaps, through a network that forgets idle connections.
+    # The connection may be idle for days, and some networks drop idle connections.
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     if hasattr(socket, "TCP_KEEPIDLE"):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)

@@ -71,15 +71,15 @@ def set_result(value: Any) -> None:
     """Set what the task returns. Only the master's value counts, and its last one wins."""
     if not is_master():
         return
-    mend = f"the limit is {MAX_RESULT_BYTES:,}. Write it to runtime.checkpoint_dir() and return the path."
+    remedy = f"the limit is {MAX_RESULT_BYTES:,}. Write it to runtime.checkpoint_dir() and return the path."
     try:
-        # No value takes less than two bytes.
-        plain = to_jsonable(value, "result", most_values=MAX_RESULT_BYTES / 2)
+        # Every value takes at least two bytes of JSON.
+        plain = to_jsonable(value, "result", max_values=MAX_RESULT_BYTES / 2)
     except TooManyValuesError:
-        raise ValueError(f"result is too many bytes of JSON: {mend}") from None
+        raise ValueError(f"result is too many bytes of JSON: {remedy}") from None
     size = len(json.dumps(plain, ensure_ascii=False).encode(errors="replace"))
     if size > MAX_RESULT_BYTES:
-        raise ValueError(f"result is {size:,} bytes of JSON and {mend}")
+        raise ValueError(f"result is {size:,} bytes of JSON and {remedy}")
     if job_redactor()(plain) != plain:
         print("[distjob] The result holds the value of a secret, which the task gets as ***.", file=sys.stderr)
     send("result", value=plain)

@@ -33,7 +33,7 @@ from airflow_provider_distjob.runtime.ranks.script_hooks import close_process_gr
 MODULE = "distjob_function"
 CALL_FILE = "distjob_call.json"
 
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 _SLOW_UNWINDING_SECONDS = 0.3
 _SHUTDOWN_SECONDS = 10
 _JOIN_SECONDS = 30
@@ -42,7 +42,7 @@ _exceptions_by_thread: Any = getattr(sys, "_current_exceptions", dict)  # New in
 
 
 class _Monitor(threading.Thread):
-    """Watches the main thread, for what it cannot say while it is stuck or still cleaning up."""
+    """Reports on the main thread when it cannot do so itself, because it is stuck or still handling an exception."""
 
     def __init__(self, runner: FunctionRunner) -> None:
         super().__init__(name="distjob-monitor", daemon=True)
@@ -58,19 +58,20 @@ class _Monitor(threading.Thread):
 
     def run(self) -> None:
         next_stack = time.monotonic() + self._stack_interval
-        while not self.finished.wait(_LOOK_SECONDS):
-            self._look_for_unwinding()
+        while not self.finished.wait(_POLL_SECONDS):
+            self._report_slow_unwinding()
             if time.monotonic() >= next_stack:
                 next_stack = time.monotonic() + self._stack_interval
                 stack = describe_stack(traceback.extract_stack(sys._current_frames()[self._main]))
-                api.send("stack", detail=self._runner.as_written(stack))
+                api.send("stack", detail=self._runner.with_user_paths(stack))
 
-    def _look_for_unwinding(self) -> None:
-        """A rank with a slow ``finally`` can break its peers, and be stopped, before its exception gets out."""
+    def _report_slow_unwinding(self) -> None:
+        """Report an exception early. A rank with a slow ``finally`` may be stopped before its exception gets out."""
         current = _exceptions_by_thread().get(self._main)
         if isinstance(current, tuple):
             current = current[1]
-        # The time goes on the exception. Holding on to it would keep its frames alive, and their GPU memory.
+        # Store the time on the exception. A reference to the exception would keep its frames, and their GPU memory,
+        # alive.
         since = None if current is None else vars(current).setdefault(_SEEN_AT, time.time())
         if since != self._handling_since:
             if self._announced:
@@ -91,10 +92,10 @@ class FunctionRunner:
         self._exit_code = 1
 
     def run(self) -> int:
-        # Being registered first, this runs after the function's own handlers.
+        # Exit handlers run in reverse order, so this one runs after those of the user's function.
         atexit.register(self._exit)
         faulthandler.enable()
-        _show_own_log_lines()
+        _enable_info_logging()
         monitor = _Monitor(self)
         monitor.start()
         try:
@@ -113,10 +114,10 @@ class FunctionRunner:
         return self._exit_code
 
     def describe(self, error: BaseException) -> dict[str, str]:
-        return {part: self.as_written(text) for part, text in describe_exception(error).items()}
+        return {part: self.with_user_paths(text) for part, text in describe_exception(error).items()}
 
-    def as_written(self, text: str) -> str:
-        """The shipped copy keeps the line numbers of the user's file, so name that file."""
+    def with_user_paths(self, text: str) -> str:
+        """Name the user's file in a traceback. The shipped copy has the same line numbers."""
         return text.replace(self._source_path, self._call["file"]).replace(f"{DistJobError.__module__}.", "")
 
     def _call_function(self) -> None:
@@ -143,7 +144,7 @@ class FunctionRunner:
             api.send("returned")
 
     def _drive_pool(self) -> None:
-        """The user's module is imported only by the actors."""
+        """Run an actor pool's driver. Only the actors import the user's module."""
         from airflow_provider_distjob.runtime.pool.driver import Pool
         from airflow_provider_distjob.runtime.pool.settings import PoolSettings
 
@@ -186,14 +187,14 @@ def _announce_when_joined() -> None:
         ):
             has_joined = True
             api.send("joined")
-        time.sleep(1 if has_joined else _LOOK_SECONDS)
+        time.sleep(1 if has_joined else _POLL_SECONDS)
     formed_group.touch()
     if not has_joined:
         api.send("joined")
 
 
-def _show_own_log_lines() -> None:
-    """As in an ordinary task, `log.info` is shown. No handler is added, so the function can still set its own."""
+def _enable_info_logging() -> None:
+    """Show ``log.info`` as an ordinary task does. No handler is added, so the function can still set its own."""
     logging.getLogger(MODULE).setLevel(logging.INFO)
     if logging.lastResort:
         logging.lastResort.setLevel(logging.INFO)

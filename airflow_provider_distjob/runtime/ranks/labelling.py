@@ -28,14 +28,14 @@ class Labeller:
         lines = self._splitter.feed(data)
         if lines or not was_holding:
             self._held_since = time.monotonic()
-        self._pass_on(lines)
+        self._forward(lines)
 
     def flush(self, after: float = 0) -> None:
-        """Pass on a line that has been left unfinished for this long."""
+        """Forward an unfinished line, if it has been held for at least ``after`` seconds."""
         if time.monotonic() - self._held_since >= after:
-            self._pass_on(self._splitter.flush())
+            self._forward(self._splitter.flush())
 
-    def _pass_on(self, lines: list[bytes]) -> None:
+    def _forward(self, lines: list[bytes]) -> None:
         if lines:
             self._write([self._labelled(line) for line in lines])
 
@@ -45,7 +45,7 @@ class Labeller:
         return self._tag + self._masked(line)
 
     def _masked(self, line: bytes) -> bytes:
-        # A message was redacted before it got its checksum.
+        # A message frame is left alone: it was masked before its checksum was computed.
         text, marker, frame = line.partition(self._marker)
         redacted: bytes = job_redactor()(text)
         return redacted + marker + frame
@@ -57,7 +57,7 @@ def identity(descriptor: int) -> str:
 
 
 def label_output_shared_by_launcher() -> None:
-    """torchrun's ranks all write to one pipe, where their lines would be mixed and nameless."""
+    """Label this rank's lines if torchrun started it. Its ranks all share one pipe, where their lines would mix."""
     try:
         shared = [one for one in (1, 2) if identity(one) == os.environ[environment.LAUNCHER_OUTPUT]]
         rank = int(os.environ["RANK"])
@@ -66,7 +66,7 @@ def label_output_shared_by_launcher() -> None:
     if not shared or "TORCHELASTIC_RUN_ID" not in os.environ:
         return
     read_end, write_end = os.pipe()
-    # Forked twice, so that the user's code finds no child that it did not start.
+    # Fork twice, so that the user's code finds no child process that it did not start.
     child = os.fork()
     if not child:
         try:
@@ -87,7 +87,7 @@ def _relay(source: int, target: int, rank: int) -> None:
         for line in lines:
             os.write(target, line)
 
-    # It ends when the rank does, having passed on the rank's last words.
+    # The relay ignores signals and ends when the rank closes the pipe, so that the rank's last lines are not lost.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     labeller = Labeller(os.environ[environment.NONCE], rank, write)

@@ -24,7 +24,7 @@ def listen() -> socket.socket:
 
 
 class RankConnection:
-    """The node's end of one connection. Its first line is the job's nonce and the rank."""
+    """The agent's end of one rank's connection. The rank's first line is the job's nonce and its rank."""
 
     def __init__(self, connection: socket.socket, nonce: str, write: Callable[[list[bytes]], None]) -> None:
         self.connection = connection
@@ -33,7 +33,7 @@ class RankConnection:
         self._write = write
 
     def take(self, data: bytes) -> bool:
-        """Says whether to go on reading."""
+        """Process received data. Returns False if the peer is not a rank of this job."""
         if self.labeller is None:
             greeting = re.match(rb"%s (\d{1,9})\n" % self._nonce.encode(), data)
             if not greeting:
@@ -49,7 +49,7 @@ class RankConnection:
 
 
 def descriptor() -> int:
-    """Where this process is to write its messages."""
+    """The file descriptor to which this process writes its messages."""
     connection = _connect(os.getpid()) if os.environ.get(environment.COLLECTOR) and "RANK" in os.environ else None
     return connection.fileno() if connection else 1
 
@@ -70,7 +70,7 @@ def main() -> None:
         os.dup2(target, 1)
         os.dup2(target, 2)
     os.environ.pop(environment.INSIDE_RANK, None)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the command would inherit that.
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores SIGPIPE, and the command would inherit that.
     try:
         os.execvp(sys.argv[1], sys.argv[1:])
     except OSError as error:

@@ -37,7 +37,7 @@ def _bind_stores_to_loopback(distributed: Any) -> None:
 
 
 class _AfterImport:
-    """Acts once ``torch.distributed`` has been imported, if it ever is."""
+    """An import hook that patches ``torch.distributed`` right after it is imported, if it ever is."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == "torch.distributed" else None

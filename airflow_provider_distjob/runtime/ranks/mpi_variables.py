@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-# For Open MPI, MPICH and Intel MPI, and Horovod's own launcher.
+# The variables of Open MPI, of MPICH and Intel MPI, and of Horovod's own launcher, in that order.
 _NAMES = {
     "RANK": ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "HOROVOD_RANK"),
     "WORLD_SIZE": ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "HOROVOD_SIZE"),
@@ -17,6 +17,6 @@ def is_mpi_rank() -> bool:
 
 
 def copy_to_standard_names() -> None:
-    for ours, theirs in _NAMES.items() if is_mpi_rank() else ():
-        if found := [os.environ[name] for name in theirs if name in os.environ]:
-            os.environ[ours] = found[0]
+    for standard, launchers in _NAMES.items():
+        if is_mpi_rank() and (found := [os.environ[name] for name in launchers if name in os.environ]):
+            os.environ[standard] = found[0]

@@ -1,4 +1,4 @@
-"""Gives a rank that is a Python script what a function gets: blame by exception time, and a clean exit."""
+"""Hooks for a rank that is a Python script: report its exception, and close its process group on exit."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from airflow_provider_distjob.runtime.ranks.labelling import identity
 
 
 def install_if_rank() -> None:
-    """A Python that a rank starts, or whose output a shell captures, is not the rank."""
+    """Install the hooks, unless a rank started this Python or a shell captures its output."""
     try:
-        is_heard = identity(1) == identity(2) or "DISTJOB_HOSTS" in os.environ
-        if "RANK" not in os.environ or environment.INSIDE_RANK in os.environ or not is_heard:
+        writes_to_log = identity(1) == identity(2) or "DISTJOB_HOSTS" in os.environ
+        if "RANK" not in os.environ or environment.INSIDE_RANK in os.environ or not writes_to_log:
             return
     except OSError:
         return
@@ -30,7 +30,7 @@ def install_if_rank() -> None:
         send("error", **describe_exception(error))
         previous(kind, error, traceback)
         if mpi_variables.is_mpi_rank():
-            # MPI_Finalize would wait for ever for the ranks that are waiting for this one.
+            # Exit at once, because MPI_Finalize would wait for ever for the ranks that are waiting for this one.
             sys.stdout.flush()
             os._exit(1)
 
@@ -45,11 +45,11 @@ def close_process_group(only_backend: str | None = None) -> None:
 
 
 def has_process_group() -> bool:
-    """Safe while another thread is still importing torch."""
+    """This is safe to call while another thread is still importing torch."""
     is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", None)
     return bool(is_initialized and is_initialized())
 
 
 def _close_gloo_group() -> None:
-    # NCCL's shutdown can wait for ever for a peer, and no timer can be started this late.
+    # Only Gloo's group is closed. NCCL's shutdown can wait for ever for a peer, and no timer can be started at exit.
     close_process_group("gloo")

@@ -1,4 +1,4 @@
-"""Copied to the top of a job's path, where each Python of the job runs it at start-up."""
+"""This file is copied to the front of a job's ``PYTHONPATH``, so every Python in the job runs it at start-up."""
 
 import importlib.machinery
 import importlib.util
@@ -10,15 +10,15 @@ def _prepare() -> None:
     from airflow_provider_distjob.runtime.protocol import redaction
     from airflow_provider_distjob.runtime.ranks import labelling, loopback, mpi_variables, script_hooks
 
-    redaction.job_redactor()  # Before the job can take its secrets out of the environment.
+    redaction.job_redactor()  # Read the secrets now, before the job can remove them from its environment.
     mpi_variables.copy_to_standard_names()
     loopback.keep_torch_on_loopback()
     labelling.label_output_shared_by_launcher()
     script_hooks.install_if_rank()
 
 
-def _prepare_rays_worker() -> None:
-    """Give the user's code in it what its driver has."""
+def _prepare_ray_worker() -> None:
+    """Give a Ray worker process the home folder, variables and secrets that its driver has."""
     if "DISTJOB_REAL_HOME" in os.environ:
         os.environ["HOME"] = os.environ["DISTJOB_REAL_HOME"]
     shipped = os.path.join(os.path.dirname(__file__), "distjob_env.json")
@@ -30,7 +30,7 @@ def _prepare_rays_worker() -> None:
         os.environ.update({**given["workers"], **given["secrets"]} if given["workers"] else {})
 
 
-def _run_the_one_that_this_hides() -> None:
+def _run_shadowed_sitecustomize() -> None:
     others = [folder for folder in sys.path if folder != os.path.dirname(__file__)]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec and spec.loader:
@@ -39,8 +39,8 @@ def _run_the_one_that_this_hides() -> None:
 
 if __name__ == "sitecustomize":
     if os.path.basename(getattr(sys, "argv", [""])[0]) == "default_worker.py":
-        _prepare_rays_worker()
+        _prepare_ray_worker()
     # A job may well start a Python that is too old for this package.
     if sys.hexversion >= 0x03090000 and "DISTJOB_NONCE" in os.environ:
         _prepare()
-    _run_the_one_that_this_hides()
+    _run_shadowed_sitecustomize()

@@ -19,7 +19,7 @@ from airflow_provider_distjob.runtime.protocol import environment
 
 
 def loopback_only_environment(folder: Path) -> dict[str, str]:
-    """With these, Ray stays on loopback. By default it looks up its address, a cloud's metadata and a usage server."""
+    """Variables that keep Ray on loopback. By default it contacts a cloud's metadata service and a usage server."""
     home = folder / "home"
     home.mkdir(exist_ok=True)
     # The dashboard asks for the cloud's metadata unless this file exists.
@@ -40,9 +40,9 @@ def main(argv: list[str]) -> int:
     if environment.ON_RAY in os.environ:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
         os.execvp(argv[0], argv)
-    # Short, since it holds Unix sockets.
+    # The path must be short, since Ray puts Unix sockets in it.
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder:
-        real_home, as_rank = os.path.expanduser("~"), os.environ.pop("RANK")
+        real_home, rank = os.path.expanduser("~"), os.environ.pop("RANK")
         os.environ.pop("RAY_ADDRESS", None)
         os.environ.update(loopback_only_environment(Path(folder)), **{environment.REAL_HOME: real_home})
         os.environ.setdefault("RAY_DEDUP_LOGS", "0")
@@ -51,8 +51,8 @@ def main(argv: list[str]) -> int:
         cpus = int(os.environ[CPUS_VARIABLE]) if CPUS_VARIABLE in os.environ else None
         ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
         try:
-            joins = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address, "HOME": real_home, "RANK": as_rank}
-            return _run(argv, {**os.environ, **joins})
+            driver_env = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address, "HOME": real_home, "RANK": rank}
+            return _run(argv, {**os.environ, **driver_env})
         finally:
             ray.shutdown()
 

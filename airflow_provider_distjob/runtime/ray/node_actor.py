@@ -27,8 +27,9 @@ from airflow_provider_distjob.runtime.supervisor.leases import Leases
 
 LIBRARY = Path(__file__).parents[3]
 _POLL_SECONDS = 0.25
-_MOST_BYTES = 1024 * 1024
-# When an actor ends, Ray kills its children outright. The node is a grandchild, so it lives to stop its ranks.
+_MAX_BYTES = 1024 * 1024
+# When an actor ends, Ray kills its children outright. The shell makes the agent a grandchild, which survives to stop
+# its ranks gracefully.
 _THROUGH_A_SHELL = ["/bin/sh", "-c", '"$@"; exit $?', "sh"]
 
 
@@ -49,8 +50,8 @@ class DistJobNode:
     def __init__(self) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="distjob-"))
         self._leases = Leases(Path(tempfile.gettempdir(), f"distjob-leases-{os.getuid()}"))
-        self._lifeline, self._nodes_end = socket.socketpair()
-        self._output, self._nodes_output = os.pipe()
+        self._control_socket, self._agent_end = socket.socketpair()
+        self._output, self._agent_output = os.pipe()
         self._mark = ""
 
     def place(self) -> NodeAddress:
@@ -64,9 +65,9 @@ class DistJobNode:
         os.makedirs(env[environment.CHECKPOINT_DIR], exist_ok=True)
         self._mark = owner_mark(plan.nonce, name)
         python = plan.python if os.path.isabs(plan.python) else sys.executable
-        own = {
+        agent_env = {
             "PATH": os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", os.defpath)]),
-            # Ray leaves it unset for an actor with no GPU, which would then see those of other jobs.
+            # Ray leaves this unset for an actor with no GPU, which would then see the GPUs of other jobs.
             "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", ""),
             **({"GLOO_SOCKET_IFNAME": "lo"} if ray.util.get_node_ip_address() == LOOPBACK else {}),
             **env,
@@ -83,29 +84,29 @@ class DistJobNode:
                 name,
                 "--supervised",
             ],
-            env={**os.environ, **own},
+            env={**os.environ, **agent_env},
             cwd=folder,
-            stdin=self._nodes_end.fileno(),
-            stdout=self._nodes_output,
-            stderr=self._nodes_output,
+            stdin=self._agent_end.fileno(),
+            stdout=self._agent_output,
+            stderr=self._agent_output,
             start_new_session=True,
         )
-        self._nodes_end.close()
+        self._agent_end.close()
 
     def poll(self, stop: bool, size: dict[str, Any] | None) -> NodeUpdate:
-        """Waits a moment for news. The exit code comes with the last of the output."""
+        """Wait briefly for output. The exit code is returned only together with the last of the output."""
         if size:
             with contextlib.suppress(OSError):
                 write_json(self._folder / "size.json", size)
-        warned, output, give_up = False, bytearray(), time.monotonic() + _POLL_SECONDS
+        warned, output, wait_until = False, bytearray(), time.monotonic() + _POLL_SECONDS
         with contextlib.suppress(OSError):
             if stop:
-                self._lifeline.send(b".", socket.MSG_DONTWAIT)
-            warned = bool(self._lifeline.recv(1, socket.MSG_DONTWAIT))
+                self._control_socket.send(b".", socket.MSG_DONTWAIT)
+            warned = bool(self._control_socket.recv(1, socket.MSG_DONTWAIT))
         code = self._node.poll()
-        while len(output) < _MOST_BYTES:
-            patience = 0 if code is not None else give_up - time.monotonic()
-            if patience < 0 or not select.select([self._output], [], [], patience)[0]:
+        while len(output) < _MAX_BYTES:
+            timeout = 0 if code is not None else wait_until - time.monotonic()
+            if timeout < 0 or not select.select([self._output], [], [], timeout)[0]:
                 break
             output += os.read(self._output, 65536)
         else:

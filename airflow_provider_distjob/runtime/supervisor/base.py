@@ -1,4 +1,4 @@
-"""Takes a job from waiting for machines to its verdict, whether or not a task is watching."""
+"""Takes a job from waiting for machines to its final state, whether or not a task is watching."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ class JobEnding(NamedTuple):
 
     @classmethod
     def requested(cls, stop: Mapping[str, Any]) -> JobEnding:
-        """From a stored request to stop."""
+        """Read a stored ``Stop``."""
         return cls(stop.get("ending", "cancelled"), stop.get("reason", ""), stop.get("limit"), stop.get("origin"))
 
 
 class Supervisor(abc.ABC):
-    """A subclass has the machines: it starts the nodes, hears of their exits and stops them."""
+    """The logic that all supervisors share. A subclass starts the nodes, learns of their exits and stops them."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Supervisor(abc.ABC):
         *,
         announces_start: bool,
     ) -> None:
-        """``announces_start`` says that the job counts as running only once each rank has said so."""
+        """With ``announces_start``, the job counts as running only once every rank has reported that it started."""
         self._size = size
         self._plan = plan
         self._status_file = status_file
@@ -52,7 +52,7 @@ class Supervisor(abc.ABC):
         self._failed_at: dict[str, float] = {}
         self._signalled: int | None = None
         self._saved = ""
-        self._replicas = {replica.name: _described(plan, replica) for replica in plan.replicas}
+        self._replicas = {replica.name: _status_entry(plan, replica) for replica in plan.replicas}
         self._unsettled: set[str] = set()
         self._status: dict[str, Any] = {"state": "queued", "submitted_at": time.time()}
         if size:
@@ -62,11 +62,11 @@ class Supervisor(abc.ABC):
 
     def run(self) -> JobEnding:
         ending = self._wait_for_ending()
-        # A job that has done its work is not doomed, so a retry may still adopt it while the rest stops.
+        # A successful job skips the state "stopping", so that a retry can still adopt it while its servers stop.
         if ending.state != "succeeded":
             self._update(state="stopping", reason=ending.reason)
         ending = self._stop_nodes(ending)
-        # The verdict is worth waiting for: on a full disk, hold on until it can be written.
+        # The final status must be written, so on a full disk keep trying.
         finished_at = time.time()
         while not self._update(**ending._asdict(), finished_at=finished_at) and self._status_file.parent.exists():
             time.sleep(1)
@@ -77,8 +77,8 @@ class Supervisor(abc.ABC):
         """Take the next step towards starting the nodes, if any is left. An OSError fails the job."""
 
     @abc.abstractmethod
-    def _note_exits(self, *, stopped: bool) -> None:
-        """Call `_note` for each node that has started and not yet ended."""
+    def _collect_exits(self, *, stopped: bool) -> None:
+        """Call ``_record_node`` for each node that has started and is not yet known to have ended."""
 
     @abc.abstractmethod
     def _ready_ranks(self) -> int: ...
@@ -88,25 +88,25 @@ class Supervisor(abc.ABC):
 
     @abc.abstractmethod
     def _stop_nodes(self, ending: JobEnding) -> JobEnding:
-        """Gives the ending, which what it learns meanwhile may change."""
+        """Stop all nodes and return the ending, which may change if a node turns out to have been lost."""
 
     @abc.abstractmethod
     def _stored_size(self, revision: int) -> dict[str, Any] | None:
-        """That revision of an elastic job's size, if there is one yet."""
+        """Read that revision of an elastic job's size, if it has been stored yet."""
 
     @abc.abstractmethod
     def _publish_size(self, size: dict[str, Any]) -> None:
-        """Put it in the job's size file."""
+        """Write the size to the file that the job's leader reads."""
 
     @abc.abstractmethod
     def _add_node(self, replica: RoleReplica) -> str:
-        """Take the next step towards starting it, and say what it waits for."""
+        """Take the next step towards starting a new node. Returns what the node is waiting for, if anything."""
 
     @abc.abstractmethod
     def _remove_node(self, name: str) -> bool:
-        """Take the next step towards ending it, and say whether it is gone and its share is free."""
+        """Take the next step towards removing a node. Returns True once it is gone and its resources are free."""
 
-    def _follow_size(self, size: dict[str, Any]) -> None:
+    def _apply_size(self, size: dict[str, Any]) -> None:
         while newer := self._stored_size(size["revision"] + 1):
             self._publish_size(newer)
             self._size = size = newer
@@ -118,28 +118,30 @@ class Supervisor(abc.ABC):
         wanted = {replica.name: replica for replica in plan.replicas}
         settled = {replica.name for replica in plan.resized(size["settled"]).replicas}
         self._unsettled = {*wanted, *self._replicas} - settled
-        for name, own in self._replicas.items():
-            if own.get("is_leaving") or (name not in wanted and not own.get("is_gone")):
-                # It stays in the list, for its log.
+        for name, entry in self._replicas.items():
+            if entry.get("is_leaving") or (name not in wanted and not entry.get("is_gone")):
+                # A removed node stays in the list, so that its log can still be read.
                 is_gone = self._remove_node(name)
-                own.update(ranks=[], decides=False, stopped=True, is_leaving=not is_gone, is_gone=is_gone)
+                entry.update(ranks=[], decides=False, stopped=True, is_leaving=not is_gone, is_gone=is_gone)
         for name, replica in wanted.items():
             if self._replicas.get(name, {"is_gone": True}).get("is_gone"):
-                self._replicas[name] = _described(plan, replica)
+                self._replicas[name] = _status_entry(plan, replica)
             if not self._replicas[name].keys() & {"has_output", "exit_code", "is_leaving"}:
                 waits.append(self._add_node(replica))
-        present = [own for own in self._replicas.values() if not own.get("is_gone")]
-        running = [own for own in present if "has_output" in own and not own.keys() & {"exit_code", "is_leaving"}]
-        ended = [own for own in present if own.get("exit_code") and not own.get("is_leaving")]
-        waits = [f"{own['name']} ended with exit code {own['exit_code']}" for own in ended] or waits
+        present = [entry for entry in self._replicas.values() if not entry.get("is_gone")]
+        running = [
+            entry for entry in present if "has_output" in entry and not entry.keys() & {"exit_code", "is_leaving"}
+        ]
+        ended = [entry for entry in present if entry.get("exit_code") and not entry.get("is_leaving")]
+        waits = [f"{entry['name']} ended with exit code {entry['exit_code']}" for entry in ended] or waits
         launchers = len(wanted) - size["nodes"]
         counts = {"running": len(running) - launchers, "present": len(present) - launchers}
         elastic.update(**counts, reason=next(filter(None, waits), ""), hopeless=bool(ended))
 
-    def _note(self, name: str, code: int | None, *, warned: bool, stopped: bool) -> None:
-        """``warned`` says that a rank of the node has failed, although the node is still stopping the others."""
-        is_spare = name in self._unsettled
-        if (warned or (code and not stopped)) and not is_spare:
+    def _record_node(self, name: str, code: int | None, *, warned: bool, stopped: bool) -> None:
+        """Record a node's state. ``warned`` means that one of its ranks has failed and it is stopping the others."""
+        is_joining_or_leaving = name in self._unsettled
+        if (warned or (code and not stopped)) and not is_joining_or_leaving:
             self._failed_at.setdefault(name, time.time())
         if code is not None:
             was_stopped = (stopped and name not in self._failed_at) or "is_leaving" in self._replicas[name]
@@ -150,8 +152,8 @@ class Supervisor(abc.ABC):
 
     def _wait_for_ending(self) -> JobEnding:
         while True:
-            self._note_exits(stopped=False)
-            ending = self._own_ending() or self._requested_ending() or self._limit_ending()
+            self._collect_exits(stopped=False)
+            ending = self._ending_from_exits() or self._requested_ending() or self._ending_from_limits()
             if ending:
                 return ending
             try:
@@ -161,9 +163,9 @@ class Supervisor(abc.ABC):
             if self._status["state"] == "starting" and self._all_started():
                 self._status.update(state="running", started_at=time.time())
             if self._size and self._status["state"] == "running":
-                # What goes wrong with a resize is no reason to end the job.
+                # A problem with a resize fails the resize, not the job.
                 try:
-                    self._follow_size(self._size)
+                    self._apply_size(self._size)
                 except OSError as error:
                     self._status["elastic"] = {"size": self._size, "reason": str(error), "hopeless": True}
             self._update()
@@ -174,10 +176,10 @@ class Supervisor(abc.ABC):
         ranks = sum(len(replica["ranks"]) for replica in replicas) if self._announces_start else 0
         return all("has_output" in replica for replica in replicas) and (not ranks or self._ready_ranks() >= ranks)
 
-    def _own_ending(self) -> JobEnding | None:
-        # A node that serves the ranks may well break as they leave.
+    def _ending_from_exits(self) -> JobEnding | None:
+        # Only the deciding nodes count, because a node that serves the ranks often crashes when they disconnect.
         deciding = [replica for replica in self._replicas.values() if replica["decides"]]
-        # The first node of an elastic job speaks for all, so that one which is still to come holds nothing up.
+        # In an elastic job the leader's exit is the job's, so that a node that is still joining holds nothing up.
         if all(replica.get("exit_code") == 0 for replica in deciding[: 1 if self._plan.elastic else None]):
             return JobEnding("succeeded")
         all_ended = all("exit_code" in replica for replica in self._replicas.values())
@@ -185,7 +187,7 @@ class Supervisor(abc.ABC):
             return JobEnding("failed")
         return None
 
-    def _limit_ending(self) -> JobEnding | None:
+    def _ending_from_limits(self) -> JobEnding | None:
         phase_limit, since = {
             "queued": ("queue_timeout", "submitted_at"),
             "starting": ("startup_timeout", "placed_at"),
@@ -198,7 +200,7 @@ class Supervisor(abc.ABC):
         return None
 
     def _update(self, **changes: Any) -> bool:
-        """Save the status if it has changed, and say whether the file is now up to date."""
+        """Save the status if it has changed. Returns whether the file is now up to date."""
         self._status.update(changes, replicas=list(self._replicas.values()))
         current = json.dumps(self._status)
         if current != self._saved:
@@ -210,5 +212,5 @@ class Supervisor(abc.ABC):
         return True
 
 
-def _described(plan: Plan, replica: RoleReplica) -> dict[str, Any]:
+def _status_entry(plan: Plan, replica: RoleReplica) -> dict[str, Any]:
     return {"name": replica.name, "ranks": list(plan.ranks(replica)), "decides": replica.role.decides}

@@ -12,7 +12,7 @@ from pathlib import Path
 from airflow_provider_distjob.frameworks.layout import LOOPBACK
 from airflow_provider_distjob.runtime.protocol.job_folder import try_lock
 
-# Below the range that the kernel hands out, so no outgoing connection takes a port before its rank binds it.
+# These are below the ephemeral range, so no outgoing connection can take a port before its rank binds it.
 _PORTS = range(20000, 32000)
 
 
@@ -24,7 +24,7 @@ class Leases:
         self._gpus: dict[str, int] = {}
 
     def descriptors(self, ports: Iterable[int], devices: Sequence[str]) -> list[int]:
-        """Whoever inherits these holds those ports and GPUs."""
+        """The lock descriptors of those ports and GPUs. A process that inherits them keeps the lease alive."""
         return [*(self._ports[port] for port in ports), *(self._gpus[one] for one in devices if one in self._gpus)]
 
     @property
@@ -46,7 +46,7 @@ class Leases:
             descriptor = try_lock(self._port_file(port)) if _is_free(port) else None
             if descriptor is None:
                 continue
-            # Its last holder may have deleted the file between the open and the lock.
+            # The lock counts only if the file still exists. Its last holder may have deleted it since it was opened.
             if os.fstat(descriptor).st_nlink:
                 self._ports[port] = descriptor
                 return port
@@ -54,7 +54,7 @@ class Leases:
         raise OSError(f"no port from {_PORTS.start} to {_PORTS.stop - 1} is free")
 
     def take_gpus(self, devices: Sequence[str], count: int) -> list[str]:
-        """Hold ``count`` of the devices. If fewer are free, hold none and give the free ones."""
+        """Lease ``count`` of the devices. If fewer are free, lease none and return the free ones."""
         held: dict[str, int] = {}
         for device in devices:
             if len(held) < count:

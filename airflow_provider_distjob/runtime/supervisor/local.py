@@ -1,4 +1,4 @@
-"""Looks after a job on this machine.
+"""The supervisor of a job on this machine.
 
 Usage: ``python -m airflow_provider_distjob.runtime.supervisor.local JOB_FOLDER LOCK_DESCRIPTOR``
 """
@@ -48,7 +48,7 @@ class SupervisorSettings:
     """A command that must succeed before any node starts."""
     tensorboard: list[str]
     cpus_by_role: dict[str, float]
-    """What each node is reckoned to take, when other jobs size themselves."""
+    """How many CPUs each node counts as using when the machine's free capacity is estimated."""
     size: dict[str, Any] | None
 
 
@@ -63,19 +63,19 @@ class LocalSupervisor(Supervisor):
         self._sidecars = Sidecars(folder, plan, settings.env_by_role[plan.roles[0].name])
         self._unstarted: list[tuple[RoleReplica, list[str] | None]] = []
         self._nodes: dict[str, subprocess.Popen[bytes]] = {}
-        self._lifelines: dict[str, socket.socket] = {}
+        self._control_sockets: dict[str, socket.socket] = {}
         self._gpus: dict[str, list[str]] = {}
         self._node_ports: dict[str, int] = {}
         """The port of each node of an elastic job, which is free again when the node leaves."""
-        self._abandoned: dict[str, ProcessTree] = {}
-        """The processes of each node that was killed outright. Any other node stops its own ranks."""
+        self._orphaned: dict[str, ProcessTree] = {}
+        """The processes of each node whose agent was killed. Any other agent stops its own ranks."""
         self._status["pid"] = os.getpid()
         write_json(folder.status, self._status)
 
     def _requested_ending(self) -> JobEnding | None:
         if self._signalled:
             return JobEnding("cancelled", f"its supervisor was sent {signal.Signals(self._signalled).name}")
-        # A file system that fails for a moment is no news.
+        # A temporary file system error is not a request to stop.
         with contextlib.suppress(OSError, ValueError):
             if self._folder.stop_request.exists() and not self._folder.stop_request.stat().st_size:
                 return JobEnding("cancelled", "it was told to stop while its disk was full")
@@ -134,17 +134,18 @@ class LocalSupervisor(Supervisor):
             plan_file.write_text(self._plan.with_own_address(Address(LOOPBACK, port)).to_json())
         ports_of_others = {port for name, port in self._node_ports.items() if name != replica.name}
         ports = set(self._leases.ports) - ports_of_others
-        self._lifelines[replica.name], nodes_end = socket.socketpair()
-        with nodes_end, self._folder.log(replica.name).open("ab") as log:
+        self._control_sockets[replica.name], agent_end = socket.socketpair()
+        with agent_end, self._folder.log(replica.name).open("ab") as log:
             node = subprocess.Popen(
                 [*module_command(self._folder.library, "agent.main"), str(plan_file), replica.name, "--supervised"],
                 env=env,
                 cwd=self._settings.folder_by_role[replica.role.name],
-                stdin=nodes_end.fileno(),
+                stdin=agent_end.fileno(),
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
-                # If this process dies, the job stays alive and keeps its GPUs until the last node has stopped.
+                # The agent inherits the locks, so that if the supervisor dies the job keeps its GPUs until the last
+                # node has stopped.
                 pass_fds=[self._lock, *self._leases.descriptors(ports, gpus or [])],
             )
         self._nodes[replica.name] = node
@@ -170,10 +171,10 @@ class LocalSupervisor(Supervisor):
         if name in self._nodes and "exit_code" not in self._replicas[name]:
             self._nodes[name].terminate()
             return False
-        if name in self._abandoned:
-            self._abandoned.pop(name).kill()
+        if name in self._orphaned:
+            self._orphaned.pop(name).kill()
         if self._nodes.pop(name, None):
-            self._lifelines.pop(name).close()
+            self._control_sockets.pop(name).close()
         if name in self._node_ports:
             self._leases.release_ports([self._node_ports.pop(name)])
         self._leases.release_gpus(self._gpus.pop(name, []))
@@ -182,32 +183,32 @@ class LocalSupervisor(Supervisor):
     def _ready_ranks(self) -> int:
         return len(list(self._folder.ready.glob("*")))
 
-    def _note_exits(self, *, stopped: bool) -> None:
+    def _collect_exits(self, *, stopped: bool) -> None:
         for name, node in self._nodes.items():
             if "exit_code" in self._replicas[name]:
                 continue
             code, warned = node.poll(), False
             if code == -signal.SIGKILL:
-                # Its process group is looked up at once, before the kernel can give that id to a stranger.
-                self._abandoned[name] = ProcessTree(owner_mark(self._plan.nonce, name), groups=[node.pid])
+                # Look up the agent's process group now, before the kernel can reuse that id for another process.
+                self._orphaned[name] = ProcessTree(owner_mark(self._plan.nonce, name), groups=[node.pid])
             with contextlib.suppress(OSError):
-                warned = bool(self._lifelines[name].recv(1, socket.MSG_DONTWAIT))
-            self._note(name, code, warned=warned, stopped=stopped)
+                warned = bool(self._control_sockets[name].recv(1, socket.MSG_DONTWAIT))
+            self._record_node(name, code, warned=warned, stopped=stopped)
 
     def _stop_nodes(self, ending: JobEnding) -> JobEnding:
         for node in self._nodes.values():
             node.terminate()
         deadline = time.monotonic() + self._plan.grace_period + NODE_EXIT_SECONDS
         while time.monotonic() < deadline:
-            self._note_exits(stopped=True)
-            left = [tree for tree in self._abandoned.values() if tree.stop_step(force=False)]
+            self._collect_exits(stopped=True)
+            left = [tree for tree in self._orphaned.values() if tree.stop_step(force=False)]
             if not left and all(node.returncode is not None for node in self._nodes.values()):
                 break
             time.sleep(TICK_SECONDS)
-        for tree in [*self._abandoned.values(), ProcessTree(owner_mark(self._plan.nonce))]:
+        for tree in [*self._orphaned.values(), ProcessTree(owner_mark(self._plan.nonce))]:
             tree.kill()
-        self._note_exits(stopped=True)
-        # This process outlives its verdict by a moment, and whoever reads the verdict may ask what is free at once.
+        self._collect_exits(stopped=True)
+        # Release the leases before the final status is written, since its reader may ask at once what is free.
         self._leases.release_ports(self._leases.ports)
         self._leases.release_gpus(self._settings.gpus)
         with contextlib.suppress(OSError):
@@ -216,7 +217,7 @@ class LocalSupervisor(Supervisor):
 
 
 def main() -> None:
-    # The first process exits once the job has a status, which tells the submitter that it is on its way.
+    # Fork into the background. The parent exits once the job has a status, which tells the submitter that it started.
     read_end, write_end = os.pipe()
     if os.fork():
         os.close(write_end)

@@ -1,4 +1,4 @@
-"""What runs before or beside the nodes of a job on this machine: the fetch of its code, and TensorBoard."""
+"""The helper processes of a local job: fetching its code before the nodes start, and TensorBoard."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from airflow_provider_distjob.runtime.protocol.redaction import Redactor
 
 
 class Sidecars:
-    """They carry the job's mark, so they end with it."""
+    """These processes carry the job's owner mark, so they are stopped with it."""
 
     def __init__(self, folder: JobFolder, plan: Plan, env: Mapping[str, str]) -> None:
         self._folder = folder
@@ -27,14 +27,14 @@ class Sidecars:
         self._sync = self._start("sync", argv)
 
     def has_code(self) -> bool:
-        """Raises OSError if the fetch has failed."""
+        """Whether the code has been fetched. Raises ``OSError`` if the fetch has failed."""
         if self._sync is None or self._sync.poll() is None:
             return self._sync is None
         redact = Redactor(self._env[name] for name in self._env[environment.SECRET_NAMES].split())
-        said = redact(self._folder.log("sync").read_text(errors="replace"))[-2000:].strip()
+        output = redact(self._folder.log("sync").read_text(errors="replace"))[-2000:].strip()
         if self._sync.returncode:
-            raise OSError(f"sync_source could not be fetched.\n{said}")
-        self._first_log.write_text("".join(f"(sync) {line}\n" for line in said.splitlines() if line))
+            raise OSError(f"sync_source could not be fetched.\n{output}")
+        self._first_log.write_text("".join(f"(sync) {line}\n" for line in output.splitlines() if line))
         return True
 
     def serve_tensorboard(self, argv: Sequence[str], port: int) -> str:

@@ -1,4 +1,4 @@
-"""One HTTP client for a cluster's API. It reads plain JSON, which costs a fraction of the generated models."""
+"""A client for a cluster's API. It reads plain JSON, which costs a fraction of what the generated models do."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from airflow_provider_distjob.exceptions import BackendError
 
 _LOGIN_LIFETIME_SECONDS = 300
 _REQUEST_SECONDS = 60
-_PAGE = 200
+_PAGE_SIZE = 200
 _METHODS = {"create": "POST", "patch": "PATCH", "delete": "DELETE"}
 
 Object = dict[str, Any]
@@ -31,9 +31,11 @@ class Resource(NamedTuple):
     version: str = "v1"
 
     def path(self, namespace: str, name: str = "") -> str:
-        kind, _, part = self.name.partition("/")
+        kind, _, subresource = self.name.partition("/")
         root = f"/apis/{self.group}" if self.group else "/api"
-        return "/".join(filter(None, [root, self.version, namespace and "namespaces", namespace, kind, name, part]))
+        return "/".join(
+            filter(None, [root, self.version, namespace and "namespaces", namespace, kind, name, subresource])
+        )
 
     @property
     def api_version(self) -> str:
@@ -73,7 +75,7 @@ class KubernetesClient:
         self._login_expires = 0.0
         self._logging_in = asyncio.Lock()
         self._not_before = 0.0
-        # Each log stream holds a connection for days, so a limit would starve every other request.
+        # Each log stream holds a connection for days, so a limit on connections would starve every other request.
         self._http = HttpClient(
             max_connections_per_host=0, tcp_keepalive=not extras["disable_tcp_keepalive"], use_proxy_variables=True
         )
@@ -104,7 +106,7 @@ class KubernetesClient:
         return answer
 
     async def pages(self, resource: Resource, namespace: str, **query: str) -> AsyncIterator[Object]:
-        query["limit"] = str(_PAGE)
+        query["limit"] = str(_PAGE_SIZE)
         while True:
             page = await self.call("list", resource, namespace, "", None, **query)
             yield page
@@ -126,7 +128,7 @@ class KubernetesClient:
         subject: str,
         body: Object | None,
         query: Mapping[str, str],
-        patience: aiohttp.ClientTimeout,
+        client_timeout: aiohttp.ClientTimeout,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         content_type = "application/merge-patch+json" if verb == "patch" else "application/json"
         refused: ClusterCredentials | None = None
@@ -143,7 +145,7 @@ class KubernetesClient:
                 ssl=login.tls,
                 server_hostname=login.server_name,
                 proxy=login.proxy,
-                timeout=patience,
+                timeout=client_timeout,
             ) as reply:
                 if reply.status == 401 and refused is None:
                     refused = login
@@ -163,33 +165,34 @@ class KubernetesClient:
             except BackendError:
                 if old is None or old is refused:
                     raise
-                new = old  # It has not been refused yet.
-            # Open connections are reused only under the same context object.
+                new = old  # Keep using the old credentials, which the server has not refused yet.
+            # Keep the old TLS context if it is equivalent, because open connections are reused only with the same
+            # object.
             self._login = dataclasses.replace(new, tls=old.tls) if old and old.tls_identity == new.tls_identity else new
             self._login_expires = time.monotonic() + _LOGIN_LIFETIME_SECONDS
             return self._login
 
     async def _error(self, reply: aiohttp.ClientResponse, verb: str, subject: str) -> BackendError:
-        said = (await reply.content.read(16_384)).decode(errors="replace").strip()
+        message = (await reply.content.read(16_384)).decode(errors="replace").strip()
         with contextlib.suppress(ValueError, KeyError, TypeError):
-            said = json.loads(said)["message"]
-        # Admission answers 409 too, when requests race for a quota.
-        is_race = reply.status == 409 and "already exists" not in said
+            message = json.loads(message)["message"]
+        # Admission control also answers 409 when requests race for a quota, and that can be retried.
+        is_race = reply.status == 409 and "already exists" not in message
         if reply.status in (408, 429) or reply.status >= 500 or is_race:
             wait = reply.headers.get("Retry-After", "")
             if wait.isdecimal():
                 self._not_before = time.monotonic() + min(int(wait), _REQUEST_SECONDS)
             return TransientBackendError(
-                f"Kubernetes answered {reply.status} to the request to {verb} {subject}: {_start_of(said, 500)}"
+                f"Kubernetes answered {reply.status} to the request to {verb} {subject}: {_shorten(message, 500)}"
             )
         if reply.status == 401:
             return RefusedError(f"Kubernetes does not accept the credentials of the connection {self._conn_id}.", 401)
-        mend = " Add that to the connection's Role." if reply.status == 403 and f"cannot {verb} " in said else ""
+        remedy = " Add that to the connection's Role." if reply.status == 403 and f"cannot {verb} " in message else ""
         return RefusedError(
-            f"Kubernetes refused to {verb} {subject}: {_start_of(said, 2000).rstrip('.')}.{mend}", reply.status
+            f"Kubernetes refused to {verb} {subject}: {_shorten(message, 2000).rstrip('.')}.{remedy}", reply.status
         )
 
 
-def _start_of(text: str, length: int) -> str:
-    """In whole words: a webhook may quote a secret, which is masked later and only if it is whole."""
+def _shorten(text: str, length: int) -> str:
+    """Shorten text at a word boundary. A webhook may quote a secret, which can be masked later only if it is whole."""
     return text if len(text) <= length else f"{text[:length].rpartition(' ')[0]} [...]"

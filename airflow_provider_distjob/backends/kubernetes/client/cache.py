@@ -1,4 +1,4 @@
-"""What all the tasks in one event loop share: a client for each connection, and a watch for each namespace."""
+"""Shares one client per connection, and one set of informers per namespace, among all tasks in an event loop."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ _CLUSTERS: dict[tuple[asyncio.AbstractEventLoop, str | None, str], SharedCluster
 
 
 class CachedJob:
-    """The objects of one job."""
+    """The cached objects of one job."""
 
     def __init__(self) -> None:
         self.kind = ""
         self.jobs: dict[str, JobView] = {}
-        """While anyone follows the job this also has what was deleted to stop it, which says why."""
+        """While the job is followed, this also keeps what was deleted to stop it, which holds the reason."""
         self.pods: dict[str, PodView] = {}
-        """While anyone follows the job this also has its deleted pods, as they were last seen."""
+        """While the job is followed, this also keeps its deleted pods as they were last seen."""
         self.followers = 0
         self.changed = asyncio.Event()
-        """Set at the next change, and then replaced."""
+        """This event is set at the next change, and then replaced by a new one."""
 
     def wake(self) -> None:
         self.changed.set()
@@ -38,12 +38,12 @@ class CachedJob:
 
 
 class NamespaceCache:
-    """A process that follows one job watches only that. With a second, it watches all of the namespace's."""
+    """Watches only one job's objects at first. Once a second job is followed, it watches all of ours."""
 
     def __init__(self, api: KubernetesClient, name: str, first: str) -> None:
         self._api, self._name = api, name
         self._only: str | None = first
-        self._tracked: dict[str, CachedJob] = {}
+        self._jobs: dict[str, CachedJob] = {}
         self._to_wake: list[CachedJob] = []
         self._owners: dict[str, str] = {}
         self._warnings: dict[str, dict[str, EventView]] = {}
@@ -61,31 +61,31 @@ class NamespaceCache:
             self._kinds[kind.name] = Informer(
                 self._api, kind.resource, self._name, self._query, kind.view, self._on_job, self._wake_all
             )
-        tracked = self._tracked.setdefault(submission, CachedJob())
-        tracked.kind = kind.name
-        tracked.followers += 1
-        return tracked
+        cached = self._jobs.setdefault(submission, CachedJob())
+        cached.kind = kind.name
+        cached.followers += 1
+        return cached
 
     def unfollow(self, submission: str) -> None:
-        tracked = self._tracked[submission]
-        tracked.followers -= 1
-        if not tracked.followers:
-            tracked.pods = {uid: pod for uid, pod in tracked.pods.items() if not pod.gone}
-            tracked.jobs = {uid: job for uid, job in tracked.jobs.items() if uid in self._owners}
+        cached = self._jobs[submission]
+        cached.followers -= 1
+        if not cached.followers:
+            cached.pods = {uid: pod for uid, pod in cached.pods.items() if not pod.gone}
+            cached.jobs = {uid: job for uid, job in cached.jobs.items() if uid in self._owners}
             self._forget_if_empty(submission)
 
-    async def until_current(self, tracked: CachedJob) -> None:
-        """Raises while the watch is broken, since what it holds may then be old."""
+    async def until_current(self, cached: CachedJob) -> None:
+        """Wait for the first listing. Raises while an informer is broken, since the cache may then be stale."""
         while True:
-            jobs = self._kinds[tracked.kind]
+            jobs = self._kinds[cached.kind]
             if error := jobs.error or self._pods.error:
                 raise type(error)(str(error))
             if jobs.listed and self._pods.listed:
                 return
-            await tracked.changed.wait()
+            await cached.changed.wait()
 
     def warnings(self, uid: str) -> list[EventView]:
-        """The warnings about an object, newest first. Events are watched once someone asks for them."""
+        """The warning events about an object, newest first. Events are watched only once this has been called."""
         if self._events is None:
             query = {"fieldSelector": "type=Warning"}
             self._events = Informer(self._api, EVENTS, self._name, query, EventView.of, self._on_event, self._wake_all)
@@ -103,24 +103,25 @@ class NamespaceCache:
         return [*self._kinds.values(), self._pods]
 
     def _on_job(self, job: JobView, deleted: bool) -> None:
-        # A controller's own Job, such as an MPI launcher, can have the labels of its pods.
+        # Skip a Job that a controller made, such as an MPI launcher. It can have the same labels as its pods.
         if not job.record_text:
             return
-        tracked = self._tracked.setdefault(job.submission, CachedJob())
-        tracked.jobs[job.uid] = dataclasses.replace(job, deleting=job.deleting or deleted)
-        if deleted and not (job.stop_text and tracked.followers):
-            del tracked.jobs[job.uid]
-        self._note(job.uid, job.submission, deleted)
+        cached = self._jobs.setdefault(job.submission, CachedJob())
+        cached.jobs[job.uid] = dataclasses.replace(job, deleting=job.deleting or deleted)
+        if deleted and not (job.stop_text and cached.followers):
+            del cached.jobs[job.uid]
+        self._record_change(job.uid, job.submission, deleted)
 
     def _on_pod(self, pod: PodView, deleted: bool) -> None:
-        tracked = self._tracked.setdefault(pod.submission, CachedJob())
-        before = tracked.pods.get(pod.uid)
-        # A pod's last update moves its deletion time, which says whether it was stopped or failed by itself.
+        cached = self._jobs.setdefault(pod.submission, CachedJob())
+        before = cached.pods.get(pod.uid)
+        # Keep the first deletion time, which shows whether the pod was stopped or failed by itself. Its last update
+        # moves it.
         asked_at = before.delete_asked_at if before and before.delete_asked_at else pod.delete_asked_at
-        tracked.pods[pod.uid] = dataclasses.replace(pod, gone=deleted, delete_asked_at=asked_at)
-        if deleted and not tracked.followers:
-            del tracked.pods[pod.uid]
-        self._note(pod.uid, pod.submission, deleted)
+        cached.pods[pod.uid] = dataclasses.replace(pod, gone=deleted, delete_asked_at=asked_at)
+        if deleted and not cached.followers:
+            del cached.pods[pod.uid]
+        self._record_change(pod.uid, pod.submission, deleted)
 
     def _on_event(self, event: EventView, deleted: bool) -> None:
         known = self._warnings.setdefault(event.about, {})
@@ -130,29 +131,29 @@ class NamespaceCache:
         if not known:
             del self._warnings[event.about]
         with contextlib.suppress(KeyError):
-            self._tracked[self._owners[event.about]].wake()
+            self._jobs[self._owners[event.about]].wake()
 
-    def _note(self, uid: str, submission: str, deleted: bool) -> None:
+    def _record_change(self, uid: str, submission: str, deleted: bool) -> None:
         self._owners[uid] = submission
         if deleted:
             del self._owners[uid]
-        self._tracked[submission].wake()
+        self._jobs[submission].wake()
         self._forget_if_empty(submission)
 
     def _forget_if_empty(self, submission: str) -> None:
-        tracked = self._tracked[submission]
-        if not (tracked.followers or tracked.jobs or tracked.pods):
-            del self._tracked[submission]
+        cached = self._jobs[submission]
+        if not (cached.followers or cached.jobs or cached.pods):
+            del self._jobs[submission]
 
     def _wake_all(self) -> None:
-        """A few at a time, since thousands that wake together hold up every other trigger."""
-        was_waking, self._to_wake = bool(self._to_wake), [one for one in self._tracked.values() if one.followers]
+        """Wake the followers a few at a time, since thousands that wake together would hold up every other trigger."""
+        was_waking, self._to_wake = bool(self._to_wake), [one for one in self._jobs.values() if one.followers]
         if not was_waking:
             self._wake_some()
 
     def _wake_some(self) -> None:
-        for tracked in self._to_wake[-_WOKEN_AT_ONCE:]:
-            tracked.wake()
+        for cached in self._to_wake[-_WOKEN_AT_ONCE:]:
+            cached.wake()
         del self._to_wake[-_WOKEN_AT_ONCE:]
         if self._to_wake:
             asyncio.get_running_loop().call_soon(self._wake_some)

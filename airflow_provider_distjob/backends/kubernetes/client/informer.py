@@ -1,4 +1,4 @@
-"""Keeps a copy of one kind of object up to date: one list, then one watch."""
+"""Keeps a local copy of one kind of object up to date, with one list request followed by a watch."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _View = TypeVar("_View", bound=_HasUid)
 
 
 class Informer(Generic[_View]):
-    """It logs nothing, since it serves many tasks. Each reads ``error`` and tells its own log."""
+    """An informer serves many tasks, so it logs nothing. Each task reads ``error`` and logs that itself."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Informer(Generic[_View]):
         await asyncio.gather(self._task, return_exceptions=True)
 
     def _start(self) -> asyncio.Task[None]:
-        # An empty context, or it would belong to the trigger that happened to come first.
+        # Use an empty context. Otherwise the task would inherit the logging context of whichever trigger came first.
         return asyncio.create_task(self._run(), context=contextvars.Context())
 
     async def _run(self) -> None:
@@ -69,7 +69,8 @@ class Informer(Generic[_View]):
                     await self._list()
                 await self._watch()
             except Exception as error:
-                # The server no longer has the changes since that version, or was restored to an earlier one.
+                # List again if the server no longer has the changes since our version, or was restored to an earlier
+                # one.
                 is_gone = isinstance(error, RefusedError) and error.status == 410
                 if is_gone or not isinstance(error, BackendError) or "Too large resource version" in str(error):
                     self._version = None

@@ -1,4 +1,4 @@
-"""Turns a `kubernetes` connection into an address and credentials, by way of the Kubernetes provider's own hook."""
+"""Turns a ``kubernetes`` connection into an address and credentials, through the Kubernetes provider's hook."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class ClusterCredentials:
 
 
 def read_extras(conn_id: str | None, extras: Mapping[str, Any]) -> dict[str, Any]:
-    """The connection's settings, with old spellings, empty form fields and the text "false" dealt with."""
+    """The connection's settings, with old key prefixes removed, empty fields dropped and flags made boolean."""
     found = {
         name.removeprefix("extra__kubernetes__"): value for name, value in extras.items() if value not in ("", None)
     }
@@ -60,7 +60,7 @@ def log_in(conn_id: str | None, extras: Mapping[str, Any]) -> ClusterCredentials
         configuration, token = asyncio.run(asyncio.wait_for(_load(conn_id, extras), _LOGIN_SECONDS))
         verify = configuration.verify_ssl and not extras["disable_verify_ssl"]
         tls = ssl.create_default_context(cafile=configuration.ssl_ca_cert)
-        # Many clusters' own certificate authorities lack extensions that Python 3.13 began to insist on.
+        # The certificate authorities of many clusters lack extensions that Python 3.13 requires by default.
         tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
         if configuration.cert_file:
             tls.load_cert_chain(configuration.cert_file, configuration.key_file)
@@ -68,11 +68,11 @@ def log_in(conn_id: str | None, extras: Mapping[str, Any]) -> ClusterCredentials
             tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
         files = [Path(path).read_bytes() for path in (configuration.ssl_ca_cert, configuration.cert_file) if path]
     except Exception as error:
-        # A parser's error quotes the kubeconfig, credentials and all.
+        # A parser's error is not shown, because it quotes the kubeconfig with its credentials.
         is_safe = isinstance(error, OSError) or type(error).__name__ == "ConfigException"
         cause = str(error) if is_safe else f"its kubeconfig is not valid ({type(error).__name__})"
-        is_plugins = isinstance(error, TimeoutError) or cause.startswith("exec: process returned")
-        raise (TransientBackendError if is_plugins else BackendError)(
+        is_plugin_failure = isinstance(error, TimeoutError) or cause.startswith("exec: process returned")
+        raise (TransientBackendError if is_plugin_failure else BackendError)(
             f"The connection {conn_id} cannot log in to Kubernetes: {cause}"
         ) from None
     return ClusterCredentials(
@@ -92,6 +92,6 @@ async def _load(conn_id: str | None, extras: Mapping[str, Any]) -> tuple[Configu
         async with hook.get_conn():
             return configuration, await configuration.get_api_key_with_prefix("BearerToken")
     finally:
-        # The provider's older hooks keep no client, and have no such method.
+        # Older versions of the hook keep no client, and have no close method.
         if close := getattr(hook, "close", None):
             await close()

@@ -1,4 +1,4 @@
-"""Reads a pod's log, and goes on from the exact byte after a cut."""
+"""Streams a pod's log, and resumes at the exact byte after a broken connection."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ DELETED = b"[distjob] The pod was deleted before its log had been read to the en
 
 
 class LogPosition(NamedTuple):
-    """Many lines can share a time, so a place is a time and a number of the bytes that were logged at it."""
+    """A position in a log: a timestamp, and a byte offset among the lines with that same timestamp."""
 
     pod: str
     time: str = ""
@@ -43,15 +43,15 @@ class LogPosition(NamedTuple):
 
 
 class PodLogParser:
-    """Takes one response, whose lines start with their time, and skips what has been read before."""
+    """Parses one response, whose lines start with timestamps, and skips what comes before the given position."""
 
-    def __init__(self, place: LogPosition) -> None:
-        self.place = place
-        self._skip_to = place if place.time else None
+    def __init__(self, position: LogPosition) -> None:
+        self.position = position
+        self._skip_to = position if position.time else None
         self._met_old_lines = False
         self._splitter = LineSplitter()
         self._head: bytes | None = b""
-        self._is_kubelets_own = False
+        self._is_kubelet_message = False
         self._time, self._zone, self._offset = "", "", 0
 
     def feed(self, data: bytes) -> Iterator[LogChunk]:
@@ -61,15 +61,15 @@ class PodLogParser:
             if segment.endswith(b"\n"):
                 self._head = b""
             if len(lines) >= CHUNK_LINES:
-                yield LogChunk(lines, str(self.place))
+                yield LogChunk(lines, str(self.position))
                 lines = []
         if lines:
-            yield LogChunk(lines, str(self.place))
+            yield LogChunk(lines, str(self.position))
 
     def finish(self) -> LogChunk:
-        """The container has ended, so an unfinished line will stay so."""
-        self.place = self.place._replace(complete=True)
-        return LogChunk(self._splitter.flush(), str(self.place))
+        """Return the last, unfinished line. Call this when the container has ended."""
+        self.position = self.position._replace(complete=True)
+        return LogChunk(self._splitter.flush(), str(self.position))
 
     def _without_stamp(self, segment: bytes) -> bytes:
         if self._head is not None:
@@ -78,14 +78,14 @@ class PodLogParser:
             if not stamp and len(segment) < _LONGEST_STAMP and not segment.endswith(b"\n"):
                 self._head = segment
                 return b""
-            # With no time it is the kubelet's complaint, such as that the container is gone.
-            self._head, self._is_kubelets_own = None, stamp is None
+            # A line with no timestamp is from the kubelet itself, saying for instance that the container is gone.
+            self._head, self._is_kubelet_message = None, stamp is None
             if stamp:
                 time = f"{stamp[1].decode()}.{(stamp[2] or b'').decode():0<9}"
                 if time != self._time:
                     self._time, self._zone, self._offset = time, stamp[3].decode(), 0
                 segment = segment[stamp.end() :]
-        return b"" if self._is_kubelets_own else segment
+        return b"" if self._is_kubelet_message else segment
 
     def _take(self, content: bytes) -> list[bytes]:
         if not content:
@@ -103,7 +103,9 @@ class PodLogParser:
             self._skip_to = None
         lines = note + self._splitter.feed(content)
         if lines:
-            self.place = LogPosition(self.place.pod, self._time, self._zone, self._offset - self._splitter.held_bytes)
+            self.position = LogPosition(
+                self.position.pod, self._time, self._zone, self._offset - self._splitter.held_bytes
+            )
         return lines
 
 
@@ -113,19 +115,19 @@ async def follow(
     cursor: str | None,
     next_pod: Callable[[str | None], Awaitable[PodView | None]],
 ) -> AsyncGenerator[LogChunk]:
-    """``next_pod`` waits for the replica's pod, other than the one with a given uid. None means the job is over."""
-    place, backoff, ended_cleanly = LogPosition.parse(cursor), Backoff(), False
-    while pod := await next_pod(place.pod if place.complete else None):
-        if pod.uid != place.pod:
-            setting_up = [line for name in pod.finished_inits for line in await _init_lines(api, namespace, pod, name)]
-            place, ended_cleanly = LogPosition(pod.uid, complete=bool(pod.broken_init)), False
-            yield LogChunk(setting_up, str(place))
+    """Stream a replica's log. ``next_pod(uid)`` waits for a pod other than that one, or gives None at the job's end."""
+    position, backoff, ended_cleanly = LogPosition.parse(cursor), Backoff(), False
+    while pod := await next_pod(position.pod if position.complete else None):
+        if pod.uid != position.pod:
+            init_lines = [line for name in pod.finished_inits for line in await _init_lines(api, namespace, pod, name)]
+            position, ended_cleanly = LogPosition(pod.uid, complete=bool(pod.broken_init)), False
+            yield LogChunk(init_lines, str(position))
             if pod.broken_init:
                 continue
-        reader = PodLogParser(place)
+        reader = PodLogParser(position)
         query = {"container": pod.container, "follow": "true", "timestamps": "true"}
-        if place.time:
-            query["sinceTime"] = place.time.partition(".")[0] + place.zone
+        if position.time:
+            query["sinceTime"] = position.time.partition(".")[0] + position.zone
         try:
             async with api.stream("get", POD_LOGS, namespace, pod.name, query, silence=None) as reply:
                 yield LogChunk([], None)
@@ -136,17 +138,17 @@ async def follow(
         except RefusedError as error:
             if error.status not in _NO_LOG or not (error.status == 404 or pod.exit or pod.has_ended):
                 raise
-            place = place._replace(complete=True)
-            yield LogChunk([] if ended_cleanly else [DELETED], str(place))
+            position = position._replace(complete=True)
+            yield LogChunk([] if ended_cleanly else [DELETED], str(position))
             continue
-        # Only a read that began after the container's end is sure to have had all of it.
+        # Only a read that began after the container ended is sure to have reached the end of the log.
         if pod.exit or pod.has_ended:
             yield reader.finish()
         else:
             await backoff.wait()
-        place, ended_cleanly = reader.place, True
-    if place.pod and not place.complete and not ended_cleanly:
-        yield LogChunk([DELETED], str(place._replace(complete=True)))
+        position, ended_cleanly = reader.position, True
+    if position.pod and not position.complete and not ended_cleanly:
+        yield LogChunk([DELETED], str(position._replace(complete=True)))
 
 
 async def _init_lines(api: KubernetesClient, namespace: str, pod: PodView, container: str) -> list[bytes]:

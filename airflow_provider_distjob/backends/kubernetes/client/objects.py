@@ -1,4 +1,4 @@
-"""The objects of one job that exists: reading them afresh, stopping them and cleaning them away."""
+"""Reads, stops and cleans up the objects of one submitted job, with direct requests."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState, Stop
 
 AFTER_VERDICT_SECONDS = 60 * 60
-"""How long a judged job stays: for a retry whose worker died a moment too early, and for a look at its pods."""
+"""How long a finished job is kept, for a retry whose worker died just too early and for people to inspect."""
 
 
 async def list_jobs(api: KubernetesClient, kind: ResourceKind, namespace: str, selector: str) -> list[JobView]:
@@ -43,33 +43,34 @@ class JobObjects:
         return [PodView.of(item) async for page in pages for item in page["items"]]
 
     async def stop(self, stop: Stop) -> list[JobView]:
-        """Gives what had to be deleted, and so can no longer say why the job ended."""
+        """Stop the job. Returns the objects that had to be deleted, and so can no longer say why the job ended."""
         jobs, deleted = await self.jobs(), []
         stop_text = next((job.stop_text for job in jobs if job.stop_text), json.dumps(stop.to_dict()))
-        note = {"metadata": {"annotations": {names.STOP_ANNOTATION: stop_text}}}
+        annotation = {"metadata": {"annotations": {names.STOP_ANNOTATION: stop_text}}}
         for job in jobs:
-            # A Job that has failed needs no stopping, but would not remember that a lost node was the cause.
+            # A Job that has failed needs no stopping. It is still annotated if a lost node was the cause, which it
+            # would forget.
             if job.finished_at or (job.failure and stop.ending is not JobState.PREEMPTED):
                 continue
-            # A suspended Job's deadline does not count down. No switch of a controller's holds against a queue, or
-            # while that controller is down.
+            # These must be deleted. A suspended Job's deadline does not count down, and suspending a custom resource
+            # can be undone by its queue, or go unnoticed while its controller is down.
             if job.suspended or job.controller:
-                await self._patch(job, note)
+                await self._patch(job, annotation)
                 await self.delete(job.name)
                 deleted.append(dataclasses.replace(job, stop_text=stop_text))
             elif not job.stop_text:
-                # A deadline that has passed stops the pods gracefully, and leaves the Job to say why.
-                await self._patch(job, {**note, "spec": {"activeDeadlineSeconds": 1, **_expiry(job, 0)}})
+                # A deadline that has already passed stops the pods gracefully, and leaves the Job in place to say why.
+                await self._patch(job, {**annotation, "spec": {"activeDeadlineSeconds": 1, **_expiry(job, 0)}})
         if all(job.controller and job.finished_at for job in jobs):
             await self._delete_pods(even_finished=not jobs)
         return deleted
 
     async def veto_resubmit(self, stop: Stop) -> None:
-        """Apart from the request to stop, so that the job still says how it ended."""
-        note = {"metadata": {"annotations": {names.VETO_ANNOTATION: json.dumps(stop.to_dict())}}}
+        """The veto has an annotation of its own, so that the stop annotation still says how the job ended."""
+        annotation = {"metadata": {"annotations": {names.VETO_ANNOTATION: json.dumps(stop.to_dict())}}}
         for job in await self.jobs():
             if not job.veto_text:
-                await self._patch(job, note)
+                await self._patch(job, annotation)
 
     async def clean_up(self) -> None:
         jobs = await self.jobs()
@@ -80,21 +81,21 @@ class JobObjects:
         await self._change("delete", self._kind.resource, name, {"propagationPolicy": "Background"})
 
     async def _clean_up_jobs(self, jobs: list[JobView]) -> None:
-        # Stopping deletes the pods, which leaves nothing to look at. A sensor may ask after a preempted one.
-        is_empty = all(job.stop and job.stop.ending not in (JobState.PREEMPTED, JobState.SUCCEEDED) for job in jobs)
+        # A stopped Job has no pods left to inspect, so it can go at once. A preempted one stays, for sensors to find.
+        has_no_pods = all(job.stop and job.stop.ending not in (JobState.PREEMPTED, JobState.SUCCEEDED) for job in jobs)
         if not all(job.finished_at or job.failure or job.stop_text for job in jobs):
-            # The work is done, and a server or a sidecar runs on.
+            # The work is done, but a parameter server or a sidecar is still running.
             await self.stop(Stop(ending=JobState.SUCCEEDED))
         for job in jobs:
             policy = job.record.clean_pod_policy
-            if policy == "All" or (is_empty and policy != "None"):
+            if policy == "All" or (has_no_pods and policy != "None"):
                 await self.delete(job.name)
             elif expiry := _expiry(job, time.time() - (job.finished_at or time.time())):
                 await self._patch(job, {"spec": expiry})
 
     async def _clean_up_resource(self, job: JobView) -> None:
         policy = job.record.clean_pod_policy
-        # One that its controller has not finished would get new pods, and never expire.
+        # A resource that its controller does not consider finished would get new pods, and never expire.
         if not job.finished_at or policy == "All" or (policy != "None" and not self._kind.has_ttl):
             await self.delete(job.name)
         else:
@@ -117,7 +118,7 @@ class JobObjects:
 
 
 def _expiry(job: JobView, finished_for: float) -> Object:
-    """Only the first Job expires, and it takes the others with it."""
+    """The patch that sets a Job's time to live. Only the first Job gets one, since it owns all the others."""
     record = job.record
     if job.role != record.roles[0].name or (record.ttl is None and record.clean_pod_policy == "None"):
         return {}

@@ -49,11 +49,17 @@ async def diagnose(api: KubernetesClient, namespace: str, kind: ResourceKind) ->
 async def check_permissions(
     api: KubernetesClient, namespace: str, kind: ResourceKind = PLAIN, *, volcano: bool = False, elastic: bool = False
 ) -> None:
-    """Ask first: a job that could be started but not followed or stopped would be an orphan."""
+    """Check before submitting, because a job that can be started but not watched or stopped would be an orphan."""
 
     async def lacks(verb: str, resource: Resource) -> str | None:
-        name, _, part = resource.name.partition("/")
-        wanted = {"namespace": namespace, "verb": verb, "group": resource.group, "resource": name, "subresource": part}
+        name, _, subresource = resource.name.partition("/")
+        wanted = {
+            "namespace": namespace,
+            "verb": verb,
+            "group": resource.group,
+            "resource": name,
+            "subresource": subresource,
+        }
         path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
         try:
             review = await api.request("create", path, "an access review", {"spec": {"resourceAttributes": wanted}})

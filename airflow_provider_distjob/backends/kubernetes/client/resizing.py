@@ -1,4 +1,4 @@
-"""Brings a job's objects to the size that is stored with them."""
+"""Stores a job's new size on its objects, and scales them to it."""
 
 from __future__ import annotations
 
@@ -18,23 +18,25 @@ from airflow_provider_distjob.spec.size import ElasticState, ElasticStatus
 
 class ResizableJobObjects(JobObjects):
     async def apply(self, wanted: ElasticState) -> None:
-        item, job = await self._holder()
+        item, job = await self._size_holder()
         if not (item and job and job.size) or job.stop_text or job.finished_at or job.failure:
             return
         size = job.size
         if wanted.revision == size.revision + 1:
             size, count = wanted, (wanted.nodes or 0) - job.record.fixed_workers
-            # One patch has both the size and the replicas, and fails if anyone else came first.
-            marks = {"resourceVersion": item["metadata"]["resourceVersion"], "annotations": _marks(size)}
-            body = {"metadata": marks, "spec": self._kind.scaled(item["spec"], job.record.growing or "", count)}
+            # One patch sets both the size and the replicas. Its resourceVersion makes it fail if another change came
+            # first.
+            meta = {"resourceVersion": item["metadata"]["resourceVersion"], "annotations": _size_annotation(size)}
+            body = {"metadata": meta, "spec": self._kind.scaled(item["spec"], job.record.growing or "", count)}
             await self._api.call("patch", self._kind.resource, self._namespace, job.name, body)
         if isinstance(self._kind, TrainingJobKind):
-            await self._ask_controller(item, job, size)
-            size = size.model_copy(update={"changes": ()})  # Its controller runs the script.
-        await self._tell_leader(size)
+            await self._request_from_et_operator(item, job, size)
+            # et-operator runs the host-change script, so the job itself must not.
+            size = size.model_copy(update={"changes": ()})
+        await self._annotate_leader(size)
 
     async def with_controller_status(self, elastic: ElasticStatus, job: JobView) -> ElasticStatus:
-        """et-operator says only on the request whether it has finished, its script included."""
+        """Add et-operator's progress, which it reports only on its ScaleIn or ScaleOut object."""
         if not isinstance(self._kind, TrainingJobKind) or not (change := elastic.size.pending):
             return elastic
         resource = SCALE_OUTS if change.after > change.before else SCALE_INS
@@ -42,42 +44,47 @@ class ResizableJobObjects(JobObjects):
         requests = [one async for page in self._api.pages(resource, self._namespace, **query) for one in page["items"]]
         phase = (requests[0].get("status") or {}).get("phase") if requests else None
         if phase == "ScaleFailed":
-            said = conditions_of(requests[0], "True").get(phase)
-            return elastic.model_copy(update={"reason": f"et-operator says: {said and said.message}", "hopeless": True})
+            condition = conditions_of(requests[0], "True").get(phase)
+            reason = f"et-operator says: {condition and condition.message}"
+            return elastic.model_copy(update={"reason": reason, "hopeless": True})
         if phase == "ScaleSucceeded":
             return elastic
         return elastic.model_copy(update={"running": None, "reason": elastic.reason or "et-operator is not done"})
 
-    async def _holder(self) -> tuple[Object | None, JobView | None]:
+    async def _size_holder(self) -> tuple[Object | None, JobView | None]:
         async for page in self._api.pages(self._kind.resource, self._namespace, labelSelector=self._selector):
             for item in page["items"]:
                 if (job := self._kind.view(item)).size:
                     return item, job
         return None, None
 
-    async def _tell_leader(self, size: ElasticState) -> None:
-        """The kubelet copies a pod's annotation into the job's size file."""
+    async def _annotate_leader(self, size: ElasticState) -> None:
+        """Annotate the leader's pod with the size. The kubelet copies that annotation into the job's size file."""
         if not size.leader_replica:
             return
         selector = f"{self._selector},{names.ROLE_LABEL}={size.leader_replica.rpartition('-')[0]}"
         async for page in self._api.pages(PODS, self._namespace, labelSelector=selector):
             for item in page["items"]:
-                told = json.loads(item["metadata"].get("annotations", {}).get(names.SIZE_ANNOTATION, "{}"))
-                if PodView.of(item).replica == size.leader_replica and told.get("revision", 0) < size.revision:
-                    marks = {"resourceVersion": item["metadata"]["resourceVersion"], "annotations": _marks(size)}
-                    await self._api.call("patch", PODS, self._namespace, item["metadata"]["name"], {"metadata": marks})
+                known = json.loads(item["metadata"].get("annotations", {}).get(names.SIZE_ANNOTATION, "{}"))
+                if PodView.of(item).replica == size.leader_replica and known.get("revision", 0) < size.revision:
+                    meta = {
+                        "resourceVersion": item["metadata"]["resourceVersion"],
+                        "annotations": _size_annotation(size),
+                    }
+                    await self._api.call("patch", PODS, self._namespace, item["metadata"]["name"], {"metadata": meta})
 
-    async def _ask_controller(self, item: Object, job: JobView, size: ElasticState) -> None:
+    async def _request_from_et_operator(self, item: Object, job: JobView, size: ElasticState) -> None:
         change, current = size.pending, (item.get("status") or {}).get("currentWorkers")
-        # With no change under way, it is only to take back what a request did too late.
-        step = change.after - change.before if change else (size.nodes or 0) - len(current) if current else 0
+        # With no resize pending, a request is needed only to undo one that et-operator carried out too late.
+        surplus = len(current) - (size.nodes or 0) if current else 0
+        step = change.after - change.before if change else -surplus
         if not step:
             return
         spec: Object = {"selector": {"name": job.name}, "toAdd" if step > 0 else "toDelete": {"count": abs(step)}}
         if change:
             spec["timeout"] = max(1, math.ceil(change.deadline - time.time()))
         if change and change.notice:
-            # It exports the values unquoted.
+            # et-operator puts the values into a shell script without quoting them.
             env = [{"name": name, "value": shlex.quote(value)} for name, value in change.notice.envs.items()]
             spec.update(script=change.notice.script, env=env)
         resource, kind = (SCALE_OUTS, "ScaleOut") if step > 0 else (SCALE_INS, "ScaleIn")
@@ -94,5 +101,5 @@ def _request_name(job: JobView, size: ElasticState) -> str:
     return f"{job.name}-{size.revision}"
 
 
-def _marks(size: ElasticState) -> dict[str, str]:
+def _size_annotation(size: ElasticState) -> dict[str, str]:
     return {names.SIZE_ANNOTATION: json.dumps(size.to_dict())}

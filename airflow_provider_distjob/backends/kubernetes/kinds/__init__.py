@@ -32,21 +32,21 @@ def kind_of(ref: JobRef) -> ResourceKind:
 
 
 def chosen_for(spec: JobSpec, default: str) -> ResourceKind:
-    """``default`` is the deployment's, for a job that names no kind."""
+    """The kind that holds this job. ``default`` is the Airflow setting, which applies if the job names no kind."""
     if manifest := spec.options.manifest:
         for kind in CUSTOM_RESOURCES:
             if (kind.resource.api_version, kind.api_kind) == (manifest.get("apiVersion"), manifest.get("kind")):
                 return kind
         raise InvalidJobError("manifest is not of a supported kind. Give the manifest itself as the job.")
     asked = spec.options.kubernetes_kind or default or spec.definition.default_kubernetes_kind
-    word, _, variant = asked.partition("/")
+    kind_name, _, variant = asked.partition("/")
     fitting = [BY_NAME[name] for name in spec.definition.kubernetes_kinds]
-    by_word = {normalize_key(name): kind for name, kind in {**BY_NAME, "Volcano": BY_NAME["VolcanoJob"]}.items()}
-    by_word["native"] = fitting[0]
-    chosen = by_word.get(normalize_key(word))
+    by_name = {normalize_key(name): kind for name, kind in {**BY_NAME, "Volcano": BY_NAME["VolcanoJob"]}.items()}
+    by_name["native"] = fitting[0]
+    chosen = by_name.get(normalize_key(kind_name))
     if chosen is None or (variant and not isinstance(chosen, TrainJobKind)):
         raise InvalidJobError(
-            f"kubernetes_kind is {asked!r}, which is unknown; {suggestion(word, [*BY_NAME, 'native'])}"
+            f"kubernetes_kind is {asked!r}, which is unknown; {suggestion(kind_name, [*BY_NAME, 'native'])}"
         )
     if chosen is not PLAIN and chosen not in fitting:
         names = ", ".join(kind.name for kind in (PLAIN, *fitting))

@@ -1,4 +1,4 @@
-"""What a kind says: how a job is written as its objects, where its pods are, and how to read its status. Pure."""
+"""The interface of a kind: how to write a job as its objects, where its pods are, and how to read its status."""
 
 from __future__ import annotations
 
@@ -12,13 +12,14 @@ from airflow_provider_distjob.backends.kubernetes.client.api import Object, Reso
 from airflow_provider_distjob.backends.kubernetes.status.views import Condition, JobView, conditions_of
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.frameworks.roles import Role
+from airflow_provider_distjob.spec.fields import without_empty
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.size import ElasticState
 
 
 @dataclass(frozen=True)
 class WorkloadInput:
-    """A job, ready to be written as any kind."""
+    """A job with its pod templates built, ready to be written as any kind."""
 
     name: str
     spec: JobSpec
@@ -37,24 +38,24 @@ class Workload(NamedTuple):
     name: str
     spec: Object
     role: str | None = None
-    """None if it has the pods of every role."""
+    """None if the object holds the pods of every role."""
 
 
-class RoleTemplate(NamedTuple):
+class ReplicaSpec(NamedTuple):
     """Where a resource describes the pods of one role."""
 
     role: str
     replicas: int
     metadata: Object
-    """The very dict whose labels and annotations those pods get."""
+    """The dict, inside the resource itself, that holds the labels and annotations of those pods."""
     container: str
     decides: bool = True
     expendable: bool = False
-    """Whether the job goes on when such a pod fails."""
+    """Whether the job continues when such a pod fails."""
 
 
 class ControllerStatus(NamedTuple):
-    """A controller's word. With neither condition, the job is still going."""
+    """What a controller reports. If neither condition is set, the job has not ended."""
 
     succeeded: Condition | None = None
     failed: Condition | None = None
@@ -71,7 +72,7 @@ class ResourceKind(abc.ABC):
     takes_volcano: ClassVar[bool] = True
     has_ttl: ClassVar[bool] = True
     has_deadline: ClassVar[bool] = True
-    """If not, each pod has it."""
+    """Whether the resource has a deadline field. If not, the deadline is set on each pod."""
     starts_our_script: ClassVar[bool] = True
     resizes: ClassVar[bool] = False
     sets_node_rank: ClassVar[bool] = False
@@ -81,18 +82,18 @@ class ResourceKind(abc.ABC):
         return self.name
 
     def host(self, job: str, role: str, number: int | str) -> str | None:
-        """The name by which the other pods reach a pod, if it has one. By default, behind the job's one Service."""
+        """The DNS name of a pod, or None if it has none. By default the pod is behind the job's headless Service."""
         return f"{job}-{role}-{number}.{job}"
 
     @abc.abstractmethod
-    def workloads(self, order: WorkloadInput) -> list[Workload]:
-        """The first is to own everything else."""
+    def workloads(self, job: WorkloadInput) -> list[Workload]:
+        """The objects that hold the job's pods. The first will own all of the job's other objects."""
 
     @abc.abstractmethod
     def view(self, item: Object) -> JobView: ...
 
     def scaled(self, spec: Object, role: str, replicas: int) -> Object:
-        """What to merge into its spec to give a role that many pods."""
+        """The patch for the resource's spec that gives a role that many pods."""
         return {}
 
     def container_of(self, role: str) -> str:
@@ -115,21 +116,21 @@ class CustomResourceKind(ResourceKind):
     controller: ClassVar[str]
 
     @abc.abstractmethod
-    def spec(self, order: WorkloadInput) -> Object: ...
+    def spec(self, job: WorkloadInput) -> Object: ...
 
     @abc.abstractmethod
-    def slots(self, spec: Object) -> list[RoleTemplate]:
-        """Of our own spec or a user's. The master's role comes first."""
+    def replica_specs(self, spec: Object) -> list[ReplicaSpec]:
+        """Find each role in a spec, whether we rendered it or a user wrote it. The master's role comes first."""
 
     @abc.abstractmethod
     def read(self, item: Object) -> ControllerStatus: ...
 
     def fewest_pods(self, spec: Object) -> int | None:
-        """With how many the job can run, if not all."""
+        """The fewest pods with which the job can run. None if it needs all of them."""
         return None
 
     def elasticity(self, spec: Object) -> tuple[str, ElasticState] | None:
-        """The role that is resized and the job's size, if a user's spec is elastic."""
+        """If a user's spec is elastic, the role that is resized and the job's initial size."""
         return None
 
     def ttl_of(self, spec: Object) -> int | None:
@@ -140,12 +141,12 @@ class CustomResourceKind(ResourceKind):
         """Whether the controller would never give up on a container that keeps crashing."""
         return False
 
-    def workloads(self, order: WorkloadInput) -> list[Workload]:
-        return [Workload(order.name, self.spec(order))]
+    def workloads(self, job: WorkloadInput) -> list[Workload]:
+        return [Workload(job.name, self.spec(job))]
 
     def view(self, item: Object) -> JobView:
         succeeded, failed, suspended, note = self.read(item)
-        endings = {"Failed": failed} if failed else {"Complete": succeeded} if succeeded else {}
+        endings = {"Failed": failed} if failed else without_empty({"Complete": succeeded})
         waits = {name: one for name, one in conditions_of(item, "True").items() if name == "Suspended"}
         return JobView.of(
             item,
@@ -157,16 +158,16 @@ class CustomResourceKind(ResourceKind):
         )
 
 
-def template_slot(role: str, holder: Object, container: str | None = None, decides: bool = True) -> RoleTemplate:
-    """For the usual shape: ``replicas`` beside a pod ``template``."""
-    template = holder["template"]
+def replica_spec(role: str, parent: Object, container: str | None = None, decides: bool = True) -> ReplicaSpec:
+    """Read a role in the usual shape, with ``replicas`` beside a pod ``template``."""
+    template = parent["template"]
     containers = [one["name"] for one in template["spec"]["containers"]]
-    own = next((name for name in containers if name == container), containers[0])
-    return RoleTemplate(role, int(holder.get("replicas", 1)), part(template, "metadata"), own, decides)
+    name_in_pod = next((name for name in containers if name == container), containers[0])
+    return ReplicaSpec(role, int(parent.get("replicas", 1)), child_dict(template, "metadata"), name_in_pod, decides)
 
 
-def part(holder: Object, key: str) -> Object:
-    """The dict under a key, which is made if it is missing or null."""
-    found: Object = holder.get(key) or {}
-    holder[key] = found
+def child_dict(parent: Object, key: str) -> Object:
+    """The dict under a key. It is created if the key is missing or null."""
+    found: Object = parent.get(key) or {}
+    parent[key] = found
     return found

@@ -15,19 +15,20 @@ class IndexedJobKind(ResourceKind):
     resource = JOBS
     resizes = True
 
-    def workloads(self, order: WorkloadInput) -> list[Workload]:
+    def workloads(self, job: WorkloadInput) -> list[Workload]:
         workloads = [
-            Workload(f"{order.name}-{role.name}", _job(order, role.replicas, template), role.name)
-            for role, template in order.pods
+            Workload(f"{job.name}-{role.name}", _job(job, role.replicas, template), role.name)
+            for role, template in job.pods
         ]
-        if order.spec.size:
-            # A new pod that fails must not fail the Job, and one that is still to come must not hold it up.
+        if job.spec.size:
+            # In an elastic job, a new pod that fails must not fail the Job, and one that is pending must not keep it
+            # open.
             for workload in workloads:
                 workload.spec["backoffLimitPerIndex"] = workload.spec.pop("backoffLimit")
             workloads[0].spec["successPolicy"] = {"rules": [{"succeededIndexes": "0"}]}
-        # The first Job takes the others with it when it expires, so it must outlast any that are still working.
-        may_finish_first = sum(role.decides for role, _ in order.pods) > 1
-        workloads[0].spec["ttlSecondsAfterFinished"] = max(order.ttl, may_finish_first * _LONGEST_LEAD_SECONDS)
+        # The first Job owns the others and deletes them when it expires, so it must outlast any that are still working.
+        ttl = job.ttl if job.spec.has_one_deciding_role else max(job.ttl, _LONGEST_LEAD_SECONDS)
+        workloads[0].spec["ttlSecondsAfterFinished"] = ttl
         return workloads
 
     def scaled(self, spec: Object, role: str, replicas: int) -> Object:
@@ -37,17 +38,17 @@ class IndexedJobKind(ResourceKind):
         return JobView.of(item)
 
 
-def _job(order: WorkloadInput, replicas: int, template: Object) -> Object:
+def _job(job: WorkloadInput, replicas: int, template: Object) -> Object:
     return {
         "completionMode": "Indexed",
         "completions": replicas,
         "parallelism": replicas,
-        # One pod cannot rejoin its peers, so nothing is restarted alone.
+        # A restarted pod could not rejoin its peers.
         "backoffLimit": 0,
-        # The Job then records an eviction, which outlives the evicted pod.
+        # This rule makes the Job record an eviction, so that it can still be seen when the evicted pod is gone.
         "podFailurePolicy": {
             "rules": [{"action": "FailJob", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]}]
         },
         "template": template,
-        **without_empty({"activeDeadlineSeconds": order.deadline, "suspend": order.waits_for_kueue}),
+        **without_empty({"activeDeadlineSeconds": job.deadline, "suspend": job.waits_for_kueue}),
     }

@@ -10,9 +10,9 @@ from airflow_provider_distjob.backends.kubernetes.client.api import Object
 from airflow_provider_distjob.backends.kubernetes.kinds.base import (
     ControllerStatus,
     CustomResourceKind,
-    RoleTemplate,
+    ReplicaSpec,
     WorkloadInput,
-    template_slot,
+    replica_spec,
 )
 from airflow_provider_distjob.backends.kubernetes.status.views import conditions_of
 from airflow_provider_distjob.spec.fields import without_empty
@@ -24,19 +24,19 @@ class KubeflowKind(CustomResourceKind):
     index_field = f"metadata.labels['{names.KUBEFLOW_INDEX_LABEL}']"
     specs_key: ClassVar[str]
     replica_types: ClassVar[Sequence[str]]
-    """As the resource spells them, the master's first."""
+    """The roles as the resource spells them, with the master's first."""
     port_name: ClassVar[str | None] = None
 
     def host(self, job: str, role: str, number: int | str) -> str | None:
         return f"{job}-{role}-{number}"
 
     def stops_servers(self, spec: JobSpec) -> bool:
-        return _has_one_deciding_role(spec)
+        return spec.has_one_deciding_role
 
     def ttl_of(self, spec: Object) -> int | None:
         return super().ttl_of(spec.get("runPolicy") or {})
 
-    def own_fields(self, order: WorkloadInput) -> Object:
+    def extra_fields(self, job: WorkloadInput) -> Object:
         return {}
 
     def scaled(self, spec: Object, role: str, replicas: int) -> Object:
@@ -44,7 +44,7 @@ class KubeflowKind(CustomResourceKind):
         gang = (spec.get("runPolicy") or {}).get("schedulingPolicy") or {}
         fewest = min(
             gang.get("minAvailable") or 0,
-            sum(slot.replicas for slot in self.slots(spec) if slot.role != role) + replicas,
+            sum(entry.replicas for entry in self.replica_specs(spec) if entry.role != role) + replicas,
         )
         policy = {"runPolicy": {"schedulingPolicy": {"minAvailable": fewest}}} if fewest else {}
         return {self.specs_key: {key: {"replicas": replicas}}, **policy}
@@ -52,41 +52,43 @@ class KubeflowKind(CustomResourceKind):
     def deciding(self, roles: Collection[str]) -> Collection[str]:
         return roles
 
-    def spec(self, order: WorkloadInput) -> Object:
-        options, spelled = order.spec.options, {name.lower(): name for name in self.replica_types}
-        gang = {"minAvailable": order.gang_size, "queue": options.queue, "priorityClass": options.priority}
+    def spec(self, job: WorkloadInput) -> Object:
+        options, spelled = job.spec.options, {name.lower(): name for name in self.replica_types}
+        gang = {"minAvailable": job.gang_size, "queue": options.queue, "priorityClass": options.priority}
         optional = {
-            "activeDeadlineSeconds": order.deadline,
-            "suspend": order.waits_for_kueue,
+            "activeDeadlineSeconds": job.deadline,
+            "suspend": job.waits_for_kueue,
             "schedulingPolicy": options.scheduler_name == names.VOLCANO and without_empty(gang),
         }
-        for role, template in order.pods:
+        for role, template in job.pods:
             if role.port and self.port_name:
                 port = {"name": self.port_name, "containerPort": role.port}
                 template["spec"]["containers"][0].setdefault("ports", []).append(port)
         return {
-            **self.own_fields(order),
-            # Finished pods stay, for their logs. By default it would keep servers running, and retry for ever.
+            **self.extra_fields(job),
+            # By default the controller would leave parameter servers running, and retry for ever. Finished pods stay,
+            # for their logs.
             "runPolicy": {
-                # It calls the job a success when its master ends, and would then kill the ranks that are still saving.
-                "cleanPodPolicy": "Running" if _has_one_deciding_role(order.spec) else "None",
+                # The controller declares success when the master ends, and "Running" would then kill ranks that are
+                # still saving.
+                "cleanPodPolicy": "Running" if job.spec.has_one_deciding_role else "None",
                 "backoffLimit": 0,
-                "ttlSecondsAfterFinished": order.ttl,
+                "ttlSecondsAfterFinished": job.ttl,
                 **without_empty(optional),
             },
             self.specs_key: {
                 spelled[role.name]: {"replicas": role.replicas, "restartPolicy": "Never", "template": template}
-                for role, template in order.pods
+                for role, template in job.pods
             },
         }
 
-    def slots(self, spec: Object) -> list[RoleTemplate]:
-        given = {name.lower(): holder for name, holder in spec[self.specs_key].items()}
-        order = [name.lower() for name in self.replica_types]
-        if strangers := sorted(given.keys() - {*order}):
-            self.refuse(f"{self.specs_key} has the role {strangers[0]!r}. Use {', '.join(self.replica_types)}.")
+    def replica_specs(self, spec: Object) -> list[ReplicaSpec]:
+        given = {name.lower(): parent for name, parent in spec[self.specs_key].items()}
+        known = [name.lower() for name in self.replica_types]
+        if unknown := sorted(given.keys() - {*known}):
+            self.refuse(f"{self.specs_key} has the role {unknown[0]!r}. Use {', '.join(self.replica_types)}.")
         deciding = self.deciding(given.keys())
-        return [template_slot(name, given[name], self.container, name in deciding) for name in order if name in given]
+        return [replica_spec(name, given[name], self.container, name in deciding) for name in known if name in given]
 
     def read(self, item: Object) -> ControllerStatus:
         true = conditions_of(item, "True")
@@ -95,7 +97,3 @@ class KubeflowKind(CustomResourceKind):
 
     def restarts_for_ever(self, spec: Object) -> bool:
         return (spec.get("runPolicy") or {}).get("backoffLimit") is None
-
-
-def _has_one_deciding_role(spec: JobSpec) -> bool:
-    return sum(role.decides for role in spec.roles) == 1

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
-from airflow_provider_distjob.backends.kubernetes.kinds.base import (
-    WorkloadInput,
-)
+from airflow_provider_distjob.backends.kubernetes.kinds.base import WorkloadInput
 from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import KubeflowKind
 from airflow_provider_distjob.spec.job import JobSpec
 
@@ -21,11 +19,11 @@ class MXJobKind(KubeflowKind):
     specs_key = "mxReplicaSpecs"
     replica_types = ("Worker", "Tuner", "Scheduler", "Server", "TunerTracker", "TunerServer")
 
-    def own_fields(self, order: WorkloadInput) -> Object:
-        return {"jobMode": "MXTune" if order.pods[0][0].name == "tuner" else "MXTrain"}
+    def extra_fields(self, job: WorkloadInput) -> Object:
+        return {"jobMode": "MXTune" if job.pods[0][0].name == "tuner" else "MXTrain"}
 
     def stops_servers(self, spec: JobSpec) -> bool:
-        return False  # It waits for the scheduler, which is one of them.
+        return False  # The controller waits for the scheduler, which is itself one of the servers.
 
     def deciding(self, roles: Collection[str]) -> Collection[str]:
         return ("worker", "tuner")

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
-from airflow_provider_distjob.backends.kubernetes.kinds.base import (
-    WorkloadInput,
-)
+from airflow_provider_distjob.backends.kubernetes.kinds.base import WorkloadInput
 from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import KubeflowKind
 from airflow_provider_distjob.spec.size import ElasticState
 
 
 class PyTorchJobKind(KubeflowKind):
-    """Ours has only workers, unless the job names a master. With a master it would succeed whatever they did."""
+    """We render only workers unless the job names a master, because a master's success hides the workers' failures."""
 
     name = "PyTorchJob"
     resource = Resource("pytorchjobs", "kubeflow.org")
@@ -20,16 +18,16 @@ class PyTorchJobKind(KubeflowKind):
     specs_key = "pytorchReplicaSpecs"
     replica_types = ("Master", "Worker")
 
-    def own_fields(self, order: WorkloadInput) -> Object:
-        return {"nprocPerNode": str(order.pods[-1][0].processes)}
+    def extra_fields(self, job: WorkloadInput) -> Object:
+        return {"nprocPerNode": str(job.pods[-1][0].processes)}
 
     def fewest_pods(self, spec: Object) -> int | None:
         fewest: int | None = (spec.get("elasticPolicy") or {}).get("minReplicas")
         return fewest
 
     def elasticity(self, spec: Object) -> tuple[str, ElasticState] | None:
-        policy, counts = spec.get("elasticPolicy"), {slot.role: slot.replicas for slot in self.slots(spec)}
-        # With metrics, an autoscaler owns the replicas.
+        policy, counts = spec.get("elasticPolicy"), {entry.role: entry.replicas for entry in self.replica_specs(spec)}
+        # If the policy has metrics, an autoscaler controls the replicas.
         if not policy or policy.get("metrics") or not counts.get("worker"):
             return None
         total = sum(counts.values())

@@ -7,15 +7,15 @@ from airflow_provider_distjob.backends.kubernetes.client.api import Object, Reso
 from airflow_provider_distjob.backends.kubernetes.kinds.base import (
     ControllerStatus,
     CustomResourceKind,
-    RoleTemplate,
+    ReplicaSpec,
     WorkloadInput,
-    part,
+    child_dict,
 )
 from airflow_provider_distjob.backends.kubernetes.status.views import Condition, time_of
 from airflow_provider_distjob.spec.fields import without_empty
 from airflow_provider_distjob.spec.framework_options import SparkOptions
 
-# The operator reads it only to learn whether Spark is new enough for pod templates.
+# The operator reads the version only to learn whether Spark is new enough for pod templates.
 _SPARK_VERSION = "3.5.0"
 
 
@@ -31,9 +31,9 @@ class SparkApplicationKind(CustomResourceKind):
     def container_of(self, role: str) -> str:
         return f"spark-kubernetes-{role}"
 
-    def spec(self, order: WorkloadInput) -> Object:
-        options = order.spec.options
-        if not isinstance(options, SparkOptions) or not options.jar or order.spec.code:
+    def spec(self, job: WorkloadInput) -> Object:
+        options = job.spec.options
+        if not isinstance(options, SparkOptions) or not options.jar or job.spec.code:
             self.refuse("it runs a jar or a Python file of the image or at a URL: not a command, a function or code.")
         if not options.jar.startswith("/") and "://" not in options.jar:
             self.refuse(f"jar is {options.jar!r}, but must be a URL or an absolute path in the image.")
@@ -41,36 +41,36 @@ class SparkApplicationKind(CustomResourceKind):
             "type": "Python" if options.jar.endswith(".py") else "Scala",
             "mode": "cluster",
             "sparkVersion": _SPARK_VERSION,
-            "image": order.pods[0][0].image,
+            "image": job.pods[0][0].image,
             "mainApplicationFile": f"local://{options.jar}" if options.jar.startswith("/") else options.jar,
             "restartPolicy": {"type": "Never"},
-            "timeToLiveSeconds": order.ttl,
+            "timeToLiveSeconds": job.ttl,
             **without_empty(
                 {
                     "mainClass": options.main_class,
                     "arguments": [*map(names.escaped, options.arguments)],
-                    "suspend": order.waits_for_kueue,
+                    "suspend": job.waits_for_kueue,
                 }
             ),
         }
-        for role, template in order.pods:
+        for role, template in job.pods:
             if role.cpu_limit or role.memory_limit:
                 self.refuse(f"Spark sizes its pods itself, so remove the limits of the role {role.name}.")
             # Spark works out the pod's cores and memory from the heap.
             resources = template["spec"]["containers"][0]["resources"]
             for amounts in resources.values():
                 del amounts["cpu"], amounts["memory"]
-            own = {"image": role.image, "cores": int(role.settings["cores"]), "memory": role.settings["memory"]}
-            spec[role.name] = {**own, **template.pop("metadata"), "template": template}
-        part(spec, "driver")["serviceAccount"] = options.service_account or "spark"
-        part(spec, "executor")["instances"] = order.pods[1][0].replicas
+            sizes = {"image": role.image, "cores": int(role.settings["cores"]), "memory": role.settings["memory"]}
+            spec[role.name] = {**sizes, **template.pop("metadata"), "template": template}
+        child_dict(spec, "driver")["serviceAccount"] = options.service_account or "spark"
+        child_dict(spec, "executor")["instances"] = job.pods[1][0].replicas
         return spec
 
-    def slots(self, spec: Object) -> list[RoleTemplate]:
-        driver, executor = part(spec, "driver"), part(spec, "executor")
+    def replica_specs(self, spec: Object) -> list[ReplicaSpec]:
+        driver, executor = child_dict(spec, "driver"), child_dict(spec, "executor")
         return [
-            RoleTemplate("driver", 1, driver, self.container_of("driver")),
-            RoleTemplate(
+            ReplicaSpec("driver", 1, driver, self.container_of("driver")),
+            ReplicaSpec(
                 "executor", int(executor.get("instances", 1)), executor, self.container_of("executor"), False, True
             ),
         ]
@@ -83,10 +83,10 @@ class SparkApplicationKind(CustomResourceKind):
         status = item.get("status") or {}
         state = status.get("applicationState") or {}
         name, message = state.get("state", ""), state.get("errorMessage", "")
-        word = Condition(name, message, time_of(status.get("terminationTime")) or 0)
+        condition = Condition(name, message, time_of(status.get("terminationTime")) or 0)
         return ControllerStatus(
-            word if name == "COMPLETED" else None,
-            word if name == "FAILED" else None,
+            condition if name == "COMPLETED" else None,
+            condition if name == "FAILED" else None,
             bool(item["spec"].get("suspend")),
             note=message,
         )

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
-from airflow_provider_distjob.backends.kubernetes.kinds.base import (
-    WorkloadInput,
-)
+from airflow_provider_distjob.backends.kubernetes.kinds.base import WorkloadInput
 from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import KubeflowKind
 
 
@@ -19,7 +17,7 @@ class TFJobKind(KubeflowKind):
     replica_types = ("Chief", "Master", "Worker", "PS", "Evaluator")
     port_name = "tfjob-port"
 
-    def own_fields(self, order: WorkloadInput) -> Object:
+    def extra_fields(self, job: WorkloadInput) -> Object:
         return {"successPolicy": "AllWorkers"}
 
     def deciding(self, roles: Collection[str]) -> Collection[str]:

@@ -6,7 +6,7 @@ from airflow_provider_distjob.backends.kubernetes.client.api import Object, Reso
 from airflow_provider_distjob.backends.kubernetes.kinds.base import (
     ControllerStatus,
     CustomResourceKind,
-    RoleTemplate,
+    ReplicaSpec,
     WorkloadInput,
 )
 from airflow_provider_distjob.backends.kubernetes.status.views import conditions_of
@@ -32,10 +32,10 @@ class TrainJobKind(CustomResourceKind):
     def host(self, job: str, role: str, number: int | str) -> str:
         return f"{job}-{_NODE}-0-{number}.{job}"
 
-    def spec(self, order: WorkloadInput) -> Object:
-        if [role.name for role, _ in order.pods] != ["worker"]:
+    def spec(self, job: WorkloadInput) -> Object:
+        if [role.name for role, _ in job.pods] != ["worker"]:
             self.refuse("it has like nodes only, so no master. Remove that role, or use PyTorchJob.")
-        ((role, template),) = order.pods
+        ((role, template),) = job.pods
         pod = {key: value for key, value in template["spec"].items() if key not in _THE_RUNTIMES_OWN}
         container, *others = pod.pop("containers")
         if "command" not in container:
@@ -45,23 +45,24 @@ class TrainJobKind(CustomResourceKind):
         trainer.update(numNodes=role.replicas, numProcPerNode=role.processes)
         trainer.update(resourcesPerNode=container.pop("resources", None))
         extra = (pod.keys() - {*_POD_FIELDS}) | (container.keys() - {"name", "securityContext", "volumeMounts"})
-        if extra := sorted(extra) + ["containers"] * bool(others):
-            self.refuse(f"its pods cannot be given {', '.join(extra)}. Put that in the runtime, or use another kind.")
-        runtime = (order.spec.options.kubernetes_kind or "").partition("/")[2] or _DEFAULT_RUNTIME
+        if extra or others:
+            names = ", ".join([*sorted(extra), "containers"] if others else sorted(extra))
+            self.refuse(f"its pods cannot be given {names}. Put that in the runtime, or use another kind.")
+        runtime = (job.spec.options.kubernetes_kind or "").partition("/")[2] or _DEFAULT_RUNTIME
         return {
             "runtimeRef": {"name": runtime},
             "trainer": without_empty(trainer),
             "runtimePatches": [_patch({"metadata": template["metadata"], "spec": {**pod, "containers": [container]}})],
-            **without_empty({"activeDeadlineSeconds": order.deadline, "suspend": order.waits_for_kueue}),
+            **without_empty({"activeDeadlineSeconds": job.deadline, "suspend": job.waits_for_kueue}),
         }
 
-    def slots(self, spec: Object) -> list[RoleTemplate]:
+    def replica_specs(self, spec: Object) -> list[ReplicaSpec]:
         patches = spec["runtimePatches"] = spec.get("runtimePatches") or []
         if not patches or patches[-1]["manager"] != _MANAGER:
             patches.append(_patch({"metadata": {}}))
         (job,) = patches[-1]["trainingRuntimeSpec"]["template"]["spec"]["replicatedJobs"]
         nodes = int((spec.get("trainer") or {}).get("numNodes", 1))
-        return [RoleTemplate("worker", nodes, job["template"]["spec"]["template"]["metadata"], _NODE)]
+        return [ReplicaSpec("worker", nodes, job["template"]["spec"]["template"]["metadata"], _NODE)]
 
     def read(self, item: Object) -> ControllerStatus:
         true = conditions_of(item, "True")

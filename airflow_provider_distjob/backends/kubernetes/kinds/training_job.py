@@ -7,9 +7,9 @@ from airflow_provider_distjob.backends.kubernetes.client.api import Object, Reso
 from airflow_provider_distjob.backends.kubernetes.kinds.base import (
     ControllerStatus,
     CustomResourceKind,
-    RoleTemplate,
+    ReplicaSpec,
     WorkloadInput,
-    template_slot,
+    replica_spec,
 )
 from airflow_provider_distjob.backends.kubernetes.status.views import Condition, conditions_of, time_of
 from airflow_provider_distjob.spec.fields import MAX_REPLICAS
@@ -28,15 +28,15 @@ class TrainingJobKind(CustomResourceKind):
     def host(self, job: str, role: str, number: int | str) -> str | None:
         return f"{job}-worker-{number}" if role == "worker" else None
 
-    def spec(self, order: WorkloadInput) -> Object:
-        options, worker = order.spec.options, order.spec.master_role
+    def spec(self, job: WorkloadInput) -> Object:
+        options, worker = job.spec.options, job.spec.master_role
         if options.enable_tensorboard:
             self.refuse("enable_tensorboard needs a sidecar, which its schema lacks. Use MPIJob or Job.")
         specs = {
             role.name: {"replicas": role.replicas, "restartPolicy": "Never", "template": template}
-            for role, template in order.pods
+            for role, template in job.pods
         }
-        size = order.spec.size or ElasticState.of(worker.replicas, worker.replicas, worker.replicas)
+        size = job.spec.size or ElasticState.of(worker.replicas, worker.replicas, worker.replicas)
         specs["worker"].update(minReplicas=size.min_nodes, maxReplicas=size.max_nodes)
         return {
             "restartPolicy": "Never",
@@ -46,22 +46,24 @@ class TrainingJobKind(CustomResourceKind):
             "etReplicaSpecs": specs,
         }
 
-    def slots(self, spec: Object) -> list[RoleTemplate]:
+    def replica_specs(self, spec: Object) -> list[ReplicaSpec]:
         launcher, worker = (spec["etReplicaSpecs"][role] for role in ("launcher", "worker"))
-        return [template_slot("launcher", launcher), template_slot("worker", worker, decides=False)]
+        return [replica_spec("launcher", launcher), replica_spec("worker", worker, decides=False)]
 
     def elasticity(self, spec: Object) -> tuple[str, ElasticState] | None:
         worker = spec["etReplicaSpecs"]["worker"]
         min_nodes, max_nodes = worker.get("minReplicas") or 1, worker.get("maxReplicas") or MAX_REPLICAS
-        return "worker", ElasticState.of(self.slots(spec)[1].replicas, min_nodes, max_nodes, accepts_script=True)
+        return "worker", ElasticState.of(
+            self.replica_specs(spec)[1].replicas, min_nodes, max_nodes, accepts_script=True
+        )
 
     def read(self, item: Object) -> ControllerStatus:
         spec, status = item["spec"], item.get("status") or {}
         phase = status.get("phase", "")
-        word = conditions_of(item, "True").get(phase) or Condition(
+        condition = conditions_of(item, "True").get(phase) or Condition(
             phase, "", time_of(status.get("completionTime")) or 0
         )
         will_retry = spec.get("restartPolicy") == "OnFailure" and status.get("restartCount", 0) < spec["backoffLimit"]
-        # It has no way back from Suspended.
+        # A TrainingJob that has been suspended is never resumed.
         has_failed = phase == "Suspended" or (phase == "Failed" and not will_retry)
-        return ControllerStatus(word if phase == "Succeeded" else None, word if has_failed else None)
+        return ControllerStatus(condition if phase == "Succeeded" else None, condition if has_failed else None)

@@ -7,9 +7,9 @@ from airflow_provider_distjob.backends.kubernetes.client.api import Object, Reso
 from airflow_provider_distjob.backends.kubernetes.kinds.base import (
     ControllerStatus,
     CustomResourceKind,
-    RoleTemplate,
+    ReplicaSpec,
     WorkloadInput,
-    template_slot,
+    replica_spec,
 )
 from airflow_provider_distjob.backends.kubernetes.status.views import Condition, time_of
 from airflow_provider_distjob.spec.fields import MAX_REPLICAS, without_empty
@@ -29,51 +29,51 @@ class VolcanoJobKind(CustomResourceKind):
     def is_volcano_gang(self, spec: JobSpec) -> bool:
         return True
 
-    def spec(self, order: WorkloadInput) -> Object:
-        options = order.spec.options
-        tasks = [{"name": role.name, "replicas": role.replicas, "template": template} for role, template in order.pods]
-        for task, (role, template) in zip(tasks, order.pods, strict=True):
+    def spec(self, job: WorkloadInput) -> Object:
+        options = job.spec.options
+        tasks = [{"name": role.name, "replicas": role.replicas, "template": template} for role, template in job.pods]
+        for task, (role, template) in zip(tasks, job.pods, strict=True):
             if role.port:
                 port = {"name": "job-port", "containerPort": role.port}
                 template["spec"]["containers"][0].setdefault("ports", []).append(port)
             if options.min_available:
-                task["minAvailable"] = 0  # Else each task's own minimum is all of its pods.
-            if role.decides and sum(one.decides for one, _ in order.pods) == 1:
+                task["minAvailable"] = 0  # By default each task's own minimum is all of its pods.
+            if role.decides and job.spec.has_one_deciding_role:
                 task["policies"] = [{"event": "TaskCompleted", "action": "CompleteJob"}]
         return {
             "schedulerName": options.scheduler_name or names.VOLCANO,
             "queue": options.queue or "default",
-            "minAvailable": order.gang_size,
-            "ttlSecondsAfterFinished": order.ttl,
+            "minAvailable": job.gang_size,
+            "ttlSecondsAfterFinished": job.ttl,
             "plugins": {"env": [], "svc": []},
-            # Without this it waits for every pod to end, and a few good ones hide the failures. It would take a
-            # resize for either event, and the nodes of an elastic job end each other.
-            "policies": [] if order.spec.size else [{"events": ["PodFailed", "PodEvicted"], "action": "TerminateJob"}],
+            # Without this policy Volcano waits for every pod to end, and a few successful ones hide the failures. An
+            # elastic job has none: a resize would trigger it, and the job's nodes stop each other anyway.
+            "policies": [] if job.spec.size else [{"events": ["PodFailed", "PodEvicted"], "action": "TerminateJob"}],
             "tasks": tasks,
             **without_empty({"priorityClassName": options.priority}),
         }
 
-    def slots(self, spec: Object) -> list[RoleTemplate]:
+    def replica_specs(self, spec: Object) -> list[ReplicaSpec]:
         ends_job = [
             any("CompleteJob" in policy.values() for policy in task.get("policies") or ()) for task in spec["tasks"]
         ]
         return [
-            template_slot(task.get("name", f"default{number}"), task, decides=ends_job[number] or not any(ends_job))
+            replica_spec(task.get("name", f"default{number}"), task, decides=ends_job[number] or not any(ends_job))
             for number, task in enumerate(spec["tasks"])
         ]
 
     def elasticity(self, spec: Object) -> tuple[str, ElasticState] | None:
-        slots = self.slots(spec)
-        growing = next((slot for slot in slots if slot.role == "worker"), slots[-1])
+        replica_specs = self.replica_specs(spec)
+        growing = next((entry for entry in replica_specs if entry.role == "worker"), replica_specs[-1])
         return (growing.role, ElasticState.of(growing.replicas, 1, MAX_REPLICAS)) if growing.replicas else None
 
     def scaled(self, spec: Object, role: str, replicas: int) -> Object:
-        """No minimum may be above the replicas, so those come down in the same patch."""
+        """Volcano refuses a ``minAvailable`` above the replicas, so those are lowered in the same patch."""
         tasks = [
             {**task, "replicas": replicas, "minAvailable": min(replicas, task.get("minAvailable", replicas))}
-            if slot.role == role
+            if entry.role == role
             else task
-            for task, slot in zip(spec["tasks"], self.slots(spec), strict=True)
+            for task, entry in zip(spec["tasks"], self.replica_specs(spec), strict=True)
         ]
         total = sum(task.get("replicas", 1) for task in tasks)
         return {"tasks": tasks, "minAvailable": min(total, spec.get("minAvailable", total))}
@@ -88,10 +88,10 @@ class VolcanoJobKind(CustomResourceKind):
     def read(self, item: Object) -> ControllerStatus:
         state = (item.get("status") or {}).get("state") or {}
         phase, message = state.get("phase", ""), state.get("message", "")
-        word = Condition(phase, message or f"it is {phase}", time_of(state.get("lastTransitionTime")) or 0)
+        condition = Condition(phase, message or f"it is {phase}", time_of(state.get("lastTransitionTime")) or 0)
         queue = item["spec"].get("queue", "default")
         return ControllerStatus(
-            word if phase == "Completed" else None,
-            word if phase in ("Failed", "Terminated", "Aborted") else None,
+            condition if phase == "Completed" else None,
+            condition if phase in ("Failed", "Terminated", "Aborted") else None,
             note=(message or f"its gang is pending in the Volcano queue {queue}") if phase == "Pending" else "",
         )

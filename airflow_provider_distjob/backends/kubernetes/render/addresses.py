@@ -1,4 +1,4 @@
-"""Gives each pod of a job its address, and works out what it is to be told. Pure."""
+"""Gives each pod of a job its address, and works out the variables of pods that cannot run the node agent."""
 
 from __future__ import annotations
 
@@ -46,13 +46,14 @@ def plan_with_addresses(submission: Submission) -> Plan:
         own = Address(kind.host(job, elastic.role, "#") or "", plan.addresses[elastic.role][0].port)
         leader = plan.addresses[spec.master_role.name][0].host
         return dataclasses.replace(plan.with_own_address(own), rendezvous_address=Address(leader, RENDEZVOUS_PORT))
-    # Gathering takes every pod, and a Python in each. Pods of one image either all have that, or none has.
+    # The rendezvous needs every pod, with Python in each. Pods that share an image either all have Python or all lack
+    # it.
     alike = len({role.image for role in spec.roles}) == 1 or bool(spec.function) or plan.has_stages
     leader = plan.addresses[spec.roles[0].name][0].host
-    gathers = pods > 1 and leader and alike and needs_all_pods(submission) and all(one.argv for one in first)
-    if plan.has_stages and not gathers:
+    has_rendezvous = pods > 1 and leader and alike and needs_all_pods(submission) and all(one.argv for one in first)
+    if plan.has_stages and not has_rendezvous:
         raise InvalidJobError("role_sequence needs a command for every role, and no min_available. Remove one.")
-    return dataclasses.replace(plan, rendezvous_address=Address(leader, RENDEZVOUS_PORT) if gathers else None)
+    return dataclasses.replace(plan, rendezvous_address=Address(leader, RENDEZVOUS_PORT) if has_rendezvous else None)
 
 
 def needs_all_pods(submission: Submission) -> bool:
@@ -60,8 +61,8 @@ def needs_all_pods(submission: Submission) -> bool:
     return fewest is None or fewest == sum(role.replicas for role in submission.spec.roles)
 
 
-def wired_env(plan: Plan, role: RolePlan) -> dict[str, str | IndexedValue]:
-    """The variables of a role with one process, for a pod that knows its index and has no Python to do more."""
+def framework_env(plan: Plan, role: RolePlan) -> dict[str, str | IndexedValue]:
+    """The framework's variables for a role with one process, for a pod that knows its index but has no Python."""
     envs = [plan.processes(RoleReplica(role, number))[0].env for number in range(min(role.replicas, 2))]
     return {name: _pattern([env[name] for env in envs]) for name in envs[0]}
 

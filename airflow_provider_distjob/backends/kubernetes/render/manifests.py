@@ -1,4 +1,4 @@
-"""The objects that make up a job. Pure."""
+"""Builds the Kubernetes objects that make up a job."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from airflow_provider_distjob.backends.kubernetes.client.api import Object
 from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, kind_of
 from airflow_provider_distjob.backends.kubernetes.kinds.base import (
     CustomResourceKind,
-    RoleTemplate,
+    ReplicaSpec,
     Workload,
     WorkloadInput,
-    part,
+    child_dict,
 )
 from airflow_provider_distjob.backends.kubernetes.render import pod, sidecars
 from airflow_provider_distjob.backends.kubernetes.render.addresses import plan_with_addresses
@@ -29,50 +29,55 @@ from airflow_provider_distjob.spec.fields import without_empty
 from airflow_provider_distjob.spec.size import ElasticState
 
 DEFAULT_TTL_SECONDS = 7 * 24 * 60 * 60
-"""A finished job goes away even if Airflow never comes back, but not before an outage would be over."""
+"""A finished job is deleted even if Airflow never comes back, but only after any likely outage is over."""
 
 CRASHES_ALLOWED = 6
-"""For a manifest that sets no limit, as for a Job."""
+"""The restart limit for a manifest that sets none. It is the default of a Kubernetes Job."""
 
-_NOT_TO_BE_MOVED = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
+_DO_NOT_DISRUPT = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
 
 
 def render(submission: Submission, files: Mapping[str, bytes]) -> list[Object]:
-    """The first object is to own all the others."""
+    """All of the job's objects, in the order to create them. The first will own the others."""
     spec, name, kind = submission.spec, submission.ref.submission, kind_of(submission.ref)
     if spec.options.manifest and isinstance(kind, CustomResourceKind):
-        return [_as_written(submission, kind)]
+        return [_user_manifest(submission, kind)]
     plan = plan_with_addresses(submission)
-    order, deadline_name = _order(submission, plan, files)
-    workloads = kind.workloads(order)
-    slots = kind.slots(workloads[0].spec) if isinstance(kind, CustomResourceKind) else []
-    for slot in slots:
-        _mark_pods(submission, slot)
-    record = _record(submission, plan, {slot.role for slot in slots if slot.expendable}, deadline_name)
+    job, deadline_name = _workload_input(submission, plan, files)
+    workloads = kind.workloads(job)
+    replica_specs = kind.replica_specs(workloads[0].spec) if isinstance(kind, CustomResourceKind) else []
+    for entry in replica_specs:
+        _label_pods(submission, entry)
+    record = _record(submission, plan, {entry.role for entry in replica_specs if entry.expendable}, deadline_name)
     lead, *others = (_workload(submission, workload, record) for workload in workloads)
-    for item in (lead, *others) if order.waits_for_kueue else ():
-        item["metadata"]["labels"][names.KUEUE_LABEL] = spec.options.queue
+    for item in (lead, *others):
+        labels = item["metadata"]["labels"]
+        if job.waits_for_kueue:
+            labels[names.KUEUE_LABEL] = spec.options.queue
+        if spec.scalable_role and labels.get(names.ROLE_LABEL, record.growing) == record.growing:
+            _annotate_size(item, spec.size)
 
-    for item in (lead, *others) if spec.size and spec.scalable_role else ():
-        if item["metadata"]["labels"].get(names.ROLE_LABEL, record.growing) == record.growing:
-            _mark_size(item, spec.size)
-
-    around = []
+    supporting = []
     if kind is PLAIN:
-        # A peer's name must resolve before anything listens on it.
+        # A peer's name must resolve before its pod is ready.
         service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {names.JOB_LABEL: name}}
-        around.append(_object(submission, name, "v1", "Service", spec=service))
+        supporting.append(_object(submission, name, "v1", "Service", spec=service))
     if kind is PLAIN and not all(role.decides for role in spec.roles):
         working = {"clusterIP": "None", "selector": {names.JOB_LABEL: name, names.DECIDES_LABEL: "true"}}
-        around.append(_object(submission, names.ready_deciders(name), "v1", "Service", spec=working))
+        supporting.append(_object(submission, names.ready_deciders(name), "v1", "Service", spec=working))
     if kind is PLAIN and spec.options.scheduler_name == names.VOLCANO:
-        group = {"minMember": order.gang_size, "queue": spec.options.queue or "default"}
+        group = {"minMember": job.gang_size, "queue": spec.options.queue or "default"}
         group.update(without_empty({"priorityClassName": spec.options.priority}))
-        around.append(_object(submission, name, "scheduling.volcano.sh/v1beta1", "PodGroup", spec=group))
+        supporting.append(_object(submission, name, "scheduling.volcano.sh/v1beta1", "PodGroup", spec=group))
     secret_values = {pod.secret_key(env): value.encode() for env, value in submission.secrets.items()}
     data = {key: base64.b64encode(content).decode() for key, content in {**files, **secret_values}.items()}
-    # No container starts without the Secret, so a submit that is cut short never leaves a job running in part.
-    return [lead, *around, *others, _object(submission, names.secret(name), "v1", "Secret", immutable=True, data=data)]
+    # The Secret comes last. No container starts without it, so an interrupted submit never leaves a job half running.
+    return [
+        lead,
+        *supporting,
+        *others,
+        _object(submission, names.secret(name), "v1", "Secret", immutable=True, data=data),
+    ]
 
 
 def owned_by(item: Mapping[str, Any], lead: Mapping[str, Any], uid: str) -> Object:
@@ -80,8 +85,8 @@ def owned_by(item: Mapping[str, Any], lead: Mapping[str, Any], uid: str) -> Obje
     return {**item, "metadata": {**item["metadata"], "ownerReferences": [owner]}}
 
 
-def _order(submission: Submission, plan: Plan, files: Mapping[str, bytes]) -> tuple[WorkloadInput, str | None]:
-    """Also gives the name of the limit that the deadline stands for."""
+def _workload_input(submission: Submission, plan: Plan, files: Mapping[str, bytes]) -> tuple[WorkloadInput, str | None]:
+    """Build the pod templates. Also returns the name of the limit that the deadline enforces."""
     spec, options, kind = submission.spec, submission.spec.options, kind_of(submission.ref)
     limits = {
         "execution_timeout": spec.limits.execution_timeout,
@@ -92,7 +97,7 @@ def _order(submission: Submission, plan: Plan, files: Mapping[str, bytes]) -> tu
     for role in spec.roles:
         metadata = _metadata(submission)
         metadata["labels"].update({names.ROLE_LABEL: role.name, names.DECIDES_LABEL: str(role.decides).lower()})
-        metadata["annotations"] = {**_NOT_TO_BE_MOVED, **metadata["annotations"]}
+        metadata["annotations"] = {**_DO_NOT_DISRUPT, **metadata["annotations"]}
         if kind is PLAIN and options.scheduler_name == names.VOLCANO:
             metadata["annotations"]["scheduling.k8s.io/group-name"] = submission.ref.submission
         template = pod.template(submission, plan, role, metadata, files)
@@ -135,55 +140,59 @@ def _record(submission: Submission, plan: Plan, expendable: set[str], deadline_n
     )
 
 
-def _as_written(submission: Submission, kind: CustomResourceKind) -> Object:
+def _user_manifest(submission: Submission, kind: CustomResourceKind) -> Object:
     manifest: Object = copy.deepcopy(submission.spec.options.manifest)
-    slots = slots_of(manifest, kind)
-    for slot in slots:
-        _mark_pods(submission, slot)
+    replica_specs = replica_specs_of(manifest, kind)
+    for entry in replica_specs:
+        _label_pods(submission, entry)
     growing, size = kind.elasticity(manifest["spec"]) or (None, None)
+    counts = {entry.role: entry.replicas for entry in replica_specs}
     record = JobRecord(
         ref=submission.ref,
         growing=growing,
-        fixed_workers=size.workers - next(s.replicas for s in slots if s.role == growing)
-        if size and size.workers
-        else 0,
-        roles=[RoleRecord(name=s.role, replicas=s.replicas, decides=s.decides, expendable=s.expendable) for s in slots],
+        fixed_workers=size.workers - counts[growing] if growing and size and size.workers else 0,
+        roles=[
+            RoleRecord(name=s.role, replicas=s.replicas, decides=s.decides, expendable=s.expendable)
+            for s in replica_specs
+        ],
         fewest_pods=kind.fewest_pods(manifest["spec"]),
         controller_decides=True,
         crashes_allowed=CRASHES_ALLOWED if kind.restarts_for_ever(manifest["spec"]) else None,
         clean_pod_policy="None",
     )
     item = _workload(submission, Workload(submission.ref.submission, manifest["spec"]), record)
-    _mark_size(item, size)
-    own, ours = part(manifest, "metadata"), item["metadata"]
-    merged = {key: {**part(own, key), **ours[key]} for key in ("labels", "annotations")}
-    return {**item, "metadata": {**own, **ours, **merged}}
+    _annotate_size(item, size)
+    users, ours = child_dict(manifest, "metadata"), item["metadata"]
+    merged = {key: {**child_dict(users, key), **ours[key]} for key in ("labels", "annotations")}
+    return {**item, "metadata": {**users, **ours, **merged}}
 
 
-def _mark_size(item: Object, size: ElasticState | None) -> None:
+def _annotate_size(item: Object, size: ElasticState | None) -> None:
     if size:
         item["metadata"]["annotations"][names.SIZE_ANNOTATION] = json.dumps(size.to_dict())
 
 
-def slots_of(manifest: Object, kind: CustomResourceKind) -> Sequence[RoleTemplate]:
-    """The schemas accept almost anything, so what is needed to follow the job is checked here."""
+def replica_specs_of(manifest: Object, kind: CustomResourceKind) -> Sequence[ReplicaSpec]:
+    """Find the roles of a user's manifest. The CRDs accept almost anything, so the needed fields are checked here."""
     try:
-        slots = kind.slots(manifest["spec"])
+        replica_specs = kind.replica_specs(manifest["spec"])
     except KeyError as error:
         kind.refuse(f"its spec lacks {error.args[0]}.")
     except (TypeError, ValueError, AttributeError, IndexError):
         kind.refuse("each role of its spec needs a whole number of replicas, and a template with a container.")
-    if any(slot.replicas < 0 for slot in slots) or not any(slot.decides and slot.replicas for slot in slots):
+    if any(entry.replicas < 0 for entry in replica_specs) or not any(
+        entry.decides and entry.replicas for entry in replica_specs
+    ):
         kind.refuse("it needs a replica of a role that does the work, and no count below 0.")
-    return slots
+    return replica_specs
 
 
-def _mark_pods(submission: Submission, slot: RoleTemplate) -> None:
+def _label_pods(submission: Submission, entry: ReplicaSpec) -> None:
     ours = _metadata(submission)
-    ours["labels"][names.ROLE_LABEL] = slot.role
-    ours["annotations"][names.CONTAINER_ANNOTATION] = slot.container
+    ours["labels"][names.ROLE_LABEL] = entry.role
+    ours["annotations"][names.CONTAINER_ANNOTATION] = entry.container
     for key, marks in ours.items():
-        slot.metadata[key] = {**marks, **part(slot.metadata, key), **_only_ours(marks)}
+        entry.metadata[key] = {**marks, **child_dict(entry.metadata, key), **_only_ours(marks)}
 
 
 def _only_ours(marks: Mapping[str, str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""How a user's `pod_template` goes over ours."""
+"""Merges a user's ``pod_template`` over the one that we render."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def merge(base: Any, over: Any, field: str = "") -> Any:
     """Dicts merge, and None removes a key. Lists of named things merge by name; other lists are replaced."""
     if isinstance(base, dict) and isinstance(over, dict):
         merged = {**base, **{key: merge(base.get(key), value, key) for key, value in over.items()}}
-        # A variable or a volume has one source.
+        # A variable or a volume can have only one source, so the user's replaces ours whole.
         if field in ("env", "volumes"):
             merged = dict(over)
         return {key: value for key, value in merged.items() if value is not None}

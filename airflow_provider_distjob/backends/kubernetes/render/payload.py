@@ -19,9 +19,9 @@ from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, kind_of
 from airflow_provider_distjob.backends.kubernetes.render import pod
 from airflow_provider_distjob.backends.kubernetes.render.addresses import (
     IndexedValue,
+    framework_env,
     needs_all_pods,
     plan_with_addresses,
-    wired_env,
 )
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.runtime.protocol.plan import Plan
@@ -101,11 +101,11 @@ def _archive(paths: Mapping[str, Path]) -> bytes:
 
 
 def _job_script(submission: Submission, plan: Plan) -> str:
-    """What start.sh needs to know of this job."""
+    """The shell script with this job's settings, which ``start.sh`` sources."""
     spec, kind = submission.spec, kind_of(submission.ref)
     every_peer = [address.host for addresses in plan.addresses.values() for address in addresses]
     ends = [address.host for addresses in plan.addresses.values() for address in (addresses[0], addresses[-1])]
-    # A launcher that has no name waits for its workers itself, and they do not wait for it.
+    # A launcher without a DNS name waits for its workers itself, and they do not wait for it.
     awaits_peers = len(every_peer) > 1 and all(every_peer) and needs_all_pods(submission)
     needs_python = ""
     if spec.function:
@@ -121,7 +121,7 @@ def _job_script(submission: Submission, plan: Plan) -> str:
     settings = {
         "python": plan.python,
         "needs_python": needs_python,
-        # The pods of a gang are placed together, so a peer with no address soon after has already finished.
+        # A gang's pods are scheduled together, so a peer that has no address soon after that has already finished.
         "patience": "30" if kind.is_volcano_gang(spec) else "300",
         "gathers": "yes" if plan.rendezvous_address else "",
         "peers": " ".join(every_peer if len(every_peer) <= _MOST_PEERS_AWAITED else ends) if awaits_peers else "",
@@ -129,14 +129,14 @@ def _job_script(submission: Submission, plan: Plan) -> str:
     lines = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
 
     deciders = [(kind.host(submission.ref.submission, r.name, "#"), r.replicas) for r in spec.roles if r.decides]
-    looks = [f"any_resolves {host.replace('#', f' {count} ')}" for host, count in deciders if host]
-    can_tell = len(looks) == len(deciders) and needs_all_pods(submission) and not kind.stops_servers(spec)
+    checks = [f"any_resolves {host.replace('#', f' {count} ')}" for host, count in deciders if host]
+    can_detect_end = len(checks) == len(deciders) and needs_all_pods(submission) and not kind.stops_servers(spec)
     if kind is PLAIN:
-        looks = [f"resolves {names.ready_deciders(submission.ref.submission)}"]
-    lines += [f"a_decider_lives() {{ {' || '.join(looks) or 'true'}; }}", "case $DISTJOB_ROLE in"]
+        checks = [f"resolves {names.ready_deciders(submission.ref.submission)}"]
+    lines += [f"a_decider_lives() {{ {' || '.join(checks) or 'true'}; }}", "case $DISTJOB_ROLE in"]
     for role, role_plan in zip(spec.roles, plan.roles, strict=True):
-        env = {} if needs_python else wired_env(plan, role_plan)
-        serves = can_tell and not role.decides
+        env = {} if needs_python else framework_env(plan, role_plan)
+        serves = can_detect_end and not role.decides
         lines += [
             f"  {role.name})",
             f"    serves={'yes' if serves else ''} has_checkpoints={'yes' if role.mounts_claims else ''}",

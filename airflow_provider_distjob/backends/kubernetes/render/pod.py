@@ -1,4 +1,4 @@
-"""The pod template of one role. Pure."""
+"""Builds the pod template of one role."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from airflow_provider_distjob.backends.api import Submission
 from airflow_provider_distjob.backends.kubernetes import names
 from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, kind_of
 from airflow_provider_distjob.backends.kubernetes.render import sidecars
-from airflow_provider_distjob.backends.kubernetes.render.addresses import wired_env
+from airflow_provider_distjob.backends.kubernetes.render.addresses import framework_env
 from airflow_provider_distjob.backends.kubernetes.render.merging import merge
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.frameworks.api import Capability
@@ -31,8 +31,9 @@ HOME = "/distjob/home"
 USER_ID = 65532
 PASSWD = f"root:x:0:0::/root:/bin/sh\ndistjob:x:{USER_ID}:{USER_ID}::{HOME}:/bin/sh\n"
 _NODE_EXIT_SECONDS = 4
-# It tells a pod that waits for its peers from one that trains. It never gives up: the task has the limits.
-_HAS_GATHERED = {
+# This probe tells a pod that still waits for its peers from one that trains. It never fails the pod, since the task
+# enforces the time limits.
+_STARTUP_PROBE = {
     "exec": {"command": ["/bin/sh", "-c", f"test -e {SCRATCH}/.started"]},
     "periodSeconds": 1,
     "timeoutSeconds": 10,
@@ -45,7 +46,7 @@ def secret_key(env_name: str) -> str:
 
 
 def is_on_a_volume(spec: JobSpec, role: Role, path: str) -> bool:
-    """Whether the path is under something that the user has had mounted."""
+    """Whether the path is on a volume that the user has mounted."""
     template = merge(merge({}, spec.options.pod_template), role.pod_template)
     containers = template.get("spec", {}).get("containers", [])
     own = [one for one in containers if one.get("name", names.CONTAINER) == names.CONTAINER]
@@ -55,13 +56,13 @@ def is_on_a_volume(spec: JobSpec, role: Role, path: str) -> bool:
 
 
 def checkpoint_root(spec: JobSpec) -> str | None:
-    """The root, if it is on a volume that the job mounts. Anywhere else it would not outlast the pod."""
+    """The checkpoint root, or None if it is on no mounted volume and so would not outlast the pod."""
     lasts = spec.checkpoint_root and spec.roles and is_on_a_volume(spec, spec.master_role, spec.checkpoint_root)
     return posixpath.normpath(spec.checkpoint_root or "") if lasts else None
 
 
 def is_restricted(spec: JobSpec) -> bool:
-    """Whether its pods run as a user of ours. sshd, host paths and RDMA need more than that allows."""
+    """Whether the job's pods run as an unprivileged user. sshd, host paths and RDMA need more privileges."""
     return bool(spec.function or spec.code) and not (
         spec.uses_ssh or spec.options.data_dirs or spec.options.enable_rdma
     )
@@ -78,8 +79,8 @@ def template(
     spec, options, kind = submission.spec, submission.spec.options, kind_of(submission.ref)
     argv = plan.processes(RoleReplica(plan.role(role.name), 0))[0].argv if kind.starts_our_script else []
     # An entry point expects the image's own working directory.
-    own_folder = WORK if spec.function or spec.code else "/root" if argv or options.sync_mode else None
-    folder = role.working_dir or own_folder
+    usual_folder = "/root" if argv or options.sync_mode else None
+    folder = role.working_dir or (WORK if spec.function or spec.code else usual_folder)
     volumes, mounts = _storage(submission, role, file_names, folder)
     container = without_empty(
         {
@@ -88,11 +89,12 @@ def template(
             "command": argv and ["/bin/sh", f"{names.FILES}/start.sh"],
             "args": [names.escaped(argument) for argument in argv or role.args],
             "workingDir": folder,
-            "env": _env(submission, plan, role, is_wired_here=kind.starts_our_script and not argv),
+            "env": _env(submission, plan, role, add_framework_env=kind.starts_our_script and not argv),
             "resources": _resources(spec, role),
             "volumeMounts": mounts,
-            # The Services of controllers hide a pod that is not ready, so there it could never meet its peers.
-            "startupProbe": argv and kind is PLAIN and _HAS_GATHERED,
+            # Only for plain Jobs. A controller's Service hides a pod that is not ready, so it could never reach its
+            # peers.
+            "startupProbe": argv and kind is PLAIN and _STARTUP_PROBE,
             "securityContext": options.enable_rdma and {"capabilities": {"add": ["IPC_LOCK"]}},
         }
     )
@@ -120,7 +122,7 @@ def template(
         topology = {"gpu-topology": submission.ref.submission, "gpu-topology-replica": str(role.replicas)}
         metadata["labels"].update(topology)
         pod["hostNetwork"] = True
-        # So that no two workers are placed on one machine, where their sshd would collide.
+        # A host port keeps two workers off the same machine, where their sshd would collide.
         container["ports"] = [{"containerPort": role.port, "hostPort": role.port}]
     merged: dict[str, Any] = {
         "metadata": metadata,
@@ -129,13 +131,13 @@ def template(
     for users in (options.pod_template, role.pod_template):
         merged = merge(merged, users)
     merged = copy.deepcopy(merged)
-    _finish(merged["spec"], spec, role, f"{folder}/code")
+    _apply_after_template(merged["spec"], spec, role, f"{folder}/code")
     merged["spec"]["containers"][0]["name"] = kind.container_of(role.name)
     return merged
 
 
 def placement(spec: JobSpec) -> dict[str, Any]:
-    """As much of a worker's pod as decides where it fits."""
+    """The parts of a worker's pod spec that decide where it can be scheduled."""
     role, options = spec.scalable_role or spec.roles[0], spec.options
     pod = {
         "nodeSelector": role.node_selectors,
@@ -149,20 +151,22 @@ def placement(spec: JobSpec) -> dict[str, Any]:
     return merged
 
 
-def _finish(pod: dict[str, Any], spec: JobSpec, role: Role, code_folder: str) -> None:
-    """What depends on the user's template."""
+def _apply_after_template(pod: dict[str, Any], spec: JobSpec, role: Role, code_folder: str) -> None:
+    """Apply the settings that depend on what the user's template has changed."""
     container = pod["containers"][0]
     limits = container.get("resources", {}).get("limits", {})
     has_gpu = role.gpu_count or any(name.startswith("nvidia.com/") for name in limits)
-    has_own_say = pod.get("resourceClaims") or any(one["name"] == "NVIDIA_VISIBLE_DEVICES" for one in container["env"])
-    if not has_gpu and not has_own_say:
+    manages_gpus_itself = pod.get("resourceClaims") or any(
+        one["name"] == "NVIDIA_VISIBLE_DEVICES" for one in container["env"]
+    )
+    if not has_gpu and not manages_gpus_itself:
         # CUDA images otherwise see every GPU of the machine, other jobs' included.
         container["env"].append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
     own_user = container.get("securityContext", {}).get("runAsUser")
     if 0 in (own_user, pod.get("securityContext", {}).get("runAsUser")):
         pod.get("securityContext", {}).pop("runAsNonRoot", None)
     if (own_user or pod.get("securityContext", {}).get("runAsUser")) == USER_ID and is_restricted(spec):
-        # The image has no entry for this user, without which Java and ssh do not start.
+        # The image's /etc/passwd lacks this user, and Java and ssh do not start without an entry.
         _mount_file(pod["volumes"], container["volumeMounts"], "passwd", "/etc/passwd")
     if pod.get("hostNetwork"):
         pod.setdefault("dnsPolicy", "ClusterFirstWithHostNet")
@@ -187,8 +191,8 @@ def _resources(spec: JobSpec, role: Role) -> dict[str, Any]:
     )
 
 
-def _env(submission: Submission, plan: Plan, role: Role, *, is_wired_here: bool) -> list[dict[str, Any]]:
-    """``is_wired_here`` is for an entry point, before which no script of ours runs."""
+def _env(submission: Submission, plan: Plan, role: Role, *, add_framework_env: bool) -> list[dict[str, Any]]:
+    """The container's variables. ``add_framework_env`` adds the framework's, for an entry point that we cannot wrap."""
     spec, kind = submission.spec, kind_of(submission.ref)
     plain = {
         **({"HOME": HOME, "USER": "distjob"} if is_restricted(spec) else {}),
@@ -201,12 +205,13 @@ def _env(submission: Submission, plan: Plan, role: Role, *, is_wired_here: bool)
     env: dict[str, dict[str, Any]] = {name: {"value": names.escaped(value)} for name, value in plain.items()}
     for name, field in {environment.INDEX: kind.index_field, environment.IP: "status.podIP"}.items():
         env[name] = {"valueFrom": {"fieldRef": {"fieldPath": field}}}
-    for name, value in wired_env(plan, plan.role(role.name)).items() if is_wired_here else ():
+    frameworks = framework_env(plan, plan.role(role.name)) if add_framework_env else {}
+    for name, value in frameworks.items():
         if isinstance(value, str):
             env[name] = {"value": names.escaped(value)}
         elif value.first:
-            # Kubernetes can put the pod's index in a variable, but cannot add to it. The other frameworks have
-            # variables of their own that count within a role, and PyTorchJob's controller sets this one.
+            # Kubernetes can put the pod's index in a variable, but cannot add to it, so this variable is left out. Only
+            # torch.distributed has no other variable that counts within a role.
             if name == "NODE_RANK" and spec.needs(Capability.MASTER_ADDRESS) and not kind.sets_node_rank:
                 raise InvalidJobError(
                     f"The role {role.name} runs an entry point, which cannot be told its rank. Give a command."
@@ -231,7 +236,7 @@ def _storage(
     }
     by_path: dict[str, tuple[str, dict[str, Any]]] = {
         names.FILES: ("distjob-files", {"secret": files}),
-        # With no size, it may grow to the pod's memory limit.
+        # Without a size limit, /dev/shm may grow to the pod's memory limit.
         "/dev/shm": ("distjob-shm", {"emptyDir": without_empty({"medium": "Memory", "sizeLimit": options.shm_size})}),
     }
     if spec.size:
@@ -245,10 +250,11 @@ def _storage(
         "logs": options.has_log_dir and not is_on_a_volume(spec, role, options.log_dir) and options.log_dir,
     }
     by_path.update({path: (f"distjob-{name}", {"emptyDir": {}}) for name, path in without_empty(empty).items()})
-    for number, (claim, path) in enumerate(options.datas.items() if role.mounts_claims else ()):
+    claims = options.datas if role.mounts_claims else {}
+    for number, (claim, path) in enumerate(claims.items()):
         by_path[path] = (f"data-{number}", {"persistentVolumeClaim": {"claimName": claim}})
     for number, (host_path, path) in enumerate(options.data_dirs.items()):
-        # Without a type, a misspelt folder would be created empty.
+        # Without a type, Kubernetes would create a misspelt folder as an empty one.
         by_path[path] = (f"host-{number}", {"hostPath": {"path": host_path, "type": "Directory"}})
     mounts = [{"name": name, "mountPath": path} for path, (name, _) in by_path.items()]
     volumes = [{"name": name, **source} for name, source in by_path.values()]
@@ -258,7 +264,7 @@ def _storage(
 
 
 def _mount_file(volumes: list[dict[str, Any]], mounts: list[dict[str, Any]], key: str, path: str) -> None:
-    """Through a volume of its own, since a TrainJob mounts each only once."""
+    """Mount one file of the job's Secret. Each gets its own volume, since a TrainJob mounts a volume only once."""
     secret = {"secretName": volumes[0]["secret"]["secretName"], "items": [{"key": key, "path": key}]}
     volumes.append({"name": f"distjob-{key}", "secret": secret})
     mounts.append({"name": f"distjob-{key}", "mountPath": path, "subPath": key})

@@ -1,4 +1,4 @@
-"""The containers that run before or beside a job's own: the fetch of its code, and TensorBoard. Pure."""
+"""Builds the containers that run before or beside a job's own: the fetch of its code, and TensorBoard."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from airflow_provider_distjob.spec.options import TrainingOptions
 SYNC_IMAGES = {"git": "registry.k8s.io/git-sync/git-sync:v4.7.1", "rsync": "alpine:3.23"}
 TENSORBOARD_IMAGE = "tensorflow/tensorflow:2.20.0"  # Later releases of TensorFlow no longer bring TensorBoard.
 TENSORBOARD_PORT = 6006
-# Every pod of a role has the same containers, so all but the first idle. If it ended, its pod would not be ready.
+# Every pod of a role has the same containers, so the sidecar idles in all but the first. If it exited, its pod would
+# not be ready.
 _SERVE = f"""trap 'exit 0' TERM
 [ "${{DISTJOB_INDEX:-0}}" != 0 ] || tensorboard --logdir "$DISTJOB_LOG_DIR" --bind_all --port {TENSORBOARD_PORT} &
 while sleep 3600; do :; done &
@@ -35,8 +36,8 @@ def sync(options: TrainingOptions, main: dict[str, Any], folder: str) -> dict[st
 
 
 def tensorboard(options: TrainingOptions, main: dict[str, Any]) -> dict[str, Any]:
-    """A sidecar, so that it reads the master's logs with no shared volume, and ends with the job."""
-    # A quota on cores or memory admits only containers that name theirs.
+    """TensorBoard is a sidecar, so that it reads the master's logs with no shared volume and ends with the job."""
+    # A quota on CPU or memory admits only containers that state their requests and limits.
     sized = {"requests": {"cpu": "50m", "memory": "512Mi"}, "limits": {"cpu": "1", "memory": "4Gi"}}
     return _like(
         main,

@@ -1,4 +1,4 @@
-"""The status of an elastic job, some of whose pods may be coming or going. Pure."""
+"""Works out the status of an elastic job, some of whose pods may be joining or leaving."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from airflow_provider_distjob.spec.size import ElasticState, ElasticStatus
 from airflow_provider_distjob.spec.status import JobState, Stop
 
 
-def holder(jobs: Sequence[JobView]) -> JobView | None:
-    """The one that has the job's size."""
+def size_holder(jobs: Sequence[JobView]) -> JobView | None:
+    """The object that stores the job's size, if the job is elastic."""
     return next((job for job in jobs if job.size), None)
 
 
@@ -23,13 +23,13 @@ def within(job: JobView, workers: int | None, pods: Mapping[str, PodView]) -> di
 
 
 def members(job: JobView, size: ElasticState, pods: Mapping[str, PodView]) -> dict[str, PodView]:
-    """The pods whose end says something about the job. A newcomer's does once it has taken the job down with it."""
+    """The pods whose exit decides the job. A pod that is still joining counts only once the leader has failed."""
     lead = pods.get(f"{job.record.roles[0].name}-0")
     return within(job, size.nodes if lead and lead.exit_code else size.settled, pods)
 
 
 def ending(jobs: Sequence[JobView], pods: Mapping[str, PodView], now: float) -> Stop | None:
-    """For a job whose own nodes end each other, and whose first node ends last."""
+    """The outcome of a job whose node agents stop each other, and whose leader exits last."""
     lead = pods.get(f"{jobs[0].record.roles[0].name}-0")
     if (lead and lead.exit_code == 0) or (not lead and any("Complete" in job.conditions for job in jobs)):
         return Stop(ending=JobState.SUCCEEDED)

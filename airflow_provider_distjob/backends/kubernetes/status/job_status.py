@@ -1,4 +1,4 @@
-"""Works out a job's status from its Jobs and pods. Pure."""
+"""Works out a job's status from its Jobs and pods."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from airflow_provider_distjob.spec.status import BackendStatus, JobState, Replic
 def status_of(
     jobs: Sequence[JobView], every_pod: Sequence[PodView], source: pending.Warnings | None, now: float
 ) -> BackendStatus:
-    """``every_pod`` includes the deleted ones that were seen."""
+    """``every_pod`` includes deleted pods that were seen earlier, and ``source`` gives the warning events."""
     busy = [pod for pod in every_pod if not pod.has_ended and not outcomes.is_on_silent_node(pod, now)]
     if not jobs:
         if not busy:
@@ -30,9 +30,9 @@ def status_of(
     pods = [pod for pod in every_pod if not (pod.delete_asked_at and (suspended or pod.created_at < resumed_at))]
     pods = outcomes.with_final_crashes(jobs[0], pods)
     current = {pod.replica: pod for pod in sorted(pods, key=lambda pod: pod.created_at)}
-    facts, holder = _facts(jobs, current), elastic.holder(jobs)
+    fields, holder = _common_fields(jobs, current), elastic.size_holder(jobs)
     if holder and holder.size:
-        facts["elastic"] = elastic.report(holder, holder.size, current, source, now)
+        fields["elastic"] = elastic.report(holder, holder.size, current, source, now)
         current = elastic.members(holder, holder.size, current)
         pods = list(current.values())
     if holder and holder.size and holder.size.leader_replica:
@@ -41,33 +41,33 @@ def status_of(
         own = outcomes.of_resource(jobs[0], pods, current, now)
     else:
         own = outcomes.of_jobs(jobs, list(current.values()), now)
-    asked = next((stop for job in jobs if (stop := job.stop)), None)
-    stop = own if own and own.ending is JobState.SUCCEEDED else asked or own
+    requested = next((stop for job in jobs if (stop := job.stop)), None)
+    stop = own if own and own.ending is JobState.SUCCEEDED else requested or own
     if stop and stop.ending is JobState.SUCCEEDED:
-        # What still runs, a server or a sidecar, is stopped when the task has read the result, or else stops itself.
-        ends = [one.finished_at.timestamp() for one in facts["replicas"] if one.decides and one.finished_at]
+        # A server or sidecar that still runs is stopped when the task has read the result, or else stops itself.
+        ends = [one.finished_at.timestamp() for one in fields["replicas"] if one.decides and one.finished_at]
         return BackendStatus(
-            state=JobState.SUCCEEDED, finished_at=max(ends, default=jobs[0].finished_at or now), **facts
+            state=JobState.SUCCEEDED, finished_at=max(ends, default=jobs[0].finished_at or now), **fields
         )
     if stop:
-        facts.update(reason=stop.reason, limit=stop.limit, origin=stop.origin)
+        fields.update(reason=stop.reason, limit=stop.limit, origin=stop.origin)
         if not busy and all(map(_makes_no_more_pods, jobs)):
-            return BackendStatus(state=stop.ending, finished_at=max(job.finished_at or now for job in jobs), **facts)
-        needs_help = _needs_help(jobs, stop, pods, busy, now)
-        return BackendStatus(state=JobState.STOPPING, pending_outcome=stop.ending if needs_help else None, **facts)
+            return BackendStatus(state=stop.ending, finished_at=max(job.finished_at or now for job in jobs), **fields)
+        needs_stopping = _needs_stopping(jobs, stop, pods, busy, now)
+        return BackendStatus(state=JobState.STOPPING, pending_outcome=stop.ending if needs_stopping else None, **fields)
 
-    if facts["started_at"]:
-        return BackendStatus(state=JobState.RUNNING, **facts)
+    if fields["started_at"]:
+        return BackendStatus(state=JobState.RUNNING, **fields)
     if jobs[0].record.controller_decides and any(pod.started_at for pod in every_pod):
-        # Its controller is replacing a pod of a job that may have run for days, so this wait is a new one.
+        # The controller is replacing a pod of a job that may have run for days, so its queue time starts again.
         changes = [time for pod in every_pod for time in (pod.created_at, pod.delete_asked_at) if time]
-        facts["submitted_at"] = max(facts["submitted_at"], *changes)
+        fields["submitted_at"] = max(fields["submitted_at"], *changes)
     wait = pending.explain(jobs, [pod for pod in current.values() if not pod.gone], source, now)
     return BackendStatus(
-        state=JobState.STARTING if facts["placed_at"] else JobState.QUEUED,
+        state=JobState.STARTING if fields["placed_at"] else JobState.QUEUED,
         reason=wait.reason,
         pending_outcome=JobState.FAILED if wait.hopeless else None,
-        **facts,
+        **fields,
     )
 
 
@@ -83,28 +83,31 @@ def _makes_no_more_pods(job: JobView) -> bool:
     return bool(job.failure or job.finished_at or job.deleting or (job.suspended and job.stop_text))
 
 
-def _needs_help(
+def _needs_stopping(
     jobs: Sequence[JobView], stop: Stop, pods: Sequence[PodView], busy: Sequence[PodView], now: float
 ) -> bool:
-    """Whether a job that is not going to succeed would go on holding machines if it were left alone."""
-    if jobs[0].controller or elastic.holder(jobs):
+    """Whether a job that cannot succeed any more would keep its machines unless the task stops it."""
+    if jobs[0].controller or elastic.size_holder(jobs):
         if all(map(_makes_no_more_pods, jobs)) and all(pod.delete_due_at for pod in busy):
             return False
         times = [pod.exit.time if pod.exit else pod.delete_asked_at for pod in pods if pod.exit_code != 0]
         since = min(filter(None, [*times, jobs[0].finished_at]), default=0)
         return stop.ending is JobState.PREEMPTED or now > since + outcomes.CONTROLLER_SECONDS
     left_alone = [job for job in jobs if not (job.stop_text or _makes_no_more_pods(job))]
-    # The Job controller ends a plain failure itself, and keeps the failed pod for its log. It knows of no other role.
+    # The Job controller ends a failed Job itself, and keeps the failed pod for its log. It does not stop the other
+    # roles.
     if left_alone and (len(left_alone) < len(jobs) or stop.ending is JobState.CANCELLED):
         return any(job.failure or job.stop_text for job in jobs) or stop.ending is not JobState.FAILED
     is_asked = any(job.stop_text for job in jobs)
-    return not is_asked and (stop.ending is JobState.PREEMPTED or any(outcomes.is_held_up(pod, now) for pod in busy))
+    return not is_asked and (
+        stop.ending is JobState.PREEMPTED or any(outcomes.is_kept_by_sidecar(pod, now) for pod in busy)
+    )
 
 
-def _facts(jobs: Sequence[JobView], pods: dict[str, PodView]) -> dict[str, Any]:
+def _common_fields(jobs: Sequence[JobView], pods: dict[str, PodView]) -> dict[str, Any]:
     record, replicas, done = jobs[0].record, [], set()
     own = {role.name: (role, job.completed_indexes) for job in jobs for role in job.roles}
-    holder = elastic.holder(jobs)
+    holder = elastic.size_holder(jobs)
     size = holder and holder.size
     for role, completed in (own.get(role.name, (role, set())) for role in record.roles):
         # A controller may replace a pod by one with a higher number.
@@ -112,17 +115,18 @@ def _facts(jobs: Sequence[JobView], pods: dict[str, PodView]) -> dict[str, Any]:
         for index in sorted({*range(role.replicas), *extra}):
             replicas.append(_replica(role, index, pods.get(f"{role.name}-{index}"), index in completed))
             if size and role.name == record.growing and index >= role.replicas:
-                # It stays in the list, for its log.
+                # A removed node stays in the list, so that its log can still be read.
                 replicas[-1] = replicas[-1].model_copy(update={"ranks": (), "decides": False, "stopped": True})
-            done |= {replicas[-1].name} if index in completed or role.expendable else set()
+            if index in completed or role.expendable:
+                done.add(replicas[-1].name)
 
-    # A pod that has succeeded may be collected while the others run on, and a stopped job has few left.
+    # Some pods need not exist: one that has succeeded may be garbage-collected, and a stopped job has few left.
     is_over = any(job.failure or job.stop_text for job in jobs)
     expected = set() if is_over else {replica.name for replica in replicas} - done
     expendable = {role.name for role in record.roles if role.expendable}
     needed = [pod for pod in pods.values() if pod.role not in expendable]
     if holder and size and size.revision:
-        # It ran before it was resized, and its clocks go on from then.
+        # The job was running before it was resized, so its start times are those of its first pods.
         needed, expected = [pod for pod in needed if not pod.index], set()
 
     def when_all(times: Iterable[float | None]) -> float | None:

@@ -1,4 +1,4 @@
-"""How a job that nobody here has told to stop is going to end, if that is decided. Pure."""
+"""Decides from a job's objects how it is going to end, if that is certain. A requested stop is handled elsewhere."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from airflow_provider_distjob.backends.kubernetes.status.views import JobView, P
 from airflow_provider_distjob.spec.status import JobState, Stop
 
 CONTROLLER_SECONDS = 10
-"""How long a controller gets to act on what its pods show, before the task does."""
+"""How long a controller gets to react to a pod's exit before the task steps in."""
 
 STRAGGLER_SECONDS = 300
 """How long a manifest's worker may run on after its controller has called the job a success."""
@@ -20,7 +20,7 @@ SILENT_NODE_SECONDS = 60
 SIDECAR_SECONDS = 30
 _DEADLINE = re.compile(r"^DeadlineExceeded |longer than specified deadline")
 _NODE_WAS_LOST = ("DeletionByPodGC", "DeletionByTaintManager")
-_NODE_TURNED_IT_AWAY = re.compile(r"OutOf.*|UnexpectedAdmissionError|NodeAffinity|(Node)?Shutdown|NodeLost|Terminated")
+_REJECTED_BY_NODE = re.compile(r"OutOf.*|UnexpectedAdmissionError|NodeAffinity|(Node)?Shutdown|NodeLost|Terminated")
 
 
 def was_stopped(pod: PodView) -> bool:
@@ -33,7 +33,7 @@ def is_on_silent_node(pod: PodView, now: float) -> bool:
     return not pod.has_ended and pod.delete_due_at is not None and now > pod.delete_due_at + SILENT_NODE_SECONDS
 
 
-def is_held_up(pod: PodView, now: float) -> bool:
+def is_kept_by_sidecar(pod: PodView, now: float) -> bool:
     """A sidecar that an admission webhook added can keep a pod running after the job's container has ended."""
     return pod.exit is not None and not pod.has_ended and now > pod.exit.time + SIDECAR_SECONDS
 
@@ -51,7 +51,8 @@ def of_jobs(jobs: Sequence[JobView], pods: Sequence[PodView], now: float) -> Sto
     if len(have_jobs) < len(roles) and any(pod.started_at for pod in pods):
         return Stop(ending=JobState.CANCELLED, reason="one of its Jobs was deleted outside Airflow")
     if finished_at := _work_done_at(jobs, {pod.replica: pod for pod in pods}):
-        # A server may well break as the ranks leave. The Jobs have the last word, unless a sidecar keeps it from them.
+        # A server often crashes when the ranks disconnect, so ignore that. Wait for the Jobs to complete, unless a
+        # sidecar keeps them open.
         deciding = {role.name for role in roles if role.decides}
         if not any(job.failure or job.deleting for job in jobs if job.role in deciding):
             return Stop(ending=JobState.SUCCEEDED) if now > finished_at + SIDECAR_SECONDS else None
@@ -59,7 +60,7 @@ def of_jobs(jobs: Sequence[JobView], pods: Sequence[PodView], now: float) -> Sto
 
 
 def of_resource(job: JobView, pods: Sequence[PodView], current: Mapping[str, PodView], now: float) -> Stop | None:
-    """A controller's word is checked against the pods, since several call a job with a failed worker a success."""
+    """The outcome of a custom resource. Pods count too, as some controllers report success despite a failed one."""
     record = job.record
     deciding = [pod for pod in current.values() if any(r.decides and r.name == pod.role for r in record.roles)]
     if complete := job.conditions.get("Complete"):
@@ -83,7 +84,7 @@ def of_resource(job: JobView, pods: Sequence[PodView], current: Mapping[str, Pod
     if record.controller_decides and not job.failure and not job.deleting:
         return None
     if not job.failure and not job.deleting and not any(map(has_failed, needed)):
-        # Its controller would make a new pod, which cannot rejoin the others.
+        # The controller would replace a deleted pod, but the new one could not rejoin the others.
         taken = [pod for pod in needed if was_stopped(pod) and not pod.disruption and pod.exit_code != 0]
         if taken:
             return Stop(ending=JobState.CANCELLED, reason=f"its pod {taken[0].name} was deleted")
@@ -106,7 +107,7 @@ def _work_done_at(jobs: Sequence[JobView], current: Mapping[str, PodView]) -> fl
     own = {role.name: role for job in jobs for role in job.roles}
     roles = [own.get(role.name, role) for role in jobs[0].record.roles if role.decides]
     pods = [current.get(f"{role.name}-{number}") for role in roles for number in range(role.replicas)]
-    # A runtime or a controller may have made more than were asked for.
+    # A training runtime or a controller may have made more pods than were asked for.
     pods += [pod for pod in current.values() if any(pod.role == role.name for role in roles)]
     ends = [pod.exit.time for pod in pods if pod and pod.exit and pod.exit_code == 0]
     return max(ends) if len(ends) == len(pods) else None
@@ -126,10 +127,10 @@ def unsuccessful_outcome(jobs: Sequence[JobView], pods: Sequence[PodView], now: 
     failed = [pod for pod in pods if has_failed(pod)]
     failed_at = min((pod.exit.time for pod in failed if pod.exit and pod.exit.time), default=float("inf"))
     for pod in pods:
-        if loss := _loss(pod, failed_at, now):
+        if loss := _eviction_reason(pod, failed_at, now):
             return Stop(ending=JobState.PREEMPTED, reason=f"{pod.replica} {loss}")
     for failure in failures:
-        # The Job remembers it although the pod is gone.
+        # The Job records the disruption even after the pod is gone.
         if "DisruptionTarget" in failure.message and not any(pod.disruption for pod in pods):
             return Stop(ending=JobState.PREEMPTED, reason="one of its pods was evicted or preempted")
 
@@ -144,11 +145,11 @@ def unsuccessful_outcome(jobs: Sequence[JobView], pods: Sequence[PodView], now: 
             return Stop(
                 ending=JobState.FAILED, reason=f"its controller says: {failures[0].message or failures[0].reason}"
             )
-    return Stop(ending=JobState.FAILED, reason=_unseen_cause(failed)) if failed or failures else None
+    return Stop(ending=JobState.FAILED, reason=_cause_not_in_logs(failed)) if failed or failures else None
 
 
-def _unseen_cause(failed: Sequence[PodView]) -> str:
-    """Why the job failed, where no log will tell."""
+def _cause_not_in_logs(failed: Sequence[PodView]) -> str:
+    """Why the job failed, in the cases where no log will say."""
     if not failed:
         return "a pod failed or was deleted, and is gone"
     if all(pod.exit_code == 0 for pod in failed):
@@ -164,7 +165,7 @@ def exit_reason(pod: PodView) -> str:
     return ", ".join(filter(None, words))
 
 
-def _loss(pod: PodView, failed_at: float, now: float) -> str | None:
+def _eviction_reason(pod: PodView, failed_at: float, now: float) -> str | None:
     """How the cluster took a pod away, unless the job had already failed by itself."""
     if pod.exit_code == 0 or (pod.exit and pod.exit.reason == "OOMKilled"):
         return None
@@ -172,10 +173,10 @@ def _loss(pod: PodView, failed_at: float, now: float) -> str | None:
         return f"was on the node {pod.node}, which restarted"
     if is_on_silent_node(pod, now) and pod.exit is None:
         return f"is on the node {pod.node}, which no longer answers"
-    # Without a deletion the mark may yet be withdrawn.
+    # A disruption mark counts only with a deletion or an exit, since it may yet be withdrawn.
     if pod.disruption and (pod.delete_asked_at or pod.has_ended):
         is_cause = pod.disruption.reason in _NODE_WAS_LOST or pod.disruption.time <= failed_at
         return f"was evicted ({pod.disruption.reason}): {pod.disruption.message}" if is_cause else None
-    if pod.phase == "Failed" and _NODE_TURNED_IT_AWAY.fullmatch(pod.reason):
+    if pod.phase == "Failed" and _REJECTED_BY_NODE.fullmatch(pod.reason):
         return f"lost its node ({pod.reason}): {pod.message}"
     return None

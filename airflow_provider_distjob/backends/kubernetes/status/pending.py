@@ -1,4 +1,4 @@
-"""Why a job is not running yet, in Kubernetes' own words, and whether it ever can."""
+"""Explains why a job is not running yet, in Kubernetes' own words, and whether it ever will."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _NEVER_CONFIGURES = re.compile(r'(secret|configmap) "[^"]*" not found|couldn.t f
 _DNS_PATIENCE_SECONDS = 60
 UNCLAIMED_SECONDS = 15
 ABANDONED_SECONDS = 300
-"""Longer than a controller takes to restart."""
+"""A resource that no controller has picked up for this long is given up. A controller restarts sooner."""
 
 
 class Warnings(Protocol):
@@ -45,7 +45,7 @@ class PendingReason(NamedTuple):
 def explain(
     jobs: Sequence[JobView], pods: Sequence[PodView], source: Warnings | None, now: float, only_role: str | None = None
 ) -> PendingReason:
-    """``pods`` are the job's current ones."""
+    """The reason that best explains the wait. ``pods`` are the job's current pods."""
     for job in jobs:
         if job.suspended:
             return PendingReason(f"it is suspended in the queue {job.queue}" if job.queue else "it has been suspended")
@@ -57,24 +57,26 @@ def explain(
     waits += [
         _of_pod(pod, source, pod.image in pulled, now) for pod in pods if pod.started_at is None and not pod.has_ended
     ]
-    telling = [wait for wait in waits if wait]
-    if telling:
-        return max(telling, key=lambda wait: wait.hopeless)
+    reasons = [wait for wait in waits if wait]
+    if reasons:
+        return max(reasons, key=lambda wait: wait.hopeless)
     if jobs[0].note:
         return PendingReason(jobs[0].note)
     if len(pods) > 1 and all(pod.started_at for pod in pods):
         return PendingReason("its pods are waiting to reach each other")
-    blind = source is not None and not source.may_read_events
-    return PendingReason("the reason may be in events, which this connection may not list and watch" if blind else "")
+    cannot_read_events = source is not None and not source.may_read_events
+    return PendingReason(
+        "the reason may be in events, which this connection may not list and watch" if cannot_read_events else ""
+    )
 
 
 def _of_unclaimed(job: JobView, source: Warnings | None, now: float) -> PendingReason:
     # A controller that finds a job invalid says so only in an event.
-    said = [event.message for event in source.warnings(job.uid)] if source else []
+    messages = [event.message for event in source.warnings(job.uid)] if source else []
     waited = now - (job.resumed_at or job.created_at)
-    if not said and waited < UNCLAIMED_SECONDS:
+    if not messages and waited < UNCLAIMED_SECONDS:
         return PendingReason("")
-    cause = said[0] if said else f"check that it is running and watches this namespace. It is {job.controller}"
+    cause = messages[0] if messages else f"check that it is running and watches this namespace. It is {job.controller}"
     return PendingReason(f"no controller has picked it up: {cause}", waited > ABANDONED_SECONDS)
 
 
@@ -87,7 +89,7 @@ def _of_missing_pods(
         return None
     for event in source.warnings(job.uid):
         if event.reason == "FailedCreate" or job.controller:
-            # Each attempt names another pod, which is not news.
+            # Drop the pod's name, which differs with each attempt and would make the same reason look new.
             cause = re.sub(r'^.*?Error creating: (pods? "[^"]*" is forbidden: )?', "", event.message, flags=re.I)
             return PendingReason(
                 f"{count} of {role.replicas} {role.name} pods exist: {cause}", bool(_NEVER_CREATES.search(cause))
@@ -98,12 +100,12 @@ def _of_missing_pods(
 def _of_pod(pod: PodView, source: Warnings | None, pulled_elsewhere: bool, now: float) -> PendingReason | None:
     if pod.node is None:
         return PendingReason(f"{pod.replica} cannot be scheduled: {pod.unschedulable}") if pod.unschedulable else None
-    # The job's own Secret is created a moment after its pods.
-    passing = re.compile(rf'secret "{names.secret(pod.submission)}" not found|failed to sync \w+ cache')
-    events = [event for event in (source.warnings(pod.uid) if source else ()) if not passing.search(event.message)]
+    # Ignore errors that pass by themselves. The job's own Secret is created a moment after its pods.
+    transient = re.compile(rf'secret "{names.secret(pod.submission)}" not found|failed to sync \w+ cache')
+    events = [event for event in (source.warnings(pod.uid) if source else ()) if not transient.search(event.message)]
     reason, message, _ = pod.waiting or ("", "", 0)
     if reason in _PULL_FAILURES:
-        # While it backs off, some versions keep the cause only in an event.
+        # During a pull back-off, some versions of Kubernetes keep the cause only in an event.
         causes = [message, *(event.message for event in events if event.message.startswith("Failed to pull"))]
         cause = next((text for text in causes if not re.fullmatch(r'Back-off pulling image "[^"]*"', text)), message)
         cause = re.sub(r'^Back-off pulling image "[^"]*": (ErrImagePull: )?', "", cause)
@@ -113,7 +115,7 @@ def _of_pod(pod: PodView, source: Warnings | None, pulled_elsewhere: bool, now: 
         return PendingReason(f"the image {pod.image} cannot be pulled: {cause}", hopeless)
     if reason in ("InvalidImageName", "ErrImageNeverPull"):
         return PendingReason(f"the image {pod.image} cannot be used: {message}", hopeless=True)
-    if message and not passing.search(message):
+    if message and not transient.search(message):
         return PendingReason(f"{pod.replica} cannot start: {message}", hopeless=bool(_NEVER_CONFIGURES.search(message)))
     for event in events:
         if event.reason not in ("FailedScheduling", "Unhealthy"):

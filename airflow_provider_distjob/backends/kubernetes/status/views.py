@@ -1,4 +1,4 @@
-"""The little that is kept of each Job, pod and event. Times are seconds since the epoch."""
+"""Compact views of Jobs, pods and events, with only the fields that are needed. Times are seconds since the epoch."""
 
 from __future__ import annotations
 
@@ -25,29 +25,29 @@ class RoleRecord(Value):
 
 
 class JobRecord(Stored):
-    """What an annotation says of the whole job, so that any process can make sense of it."""
+    """Describes the whole job. It is stored in an annotation, so that any process can interpret the objects."""
 
     described_as: ClassVar[str] = "Kubernetes job"
 
     ref: JobRef
     roles: list[RoleRecord]
     fewest_pods: int | None = None
-    """With how many it counts as running. None is all."""
+    """The number of started pods at which the job counts as running. None means all of them."""
     controller_decides: bool = False
     """Whether a failed pod may yet be replaced, so that the job has failed only when its controller says so."""
     crashes_allowed: int | None = None
     """How often a container may be restarted in place, if its controller has no limit."""
     deadline_name: str | None = None
-    """The limit that `activeDeadlineSeconds` stands for."""
+    """The name of the time limit that ``activeDeadlineSeconds`` enforces."""
     clean_pod_policy: str = "Running"
     ttl: int | None = None
-    """The user's own."""
+    """The user's ``ttl_seconds_after_finished``."""
     tensorboard: tuple[str, str] | None = None
-    """Its replica and its address."""
+    """The replica that runs TensorBoard, and its address."""
     growing: str | None = None
     """The role that is resized, if the job is elastic."""
     fixed_workers: int = 0
-    """The nodes of other roles that count as workers."""
+    """How many nodes of other roles count as workers, such as a master."""
 
 
 class Condition(NamedTuple):
@@ -81,7 +81,7 @@ def _read_size(text: str) -> ElasticState:
 
 
 def _index(meta: dict[str, Any]) -> str:
-    """Each controller has its own mark for it, and a launcher or a driver has none."""
+    """The pod's index in its role. Each controller has its own label for it, and a launcher or a driver has none."""
     marks = {**meta.get("annotations", {}), **meta.get("labels", {})}
     if (executor := marks.get(names.SPARK_EXECUTOR_LABEL, "")).isdecimal():
         return str(int(executor) - 1)
@@ -108,11 +108,11 @@ class JobView:
     conditions: dict[str, Condition]
     completed: str
     controller: str = ""
-    """Empty for a plain Job."""
+    """The name of the resource's controller. Empty for a plain Job."""
     claimed: bool = True
-    """Whether a controller has looked at it."""
+    """Whether a controller has written a status yet."""
     note: str = ""
-    """What its controller says that it waits for."""
+    """What the controller says that the job is waiting for."""
     size_text: str | None = None
     veto_text: str | None = None
 
@@ -192,7 +192,7 @@ class PodView:
     replica: str
     container: str
     image: str
-    """That of the container which is waiting, if one is."""
+    """The image of the container that is waiting, or else of the job's own container."""
     node: str | None
     phase: str
     reason: str
@@ -203,16 +203,16 @@ class PodView:
     waiting: Condition | None
     started_at: float | None
     gathered: bool
-    """Whether it has got past waiting for its peers."""
+    """Whether the pod has finished waiting for its peers."""
     finished_inits: tuple[str, ...]
     broken_init: str | None
-    """The init container that failed. ``exit_code`` and ``exit`` are then its own."""
+    """The init container that failed, if any. ``exit_code`` and ``exit`` then describe that container."""
     exit_code: int | None
     exit: Condition | None
     """Why and when the job's container ended."""
     restarts: int
     last_crash: tuple[int, Condition] | None
-    """The exit code and the end of a container that is restarted in place."""
+    """The exit code and the ending of the last run of a container that is restarted in place."""
     is_down: bool
     """Whether that container is waiting for its restart."""
     disruption: Condition | None
@@ -289,7 +289,7 @@ class PodView:
         return int(number) if number.isdecimal() else 0
 
     def as_crashed(self) -> PodView:
-        """As if its last crash had been final."""
+        """The view that this pod would have if its last crash had been final."""
         if self.last_crash is None or self.exit:
             return self
         return replace(self, exit_code=self.last_crash[0], exit=self.last_crash[1])
@@ -307,7 +307,7 @@ class PodView:
 class EventView:
     uid: str
     about: str
-    """The uid of the object that it concerns."""
+    """The uid of the object that the event is about."""
     reason: str
     message: str
     time: float
