@@ -3,7 +3,6 @@
 import pytest
 
 MARKER_OF_FIXTURE = {
-    "cluster": "kubernetes",
     "kubernetes_site": "kubernetes",
     "ray_site": "ray",
     "azure_site": "azureml",
