@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 from airflow.sdk import task
 
+from airflow_provider_distjob.backends.api import check_capabilities
 from airflow_provider_distjob.backends.azureml import validation
+from airflow_provider_distjob.backends.azureml.backend import AzureMLBackend
 from airflow_provider_distjob.builders import PyTorchJobBuilder, load_job
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import InvalidJobError
@@ -174,10 +176,16 @@ def test_an_sdk_that_does_not_import_fails_only_a_submit(site, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("kind", "cluster"), [*((kind, "Kubernetes") for kind in ("mxnet", "et", "spark", "volcano")), ("ray", "Ray")]
+)
+def test_a_framework_that_azure_cannot_run_is_refused_with_the_alternative(kind, cluster):
+    with pytest.raises(InvalidJobError, match=f"Set conn_id to a {cluster}"):
+        check_capabilities(AzureMLBackend, resolve({"kind": kind, "image": "a", "command": "true"}))
+
+
+@pytest.mark.parametrize(
     ("options", "problem"),
     [
-        *(({"kind": kind}, "Set conn_id to a Kubernetes") for kind in ("mxnet", "et", "spark", "volcano")),
-        ({"kind": "ray"}, "Set conn_id to a Ray"),
         ({"image": None}, "it has no image"),
         ({"kind": "mpi", "command": "mpirun a.out"}, "Give the command of one rank"),
         ({"kind": "deepspeed", "command": "deepspeed a.py"}, "Give the command of one rank"),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from airflow_provider_distjob.backends.local.backend import LocalBackend
+from airflow_provider_distjob.backends.local import backend
 from airflow_provider_distjob.exceptions import JobFailedError
 from tests.support.resizing import Elastic, resize, the_only_job
 from tests.support.sites import in_background, script
@@ -33,13 +33,14 @@ def dies_after_the_release(monkeypatch):
     """The backend deletes the job, as Kubernetes does with clean_pod_policy All."""
     releases = []
 
-    async def release(backend, ref):
-        shutil.rmtree(Path(ref.location["root"], "jobs", ref.submission), ignore_errors=True)
-        releases.append(ref)
-        if len(releases) == 1:
-            raise RuntimeError("the worker dies")
+    class DeletingBackend(backend.LocalBackend):
+        async def release(self, ref):
+            shutil.rmtree(Path(ref.location["root"], "jobs", ref.submission), ignore_errors=True)
+            releases.append(ref)
+            if len(releases) == 1:
+                raise RuntimeError("the worker dies")
 
-    monkeypatch.setattr(LocalBackend, "release", release)
+    monkeypatch.setattr(backend, "LocalBackend", DeletingBackend)
 
 
 def runs(site):
