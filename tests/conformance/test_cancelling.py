@@ -17,8 +17,8 @@ def preemptible(site):
     if site.connection["conn_type"] == "kubernetes":
         return {}, lambda name: evict(site, name)
     if site.connection["conn_type"] == "distjob_ray":
-        node = site.cluster.add_node(num_cpus=1, labels={"pool": "lost"})
-        return {"node_selectors": {"pool": "lost"}}, lambda _: site.cluster.lose_node(node)
+        node = site.add_node(num_cpus=1, labels={"pool": "lost"})
+        return {"node_selectors": {"pool": "lost"}}, lambda _: site.lose_node(node)
     return {}, lambda name: setattr(site.service.runs[name], "preempted", True)
 
 

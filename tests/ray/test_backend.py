@@ -20,7 +20,7 @@ from airflow_provider_distjob.lifecycle.connections import open_backend
 from tests.support.ray_cluster import RayCluster, RaySite
 from tests.support.resizing import Elastic, resize
 from tests.support.services import SERVICES
-from tests.support.sites import assert_nothing_left, in_background, script, use, when_running
+from tests.support.sites import assert_nothing_left, beside_the_job, in_background, script, use, when_running
 from tests.support.waiting import eventually
 
 
@@ -99,19 +99,25 @@ def test_no_process_outlives_a_driver_that_is_killed(site, run):
     assert_nothing_left(site)
 
 
-@pytest.mark.extended
 def test_a_lost_node_is_a_preemption(site, run):
-    first = site.cluster.add_node(num_cpus=1, labels={"pool": "spot"})
+    # Both nodes start before the job does, while the machine is least busy.
+    spot_nodes = {site.add_node(num_cpus=1, labels={"pool": "spot"}) for _ in range(2)}
+    board, inside = site.shared_folder()
 
-    def replace_node(_):
-        site.cluster.lose_node(first)
-        return site.cluster.add_node(num_cpus=1, labels={"pool": "spot"})
+    def lose_the_jobs_node():
+        def used_nodes():
+            return {actor["node_id"] for actor in site.cluster.listed("actors") if actor["state"] == "ALIVE"}
 
-    replaced = when_running(site, replace_node)
-    command = 'cd "$DISTJOB_CHECKPOINT_DIR"; [ -e tried ] || { touch tried; sleep 600; }'
+        eventually((board / "tried").exists, "the first job runs", timeout=360)
+        (node_id,) = eventually(lambda: used_nodes() & spot_nodes, "Ray lists its actor")
+        site.lose_node(node_id)
+
+    lost = beside_the_job(site, lose_the_jobs_node)
+    # The second job ends at once only if it gets the checkpoint folder of the first.
+    command = f'cd "$DISTJOB_CHECKPOINT_DIR"; [ -e tried ] || {{ touch tried {inside}/tried; sleep 600; }}'
     site.task(job={"node_selectors": {"pool": "spot"}}, command=command, deferrable=True)
     outcome = run()
-    site.cluster.lose_node(replaced.result())
+    lost.result()
     outcome.value()
     assert (outcome.tries["job", -1], outcome.xcom("job_summary")["preemptions"]) == (1, 1)
     assert_nothing_left(site)

@@ -13,7 +13,7 @@ from airflow_provider_distjob.exceptions import InvalidJobError, JobFailedError,
 from airflow_provider_distjob.operators import RayActorPoolOperator
 from tests.support.dag_runs import run_through_airflow
 from tests.support.resizing import resize, the_only_job
-from tests.support.sites import assert_nothing_left, in_background
+from tests.support.sites import assert_nothing_left, beside_the_job, in_background
 from tests.support.waiting import eventually
 
 
@@ -151,26 +151,26 @@ def where(item, signs):
 def test_it_waits_for_a_node_grows_into_another_and_survives_losing_one(site, run, tmp_path):
     def change_the_cluster():
         def has_demand():
-            actors = site.cluster.call("GET", "/api/v0/actors?limit=10000")["data"]["result"]["result"]
+            actors = site.cluster.listed("actors")
             return any(actor["class_name"] == "where" and actor["state"] == "PENDING_CREATION" for actor in actors)
 
         eventually(has_demand, "an actor waits for a place")
         nodes = []
         for _ in range(2):
-            nodes.append(site.cluster.add_node(num_cpus=5))
+            nodes.append(site.add_node(num_cpus=5))
             eventually((tmp_path / nodes[-1]).exists, "an actor works there")
         actor = psutil.Process(int((tmp_path / nodes[0]).read_text()))
-        site.cluster.lose_node(nodes[0])
+        site.lose_node(nodes[0])
         eventually(lambda: not psutil.wait_procs([actor], timeout=0)[1], "its actor ends")
         (tmp_path / "go").touch()
         return nodes[1]
 
-    changed = in_background(change_the_cluster)
+    changed = beside_the_job(site, change_the_cluster)
     arguments = {"actor_kwargs": {"signs": tmp_path}, "items": list(range(6)), "max_item_retries": 0}
     pool(site, actor=where, cpus=5, num_workers=None, ignore_head_node=True, run_timeout=200, **arguments)
     outcome = run()
-    site.cluster.lose_node(changed.result())
-    assert outcome.value() == [changed.result()] * 6
+    remaining_node = changed.result()
+    assert outcome.value() == [remaining_node] * 6
     assert outcome.logged("its node was lost")
 
 
@@ -196,7 +196,7 @@ def test_a_running_pool_grows_and_shrinks_and_loses_no_item(site, run):
     pool(site, actor=until_told, actor_kwargs={"board": str(board)}, items=items, num_workers=1)
 
     def actors():
-        listed = site.cluster.call("GET", "/api/v0/actors?limit=1000")["data"]["result"]["result"]
+        listed = site.cluster.listed("actors")
         return sum(one["class_name"] == "until_told" and one["state"] == "ALIVE" for one in listed)
 
     def grow_and_shrink():

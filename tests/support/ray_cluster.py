@@ -1,4 +1,7 @@
-"""A real Ray of several nodes with logical GPUs, on loopback. Run as a program, this holds one and takes orders."""
+"""A real Ray cluster of several nodes with logical GPUs, on loopback.
+
+The cluster belongs to a separate process, which runs this module and reads commands from its standard input.
+"""
 
 import contextlib
 import json
@@ -13,12 +16,14 @@ from pathlib import Path
 
 import psutil
 import pytest
+from tenacity import Retrying, stop_after_attempt
 
 from tests.support.live_airflow import free_port
 from tests.support.sites import LocalSite, use
 from tests.support.waiting import eventually
 
 WORKER = {"num_cpus": 4, "num_gpus": 2}
+_TRIES_TO_START_A_NODE = 3
 
 
 class RayCluster:
@@ -50,6 +55,10 @@ class RayCluster:
     def lose_node(self, node_id):
         self._order("lose", node_id)
 
+    def listed(self, kind):
+        """Ray's own list of its "nodes" or "actors"."""
+        return self.call("GET", f"/api/v0/{kind}?limit=10000")["data"]["result"]["result"]
+
     def call(self, method, path, body=None):
         data = None if body is None else json.dumps(body).encode()
         request = urllib.request.Request(
@@ -71,7 +80,11 @@ class RayCluster:
         return self._answer()
 
     def _answer(self):
-        return next(line.split()[1] for line in self._holder.stdout if line.startswith("answer "))
+        for line in self._holder.stdout:
+            if line.startswith("answer "):
+                return line.split()[1]
+            assert not line.startswith("error "), line
+        raise AssertionError("the process that holds the Ray cluster has ended")
 
 
 class RaySite(LocalSite):
@@ -82,6 +95,16 @@ class RaySite(LocalSite):
         self.connection = {"conn_type": "distjob_ray", "host": cluster.address, "password": cluster.token}
         self.checkpoint_root = str(root)
         self._earlier = {job["submission_id"] for job in cluster.call("GET", "/api/jobs/")}
+        self._added_nodes, self._lost_nodes = set(), set()
+
+    def add_node(self, **resources):
+        """Adds a node that is removed after the test."""
+        self._added_nodes.add(node_id := self.cluster.add_node(**resources))
+        return node_id
+
+    def lose_node(self, node_id):
+        self._lost_nodes.add(node_id)
+        self.cluster.lose_node(node_id)
 
     def processes(self):
         found = {}
@@ -120,6 +143,16 @@ class RaySite(LocalSite):
                     self.stop_from_outside(job["submission_id"])
         super().clear_away()
 
+    def remove_added_nodes(self):
+        def alive():
+            return {node["node_id"] for node in self.cluster.listed("nodes") if node["state"] == "ALIVE"}
+
+        for node_id in self._added_nodes - self._lost_nodes:
+            self.lose_node(node_id)
+        # Until Ray notices, the next test would count these nodes and could be placed on them.
+        if self._added_nodes:
+            eventually(lambda: not alive() & self._added_nodes, "Ray notices that the nodes are gone")
+
 
 @pytest.fixture(scope="session")
 def ray_cluster():
@@ -131,7 +164,9 @@ def ray_cluster():
 
 @pytest.fixture
 def ray_site(ray_cluster, tmp_path_factory, monkeypatch):
-    yield from use(RaySite(ray_cluster, tmp_path_factory.mktemp("checkpoints")), monkeypatch)
+    site = RaySite(ray_cluster, tmp_path_factory.mktemp("checkpoints"))
+    yield from use(site, monkeypatch)
+    site.remove_added_nodes()
 
 
 def hold(dashboard_port, agent_port):
@@ -141,14 +176,25 @@ def hold(dashboard_port, agent_port):
     head = {"num_cpus": 1, "include_dashboard": True, "dashboard_port": dashboard_port, "dashboard_host": "127.0.0.1"}
     cluster = Cluster(initialize_head=True, head_node_args={**head, **small, "dashboard_agent_listen_port": agent_port})
     nodes = {}
+
+    def add(resources):
+        # A raylet aborts if its agents take over 15 seconds to start, which happens on a busy machine.
+        for attempt in Retrying(stop=stop_after_attempt(_TRIES_TO_START_A_NODE), reraise=True):
+            with attempt:
+                node = cluster.add_node(**resources, **small, dashboard_agent_listen_port=0)
+        nodes[node.node_id] = node
+        return node.node_id
+
+    def lose(node_id):
+        cluster.remove_node(nodes.pop(node_id), allow_graceful=False)
+
     print("answer ready", flush=True)
-    for verb, what in map(json.loads, sys.stdin):
-        if verb == "add":
-            node = cluster.add_node(**what, **small, dashboard_agent_listen_port=0)
-            what, nodes[node.node_id] = node.node_id, node
-        else:
-            cluster.remove_node(nodes.pop(what), allow_graceful=False)
-        print("answer", what, flush=True)
+    for command, argument in map(json.loads, sys.stdin):
+        try:
+            print("answer", {"add": add, "lose": lose}[command](argument), flush=True)
+        except Exception as error:
+            # If this process ended, the cluster would end too, and a task would keep waiting for it to come back.
+            print("error", repr(error), flush=True)
 
 
 if __name__ == "__main__":

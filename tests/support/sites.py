@@ -162,6 +162,19 @@ def when_running(site, action):
     return in_background(wait_and_act)
 
 
+def beside_the_job(site, action):
+    """Call `action` from another thread. If it raises, the site's jobs are stopped, so that the test does not hang."""
+
+    def act():
+        try:
+            return action()
+        except BaseException:
+            site.clear_away()
+            raise
+
+    return in_background(act)
+
+
 def in_background(action):
     pool = ThreadPoolExecutor(1)
     future = pool.submit(action)
