@@ -1,7 +1,5 @@
 """What Airflow reads to register the provider. Every Airflow command imports this, so it imports nothing."""
 
-from __future__ import annotations
-
 from typing import Any
 
 _PACKAGE = "airflow_provider_distjob"

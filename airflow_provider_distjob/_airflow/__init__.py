@@ -1,1 +1,1 @@
-"""Every call into Airflow, and every private name of Airflow's. The lifecycle below it imports no Airflow."""
+"""Holds the calls into Airflow and the uses of its private names, so that the lifecycle imports no Airflow."""

@@ -1,7 +1,5 @@
 """Tells a trigger whether the API server that workers report to is up."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import math
@@ -16,25 +14,25 @@ _FRESH_SECONDS = 1
 _UNREACHED_PROBE_INTERVAL = 60
 
 
-class ApiServer:
-    """The server that workers report to. A task that resumes while it is away fails before any of our code runs.
+class ApiServerProbe:
+    """Probes the API server, because a task that resumes during an outage fails before any of our code runs.
 
-    The triggerer does not use that server, and may have no route to it. So silence counts only after a first answer.
+    The triggerer may have no route to that server, so a failed probe counts as an outage only after one has succeeded.
     """
 
     def __init__(self, health_url: str) -> None:
         self._url = health_url
-        self._has_answered = False
+        self._was_seen_up = False
         self._probe: asyncio.Task[bool] | None = None
         self._probed_at = -math.inf
 
-    def probe_unless_it_has_answered(self) -> None:
-        if not self._has_answered:
+    def probe_unless_seen_up(self) -> None:
+        if not self._was_seen_up:
             self._shared_probe(_UNREACHED_PROBE_INTERVAL)
 
-    async def until_it_answers(self, log: Logger) -> None:
-        give_up, has_warned = time.monotonic() + _OUTAGE_SECONDS, False
-        while self._has_answered and time.monotonic() < give_up:
+    async def wait_until_up(self, log: Logger) -> None:
+        deadline, has_warned = time.monotonic() + _OUTAGE_SECONDS, False
+        while self._was_seen_up and time.monotonic() < deadline:
             if await asyncio.shield(self._shared_probe(_FRESH_SECONDS)):
                 return
             if not has_warned:
@@ -43,14 +41,14 @@ class ApiServer:
             await asyncio.sleep(_FRESH_SECONDS)
 
     def _shared_probe(self, max_age: float) -> asyncio.Task[bool]:
-        """One request serves every trigger that asks at about the same time."""
+        """Share one request among all the triggers that ask at about the same time."""
         if self._probe is None or (self._probe.done() and time.monotonic() - self._probed_at > max_age):
-            self._probe = asyncio.create_task(self._answers())
+            self._probe = asyncio.create_task(self._run_probe())
         return self._probe
 
-    async def _answers(self) -> bool:
+    async def _run_probe(self) -> bool:
         is_up = await asyncio.to_thread(_is_healthy, self._url)
-        self._has_answered |= is_up
+        self._was_seen_up = self._was_seen_up or is_up
         self._probed_at = time.monotonic()
         return is_up
 
@@ -59,7 +57,7 @@ def _is_healthy(url: str) -> bool:
     import ssl
     import urllib.request
 
-    # Nothing is sent, and only the status is read, so a certificate of a private authority need not be checked.
+    # The certificate may come from a private CA. Skipping the check is safe, since only the status code is used.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
     try:
@@ -70,7 +68,7 @@ def _is_healthy(url: str) -> bool:
 
 
 @functools.cache
-def api_server() -> ApiServer:
+def api_server() -> ApiServerProbe:
     from airflow.executors.base_executor import get_execution_api_server_url
 
-    return ApiServer(f"{get_execution_api_server_url().rstrip('/')}/health")
+    return ApiServerProbe(f"{get_execution_api_server_url().rstrip('/')}/health")

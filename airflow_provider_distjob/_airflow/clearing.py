@@ -1,11 +1,9 @@
 """Keeps a task's record through a clear, in the API server.
 
-From Airflow 3.4, a clear discards the task's state unless the person opts out. The record is all that tells the next
-try which job to stop before it starts its own, and where the checkpoints are. Airflow has no hook for this, so the
-delete statement is narrowed. Every other key is discarded as asked.
+From Airflow 3.4, a clear discards the task's state unless the user opts out. The next try needs the record to stop
+the old job and to find the checkpoints. Airflow has no hook for this, so the record's key is excluded from the DELETE
+statement. Every other key is discarded as usual.
 """
-
-from __future__ import annotations
 
 import contextlib
 import contextvars
@@ -31,7 +29,7 @@ def keeping_records() -> Iterator[None]:
 
 
 @event.listens_for(Session, "do_orm_execute")
-def _spare_records(execution: ORMExecuteState) -> None:
+def _exclude_records_from_delete(execution: ORMExecuteState) -> None:
     if not _is_clearing.get():
         return
     statement, mapper = execution.statement, execution.bind_mapper

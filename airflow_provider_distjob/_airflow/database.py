@@ -3,8 +3,6 @@
 It uses the tables and not the ORM classes, whose names and filters differ between Airflow 3.3 and 3.4.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import datetime

@@ -1,32 +1,32 @@
-"""One execution of a task on a worker: how it is interrupted, how it defers, and how it resumes."""
-
-from __future__ import annotations
+"""One execution of a task on a worker: rendering its templates, interrupting it, deferring and resuming."""
 
 import asyncio
 import contextlib
+import re
 from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
+import jinja2
 import pendulum
-from airflow.sdk import BaseOperator
+from airflow.sdk import BaseOperator, Context
+from airflow.triggers.base import BaseTrigger
 
-from airflow_provider_distjob import exceptions
 from airflow_provider_distjob._airflow import sdk
 from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob.backends.retry import retry_transient
+from airflow_provider_distjob.exceptions import DistJobError
 from airflow_provider_distjob.lifecycle.services import JOB_REF, JOB_RESULT, JOB_SUMMARY, JOB_TRY, RETURN_VALUE, TaskKey
 from airflow_provider_distjob.lifecycle.submission.events import DeferredTry
 from airflow_provider_distjob.lifecycle.submission.record import ClearMark
-
-if TYPE_CHECKING:
-    from airflow.sdk import Context
-    from airflow.triggers.base import BaseTrigger
+from airflow_provider_distjob.spec.checking import is_template
 
 _T = TypeVar("_T")
 _TRIGGER_FAILED = "__fail__"
+# Azure ML's placeholders, and the shell's ${#name}, which Jinja would take for the start of a comment.
+_NOT_JINJA = re.compile(r"\$\{\{.*?\}\}|\$\{#")
 
 
-class WorkerStoppedError(exceptions.DistJobError):
+class WorkerStoppedError(DistJobError):
     """The task's process was told to end."""
 
 
@@ -38,7 +38,7 @@ class WorkerExecution:
         self._cancel: Callable[[], object] | None = None
 
     def interrupt(self) -> None:
-        """Safe in a signal handler. Airflow keeps `execute` running after SIGTERM, so it must be ended from here."""
+        """Cancel the coroutine, since Airflow keeps `execute` running after SIGTERM. Safe in a signal handler."""
         self._interrupted = True
         if self._cancel:
             self._cancel()
@@ -63,11 +63,26 @@ class WorkerExecution:
 
 
 class LifecycleOperator(BaseOperator):
-    """The base of every task that calls the lifecycle, and may defer."""
+    """The base of all our operators and sensors: it runs lifecycle coroutines, and handles deferral."""
 
     _execution: WorkerExecution | None = None
     _killed = False
     _try_started_at: pendulum.DateTime | None = None
+
+    def render_template(
+        self,
+        content: Any,
+        context: Context,
+        jinja_env: jinja2.Environment | None = None,
+        seen_oids: set[int] | None = None,
+    ) -> Any:
+        """Leave plain text alone. Jinja would drop a final newline, and native rendering turns "1.10" into 1.1."""
+        if isinstance(content, str):
+            if not is_template(_NOT_JINJA.sub("", content)) or id(content) in (seen_oids or ()):
+                return content
+            if "raw %}" not in content:
+                content = _NOT_JINJA.sub(r"{% raw %}\g<0>{% endraw %}", content)
+        return super().render_template(content, context, jinja_env, seen_oids)
 
     def on_kill(self) -> None:
         self._killed = True
@@ -82,13 +97,12 @@ class LifecycleOperator(BaseOperator):
             return self.execute(context)
         if next_method == _TRIGGER_FAILED:
             details = next_kwargs or {}
-            return self._resume_without_trigger(
-                context, "".join(details.get("traceback") or [str(details.get("error"))])
-            )
+            cause = "".join(details.get("traceback") or [str(details.get("error"))])
+            return self._resume_without_trigger(context, cause)
         return super().resume_execution(next_method, next_kwargs, context)
 
     def _resume_without_trigger(self, context: Context, cause: str) -> Any:
-        """The trigger has crashed, which says nothing about what it waited for. Wait on this worker instead."""
+        """Keep waiting on this worker after the trigger has crashed, because the job itself may be fine."""
         raise NotImplementedError
 
     @property
@@ -109,16 +123,17 @@ class LifecycleOperator(BaseOperator):
         self.defer(trigger=trigger, method_name="execute_complete")
 
     def _is_own_event(self, event: Any, context: Context, *first_release_keys: str) -> bool:
-        """True if the event names this try. The first release's named none, and are known by having one of the keys."""
+        """True if the event is for this try. The first release's events name no try, so they are known by a key."""
         if isinstance(event, dict) and "version" in event:
             try_id = event.get("try_id")
-            if try_id == str(context["ti"].id) if try_id else not event.keys().isdisjoint(first_release_keys):
+            is_own = try_id == str(context["ti"].id) if try_id else any(key in event for key in first_release_keys)
+            if is_own:
                 return True
         self.log.warning("The event that resumed this task comes from another task's or try's trigger. It is ignored.")
         return False
 
     async def _is_the_try_that_deferred(self, ti: Any) -> bool:
-        """A task that is cleared as it resumes hands its event, its start date and its XComs on to its next try."""
+        """Detect a clear during a resume, which leaves the new try with the old one's event, start date and XComs."""
         task = TaskKey.of(ti)
         saved = await retry_transient(lambda: sdk.pull_xcom(task, JOB_TRY), self.log, "read the XCom job_try")
         if not saved:

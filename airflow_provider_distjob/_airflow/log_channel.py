@@ -1,6 +1,7 @@
-"""Paces a trigger to the triggerer's log channel, a blocking socket that another process empties."""
+"""Keeps a trigger from logging faster than the triggerer's supervisor reads.
 
-from __future__ import annotations
+Logs travel over a blocking socket. Airflow offers no flow control for it, so this asks the kernel for its backlog.
+"""
 
 import array
 import asyncio
@@ -12,14 +13,14 @@ import structlog
 
 from airflow_provider_distjob._airflow.sdk import in_triggerer
 
-_LITTLE_BYTES = 4096
-_PATIENCE_SECONDS = 30
+_MAX_BACKLOG_BYTES = 4096
+_MAX_WAIT_SECONDS = 30
 
 
 async def until_log_has_room() -> None:
-    """A write to the full socket would block every trigger, and lines still in it when a trigger ends are dropped."""
-    give_up = time.monotonic() + _PATIENCE_SECONDS
-    while in_triggerer() and _backlog() > _LITTLE_BYTES and time.monotonic() < give_up:
+    """Wait for the socket to drain. A full one blocks every trigger, and a finished trigger's backlog is dropped."""
+    deadline = time.monotonic() + _MAX_WAIT_SECONDS
+    while in_triggerer() and _backlog() > _MAX_BACKLOG_BYTES and time.monotonic() < deadline:
         await asyncio.sleep(0.01)
 
 
@@ -28,5 +29,5 @@ def _backlog() -> int:
     try:
         fcntl.ioctl(structlog.get_config()["logger_factory"].io, termios.TIOCOUTQ, size)
     except (AttributeError, OSError, TypeError, ValueError):
-        return 0  # Another version of Airflow, or a system that cannot tell.
+        return 0  # This version of Airflow logs in another way, or the operating system lacks the ioctl.
     return size[0]

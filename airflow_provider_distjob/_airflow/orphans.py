@@ -1,7 +1,5 @@
 """Stops the jobs that were left behind, for the orphan sweeper and for ``gc``."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 

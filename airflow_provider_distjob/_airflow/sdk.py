@@ -1,6 +1,4 @@
-"""Calls through Airflow's task SDK, from a worker or a triggerer, none of which blocks the event loop."""
-
-from __future__ import annotations
+"""Calls Airflow's task SDK from a worker or a triggerer, without blocking the event loop."""
 
 import asyncio
 import contextlib
@@ -29,56 +27,60 @@ _T = TypeVar("_T")
 
 _TRIGGERER_THREADS = 8
 _ALARM_MARGIN_SECONDS = 120
-_REFUSALS = (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.GONE)
+_REFUSED_STATUSES = (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.GONE)
 _KEPT_IN_DATABASE = frozenset({JOB_PROGRESS, JOB_TRY, *LINKS.values()})
-"""Small XComs that are written often, and that the UI reads. A custom backend would keep a file for each write."""
+"""Small, frequently written XComs that the UI reads. A custom XCom backend would keep a file for each write."""
+
+_triggerer_id: int | None = None
 
 
 async def call(action: Callable[..., _T], *args: Any, **kwargs: Any) -> _T:
-    """Run something that talks to Airflow, off the event loop."""
+    """Run a blocking call to Airflow in a thread."""
     bound = functools.partial(contextvars.copy_context().run, action, *args, **kwargs)
     threads = _TRIGGERER_THREADS if in_triggerer() else 1
     return await asyncio.get_running_loop().run_in_executor(_pool(os.getpid(), threads), bound)
 
 
 @functools.cache
-def _pool(process: int, threads: int) -> ThreadPoolExecutor:
-    """By process, because Airflow forks. The channel of `airflow tasks test` is safe for one thread only."""
+def _pool(pid: int, threads: int) -> ThreadPoolExecutor:
+    """Cached per process, because Airflow forks. Under `airflow tasks test`, only one thread may call Airflow."""
     return ThreadPoolExecutor(threads, thread_name_prefix="distjob-airflow")
 
 
 @contextlib.contextmanager
 def api_errors() -> Iterator[None]:
-    """Tells a call that Airflow has refused from one that is worth making again."""
+    """Raise ``TryEndedError`` if Airflow refuses a call, and ``AirflowUnavailableError`` if it can be retried."""
     try:
         yield
     except (TypeError, ValueError, ImportError):
-        raise  # A value that cannot be stored, or a process with no channel to Airflow.
+        raise  # The value cannot be stored, or this process has no channel to Airflow.
     except Exception as error:
         detail = getattr(getattr(error, "error", None), "detail", None) or {}
         status = detail.get("status_code") or getattr(getattr(error, "response", None), "status_code", None)
-        if status in _REFUSALS:
+        if status in _REFUSED_STATUSES:
             raise TryEndedError(f"Airflow no longer takes calls from this try ({status}).") from error
         raise AirflowUnavailableError(f"A call to Airflow failed: {error}") from error
 
 
+def mark_as_triggerer() -> None:
+    """Record that this process is a triggerer. Only a trigger can tell, through its ``trigger_id``."""
+    global _triggerer_id
+    if _triggerer_id is None:
+        _triggerer_id = secrets.randbits(48)
+
+
+def triggerer_id() -> int | None:
+    """A random id for this triggerer process, or None elsewhere. Airflow leaves its ``triggerer_job_id`` empty."""
+    return _triggerer_id
+
+
 def in_triggerer() -> bool:
-    return _channel_name() == "TriggerCommsDecoder"
+    return _triggerer_id is not None
 
 
 def in_test_command() -> bool:
-    """Whether this is `airflow tasks test` or `airflow dags test`, where a signal comes from the person watching."""
-    return _channel_name() == "InProcessSupervisorComms"
-
-
-def this_triggerer() -> int | None:
-    """Tells one triggerer from another. Airflow has a ``triggerer_job_id`` for that, but never sets it."""
-    return _number_of(os.getpid()) if in_triggerer() else None
-
-
-@functools.cache
-def _number_of(process: int) -> int:
-    return secrets.randbits(48)
+    """True under `airflow tasks test` and `airflow dags test`, which Airflow has no public way to detect."""
+    return type(_channel()).__name__ == "InProcessSupervisorComms"
 
 
 def _channel() -> Any:
@@ -87,24 +89,20 @@ def _channel() -> Any:
     return getattr(task_runner, "SUPERVISOR_COMMS", None)
 
 
-def _channel_name() -> str:
-    return type(_channel()).__name__
-
-
 def seconds_to_timeout() -> float:
-    """Until Airflow's alarm for ``execution_timeout`` interrupts this worker."""
+    """The time until Airflow's alarm for ``execution_timeout`` interrupts this worker."""
     return signal.getitimer(signal.ITIMER_REAL)[0] or math.inf
 
 
-def postpone_airflows_timeout(grace_period: float) -> None:
-    """The watch enforces execution_timeout, grace period included. Airflow's own limit stays as a last resort."""
+def postpone_execution_timeout(grace_period: float) -> None:
+    """Give the watcher time to enforce ``execution_timeout`` itself. Airflow's alarm remains as a last resort."""
     from airflow.sdk.execution_time import comms
 
     if threading.current_thread() is not threading.main_thread() or math.isinf(seconds_to_timeout()):
         return
     seconds = seconds_to_timeout() + grace_period + _ALARM_MARGIN_SECONDS
     signal.setitimer(signal.ITIMER_REAL, seconds)
-    # From Airflow 3.4 the task's supervisor keeps a clock of its own, and sends SIGTERM soon after it has run out.
+    # From Airflow 3.4 the task's supervisor has its own timer, and sends SIGTERM soon after that expires.
     if message := getattr(comms, "SetExecutionTimeout", None):
         _channel().send(message(timeout_seconds=seconds))
 
@@ -119,8 +117,8 @@ def _xcom_class(key: str) -> Any:
 async def push_xcom(task: TaskKey, key: str, value: Any) -> None:
     xcom = _xcom_class(key)
     with api_errors():
-        # A triggerer that is shutting down takes a request but never answers, which would hang a thread. But `aset`
-        # runs a custom backend's upload on the event loop.
+        # A triggerer that is shutting down never answers a request, which would hang a thread, so `aset` is preferred.
+        # It does not suit a custom XCom backend, whose upload would then block the event loop.
         if in_triggerer() and xcom is _xcom_class(JOB_PROGRESS):
             await xcom.aset(key, value, **task.to_dict())
         else:
@@ -133,7 +131,7 @@ async def pull_xcom(task: TaskKey, key: str) -> Any:
     with api_errors():
         value = await call(_xcom_class(key).get_one, key=key, **task.to_dict())
         if key == JOB_PROGRESS and isinstance(value, str):
-            # The first release saved it through the custom backend, and this is that backend's reference.
+            # The first release saved progress through the custom XCom backend, and this is the reference it left.
             return await call(XCom.get_one, key=key, **task.to_dict())
         return value
 
@@ -161,7 +159,7 @@ async def task_state(task: TaskKey, *, if_absent: str | None = None) -> str | No
 
 
 def uploads_logs_when_finished() -> bool:
-    """True for remote logging to an object store. A handler with processors sends each line as it comes."""
+    """True for remote logging to an object store. Handlers that have processors stream each line instead."""
     from airflow.sdk import conf
     from airflow.sdk.log import load_remote_log_handler
 

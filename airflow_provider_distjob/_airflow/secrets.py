@@ -1,7 +1,5 @@
 """Looks up the values of secret references."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 

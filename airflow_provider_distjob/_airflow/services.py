@@ -1,6 +1,4 @@
-"""Airflow, as the lifecycle sees it."""
-
-from __future__ import annotations
+"""Implements the lifecycle's ``Services`` and its record store on top of Airflow."""
 
 import asyncio
 import datetime
@@ -9,8 +7,9 @@ from typing import Any
 
 from airflow.sdk import NEVER_EXPIRE, BaseHook  # type: ignore[attr-defined]
 from airflow.sdk.exceptions import AirflowNotFoundException
+from airflow.sdk.observability import stats
 
-from airflow_provider_distjob._airflow import log_channel, metrics, sdk
+from airflow_provider_distjob._airflow import log_channel, sdk
 from airflow_provider_distjob._airflow.secrets import resolve_secrets
 from airflow_provider_distjob.backends.api import Backend
 from airflow_provider_distjob.backends.logger import Logger
@@ -18,12 +17,13 @@ from airflow_provider_distjob.backends.registry import LOCAL_TYPE, create_backen
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.submission.record import RECORD_KEY, RESULT_KEY, TaskRecord
+from airflow_provider_distjob.spec.status import JobState
 
 OPEN_RECORD_RETENTION = datetime.timedelta(days=1000)
-"""A record whose job may still be live expires in the far future, and any other never.
+"""Open records, whose job may still be live, expire in the far future. Closed records never expire.
 
-The expiry is the one indexed column of the task state store that a task can set. So the orphan sweeper finds the open
-records without reading those of all the tasks that have ended. MySQL cannot store a date after 2038.
+The expiry is the only indexed column of the task state store that a task can set, so it lets the orphan sweeper find
+the open records without scanning the rest. It must stay before 2038, the last year that MySQL can store.
 """
 
 
@@ -61,7 +61,15 @@ class AirflowServices:
         return sdk.seconds_to_timeout()
 
     def record_ending(self, task: TaskKey, summary: Mapping[str, Any]) -> None:
-        metrics.record_ending(task, summary)
+        tags = {"dag_id": task.dag_id, "task_id": task.task_id, "backend": summary.get("backend")}
+        for phase in ("queue", "run"):
+            if (seconds := summary.get(f"{phase}_seconds")) is not None:
+                stats.timing(f"distjob.{phase}_time", datetime.timedelta(seconds=seconds), tags=tags)
+        if summary.get("state") == JobState.PREEMPTED:
+            stats.incr("distjob.preemptions", tags=tags)
+
+    def record_resize(self, task: TaskKey) -> None:
+        stats.incr("distjob.resizes", tags={"dag_id": task.dag_id, "task_id": task.task_id})
 
 
 class TaskStateStore:
@@ -103,6 +111,6 @@ def _read_connection(conn_id: str) -> tuple[str, dict[str, Any]]:
             f"conn_id is {conn_id!r}, but Airflow has no such connection. "
             "Add it, or leave conn_id out to run on this machine."
         ) from None
-    own = {name: getattr(connection, name) for name in ("host", "port", "schema", "login", "password")}
+    fields = {name: getattr(connection, name) for name in ("host", "port", "schema", "login", "password")}
     # A connection URI cannot hold an underscore in its scheme.
-    return (connection.conn_type or "").replace("-", "_"), {**own, **connection.extra_dejson}
+    return (connection.conn_type or "").replace("-", "_"), {**fields, **connection.extra_dejson}

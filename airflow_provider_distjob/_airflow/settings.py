@@ -1,7 +1,7 @@
 """Validates a task's arguments after rendering, and fills in defaults from Airflow's configuration."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from airflow.sdk import conf
 from pydantic import BaseModel, BeforeValidator
@@ -39,7 +39,7 @@ class TaskSettings(Limits):
     checkpoint_root: NonEmptyText | None = None
 
     @classmethod
-    def of(cls, operator: Any, params: Mapping[str, Any]) -> Self:
+    def of(cls, operator: Any, params: Mapping[str, Any]) -> "TaskSettings":
         """Read and validate the settings. Those that the operator lacks keep their defaults."""
         valid = valid_arguments(cls, operator, params)
         valid.setdefault("deferrable", conf.getboolean("operators", "default_deferrable", fallback=False))

@@ -8,8 +8,6 @@ keep it open.
 Usage: ``python -m airflow_provider_distjob._airflow.stop_process FOLDER PARENT_PID``
 """
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import logging

@@ -4,8 +4,6 @@ The thread only reads the metadata database. Another process does the stopping, 
 plugin or hung request gets into the scheduler.
 """
 
-from __future__ import annotations
-
 import datetime
 import logging
 import threading

@@ -1,12 +1,11 @@
-"""Which job a task means, when another task or person submitted it."""
-
-from __future__ import annotations
+"""The base of the tasks that act on a job which another task or a person submitted."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from airflow_provider_distjob._airflow.execution import LifecycleOperator
-from airflow_provider_distjob._airflow.settings import Settings, chosen_conn_id
+from airflow_provider_distjob._airflow.settings import TaskSettings, conn_id_or_default
+from airflow_provider_distjob.builders.base import Number, Switch, Table, Text
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.actions import find_job
 from airflow_provider_distjob.lifecycle.services import TaskKey
@@ -14,11 +13,8 @@ from airflow_provider_distjob.lifecycle.verdict import WatchRequest
 from airflow_provider_distjob.spec.fields import suggestion
 from airflow_provider_distjob.spec.ref import JobRef
 
-if TYPE_CHECKING:
-    from airflow_provider_distjob.builders.base import Number, Switch, Table, Text
 
-
-class TargetsAJob(LifecycleOperator):
+class ExistingJobOperator(LifecycleOperator):
     template_fields: Sequence[str] = ("job_task_id", "job_map_index", "job", "conn_id", "deferrable")
 
     def __init__(
@@ -38,11 +34,13 @@ class TargetsAJob(LifecycleOperator):
         self.conn_id: Any = conn_id
         self.deferrable = deferrable
 
-    def _target(self, job: Any, own: TaskKey, settings: Settings, **rest: Any) -> WatchRequest:
-        ref = None if job is None else self._run(lambda: find_job(job, chosen_conn_id(self.conn_id), self._services))
-        return WatchRequest(job=ref, job_task=self._job_task(own, settings), **rest)
+    def _watch_request(self, job: Any, this_task: TaskKey, settings: TaskSettings, **rest: Any) -> WatchRequest:
+        ref = (
+            None if job is None else self._run(lambda: find_job(job, conn_id_or_default(self.conn_id), self._services))
+        )
+        return WatchRequest(job=ref, job_task=self._job_task(this_task, settings), **rest)
 
-    def _job_task(self, own: TaskKey, settings: Settings) -> TaskKey | None:
+    def _job_task(self, this_task: TaskKey, settings: TaskSettings) -> TaskKey | None:
         task_id, tasks = settings.job_task_id, self.dag.task_dict
         if task_id is None:
             return None
@@ -53,6 +51,6 @@ class TargetsAJob(LifecycleOperator):
             raise InvalidJobError(f"job_task_id is {task_id!r}, which cannot start until this task has finished.")
         is_mapped = tasks[task_id].is_mapped or tasks[task_id].get_closest_mapped_task_group() is not None
         if is_mapped != (settings.job_map_index >= 0):
-            mend = "is mapped: set job_map_index" if is_mapped else "is not mapped: leave job_map_index out"
-            raise InvalidJobError(f"job_task_id is {task_id!r}, which {mend}.")
-        return own.model_copy(update={"task_id": task_id, "map_index": settings.job_map_index})
+            advice = "is mapped: set job_map_index" if is_mapped else "is not mapped: leave job_map_index out"
+            raise InvalidJobError(f"job_task_id is {task_id!r}, which {advice}.")
+        return this_task.model_copy(update={"task_id": task_id, "map_index": settings.job_map_index})

@@ -1,22 +1,20 @@
 """The options that builders share, written once."""
 
-from __future__ import annotations
-
+import datetime
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from airflow_provider_distjob.builders.job import Job, make_job, standard_names
 from airflow_provider_distjob.builders.kinds import kind_named
+from airflow_provider_distjob.spec.checking import Resolvable
 
-if TYPE_CHECKING:
-    from airflow_provider_distjob.spec.checking import Resolvable
-
-    Text = str | Resolvable
-    Number = int | str | Resolvable
-    Quantity = float | str | Resolvable
-    Switch = bool | str | Resolvable
-    Table = Mapping[str, Any] | str | Resolvable
-    Items = Sequence[Any] | Resolvable
+Text = str | Resolvable
+Number = int | str | Resolvable
+Quantity = float | str | Resolvable
+Switch = bool | str | Resolvable
+Table = Mapping[str, Any] | str | Resolvable
+Items = Sequence[Any] | Resolvable
+Duration = datetime.timedelta | Quantity
 
 
 class JobBuilder:

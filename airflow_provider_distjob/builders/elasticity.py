@@ -1,7 +1,5 @@
 """Which jobs can be resized, and within what range."""
 
-from __future__ import annotations
-
 from airflow_provider_distjob.frameworks.api import ResizeMode
 from airflow_provider_distjob.frameworks.et import DEFAULT_MAX_WORKERS
 from airflow_provider_distjob.spec.fields import MAX_REPLICAS

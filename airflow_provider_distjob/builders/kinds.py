@@ -1,7 +1,5 @@
 """Which options each kind of job takes. A framework with no options of its own needs no entry here."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any

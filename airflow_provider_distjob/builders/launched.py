@@ -1,13 +1,8 @@
 """The builders of MPI, Horovod, DeepSpeed and elastic Horovod jobs."""
 
-from __future__ import annotations
+from typing import Self
 
-from typing import TYPE_CHECKING, Self
-
-from airflow_provider_distjob.builders.base import TrainingJobBuilder
-
-if TYPE_CHECKING:
-    from airflow_provider_distjob.builders.base import Number, Switch, Text
+from airflow_provider_distjob.builders.base import Number, Switch, Text, TrainingJobBuilder
 
 
 class _LaunchedJobBuilder(TrainingJobBuilder):

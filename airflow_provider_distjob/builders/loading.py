@@ -9,7 +9,9 @@ from typing import Any
 
 import yaml
 
-from airflow_provider_distjob.builders.job import Job, make_job
+from airflow_provider_distjob.builders.base import JobBuilder
+from airflow_provider_distjob.builders.job import Job, in_our_terms, make_job
+from airflow_provider_distjob.builders.mxnet import MXJob
 from airflow_provider_distjob.builders.polyaxon import ROLE_KEYS
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec.fields import normalize_key
@@ -49,6 +51,14 @@ def load_job(source: str | os.PathLike[str] | Mapping[str, Any]) -> Job:
     if isinstance(source, Mapping):
         return make_job(source, "The job")
     return make_job(_read_job_file(Path(source)), str(source))
+
+
+def plain_job(job: Any) -> Any:
+    """Convert a task's ``job`` to a plain dict or string, in which Airflow can find templates and upstream outputs."""
+    job = job.build() if isinstance(job, (JobBuilder, MXJob)) else job
+    if isinstance(job, os.PathLike):
+        return os.fspath(job)
+    return dict(in_our_terms(job, "The job")) if isinstance(job, Mapping) else job
 
 
 def _read_job_file(path: Path) -> dict[str, Any]:

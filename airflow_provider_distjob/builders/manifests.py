@@ -1,7 +1,5 @@
 """A user's own Kubernetes manifest as a job."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

@@ -1,16 +1,12 @@
 """MXNet jobs, with the fields of Polyaxon's ``V1MXJob``."""
 
-from __future__ import annotations
-
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from airflow_provider_distjob.builders.base import Number, Text
 from airflow_provider_distjob.builders.job import Job, make_job
-
-if TYPE_CHECKING:
-    from airflow_provider_distjob.builders.base import Number, Text
 
 
 @dataclass(frozen=True, kw_only=True)

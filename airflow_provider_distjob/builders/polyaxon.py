@@ -1,7 +1,5 @@
 """Polyaxon's ``mxjob``, ``pytorchjob``, ``tfjob`` and ``mpijob`` as jobs: alone, in a component or in an operation."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any

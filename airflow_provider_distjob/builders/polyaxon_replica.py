@@ -1,7 +1,5 @@
 """A Polyaxon replica as a role."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Turns a rendered job and the shortcuts that override it into the spec that a backend runs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path

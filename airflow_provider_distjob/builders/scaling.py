@@ -1,15 +1,8 @@
 """The builders of requests to resize a job."""
 
-from __future__ import annotations
+from typing import Self
 
-from typing import TYPE_CHECKING, Self
-
-from airflow_provider_distjob.builders.base import JobBuilder
-
-if TYPE_CHECKING:
-    from datetime import timedelta
-
-    from airflow_provider_distjob.builders.base import Number, Quantity, Table, Text
+from airflow_provider_distjob.builders.base import Duration, JobBuilder, Number, Table, Text
 
 
 class _ScaleBuilder(JobBuilder):
@@ -23,7 +16,7 @@ class _ScaleBuilder(JobBuilder):
         """How many workers to add or remove. Default 1."""
         return self._set(count=count)
 
-    def timeout(self, timeout: timedelta | Quantity) -> Self:
+    def timeout(self, timeout: Duration) -> Self:
         """The longest that the change may take, in seconds or as a timedelta. Default 60 s."""
         return self._set(timeout=timeout)
 

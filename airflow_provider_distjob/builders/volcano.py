@@ -1,13 +1,8 @@
 """The builder of Volcano jobs."""
 
-from __future__ import annotations
+from typing import Self
 
-from typing import TYPE_CHECKING, Self
-
-from airflow_provider_distjob.builders.base import TrainingJobBuilder
-
-if TYPE_CHECKING:
-    from airflow_provider_distjob.builders.base import Items, Number, Quantity, Text
+from airflow_provider_distjob.builders.base import Items, Number, Quantity, Text, TrainingJobBuilder
 
 
 class VolcanoJobBuilder(TrainingJobBuilder):

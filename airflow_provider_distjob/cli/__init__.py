@@ -1,7 +1,5 @@
 """``airflow distjob``. Every Airflow command imports this file, so it only declares the arguments."""
 
-from __future__ import annotations
-
 from airflow.cli.cli_config import ARG_OUTPUT, ARG_VERBOSE, ActionCommand, Arg, GroupCommand, lazy_load_command
 
 __all__ = ["commands"]
@@ -13,22 +11,22 @@ _PARAMS = Arg(("--params",), help="A JSON object, for templates such as {{ param
 _FILE_HELP = "A YAML or JSON job file"
 
 
-def _switch(*flags: str, says: str) -> Arg:
-    return Arg(flags, help=says, action="store_true")
+def _switch(*flags: str, summary: str) -> Arg:
+    return Arg(flags, help=summary, action="store_true")
 
 
-def _command(name: str, target: str, says: str, *args: Arg) -> ActionCommand:
+def _command(name: str, target: str, summary: str, *args: Arg) -> ActionCommand:
     return ActionCommand(
-        name=name, help=says, func=lazy_load_command(f"{__name__}.{target}"), args=(_CONN_ID, ARG_VERBOSE, *args)
+        name=name, help=summary, func=lazy_load_command(f"{__name__}.{target}"), args=(_CONN_ID, ARG_VERBOSE, *args)
     )
 
 
 def commands() -> list[GroupCommand]:
-    """What Airflow calls to register the commands."""
+    """The commands to register, which Airflow finds through the provider's info."""
     subcommands = [
         _command(
             "render",
-            "starting.render",
+            "submit.render",
             "Show what would be submitted, with no network and secrets masked",
             Arg(("job_file",), help=_FILE_HELP, nargs="?"),
             Arg(("--task",), help="Instead of a file, a task of a DAG", nargs=2, metavar=("DAG_ID", "TASK_ID")),
@@ -36,14 +34,18 @@ def commands() -> list[GroupCommand]:
         ),
         _command(
             "run",
-            "starting.run",
+            "submit.run",
             "Run a job file, and show its log. Ctrl-C stops the job",
             Arg(("job_file",), help=_FILE_HELP),
-            _switch("-d", "--detach", says="Only submit it"),
+            _switch("-d", "--detach", summary="Only submit it"),
             *(_CODE, _PARAMS, ARG_OUTPUT),
         ),
-        _command("list", "jobs.list_jobs", "List live jobs", _switch("-a", "--all", says="And ended ones"), ARG_OUTPUT),
-        _command("logs", "jobs.logs", "Show a job's log", _JOB, _switch("-f", "--follow", says="Until the job ends")),
+        _command(
+            "list", "jobs.list_jobs", "List live jobs", _switch("-a", "--all", summary="And ended ones"), ARG_OUTPUT
+        ),
+        _command(
+            "logs", "jobs.logs", "Show a job's log", _JOB, _switch("-f", "--follow", summary="Until the job ends")
+        ),
         _command(
             "scale",
             "jobs.scale",
@@ -59,7 +61,7 @@ def commands() -> list[GroupCommand]:
             "gc",
             "orphans.gc",
             "List this Airflow's live jobs whose task no longer waits for them",
-            _switch("--delete", says="Stop them and clean them up"),
+            _switch("--delete", summary="Stop them and clean them up"),
             ARG_OUTPUT,
         ),
     ]

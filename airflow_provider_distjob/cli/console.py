@@ -1,6 +1,4 @@
-"""What the commands print. Only a command's answer goes to standard output."""
-
-from __future__ import annotations
+"""Runs the commands and prints their output. Only a command's result goes to standard output."""
 
 import asyncio
 import contextlib
@@ -18,16 +16,16 @@ from airflow.utils.cli import suppress_logs_and_warning
 
 from airflow_provider_distjob._airflow.orphans import use_metadata_database
 from airflow_provider_distjob._airflow.services import AirflowServices
-from airflow_provider_distjob._airflow.settings import chosen_conn_id
+from airflow_provider_distjob._airflow.settings import conn_id_or_default
 from airflow_provider_distjob.backends import retry
 from airflow_provider_distjob.exceptions import DistJobError
 
-_PATIENCE_SECONDS = 10
-_INTERRUPTED = 130
+_RETRY_SECONDS = 10
+_EXIT_INTERRUPTED = 130
 
 
-class Lines:
-    """A logger with no frills."""
+class ConsoleLogger:
+    """Prints bare messages, with no timestamp or level."""
 
     def __init__(self, stream: TextIO | None = None) -> None:
         self._stream = stream
@@ -42,8 +40,8 @@ class Lines:
         self.warning("%s\n%s", message % args, traceback.format_exc())
 
 
-def terminal(stream: TextIO | None = None) -> AirflowServices:
-    return AirflowServices(Lines(stream))
+def console_services(stream: TextIO | None = None) -> AirflowServices:
+    return AirflowServices(ConsoleLogger(stream))
 
 
 def command(action: Callable[[Namespace], Coroutine[Any, Any, None]]) -> Callable[[Namespace], None]:
@@ -52,19 +50,19 @@ def command(action: Callable[[Namespace], Coroutine[Any, Any, None]]) -> Callabl
     def run(args: Namespace) -> None:
         use_metadata_database()
         try:
-            args.is_conn_id_given, args.conn_id = args.conn_id is not None, chosen_conn_id(args.conn_id)
-            with retry.retry_limit(_PATIENCE_SECONDS), contextlib.suppress(BrokenPipeError):
+            args.is_conn_id_given, args.conn_id = args.conn_id is not None, conn_id_or_default(args.conn_id)
+            with retry.retry_limit(_RETRY_SECONDS), contextlib.suppress(BrokenPipeError):
                 asyncio.run(action(args))
         except DistJobError as error:
             sys.exit(f"{type(error).__name__}: {error}")
         except KeyboardInterrupt:
-            sys.exit(_INTERRUPTED)
+            sys.exit(_EXIT_INTERRUPTED)
 
     return run
 
 
 def show(rows: Sequence[Mapping[str, Any]], output: str) -> None:
-    """Airflow's own JSON and YAML would turn numbers into text, and its table would read brackets as markup."""
+    """Print rows. Airflow's own JSON and YAML turn numbers into text, and its table reads brackets as markup."""
     if output == "json":
         print(json.dumps(rows))
     elif output == "yaml":

@@ -1,6 +1,4 @@
-"""``doctor``."""
-
-from __future__ import annotations
+"""The command ``doctor``, which checks a connection."""
 
 import sys
 from argparse import Namespace
@@ -8,7 +6,7 @@ from argparse import Namespace
 from airflow_provider_distjob._airflow import sweeper
 from airflow_provider_distjob.backends.api import Finding, ReportsCapacity, RunsDiagnostics
 from airflow_provider_distjob.builders.resolving import resolve
-from airflow_provider_distjob.cli.console import command, show, terminal
+from airflow_provider_distjob.cli.console import command, console_services, show
 from airflow_provider_distjob.exceptions import DistJobError
 from airflow_provider_distjob.lifecycle.connections import open_backend
 
@@ -17,7 +15,7 @@ from airflow_provider_distjob.lifecycle.connections import open_backend
 async def doctor(args: Namespace) -> None:
     findings = []
     try:
-        async with open_backend(args.conn_id, terminal()) as backend:
+        async with open_backend(args.conn_id, console_services()) as backend:
             findings.append(Finding("reach and rights", "ok", f"Reached {await backend.describe()}."))
             if isinstance(backend, RunsDiagnostics):
                 findings += await backend.diagnose()
@@ -27,8 +25,8 @@ async def doctor(args: Namespace) -> None:
         findings.append(Finding("the rest" if findings else "reach and rights", "failed", str(error)))
     if reason := sweeper.why_off():
         findings.append(Finding("orphan sweeper", "note", reason))
-    show([one._asdict() for one in findings], args.output)
-    if any(one.result == "failed" for one in findings):
+    show([finding._asdict() for finding in findings], args.output)
+    if any(finding.result == "failed" for finding in findings):
         sys.exit(1)
 
 
@@ -37,5 +35,6 @@ async def _capacity(backend: ReportsCapacity) -> Finding:
         workers, explanation = await backend.capacity(backend.worker_resources(resolve({"command": "true", "cpu": 1})))
     except DistJobError as error:
         return Finding("free capacity", "note", str(error))
-    mend = "" if workers else " A job would wait: end other jobs, or add nodes."
-    return Finding("free capacity", "ok" if workers else "note", explanation + mend)
+    if workers:
+        return Finding("free capacity", "ok", explanation)
+    return Finding("free capacity", "note", f"{explanation} A job would wait: end other jobs, or add nodes.")

@@ -1,12 +1,10 @@
-"""``list``, ``logs``, ``scale`` and ``cancel``."""
-
-from __future__ import annotations
+"""The commands ``list``, ``logs``, ``scale`` and ``cancel``."""
 
 import sys
 from argparse import Namespace
 from typing import Any
 
-from airflow_provider_distjob.cli.console import command, show, terminal
+from airflow_provider_distjob.cli.console import command, console_services, show
 from airflow_provider_distjob.lifecycle import client
 from airflow_provider_distjob.lifecycle.actions import find_job
 from airflow_provider_distjob.spec import JobRef, JobStatus
@@ -25,24 +23,28 @@ def row_of(ref: JobRef, status: JobStatus) -> dict[str, Any]:
 
 @command
 async def list_jobs(args: Namespace) -> None:
-    found = await client.survey(args.conn_id, terminal())
+    found = await client.survey(args.conn_id, console_services())
     show([row_of(ref, status) for ref, status in found if args.all or not status.state.is_finished], args.output)
 
 
 @command
 async def logs(args: Namespace) -> None:
-    await client.show_log(
-        await find_job(args.job, args.conn_id, terminal()), terminal(sys.stdout), until_the_end=args.follow
-    )
+    ref = await find_job(args.job, args.conn_id, console_services())
+    await client.show_log(ref, console_services(sys.stdout), until_the_end=args.follow)
 
 
 @command
 async def scale(args: Namespace) -> None:
-    ref = await find_job(args.job, args.conn_id, terminal())
-    show([{"job": ref.name, **await client.resize(ref, args.workers, args.by, args.timeout, terminal())}], args.output)
+    ref = await find_job(args.job, args.conn_id, console_services())
+    show(
+        [{"job": ref.name, **await client.resize(ref, args.workers, args.by, args.timeout, console_services())}],
+        args.output,
+    )
 
 
 @command
 async def cancel(args: Namespace) -> None:
-    ref = await find_job(args.job, args.conn_id, terminal())
-    show([row_of(ref, await client.cancel(ref, "stopped with airflow distjob cancel", terminal()))], args.output)
+    ref = await find_job(args.job, args.conn_id, console_services())
+    show(
+        [row_of(ref, await client.cancel(ref, "stopped with airflow distjob cancel", console_services()))], args.output
+    )

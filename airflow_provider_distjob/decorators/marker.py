@@ -1,7 +1,5 @@
 """Marks a function as distributed without making it a task."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, TypeVar
 

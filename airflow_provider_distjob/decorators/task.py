@@ -1,7 +1,5 @@
 """``@task.distributed_job``."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

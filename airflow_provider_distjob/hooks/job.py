@@ -1,7 +1,5 @@
 """The hook that submits, follows and stops jobs."""
 
-from __future__ import annotations
-
 import asyncio
 import datetime
 import os
@@ -12,7 +10,7 @@ from typing import Any
 from airflow.sdk import BaseHook
 
 from airflow_provider_distjob._airflow.services import AirflowServices
-from airflow_provider_distjob._airflow.settings import chosen_checkpoint_root, chosen_conn_id
+from airflow_provider_distjob._airflow.settings import checkpoint_root_or_default, conn_id_or_default
 from airflow_provider_distjob.builders import load_job
 from airflow_provider_distjob.builders.base import JobBuilder
 from airflow_provider_distjob.builders.mxnet import MXJob
@@ -61,13 +59,13 @@ class DistJobHook(BaseHook):
             code=None if code is None else os.fspath(code),
             base_folder=Path.cwd(),
             python=python,
-            checkpoint_root=chosen_checkpoint_root(checkpoint_root),
+            checkpoint_root=checkpoint_root_or_default(checkpoint_root),
         )
-        return asyncio.run(client.submit(resolved, chosen_conn_id(self.conn_id), self._services))
+        return asyncio.run(client.submit(resolved, conn_id_or_default(self.conn_id), self._services))
 
     def find(self, job: JobLike) -> JobRef:
         """The reference of a job. A name that several jobs had means the one that is live, else the newest."""
-        return asyncio.run(actions.find_job(job, chosen_conn_id(self.conn_id), self._services))
+        return asyncio.run(actions.find_job(job, conn_id_or_default(self.conn_id), self._services))
 
     def status(self, job: JobLike) -> JobStatus:
         """The job's state now."""
@@ -97,7 +95,7 @@ class DistJobHook(BaseHook):
         """Say what was reached, or what is wrong."""
 
         async def describe() -> str:
-            async with open_backend(chosen_conn_id(self.conn_id), self._services) as backend:
+            async with open_backend(conn_id_or_default(self.conn_id), self._services) as backend:
                 return await backend.describe()
 
         try:

@@ -1,22 +1,22 @@
-"""What the tasks that own a job have in common."""
-
-from __future__ import annotations
+"""The base of the operators that submit and own a job."""
 
 import asyncio
-import datetime
 import os
 import signal
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
+from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTimeout
 
 from airflow_provider_distjob._airflow import sdk
 from airflow_provider_distjob._airflow.execution import LifecycleOperator, WorkerStoppedError, clear_mark_of
-from airflow_provider_distjob._airflow.refusals import invalid_is_final
+from airflow_provider_distjob._airflow.non_retryable import no_retry_if_invalid
 from airflow_provider_distjob._airflow.services import TaskStateStore
-from airflow_provider_distjob._airflow.settings import Settings, chosen_conn_id
-from airflow_provider_distjob._airflow.templating import KeepsPlainText
+from airflow_provider_distjob._airflow.settings import TaskSettings, checkpoint_root_or_default, conn_id_or_default
+from airflow_provider_distjob.builders.base import Duration, Items, Number, Switch, Table, Text
+from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.submission import interruption
@@ -30,18 +30,11 @@ from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.secrets import literal_secrets
 from airflow_provider_distjob.triggers import JobTrigger
 
-if TYPE_CHECKING:
-    from airflow.sdk import Context
-
-    from airflow_provider_distjob.builders.base import Items, Number, Quantity, Switch, Table, Text
-
-    Duration = datetime.timedelta | Quantity
-
-_LAST_WORD_SECONDS = 60
+_STOP_AFTER_ERROR_SECONDS = 60
 
 
-class JobOperator(KeepsPlainText, LifecycleOperator):
-    """Its arguments are described at ``DistributedTrainingOperator``."""
+class JobOperator(LifecycleOperator):
+    """Submits the job that a subclass describes. See ``DistributedTrainingOperator`` for the arguments."""
 
     template_fields: Sequence[str] = (
         *("code", "python", "envs", "secret_envs"),
@@ -107,18 +100,48 @@ class JobOperator(KeepsPlainText, LifecycleOperator):
     def _resume_without_trigger(self, context: Context, cause: str) -> Any:
         return self._advance(context, Verdict(problem=WatchProblem.CRASHED, message=cause))
 
-    def _describe(self, settings: Settings, context: Context) -> JobSpec:
+    def _build_spec(self, settings: TaskSettings, context: Context) -> JobSpec:
         raise NotImplementedError
 
+    @property
+    def _dag_folder(self) -> Path:
+        return Path(self.dag.fileloc).absolute().parent
+
+    def _resolve(
+        self, job: Mapping[str, Any], shortcuts: Mapping[str, Any], settings: TaskSettings, **rest: Any
+    ) -> JobSpec:
+        return resolve(
+            job,
+            shortcuts,
+            code=settings.code,
+            base_folder=self._dag_folder,
+            python=settings.python,
+            checkpoint_root=checkpoint_root_or_default(settings.checkpoint_root),
+            limits=settings.limits,
+            grace_period=settings.grace_period,
+            **rest,
+        )
+
+    def _module_locations(self, settings: TaskSettings) -> dict[str, Any]:
+        """The folders from which the DAG imports its own modules, and the folder that is shipped with the job."""
+        folders, relative = [self._dag_folder], Path(self.dag.relative_fileloc or "")
+        if relative.parts and not relative.is_absolute():
+            # Airflow also puts the root of the DAG's bundle on the import path.
+            folders += Path(self.dag.fileloc).absolute().parents[len(relative.parts) - 1 : len(relative.parts)]
+        code = self._dag_folder / Path(settings.code).expanduser() if settings.code else None
+        return {"project_folders": folders, "code": code}
+
     def _advance(self, context: Context, event: Verdict | None, *, is_starting: bool = False) -> Any:
-        with invalid_is_final():
+        with no_retry_if_invalid():
             runner = self._runner(context, is_starting=is_starting)
             try:
                 outcome = self._run(lambda: runner.run(event))
             except BaseException as error:
                 if (record := runner.record) and not record.has_finished:
                     stopping = self._stop_if_abandoned(record, context, error)
-                    asyncio.run(interruption.warn_if_stop_fails(stopping, record.ref, _LAST_WORD_SECONDS, self.log))
+                    asyncio.run(
+                        interruption.warn_if_stop_fails(stopping, record.ref, _STOP_AFTER_ERROR_SECONDS, self.log)
+                    )
                 raise
             finally:
                 self._links = runner.links
@@ -128,13 +151,13 @@ class JobOperator(KeepsPlainText, LifecycleOperator):
         return self._defer_to(JobTrigger(**outcome.to_dict()), context)
 
     def _runner(self, context: Context, *, is_starting: bool) -> TaskRunner:
-        ti, settings = context["ti"], Settings.of(self, context["params"])
+        ti, settings = context["ti"], TaskSettings.of(self, context["params"])
         if settings.execution_timeout:
-            sdk.postpone_airflows_timeout(settings.grace_period)
+            sdk.postpone_execution_timeout(settings.grace_period)
         request = JobRequest(
             task=TaskKey.of(ti),
             started_at=self._started_at(context),
-            make_spec=lambda: sdk.call(self._describe, settings, context),
+            make_spec=lambda: sdk.call(self._build_spec, settings, context),
             limits=settings.limits,
             log_ranks=settings.log_ranks,
             max_preemptions=settings.max_preemptions,
@@ -144,7 +167,7 @@ class JobOperator(KeepsPlainText, LifecycleOperator):
             id=str(ti.id),
             max_tries=ti.max_tries,
             clear_mark=clear_mark_of(context),
-            conn_id=chosen_conn_id(self.conn_id),
+            conn_id=conn_id_or_default(self.conn_id),
             deferrable=settings.deferrable,
             is_starting=is_starting,
             has_all_retries=ti.max_tries - (ti.try_number - 1) == (self.retries or 0),
@@ -153,26 +176,26 @@ class JobOperator(KeepsPlainText, LifecycleOperator):
         return TaskRunner(request, current, TaskStateStore(context["task_state_store"]), self._services)
 
     async def _stop_if_abandoned(self, record: TaskRecord, context: Context, error: BaseException) -> None:
-        """Stop the job if a person wants that or nobody will come back for it. Otherwise leave it to the next try."""
+        """Stop the job if a user asked for that or no retry will follow. Otherwise leave it for the next try."""
         if isinstance(error, (WorkerStoppedError, KeyboardInterrupt)) and sdk.in_test_command():
             status = TaskStatus(None, ending="was interrupted")
         elif isinstance(error, AirflowTaskTimeout):
             status = TaskStatus(None, ending="reached its execution_timeout")
         else:
             task, store = TaskKey.of(context["ti"]), TaskStateStore(context["task_state_store"])
-            runs_again = self._runs_again(context, error)
+            runs_again = self._will_run_again(context, error)
             status = await interruption.status_after_error(
                 record.ref, task, store, self._services, runs_again=runs_again
             )
         if not await interruption.stop_if_abandoned(record, status, self._services):
             self.log.warning("%s is left as it is, for the next try to pick up.", record.ref.submission)
 
-    def _runs_again(self, context: Context, error: BaseException) -> bool:
+    def _will_run_again(self, context: Context, error: BaseException) -> bool:
         ti = context["ti"]
-        # `airflow tasks test` runs try 0 and no other.
+        # `airflow tasks test` runs only try 0, and never retries.
         if isinstance(error, (InvalidJobError, AirflowFailException)) or not ti.try_number:
             return False
         policy = self.retry_policy
         action = policy.evaluate(error, ti.try_number, ti.max_tries, context).action.value if policy else "default"
-        # From Airflow 3.4 a policy can reschedule the try, which takes no retry.
+        # From Airflow 3.4 a policy can reschedule the try, which does not use up a retry.
         return action == "reschedule" or (action != "fail" and ti.try_number <= ti.max_tries)

@@ -1,6 +1,4 @@
-"""The buttons on a task's page."""
-
-from __future__ import annotations
+"""The link buttons on a task's page."""
 
 from typing import Any
 
@@ -10,7 +8,7 @@ from airflow_provider_distjob.lifecycle.services import LINKS
 
 
 class _JobLink(BaseOperatorLink):
-    """While the job is followed, its watcher writes the same XCom. An empty one shows no button."""
+    """The job's watcher writes the same XCom while the job runs. Airflow shows no button for an empty link."""
 
     @property
     def xcom_key(self) -> str:

@@ -1,29 +1,22 @@
 """The task that maps a class or a function over items, on a pool of Ray actors."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from airflow_provider_distjob._airflow.refusals import invalid_is_final
-from airflow_provider_distjob._airflow.settings import Settings
-from airflow_provider_distjob.builders.resolving import fill_params, resolve
+import jinja2
+from airflow.sdk import Context
+
+from airflow_provider_distjob._airflow.non_retryable import no_retry_if_invalid
+from airflow_provider_distjob._airflow.settings import TaskSettings, check_arguments
+from airflow_provider_distjob.builders.base import Duration, Items, Number, Quantity, Switch, Table, Text
 from airflow_provider_distjob.builders.shipping import ship_actor
-from airflow_provider_distjob.operators import describing
 from airflow_provider_distjob.operators.base import JobOperator
-from airflow_provider_distjob.spec.checking import check_options, is_template, refuse
+from airflow_provider_distjob.spec.checking import is_template, refuse
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.options import ordered_sizes
 from airflow_provider_distjob.spec.pool import PoolOptions
-
-if TYPE_CHECKING:
-    import jinja2
-    from airflow.sdk import Context
-
-    from airflow_provider_distjob.builders.base import Items, Number, Quantity, Switch, Table, Text
-    from airflow_provider_distjob.operators.base import Duration
 
 
 class RayActorPoolOperator(JobOperator):
@@ -115,39 +108,39 @@ class RayActorPoolOperator(JobOperator):
         jinja_env: jinja2.Environment | None = None,
         seen_oids: set[int] | None = None,
     ) -> Any:
-        """A list of items is data, whose text is not Jinja. Upstream outputs in it are still filled in."""
+        """Treat a list of items as data, not as Jinja. Upstream outputs in the list are still resolved."""
         if content is self.items and isinstance(content, (list, tuple)):
-            return _with_outputs(content, context)
+            return _resolve_outputs(content, context)
         return super().render_template(content, context, jinja_env, seen_oids)
 
     def execute(self, context: Context) -> Any:
-        with invalid_is_final():
-            pool = self._pool_settings(context)
+        with no_retry_if_invalid():
+            pool = self._pool_options(context)
         return [] if pool["items"] == [] and "output_path" not in pool else super().execute(context)
 
-    def _describe(self, settings: Settings, context: Context) -> JobSpec:
-        pool = self._pool_settings(context)
-        shipped = ship_actor(self.actor, self.actor_kwargs, pool, **describing.module_places(self, settings))
+    def _build_spec(self, settings: TaskSettings, context: Context) -> JobSpec:
+        pool = self._pool_options(context)
+        shipped = ship_actor(self.actor, self.actor_kwargs, pool, **self._module_locations(settings))
         job = {"kind": "ray", "name": self.task_id, "runtime_env": self.runtime_env}
         shortcuts = {"envs": self.envs, "secret_envs": self.secret_envs}
-        return resolve(job, shortcuts, function=shipped, **describing.common_settings(self, settings))
+        return self._resolve(job, shortcuts, settings, function=shipped)
 
-    def _pool_settings(self, context: Context) -> dict[str, Any]:
-        given = fill_params({name: getattr(self, name) for name in PoolOptions.model_fields}, context["params"], {})
-        valid, problems = check_options(PoolOptions, given, rendered=True)
+    def _pool_options(self, context: Context) -> dict[str, Any]:
+        valid, problems = check_arguments(PoolOptions, self, context["params"])
         problems += ordered_sizes(valid, ("min_workers", "num_workers", "max_workers"))
-        problems += ["items is missing. Give a list, or the path of a JSON Lines file."] * (self.items is None)
-        # Only a file of items can be inside `code`.
-        for name in ("output_path",) if self.code else ("items", "output_path"):
-            if isinstance(path := valid.get(name), str) and not Path(path).is_absolute():
+        if self.items is None:
+            problems.append("items is missing. Give a list, or the path of a JSON Lines file.")
+        for name in ("items", "output_path"):
+            may_be_in_code = name == "items" and self.code
+            if isinstance(path := valid.get(name), str) and not Path(path).is_absolute() and not may_be_in_code:
                 problems.append(f"{name} is {path!r}, but must be an absolute path: the job has a folder of its own.")
         refuse(f"The task {self.task_id}", problems)
         return valid
 
 
-def _with_outputs(value: Any, context: Context) -> Any:
+def _resolve_outputs(value: Any, context: Context) -> Any:
     if isinstance(value, (list, tuple)):
-        return [_with_outputs(item, context) for item in value]
+        return [_resolve_outputs(item, context) for item in value]
     if isinstance(value, dict):
-        return {key: _with_outputs(item, context) for key, item in value.items()}
+        return {key: _resolve_outputs(item, context) for key, item in value.items()}
     return value.resolve(context) if is_template(value) and not isinstance(value, str) else value

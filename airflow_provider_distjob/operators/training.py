@@ -1,29 +1,38 @@
 """The task that runs a distributed training job."""
 
-from __future__ import annotations
-
 import os
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
-from airflow_provider_distjob._airflow.settings import Settings
-from airflow_provider_distjob.operators import describing
+from airflow.sdk import Context
+
+from airflow_provider_distjob._airflow.settings import TaskSettings
+from airflow_provider_distjob.builders.base import Items, JobBuilder, Number, Quantity, Table, Text
+from airflow_provider_distjob.builders.job import split_kind, standard_names
+from airflow_provider_distjob.builders.loading import load_job, plain_job
+from airflow_provider_distjob.builders.mxnet import MXJob
+from airflow_provider_distjob.builders.shipping import ship_function
+from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.operators.base import JobOperator
+from airflow_provider_distjob.spec.checking import refuse
+from airflow_provider_distjob.spec.config import CONFIG_ATTRIBUTE
 from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.secrets import literal_secrets
 
-if TYPE_CHECKING:
-    from airflow.sdk import Context
-
-    from airflow_provider_distjob.builders.base import Items, JobBuilder, Number, Quantity, Table, Text
-    from airflow_provider_distjob.builders.mxnet import MXJob
+# The arguments that override the option of the same name in `job`.
+_SHORTCUTS = (
+    *("framework", "num_nodes", "processes_per_node", "min_workers", "max_workers"),
+    *("command", "image", "cpu", "memory", "gpu_count", "envs", "secret_envs"),
+)
 
 
 class DistributedTrainingOperator(JobOperator):
     """Runs a command or a function on several nodes, and returns rank 0's result.
 
-    A retry picks up a job that still runs and replaces one that failed. A clear starts anew. Any argument may be
+    A retry reattaches to a running job and replaces a failed one. A clear starts a new job. Any argument may be
     Jinja or an upstream task's output, counts also take ``"params:a.b"``, and durations are seconds or a timedelta.
-    It pushes the XComs ``job_ref`` and ``job_summary``.
+    The task pushes the XComs ``job_ref`` and ``job_summary``.
 
     :param job: a builder or its ``Job``, an ``MXJob``, a dict, or the path of a YAML or JSON file, relative to the DAG.
     :param command: a list of exact arguments, or text for the job's shell.
@@ -57,7 +66,7 @@ class DistributedTrainingOperator(JobOperator):
     """
 
     template_fields: Sequence[str] = (
-        *dict.fromkeys(["job", "op_args", "op_kwargs", *describing.SHORTCUTS, *JobOperator.template_fields]),
+        *dict.fromkeys(["job", "op_args", "op_kwargs", *_SHORTCUTS, *JobOperator.template_fields]),
     )
     template_fields_renderers = {"job": "json", "op_args": "py", "op_kwargs": "py"}
     shallow_copy_attrs: Sequence[str] = ("python_callable",)
@@ -83,8 +92,9 @@ class DistributedTrainingOperator(JobOperator):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        marked = describing.marked_shortcuts(python_callable)
-        self.job = describing.plain_job(job)
+        config = getattr(python_callable, CONFIG_ATTRIBUTE, None)
+        marked = {**vars(config), "framework": str(config.framework)} if config else {}
+        self.job = plain_job(job)
         self.command = command
         self.python_callable = python_callable
         self.op_args: Any = op_args
@@ -98,7 +108,35 @@ class DistributedTrainingOperator(JobOperator):
         self.cpu = cpu
         self.memory = memory
         self.gpu_count = gpu_count
-        describing.refuse_literal_secrets(self.task_id, self.job)
+        if isinstance(self.job, dict):
+            # Checked at parse time, because Airflow stores a task's arguments before the task runs.
+            options = standard_names(self.job, ["secret_envs"], "The job")
+            refuse(f"The task {self.task_id}", literal_secrets(options.get("secret_envs")))
 
-    def _describe(self, settings: Settings, context: Context) -> JobSpec:
-        return describing.describe_job(self, settings, context)
+    def _build_spec(self, settings: TaskSettings, context: Context) -> JobSpec:
+        job = self._job_options(context)
+        shortcuts = {name: getattr(self, name) for name in _SHORTCUTS}
+        if "name" not in standard_names(split_kind(job)[1], ["name"], "The job"):
+            shortcuts["name"] = self.task_id
+        function = None
+        if self.python_callable is not None:
+            folders = self._module_locations(settings)
+            function = ship_function(
+                self.python_callable, self.op_args or (), self.op_kwargs, context=context, **folders
+            )
+        elif self.op_args or self.op_kwargs:
+            raise InvalidJobError(
+                "op_args and op_kwargs go to a python_callable, and there is none. Put them in command."
+            )
+        return self._resolve(job, shortcuts, settings, params=context["params"], function=function)
+
+    def _job_options(self, context: Context) -> Mapping[str, Any]:
+        job = plain_job(self.job)
+        if isinstance(job, str) and not job.lstrip().startswith("{") and "\n" not in job:
+            return dict(self.render_template(dict(load_job(self._dag_folder / Path(job).expanduser())), context))
+        if job is None or isinstance(job, Mapping):
+            return job or {}
+        raise InvalidJobError(
+            f"job is of type {type(job).__name__}, but must be a builder, a dict or the path of a file. "
+            "For a dict from another task, pass that task's output itself, not a template."
+        )

@@ -1,4 +1,4 @@
-"""The tasks that wait."""
+"""The sensors, which wait for a job or for free capacity."""
 
 from airflow_provider_distjob.sensors.capacity import ClusterCapacitySensor
 from airflow_provider_distjob.sensors.job import DistributedJobSensor

@@ -1,35 +1,30 @@
 """The sensor that waits for a job which something else submitted."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pendulum
+from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSensorTimeout
 
-from airflow_provider_distjob._airflow.refusals import invalid_is_final
-from airflow_provider_distjob._airflow.settings import Settings
-from airflow_provider_distjob._airflow.targets import TargetsAJob
+from airflow_provider_distjob._airflow.non_retryable import no_retry_if_invalid
+from airflow_provider_distjob._airflow.settings import TaskSettings
+from airflow_provider_distjob._airflow.targets import ExistingJobOperator
+from airflow_provider_distjob.builders.base import Items, Text
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, JobFailedError
 from airflow_provider_distjob.lifecycle.follow import follow, follow_on_worker, is_outdated
 from airflow_provider_distjob.lifecycle.results import fetch_result
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchProblem, WatchRequest
 from airflow_provider_distjob.lifecycle.watch.progress_store import start_progress
-from airflow_provider_distjob.sensors.base import Sensor
+from airflow_provider_distjob.sensors.base import LifecycleSensor
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState
 from airflow_provider_distjob.triggers import JobTrigger
 
-if TYPE_CHECKING:
-    from airflow.sdk import Context
 
-    from airflow_provider_distjob.builders.base import Items, Text
-
-
-class DistributedJobSensor(TargetsAJob, Sensor):
-    """Waits for a job, and returns its result if it has one. It never stops the job.
+class DistributedJobSensor(ExistingJobOperator, LifecycleSensor):
+    """Waits for a job, and returns its result if it has one. The sensor never stops the job.
 
     :param job_task_id: the task of this run whose job to wait for. The sensor follows that task through its retries.
     :param job_map_index: which instance, if that task is mapped.
@@ -40,7 +35,7 @@ class DistributedJobSensor(TargetsAJob, Sensor):
     :param deferrable: wait in the triggerer. Default ``[operators] default_deferrable``.
     """
 
-    template_fields: Sequence[str] = (*TargetsAJob.template_fields, "until", "log_ranks")
+    template_fields: Sequence[str] = (*ExistingJobOperator.template_fields, "until", "log_ranks")
 
     def __init__(self, *, until: Text = "succeeded", log_ranks: Items | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -61,9 +56,9 @@ class DistributedJobSensor(TargetsAJob, Sensor):
         return self._advance(context, Verdict(problem=WatchProblem.CRASHED, message=cause))
 
     def _advance(self, context: Context, event: Verdict | None) -> Any:
-        with invalid_is_final():
-            settings = Settings.of(self, context["params"])
-            # By now, a name may mean a later job than the one that the trigger watched.
+        with no_retry_if_invalid():
+            settings = TaskSettings.of(self, context["params"])
+            # Prefer the job that the trigger watched, because its name may refer to a newer job by now.
             request = self._request(context, settings, event.job if event and self.job is not None else None)
             if event and not self._run(lambda: is_outdated(event, request, self._services)):
                 verdict = self._run(lambda: follow_on_worker(request, event, self._services))
@@ -73,11 +68,11 @@ class DistributedJobSensor(TargetsAJob, Sensor):
                 verdict = self._wait(request)
             return self._conclude(verdict, settings, TaskKey.of(context["ti"]))
 
-    def _request(self, context: Context, settings: Settings, found: JobRef | None = None) -> WatchRequest:
+    def _request(self, context: Context, settings: TaskSettings, found: JobRef | None = None) -> WatchRequest:
         if (self.job is None) == (settings.job_task_id is None):
             raise InvalidJobError(f"The task {self.task_id} needs either job_task_id or job, and not both.")
         ti = context["ti"]
-        return self._target(
+        return self._watch_request(
             found or self.job,
             TaskKey.of(ti),
             settings,
@@ -91,16 +86,16 @@ class DistributedJobSensor(TargetsAJob, Sensor):
     def _wait(self, request: WatchRequest) -> Verdict:
         if not self.reschedule:
             return self._run(lambda: follow(request, self._services))
-        # Airflow wipes XComs between pokes, and the log's place with them, so only the last look shows it.
-        glance = request.model_copy(update={"deadline": pendulum.now(), "log_ranks": ()})
-        verdict = self._run(lambda: follow(glance, self._services))
+        # Airflow wipes XComs, and so the log position, between pokes. Only the last poke shows the job's log.
+        single_check = request.model_copy(update={"deadline": pendulum.now(), "log_ranks": ()})
+        verdict = self._run(lambda: follow(single_check, self._services))
         if verdict.state is not None and verdict.state.is_finished:
             return self._run(lambda: follow(request, self._services))
         if verdict.state is None and not verdict.problem:
-            self._come_back_if_before(request.deadline)
+            self._reschedule_if_before(request.deadline)
         return verdict
 
-    def _conclude(self, verdict: Verdict, settings: Settings, task: TaskKey) -> Any:
+    def _conclude(self, verdict: Verdict, settings: TaskSettings, task: TaskKey) -> Any:
         error: Exception
         if verdict.problem:
             error = BackendError(verdict.message)
@@ -110,8 +105,8 @@ class DistributedJobSensor(TargetsAJob, Sensor):
             self.log.info("%s", verdict.message)
             try:
                 return self._run(lambda: fetch_result(verdict, self._services, task))
-            except (BackendError, JobFailedError) as unreadable:
-                error = unreadable
+            except (BackendError, JobFailedError) as fetch_error:
+                error = fetch_error
         elif verdict.state is JobState.RUNNING or (settings.until == "finished" and verdict.job):
             self.log.info("%s", verdict.message)
             return None

@@ -1,4 +1,4 @@
-"""What waits in the triggerer."""
+"""The triggers, which wait in the triggerer for deferred tasks."""
 
 from airflow_provider_distjob.triggers.capacity import CapacityTrigger
 from airflow_provider_distjob.triggers.job import JobTrigger

@@ -1,6 +1,4 @@
-"""The trigger that waits for room."""
-
-from __future__ import annotations
+"""The trigger that waits for free capacity."""
 
 from collections.abc import AsyncIterator
 from typing import Any
@@ -14,22 +12,22 @@ from airflow_provider_distjob.lifecycle.resize.capacity import CapacityRequest, 
 
 
 class CapacityTrigger(BaseTrigger):
-    """Waits for a ``ClusterCapacitySensor``, whose arguments are that sensor's alone.
+    """Waits on behalf of a ``ClusterCapacitySensor``. The arguments are internal to that sensor.
 
-    The event has ``workers``, the number that fit at the last look, and ``explanation``; or ``error``.
+    The event has ``workers``, the number that fit at the last check, and ``explanation``; or ``error``.
     """
 
-    def __init__(self, **lookout: Any) -> None:
+    def __init__(self, **request: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._lookout = CapacityRequest.from_dict(lookout)
+        self._request = CapacityRequest.from_dict(request)
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return "airflow_provider_distjob.triggers.CapacityTrigger", self._lookout.to_dict()
+        return "airflow_provider_distjob.triggers.CapacityTrigger", self._request.to_dict()
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         gate = EventGate(self)
         try:
-            event = (await wait_for_capacity(self._lookout, AirflowServices(self.log)))._asdict()
+            event = (await wait_for_capacity(self._request, AirflowServices(self.log)))._asdict()
         except DistJobError as error:
             event = {"error": str(error)}
-        yield await gate.event({"version": 1, "try_id": self._lookout.try_id, **event})
+        yield await gate.event({"version": 1, "try_id": self._request.try_id, **event})

@@ -1,7 +1,5 @@
 """The trigger that follows a job."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections.abc import AsyncIterator, Mapping
@@ -10,7 +8,7 @@ from typing import Any
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_provider_distjob._airflow import sdk
-from airflow_provider_distjob._airflow.cancelling import cancelled_once, see_through
+from airflow_provider_distjob._airflow.cancellation import forward_first_cancel, wait_despite_cancels
 from airflow_provider_distjob._airflow.event_gate import EventGate
 from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob.backends.retry import RETRY_SECONDS
@@ -26,11 +24,11 @@ class JobTrigger(BaseTrigger):
     """Follows a job, shows its output in the task's log, and fires once with its verdict.
 
     The event has ``state`` (None if the wait ended without an answer), ``message`` and ``summary``; and ``job``
-    and ``try_id``, which say whom it is about.
+    and ``try_id``, which identify the job and the try.
 
     :param job: a job reference, as a dict.
     :param settings: ``until`` (``"running"`` or ``"finished"``), ``deadline`` and ``log_ranks``. The operators
-        pass more, which is theirs alone.
+        also pass internal settings.
     """
 
     def __init__(self, job: Mapping[str, Any] | None = None, **settings: Any) -> None:
@@ -45,34 +43,34 @@ class JobTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         request, gate, services = self._request, EventGate(self), AirflowServices(self.log)
         is_inline = self.task_instance is None and sdk.in_test_command()
-        self._progress_store = ProgressStore(request, services, sdk.this_triggerer())
+        self._progress_store = ProgressStore(request, services, sdk.triggerer_id())
         try:
-            verdict = await cancelled_once(follow(request, services, self._progress_store))
+            verdict = await forward_first_cancel(follow(request, services, self._progress_store))
             await self._progress_store.close()
             event = await gate.event({**verdict.to_dict(), "try_id": request.try_id})
         except (asyncio.CancelledError, KeyboardInterrupt) as cancellation:
-            # Ctrl-C in a test command, which calls no on_kill.
+            # The test commands do not call on_kill after Ctrl-C.
             if is_inline and request.owns_job and request.job:
                 status = TaskStatus(None, ending="was interrupted")
                 await interruption.stop_if_abandoned(TaskRecord.for_job(request.job), status, services)
             elif cancellation.args:
-                # Not a shutdown, which gives no message. The next cancel may come before Airflow gets to on_kill.
-                self._begin_to_stop()
+                # A message means a user's action, not a shutdown. Start now, as the next cancel may pre-empt on_kill.
+                self._start_stopping_job()
             raise
         yield event
 
     async def on_kill(self) -> None:
-        self._begin_to_stop()
+        self._start_stopping_job()
         if self._stopping:
             await asyncio.wait([self._stopping])
 
     async def cleanup(self) -> None:
         if self._stopping:
-            await see_through(self._stopping, math.inf)
+            await wait_despite_cancels(self._stopping, math.inf)
         if self._progress_store:
             await self._progress_store.close()
 
-    def _begin_to_stop(self) -> None:
+    def _start_stopping_job(self) -> None:
         if self._progress_store:
             self._progress_store.discard()
         job, task = self._request.job, self._request.task

@@ -1,7 +1,5 @@
 """The trigger that resizes a job."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -15,26 +13,25 @@ from airflow_provider_distjob.lifecycle.resize.jobs import JobResizeRequest, sca
 
 
 class ScaleTrigger(BaseTrigger):
-    """Carries out the order of an ``ElasticScaleOperator``, whose arguments are that operator's alone.
+    """Resizes on behalf of an ``ElasticScaleOperator``. The arguments are internal to that operator.
 
     The event has ``sizes``; or ``error``, with ``kind`` ``"refused"``, ``"failed"`` or ``"unreachable"``.
     """
 
-    def __init__(self, **order: Any) -> None:
+    def __init__(self, **request: Any) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._order: JobResizeRequest | ClusterResizeRequest = (
-            ClusterResizeRequest if "compute" in order else JobResizeRequest
-        ).from_dict(order)
+        request_type = ClusterResizeRequest if "compute" in request else JobResizeRequest
+        self._request: JobResizeRequest | ClusterResizeRequest = request_type.from_dict(request)
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        return "airflow_provider_distjob.triggers.ScaleTrigger", self._order.to_dict()
+        return "airflow_provider_distjob.triggers.ScaleTrigger", self._request.to_dict()
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         gate = EventGate(self)
         event: dict[str, Any]
         try:
-            event = {"sizes": await scale(self._order, AirflowServices(self.log))}
+            event = {"sizes": await scale(self._request, AirflowServices(self.log))}
         except DistJobError as error:
             kind = {InvalidJobError: "refused", ScaleError: "failed"}.get(type(error), "unreachable")
             event = {"error": str(error), "kind": kind}
-        yield await gate.event({"version": 1, "try_id": self._order.try_id, **event})
+        yield await gate.event({"version": 1, "try_id": self._request.try_id, **event})

@@ -1,1 +1,1 @@
-"""The Job tab of a task instance. It is a static page, which reads Airflow's own API with the user's login."""
+"""The Job tab of a task instance: a static page that reads Airflow's REST API with the user's login."""

@@ -130,7 +130,7 @@ def test_a_sensor_that_times_out_leaves_the_job_running(site, run, deferrable):
 
 
 def test_a_retry_that_is_refused_stops_the_job_of_a_submit_that_was_cut_short(local_site, run, monkeypatch):
-    describe, calls = DistributedTrainingOperator._describe, []
+    describe, calls = DistributedTrainingOperator._build_spec, []
 
     def refused_the_second_time(*arguments):
         if calls:
@@ -142,7 +142,7 @@ def test_a_retry_that_is_refused_stops_the_job_of_a_submit_that_was_cut_short(lo
     holder = local_site.hook.submit(local_site.described(command="sleep 600", gpu_count=1))
     eventually(lambda: local_site.hook.status(holder).state is JobState.RUNNING, "the GPU is taken")
     crash_once(monkeypatch, TaskRunner, "_save", call=2, after=False)
-    monkeypatch.setattr(DistributedTrainingOperator, "_describe", refused_the_second_time)
+    monkeypatch.setattr(DistributedTrainingOperator, "_build_spec", refused_the_second_time)
     local_site.task(command="sleep 600", gpu_count=1, retries=2)
     run().failure(InvalidJobError)
     eventually(lambda: local_site.live_jobs() == {holder.name}, "the queued job is stopped", timeout=60)

@@ -16,7 +16,7 @@ from airflow.sdk import DAG, BaseOperator, task
 from airflow_provider_distjob import builders, operators
 from airflow_provider_distjob.builders import load_job
 from airflow_provider_distjob.builders.base import JobBuilder
-from airflow_provider_distjob.cli.tasks import described
+from airflow_provider_distjob.cli.task_specs import spec_and_conn_id
 from airflow_provider_distjob.operators.base import JobOperator
 from tests.support.dag_runs import run_through_airflow
 
@@ -65,7 +65,7 @@ def test_fragment(block, dags, tmp_path):
     for dag in dags:
         dag.fileloc = str(tmp_path / "example.py")
     tasks = [one for dag in dags for one in dag.tasks]
-    jobs = [described(one, None, is_dry_run=True) for one in tasks if isinstance(one, JobOperator)]
+    jobs = [spec_and_conn_id(one, None, is_dry_run=True) for one in tasks if isinstance(one, JobOperator)]
     jobs += [one.build() for one in made.values() if isinstance(one, JobBuilder)]
     assert jobs or any(isinstance(one, operators.ElasticScaleOperator) for one in tasks)
 

@@ -5,10 +5,10 @@ from airflow.sdk._shared.observability.metrics import stats
 from airflow.sdk._shared.observability.metrics.statsd_logger import SafeStatsdLogger
 from statsd import StatsClient
 
-from airflow_provider_distjob._airflow.metrics import record_ending
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.operators import ElasticScaleOperator
 from tests.support.resizing import Elastic
+from tests.support.services import SERVICES
 
 
 def test_times_resizes_and_preemptions_reach_statsd(local_site, run, monkeypatch):
@@ -19,7 +19,7 @@ def test_times_resizes_and_preemptions_reach_statsd(local_site, run, monkeypatch
         local_site.task(command="sleep 1")
         ElasticScaleOperator(task_id="grow", job=Elastic(local_site).submit().ref, by=1)
         run().value()
-        record_ending(TaskKey(dag_id="d", task_id="t", run_id="r"), {"state": "preempted"})
+        SERVICES.record_ending(TaskKey(dag_id="d", task_id="t", run_id="r"), {"state": "preempted"})
         sent = []
         with contextlib.suppress(TimeoutError):
             while True:

@@ -1,7 +1,5 @@
 """A function together with its arguments."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path

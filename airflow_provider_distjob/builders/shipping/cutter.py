@@ -1,7 +1,5 @@
 """Builds a module that holds one function and what it uses, each on the line where the user wrote it."""
 
-from __future__ import annotations
-
 import ast
 import builtins
 import contextlib

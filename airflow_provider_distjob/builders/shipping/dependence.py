@@ -1,7 +1,5 @@
 """Which other statements of a file bear on a name: those that change its object, and those that read the machine."""
 
-from __future__ import annotations
-
 import ast
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """Which modules a job can import."""
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Questions about Python source, answered with ``ast``."""
 
-from __future__ import annotations
-
 import ast
 import symtable
 from collections.abc import Iterator, Sequence

@@ -1,10 +1,8 @@
-"""Lets a cancelled trigger finish what it must.
+"""Lets a cancelled trigger finish its cleanup.
 
 Airflow cancels a stopped task's trigger again every second until it has ended. That cuts ``on_kill`` short, whatever
 ``[triggerer] on_kill_timeout`` says.
 """
-
-from __future__ import annotations
 
 import asyncio
 import contextlib
@@ -16,22 +14,22 @@ _T = TypeVar("_T")
 _UNWINDING_SECONDS = 3
 
 
-async def see_through(task: asyncio.Task[Any], seconds: float) -> None:
-    """Wait for a task, for at most that long, however often the caller is cancelled."""
-    give_up = time.monotonic() + seconds
-    while not task.done() and (left := give_up - time.monotonic()) > 0:
+async def wait_despite_cancels(task: asyncio.Task[Any], seconds: float) -> None:
+    """Wait up to ``seconds`` for a task, however often the caller is cancelled, and then cancel the task."""
+    deadline = time.monotonic() + seconds
+    while not task.done() and (left := deadline - time.monotonic()) > 0:
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.wait([task], timeout=left)
     task.cancel()
 
 
-async def cancelled_once(work: Coroutine[Any, Any, _T]) -> _T:
-    """Airflow calls ``on_kill`` only if its own CancelledError comes back, which ``work`` may replace as it unwinds."""
+async def forward_first_cancel(work: Coroutine[Any, Any, _T]) -> _T:
+    """Run ``work``, and re-raise the original CancelledError, without which Airflow does not call ``on_kill``."""
     task = asyncio.create_task(work)
     try:
         await asyncio.wait([task])
     except asyncio.CancelledError:
         task.cancel()
-        await see_through(task, _UNWINDING_SECONDS)
+        await wait_despite_cancels(task, _UNWINDING_SECONDS)
         raise
     return task.result()

@@ -1,6 +1,4 @@
-"""Describes a task's job with no run, and a job file as such a task would."""
-
-from __future__ import annotations
+"""Builds the spec of a task's job outside a DAG run. A job file is wrapped in a task first."""
 
 import contextlib
 import json
@@ -8,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import jinja2
 import pendulum
@@ -16,7 +14,7 @@ from airflow.sdk import DAG, Context, XComArg, macros
 from airflow.sdk.exceptions import AirflowException, ParamValidationError
 from airflow.utils.cli import get_bagged_dag
 
-from airflow_provider_distjob._airflow.settings import Settings, chosen_conn_id
+from airflow_provider_distjob._airflow.settings import TaskSettings, conn_id_or_default
 from airflow_provider_distjob.builders import load_job
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.operators import DistributedTrainingOperator
@@ -25,13 +23,13 @@ from airflow_provider_distjob.spec.fields import suggestion
 from airflow_provider_distjob.spec.job import JobSpec
 
 
-class _Unknown(jinja2.ChainableUndefined):
-    """What only a run knows, and what may be secret."""
+class _Masked(jinja2.ChainableUndefined):
+    """Renders as ``***`` the values that exist only in a DAG run, or that may be secret."""
 
     def __str__(self) -> str:
         return "***"
 
-    def __call__(self, *args: Any, **kwargs: Any) -> _Unknown:  # type: ignore[override]
+    def __call__(self, *args: Any, **kwargs: Any) -> Self:  # type: ignore[override]
         return self
 
 
@@ -48,17 +46,16 @@ def task_of_dag(dag_id: str, task_id: str) -> JobOperator:
             tasks = get_bagged_dag(None, dag_id).task_dict
     except AirflowException as error:
         raise InvalidJobError(str(error)) from None
-    own = {name: task for name, task in tasks.items() if isinstance(task, JobOperator)}
-    if task_id not in own:
-        hint = suggestion(task_id, own) if own else "it has none."
+    job_tasks = {name: task for name, task in tasks.items() if isinstance(task, JobOperator)}
+    if task_id not in job_tasks:
+        hint = suggestion(task_id, job_tasks) if job_tasks else "it has none."
         raise InvalidJobError(f"{task_id!r} is no unmapped task of {dag_id} that submits a job; {hint}")
-    return own[task_id]
+    return job_tasks[task_id]
 
 
-def described(task: JobOperator, params: str | None, *, is_dry_run: bool) -> tuple[JobSpec, str | None]:
-    """Its job and its connection."""
+def spec_and_conn_id(task: JobOperator, params: str | None, *, is_dry_run: bool) -> tuple[JobSpec, str | None]:
     for field in task.template_fields:
-        setattr(task, field, _without_outputs(getattr(task, field)))
+        setattr(task, field, _replace_outputs(getattr(task, field)))
     context = _context(task, params, is_dry_run)
     try:
         task.render_template_fields(context)
@@ -66,7 +63,7 @@ def described(task: JobOperator, params: str | None, *, is_dry_run: bool) -> tup
         raise InvalidJobError(
             f"A template cannot be rendered here: {error}. Give params with --params, and secrets as secret_envs."
         ) from None
-    return task._describe(Settings.of(task, context["params"]), context), chosen_conn_id(task.conn_id)
+    return task._build_spec(TaskSettings.of(task, context["params"]), context), conn_id_or_default(task.conn_id)
 
 
 def _context(task: JobOperator, given: str | None, is_dry_run: bool) -> Context:
@@ -78,7 +75,6 @@ def _context(task: JobOperator, given: str | None, is_dry_run: bool) -> Context:
         raise InvalidJobError(f"--params is {given!r}, but must be a JSON object of valid params: {error}") from None
     run = {"run_id": "by-hand", **dict.fromkeys(["logical_date", "data_interval_start", "data_interval_end"], now)}
     context = {
-        **dict.fromkeys(["var", "conn", "ti", "task_instance"] if is_dry_run else [], _Unknown()),
         **run,
         "ds": now.to_date_string(),
         "ds_nodash": now.format("YYYYMMDD"),
@@ -89,12 +85,14 @@ def _context(task: JobOperator, given: str | None, is_dry_run: bool) -> Context:
         "params": values,
         "dag_run": SimpleNamespace(conf=conf, **run),
     }
+    if is_dry_run:
+        context.update(dict.fromkeys(["var", "conn", "ti", "task_instance"], _Masked()))
     return cast("Context", context)
 
 
-def _without_outputs(value: Any) -> Any:
+def _replace_outputs(value: Any) -> Any:
     if isinstance(value, XComArg):
         return f"<output of {', '.join(task.task_id for task, _ in value.iter_references())}>"
     if isinstance(value, Mapping):
-        return {key: _without_outputs(item) for key, item in value.items()}
-    return [_without_outputs(item) for item in value] if isinstance(value, (list, tuple)) else value
+        return {key: _replace_outputs(item) for key, item in value.items()}
+    return [_replace_outputs(item) for item in value] if isinstance(value, (list, tuple)) else value

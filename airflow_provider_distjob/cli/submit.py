@@ -1,6 +1,4 @@
-"""``render`` and ``run``."""
-
-from __future__ import annotations
+"""The commands ``render`` and ``run``."""
 
 import asyncio
 import sys
@@ -8,8 +6,8 @@ from argparse import Namespace
 
 import yaml
 
-from airflow_provider_distjob.cli.console import command, show, terminal
-from airflow_provider_distjob.cli.tasks import described, task_of_dag, task_of_file
+from airflow_provider_distjob.cli.console import command, console_services, show
+from airflow_provider_distjob.cli.task_specs import spec_and_conn_id, task_of_dag, task_of_file
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle import client
 
@@ -21,8 +19,8 @@ async def render(args: Namespace) -> None:
     if args.task and args.code:
         raise InvalidJobError("--code is for a job file. A task has its own.")
     task = task_of_dag(*args.task) if args.task else task_of_file(args.job_file, args.code)
-    spec, conn_id = await asyncio.to_thread(described, task, args.params, is_dry_run=True)
-    documents = await client.dry_run(spec, args.conn_id if args.is_conn_id_given else conn_id, terminal())
+    spec, conn_id = await asyncio.to_thread(spec_and_conn_id, task, args.params, is_dry_run=True)
+    documents = await client.dry_run(spec, args.conn_id if args.is_conn_id_given else conn_id, console_services())
     if args.output == "json":
         show(documents, args.output)
     else:
@@ -31,8 +29,10 @@ async def render(args: Namespace) -> None:
 
 @command
 async def run(args: Namespace) -> None:
-    services = terminal()
-    spec, _ = await asyncio.to_thread(described, task_of_file(args.job_file, args.code), args.params, is_dry_run=False)
+    services = console_services()
+    spec, _ = await asyncio.to_thread(
+        spec_and_conn_id, task_of_file(args.job_file, args.code), args.params, is_dry_run=False
+    )
     submitting = asyncio.ensure_future(client.submit(spec, args.conn_id, services))
     try:
         ref = await asyncio.shield(submitting)

@@ -1,0 +1,57 @@
+"""The middleware and the listener that the plugin installs.
+
+Every Airflow service imports this module, so heavy imports wait until they are needed.
+"""
+
+import contextlib
+import json
+from typing import Any
+
+from airflow.listeners import hookimpl
+
+
+class ZeroPortMiddleware:
+    """Makes the Test button work for our connection types, which have no port.
+
+    Airflow 3.3's UI sends port 0 for such a connection, and the server then rejects the test because the port differs
+    from the stored one. That happens before any hook is called, so the request itself has to be corrected.
+    """
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        async def receive_without_port() -> Any:
+            message = await receive()
+            with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+                body = json.loads(message["body"])
+                if body["conn_type"].startswith("distjob_") and body["port"] == 0:
+                    return {**message, "body": json.dumps({**body, "port": None}).encode()}
+            return message
+
+        is_test = scope.get("path", "").endswith("/api/v2/connections/test")
+        await self._app(scope, receive_without_port if is_test else receive, send)
+
+
+class KeepRecordsMiddleware:
+    """Keeps tasks' records while the API server handles a request to clear tasks."""
+
+    def __init__(self, app: Any) -> None:
+        from airflow_provider_distjob._airflow.clearing import keeping_records
+
+        self._app, self._keeping_records = app, keeping_records
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        is_clear = scope.get("method") == "POST" and scope["path"].rpartition("/")[2].startswith("clear")
+        with self._keeping_records() if is_clear else contextlib.nullcontext():
+            await self._app(scope, receive, send)
+
+
+class SweeperListener:
+    @hookimpl
+    def on_starting(self, component: Any) -> None:
+        # Task processes call this hook too, but only Airflow's services have a job_type.
+        if hasattr(component, "job_type"):
+            from airflow_provider_distjob._airflow import sweeper
+
+            sweeper.start(component)
