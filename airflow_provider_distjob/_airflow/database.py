@@ -1,6 +1,6 @@
 """Reads tasks and their records from Airflow's metadata database, for the orphan sweeper and for ``gc``.
 
-It uses the tables and not the ORM classes, whose names and filters differ between Airflow 3.3 and 3.4.
+The queries use the tables rather than the ORM classes, whose names and filters differ between Airflow 3.3 and 3.4.
 """
 
 import asyncio
@@ -24,9 +24,9 @@ from airflow_provider_distjob.lifecycle.submission.record import RECORD_KEY, Cle
 from airflow_provider_distjob.lifecycle.submission.states import TaskStatus
 from airflow_provider_distjob.spec.ref import JobRef, Owner
 
-_OPEN_FROM = datetime.timedelta(days=400)
-"""Far beyond the expiry of other keys in the store, and far short of that of an open record."""
-_BATCH = 500
+_OPEN_EXPIRY_THRESHOLD = datetime.timedelta(days=400)
+"""Records that expire later than this are open. Other keys in the store expire much sooner."""
+_BATCH_SIZE = 500
 
 _states: Any = TaskStateStoreModel.__table__
 _tasks: Any = TaskInstance.__table__
@@ -34,8 +34,8 @@ _runs: Any = DagRun.__table__
 _COORDINATES = [
     name for name in ("dag_id", "run_id", "task_id", "map_index", "region_id", "region_index") if name in _states.c
 ]
-_STATUS = (_tasks.c.state, _tasks.c.max_tries, _tasks.c.context_carrier, _runs.c.clear_number)
-_OF_ITS_RUN = and_(_runs.c.dag_id == _tasks.c.dag_id, _runs.c.run_id == _tasks.c.run_id)
+_STATUS_COLUMNS = (_tasks.c.state, _tasks.c.max_tries, _tasks.c.context_carrier, _runs.c.clear_number)
+_JOIN_RUN = and_(_runs.c.dag_id == _tasks.c.dag_id, _runs.c.run_id == _tasks.c.run_id)
 
 if "working_set" in _tasks.c:
     # From Airflow 3.4, earlier tries stay in the same table.
@@ -49,18 +49,18 @@ else:
 
 
 class RecordChangedError(DistJobError):
-    """A try of the task has written its record meanwhile, and sees to the job itself."""
+    """A new try of the task has written the record since it was read, and will handle the job itself."""
 
 
 class OpenRow(NamedTuple):
     id: int
     updated_at: datetime.datetime
     task: TaskStatus | None
-    """None if the task instance is not there."""
+    """None if the task instance does not exist."""
 
 
 class DatabaseRecordStore:
-    """One task's record, which is changed only if it is still as it was read. With no row, nothing is saved."""
+    """Saves one task's record by compare-and-swap. Without a row, saving does nothing."""
 
     def __init__(self, row_id: int | None = None, text: str = "") -> None:
         self._row_id = row_id
@@ -88,19 +88,19 @@ class DatabaseRecordStore:
         self._text = text
 
 
-class TaskOfJob(NamedTuple):
+class OwningTask(NamedTuple):
     record: TaskRecord
     store: DatabaseRecordStore
     status: TaskStatus
 
 
 def open_rows() -> list[OpenRow]:
-    """Every record whose job may be live. The cost depends on those alone."""
-    is_its_task = and_(*(_tasks.c[name] == _states.c[name] for name in _COORDINATES), *_IS_CURRENT)
+    """The rows of all records whose job may be live. The query uses an index, so closed records cost nothing."""
+    join_task = and_(*(_tasks.c[name] == _states.c[name] for name in _COORDINATES), *_IS_CURRENT)
     query = (
-        select(_states.c.id, _states.c.updated_at, *_STATUS)
-        .select_from(_states.join(_runs, _runs.c.id == _states.c.dag_run_id).outerjoin(_tasks, is_its_task))
-        .where(_states.c.expires_at > pendulum.now("UTC") + _OPEN_FROM, _states.c.key == RECORD_KEY)
+        select(_states.c.id, _states.c.updated_at, *_STATUS_COLUMNS)
+        .select_from(_states.join(_runs, _runs.c.id == _states.c.dag_run_id).outerjoin(_tasks, join_task))
+        .where(_states.c.expires_at > pendulum.now("UTC") + _OPEN_EXPIRY_THRESHOLD, _states.c.key == RECORD_KEY)
     )
     with create_session() as session:
         rows = session.execute(query).all()
@@ -108,17 +108,17 @@ def open_rows() -> list[OpenRow]:
 
 
 def read_records(row_ids: Collection[int]) -> dict[int, TaskRecord | None]:
-    """None for a record that this release cannot read, or that a state store backend keeps elsewhere."""
+    """The records by row id. One that this release cannot parse, or that a custom state store holds, is None."""
     records, wanted = {}, list(row_ids)
     with create_session() as session:
-        for start in range(0, len(wanted), _BATCH):
-            query = select(_states.c.id, _states.c.value).where(_states.c.id.in_(wanted[start : start + _BATCH]))
+        for start in range(0, len(wanted), _BATCH_SIZE):
+            query = select(_states.c.id, _states.c.value).where(_states.c.id.in_(wanted[start : start + _BATCH_SIZE]))
             records.update({row.id: _parse(row.value) for row in session.execute(query)})
     return records
 
 
 def open_first_release_records() -> None:
-    """The first release saved every record with no expiry. This marks those whose job may still be live."""
+    """Mark the first release's records as open if their job may be live. That release set no expiry on any."""
     change = update(_states).where(
         _states.c.key == RECORD_KEY,
         _states.c.expires_at.is_(None),
@@ -130,36 +130,36 @@ def open_first_release_records() -> None:
         session.execute(change.values(expires_at=pendulum.now("UTC") + OPEN_RECORD_RETENTION))
 
 
-def task_of_job(ref: JobRef, *, was_seen_here: bool = False) -> TaskOfJob | None:
-    """None unless the job is surely this Airflow's, and its task instance is there or its run is not.
+def find_owning_task(ref: JobRef, *, was_seen_here: bool = False) -> OwningTask | None:
+    """Find the task that owns a job. None if the job may be another Airflow's, or its task may be recreated.
 
-    No other Airflow has the id of the try that submitted it, or a record of it. When a run is deleted both go, and
-    the only proof left is that the caller has seen the record here before.
+    The proof of ownership is the id of the try that submitted the job, or a record of the job. Deleting a run removes
+    both, and then the only proof is ``was_seen_here``: the caller has seen the record in this database before.
     """
     if ref.owner is None:
         return None
     unrecorded = TaskRecord.for_job(ref), DatabaseRecordStore()
     with create_session() as session:
-        place_of_try = _coordinates_of_try(session, ref.owner.try_id)
-        place = place_of_try or _coordinates_of_record(session, ref.name, ref.owner)
-        if place is None:
-            return TaskOfJob(*unrecorded, TaskStatus(None, ending="was deleted")) if was_seen_here else None
-        is_the_task = [_tasks.c[name] == value for name, value in place.items()]
-        task = session.execute(select(*_STATUS).where(_OF_ITS_RUN, *is_the_task, *_IS_CURRENT)).first()
-        row = session.execute(select(_states.c.id, _states.c.value).filter_by(**place, key=RECORD_KEY)).first()
-    if task is None and place_of_try is None:
-        # Airflow may make the task instance again, and its next try then adopts the job.
+        try_coordinates = _coordinates_of_try(session, ref.owner.try_id)
+        coordinates = try_coordinates or _coordinates_of_record(session, ref.name, ref.owner)
+        if coordinates is None:
+            return OwningTask(*unrecorded, TaskStatus(None, ending="was deleted")) if was_seen_here else None
+        task_filter = [_tasks.c[name] == value for name, value in coordinates.items()]
+        task = session.execute(select(*_STATUS_COLUMNS).where(_JOIN_RUN, *task_filter, *_IS_CURRENT)).first()
+        row = session.execute(select(_states.c.id, _states.c.value).filter_by(**coordinates, key=RECORD_KEY)).first()
+    if task is None and try_coordinates is None:
+        # Airflow may recreate the task instance, whose next try then adopts the job.
         return None
     saved = _parse(row.value) if row else None
-    # From Airflow 3.4 a try can be archived with no successor, as a later iteration of a cleared loop is.
+    # From Airflow 3.4 a try can be archived with no successor, such as a later iteration of a cleared loop.
     status = _status_of(task, saved.ref.name if saved else None) if task else TaskStatus("removed")
     if row and saved and saved.ref.name == ref.name:
-        return TaskOfJob(saved, DatabaseRecordStore(row.id, row.value), status)
-    return TaskOfJob(*unrecorded, status)
+        return OwningTask(saved, DatabaseRecordStore(row.id, row.value), status)
+    return OwningTask(*unrecorded, status)
 
 
 def _coordinates_of_record(session: Any, job_name: str, owner: Owner) -> dict[str, Any] | None:
-    """For a job whose first try has been deleted, as `airflow db clean` does to a task's history."""
+    """Find the task through its record, for when `airflow db clean` has deleted the try that submitted the job."""
     query = select(*(_states.c[name] for name in _COORDINATES)).where(
         _states.c.dag_run_id == _runs.c.id,
         _runs.c.dag_id == owner.dag_id,

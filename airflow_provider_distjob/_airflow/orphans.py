@@ -1,4 +1,4 @@
-"""Stops the jobs that were left behind, for the orphan sweeper and for ``gc``."""
+"""Stops orphans, the jobs whose task will not run again, for the orphan sweeper and for ``gc``."""
 
 import asyncio
 import os
@@ -13,16 +13,16 @@ from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState
 
 STOP_SECONDS = 30
-"""A job that takes longer to stop has been told to, and is cleaned up after a later sweep."""
+"""How long to wait for a job to stop. A slower job keeps stopping, and a later sweep cleans it up."""
 
 
 def use_metadata_database() -> None:
-    """Otherwise connections and Variables are not looked up in the database."""
+    """Make the task SDK look up connections and Variables in the database, as Airflow's own services do."""
     os.environ["_AIRFLOW_PROCESS_CONTEXT"] = "server"
 
 
-async def stop_orphan(task: database.TaskOfJob, services: Services) -> JobState | None:
-    """Gives the state in which the job has ended, if there was anything left to do."""
+async def stop_orphan(task: database.OwningTask, services: Services) -> JobState | None:
+    """Stop and clean up the job. Returns its final state, or None if there was nothing to do."""
     controller = JobController(task.record, task.store, services)
     await controller.clean_up(task.status)
     if controller.seen and controller.seen.obstacle:
@@ -30,14 +30,14 @@ async def stop_orphan(task: database.TaskOfJob, services: Services) -> JobState 
     return controller.seen.state if controller.seen else None
 
 
-async def _stop_and_report(task: database.TaskOfJob, services: Services) -> None:
+async def _stop_and_report(task: database.OwningTask, services: Services) -> None:
     ref, state = task.record.ref, task.record.outcome
     if not task.record.has_finished:
         async with open_backend_of(ref, services) as backend:
             ref, status = await generations.newest(backend, ref)
         state = status.state
     if not task.store.has_row:
-        # Most jobs with no record any more have been replaced in good order, and one may have a later generation.
+        # A job without a record has usually been replaced and has ended. If not, stop its newest generation.
         if state is None or state.is_finished:
             return
         task = task._replace(record=task.record.with_changes(ref=ref))
@@ -50,10 +50,10 @@ async def _stop_and_report(task: database.TaskOfJob, services: Services) -> None
 
 
 async def stop_if_still_orphan(ref: JobRef, services: Services) -> bool:
-    """False if it is worth trying again."""
+    """Check the task once more, and stop the job. Returns False if this should be tried again later."""
     try:
         async with asyncio.timeout(STOP_SECONDS):
-            if task := await asyncio.to_thread(database.task_of_job, ref, was_seen_here=True):
+            if task := await asyncio.to_thread(database.find_owning_task, ref, was_seen_here=True):
                 await _stop_and_report(task, services)
         return True
     except TimeoutError:

@@ -12,7 +12,7 @@ from airflow_provider_distjob.spec.secrets import SecretReference
 
 
 def resolve_secrets(secret_envs: Mapping[str, str]) -> dict[str, str]:
-    """The values that Airflow holds, by variable name. A backend resolves its own kind of reference."""
+    """Look up Variables and connections, by environment variable name. Kubernetes Secrets are left to the backend."""
     values, problems = {}, []
     for name, text in secret_envs.items():
         reference = SecretReference.parse(text)

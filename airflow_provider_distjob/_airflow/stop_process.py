@@ -1,9 +1,9 @@
 """The process in which the orphan sweeper stops jobs.
 
-Its imports take seconds of CPU time, and minutes on a starved machine. So it is started at the first need, and serves
-every request for a while. A request is the file ``N.jobs``, with the jobs' references. The answer is ``N.ended``, with
-the names of those that need nothing more. A pipe would not do: a worker that the executor forks would inherit it, and
-keep it open.
+Importing the backends takes seconds of CPU time, and minutes on an overloaded machine, so the process is started on
+demand and reused for a while. A request is the file ``N.jobs``, with job references. The response is ``N.ended``, with
+the names of the jobs that are done. Files are used because a forked executor worker would inherit a pipe and keep it
+open.
 
 Usage: ``python -m airflow_provider_distjob._airflow.stop_process FOLDER PARENT_PID``
 """
@@ -30,28 +30,28 @@ from airflow_provider_distjob.spec.ref import JobRef
 
 log = logging.getLogger("airflow_provider_distjob.orphans")
 
-_LIFE_SECONDS = 5 * 60
-"""After this it is ended as soon as it has nothing to do."""
+_MAX_AGE_SECONDS = 5 * 60
+"""After this long, the process is ended as soon as it is idle."""
 _STUCK_SECONDS = 5 * 60
-"""Each stop has a far shorter limit of its own, so this is reached only if the whole process is stuck."""
+"""Each stop has a much shorter timeout, so this is reached only if the whole process is stuck."""
 _POLL_SECONDS = 0.5
 _THREADS = 32
-"""A backend that hangs can keep a thread after its stop has been given up."""
+"""The pool is large because a hung backend can hold a thread even after its stop has timed out."""
 
 
-class Attempt:
-    """A request to stop some jobs. Nothing waits for it, so a backend that hangs holds up no other job's stop."""
+class StopAttempt:
+    """A request in flight. The sweeper polls instead of waiting, so that a hung backend delays no other request."""
 
-    def __init__(self, process: subprocess.Popen[bytes], answer: Path) -> None:
+    def __init__(self, process: subprocess.Popen[bytes], response: Path) -> None:
         self._process = process
-        self._answer = answer
+        self._response = response
         self._deadline = time.monotonic() + _STUCK_SECONDS
 
     def poll(self) -> Collection[str] | None:
-        """None while it is under way. After that, once, the names of the jobs that need nothing more."""
-        if answer := read_json(self._answer):
-            self._answer.unlink()
-            return set(answer["ended"])
+        """The names of the jobs that are done, or None while in flight. The result can be read only once."""
+        if response := read_json(self._response):
+            self._response.unlink()
+            return set(response["ended"])
         if self._process.poll() is None:
             if time.monotonic() < self._deadline:
                 return None
@@ -68,7 +68,7 @@ class StopProcess:
         self._started_at = 0.0
         self._numbers = itertools.count()
 
-    def request(self, refs: Sequence[JobRef]) -> Attempt:
+    def request(self, refs: Sequence[JobRef]) -> StopAttempt:
         if not (self._process and self._process.poll() is None and self._folder and self._folder.is_dir()):
             self.close()
             self._folder, self._started_at = Path(tempfile.mkdtemp(prefix="distjob-orphans-")), time.monotonic()
@@ -77,10 +77,10 @@ class StopProcess:
             self._process = subprocess.Popen(command, close_fds=False)
         request = self._folder / f"{next(self._numbers)}.jobs"
         write_json(request, {"jobs": [ref.to_dict() for ref in refs]})
-        return Attempt(self._process, request.with_suffix(".ended"))
+        return StopAttempt(self._process, request.with_suffix(".ended"))
 
     def close_if_old(self) -> None:
-        if time.monotonic() - self._started_at > _LIFE_SECONDS:
+        if time.monotonic() - self._started_at > _MAX_AGE_SECONDS:
             self.close()
 
     def close(self) -> None:
@@ -94,26 +94,26 @@ class StopProcess:
 
 def _take_requests(folder: Path) -> Iterator[tuple[list[JobRef], Path]]:
     for request in folder.glob("*.jobs"):
-        refs = [JobRef.from_dict(one) for one in (read_json(request) or {})["jobs"]]
+        refs = [JobRef.from_dict(job) for job in (read_json(request) or {})["jobs"]]
         request.unlink()
         yield refs, request.with_suffix(".ended")
 
 
-async def _answer(refs: list[JobRef], answer: Path) -> None:
+async def _respond(refs: list[JobRef], response: Path) -> None:
     services = AirflowServices(log)
     results = await asyncio.gather(*(stop_if_still_orphan(ref, services) for ref in refs))
-    write_json(answer, {"ended": [ref.name for ref, has_ended in zip(refs, results, strict=True) if has_ended]})
+    write_json(response, {"ended": [ref.name for ref, has_ended in zip(refs, results, strict=True) if has_ended]})
 
 
 async def _serve(folder: Path, parent: int) -> None:
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
-    async with asyncio.TaskGroup() as answering:
+    async with asyncio.TaskGroup() as handlers:
         while os.getppid() == parent:
-            for refs, answer in _take_requests(folder):
-                answering.create_task(_answer(refs, answer))
+            for refs, response in _take_requests(folder):
+                handlers.create_task(_respond(refs, response))
             await asyncio.sleep(_POLL_SECONDS)
     shutil.rmtree(folder, ignore_errors=True)
-    # A usual exit would wait for threads that hang, and nobody is left to kill this process.
+    # A normal exit would wait for hung threads, and the parent that would kill this process is gone.
     os._exit(0)
 
 

@@ -15,7 +15,7 @@ from airflow.configuration import conf
 from airflow.exceptions import AirflowConfigException
 
 from airflow_provider_distjob._airflow import database
-from airflow_provider_distjob._airflow.stop_process import Attempt, StopProcess
+from airflow_provider_distjob._airflow.stop_process import StopAttempt, StopProcess
 from airflow_provider_distjob.lifecycle.submission.machine import next_action
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord
 from airflow_provider_distjob.lifecycle.submission.states import Leave, TaskStatus
@@ -25,21 +25,21 @@ log = logging.getLogger(__name__)
 
 SWEEP_SECONDS = 10
 GRACE_SECONDS = {"SchedulerJob": 15, "TriggererJob": 45}
-"""The task's own worker or trigger goes first, then a scheduler, then a triggerer, which may have other rights."""
-_LONGEST_PAUSE_SECONDS = 15 * 60
+"""The wait before stopping an orphan. Its own task goes first. A triggerer, whose permissions may differ, is last."""
+_MAX_BACKOFF_SECONDS = 15 * 60
 _GIVE_UP_SECONDS = 24 * 60 * 60
-_BATCH = 500
+_BATCH_SIZE = 500
 _Records = dict[tuple[int, datetime.datetime], TaskRecord | None]
-"""By row and time of writing, so that each is read once."""
+"""A cache of records by row id and update time, so that each version is read once."""
 
 
 @dataclass
-class _Suspect:
+class _Orphan:
     ref: JobRef
     since: float
     next_attempt: float
-    attempt: Attempt | None = None
-    """The one that is under way."""
+    attempt: StopAttempt | None = None
+    """The attempt in flight, if any."""
     was_tried: bool = False
 
 
@@ -47,74 +47,74 @@ class Sweeper:
     def __init__(self, grace: float, stop_process: StopProcess) -> None:
         self._grace = grace
         self._stop_process = stop_process
-        self._attempts: list[Attempt] = []
+        self._attempts: list[StopAttempt] = []
         self._records: _Records = {}
-        self._suspects: dict[str, _Suspect] = {}
-        self._doubted: set[str] = set()
+        self._orphans: dict[str, _Orphan] = {}
+        self._warned_about: set[str] = set()
 
     def sweep(self, now: float) -> None:
-        """``now`` is on the monotonic clock."""
+        """Look for orphans once, and start stopping those that are due. ``now`` is on the monotonic clock."""
         self._collect_attempts(now)
         records, candidates = self._candidates()
         found = {ref.name: ref for ref in candidates if self._is_orphan(ref)}
-        # Only now that no query can fail: for a deleted run, the earlier record is the only proof of ownership.
+        # Replace the cache only after every query has succeeded: for a deleted run, it is the only proof of ownership.
         self._records = records
-        self._suspects = {
-            name: self._suspects.get(name) or _Suspect(ref, now, now + self._grace) for name, ref in found.items()
+        self._orphans = {
+            name: self._orphans.get(name) or _Orphan(ref, now, now + self._grace) for name, ref in found.items()
         }
         self._start_attempt(now)
         if not self._attempts:
             self._stop_process.close_if_old()
 
     def _start_attempt(self, now: float) -> None:
-        due = [one for one in self._suspects.values() if one.next_attempt <= now and not one.attempt]
+        due = [orphan for orphan in self._orphans.values() if orphan.next_attempt <= now and not orphan.attempt]
         if due:
-            # Jobs that could not be stopped before must not take the places of new ones.
-            batch = sorted(due, key=lambda one: one.was_tried)[:_BATCH]
-            self._attempts.append(attempt := self._stop_process.request([suspect.ref for suspect in batch]))
-            for suspect in batch:
-                suspect.attempt, suspect.was_tried = attempt, True
-                suspect.next_attempt = now + min((now - suspect.since) / 2, _LONGEST_PAUSE_SECONDS)
+            # New orphans go first, so that jobs which cannot be stopped do not crowd them out.
+            batch = sorted(due, key=lambda orphan: orphan.was_tried)[:_BATCH_SIZE]
+            self._attempts.append(attempt := self._stop_process.request([orphan.ref for orphan in batch]))
+            for orphan in batch:
+                orphan.attempt, orphan.was_tried = attempt, True
+                orphan.next_attempt = now + min((now - orphan.since) / 2, _MAX_BACKOFF_SECONDS)
 
     def _collect_attempts(self, now: float) -> None:
         results = {attempt: ended for attempt in self._attempts if (ended := attempt.poll()) is not None}
         self._attempts = [attempt for attempt in self._attempts if attempt not in results]
         failed = []
-        for suspect in list(self._suspects.values()):
-            if suspect.attempt in results:
-                ended, suspect.attempt = results[suspect.attempt], None
-                if suspect.ref.name in ended:
-                    del self._suspects[suspect.ref.name]
+        for orphan in list(self._orphans.values()):
+            if orphan.attempt in results:
+                ended, orphan.attempt = results[orphan.attempt], None
+                if orphan.ref.name in ended:
+                    del self._orphans[orphan.ref.name]
                 else:
-                    failed.append(suspect)
-        for suspect in failed:
-            if now - suspect.since > _GIVE_UP_SECONDS:
-                self._give_up(suspect.ref)
+                    failed.append(orphan)
+        for orphan in failed:
+            if now - orphan.since > _GIVE_UP_SECONDS:
+                self._give_up(orphan.ref)
 
     def _candidates(self) -> tuple[_Records, list[JobRef]]:
-        """The open records, and the jobs worth a closer look. One query rules out those whose task is plainly alive."""
-        rows, earlier = database.open_rows(), self._records
-        unread = database.read_records([row.id for row in rows if (row.id, row.updated_at) not in earlier])
-        if None in unread.values() and None not in earlier.values():
+        """The open records, and the jobs that may be orphans. One query rules out the jobs whose task is alive."""
+        rows, cached = database.open_rows(), self._records
+        fresh = database.read_records([row.id for row in rows if (row.id, row.updated_at) not in cached])
+        if None in fresh.values() and None not in cached.values():
             log.warning("Some tasks' records cannot be read here, so their jobs are left to `airflow distjob gc`.")
         records: _Records = {}
-        refs = [suspect.ref for suspect in self._suspects.values()]
+        refs = [orphan.ref for orphan in self._orphans.values()]
         for row in rows:
             key = (row.id, row.updated_at)
-            record = records[key] = unread.get(row.id) or earlier.get(key)
+            record = records[key] = fresh.get(row.id) or cached.get(key)
             if record and (row.task is None or _is_abandoned(record, row.task)):
                 refs.append(record.ref)
-        refs += [record.left_behind for record in unread.values() if record and record.left_behind]
-        # A record can be deleted, with its run or alone, so a job whose record is no longer open needs a last look.
+        refs += [record.left_behind for record in fresh.values() if record and record.left_behind]
+        # A record can be deleted, with its run or alone, so a job whose record is no longer open is checked once more.
         still_open = {record.ref.name for record in records.values() if record}
-        refs += [record.ref for record in earlier.values() if record and record.ref.name not in still_open]
-        self._doubted &= still_open
+        refs += [record.ref for record in cached.values() if record and record.ref.name not in still_open]
+        self._warned_about &= still_open
         return records, list({ref.name: ref for ref in refs}.values())
 
     def _is_orphan(self, ref: JobRef) -> bool:
-        task = database.task_of_job(ref, was_seen_here=True)
-        if task is None and ref.name not in self._doubted:
-            self._doubted.add(ref.name)
+        task = database.find_owning_task(ref, was_seen_here=True)
+        if task is None and ref.name not in self._warned_about:
+            self._warned_about.add(ref.name)
             log.warning(
                 "%s is left alone: its task instance was deleted, but its run may make it again.", ref.submission
             )
@@ -122,9 +122,9 @@ class Sweeper:
 
     def _give_up(self, ref: JobRef) -> None:
         log.warning("%s could not be stopped for a day, and is left to `airflow distjob gc`.", ref.submission)
-        del self._suspects[ref.name]
-        self._records = {key: one for key, one in self._records.items() if not one or one.ref.name != ref.name}
-        if task := database.task_of_job(ref):
+        del self._orphans[ref.name]
+        self._records = {key: old for key, old in self._records.items() if not old or old.ref.name != ref.name}
+        if task := database.find_owning_task(ref):
             task.store.stop_sweeping()
 
 
@@ -132,8 +132,8 @@ def _is_abandoned(record: TaskRecord, task: TaskStatus) -> bool:
     return not isinstance(next_action(record, task, None), Leave)
 
 
-def why_off() -> str | None:
-    """A value that cannot be read turns it off too, since a job is never stopped in doubt."""
+def why_disabled() -> str | None:
+    """Say why the sweeper is off, or None if it is on. An invalid setting counts as off, to be safe."""
     effect = "so a job that its task leaves behind runs on until `airflow distjob gc --delete`"
     try:
         is_on = conf.getboolean("distjob", "stop_orphans", fallback=True)
@@ -144,8 +144,8 @@ def why_off() -> str | None:
 
 
 def start(job: Any) -> None:
-    """``job`` is the Airflow service that is starting. It learns its own type a moment later."""
-    if reason := why_off():
+    """Start the sweeper's thread. ``job`` is the Airflow service that is starting, whose type is not set yet."""
+    if reason := why_disabled():
         log.warning("%s", reason)
     else:
         threading.Thread(target=_run, args=[job], name="distjob-sweeper", daemon=True).start()

@@ -1,10 +1,10 @@
-"""The options that builders share, written once."""
+"""The options that all builders share, and the types of arguments that may be templates."""
 
 import datetime
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
-from airflow_provider_distjob.builders.job import Job, make_job, standard_names
+from airflow_provider_distjob.builders.job import Job, canonical_keys, make_job
 from airflow_provider_distjob.builders.kinds import kind_named
 from airflow_provider_distjob.spec.checking import Resolvable
 
@@ -27,14 +27,14 @@ class JobBuilder:
 
     def __init__(self, args: Mapping[str, Any] | None = None) -> None:
         known = kind_named(self._kind).options.model_fields
-        self._args = standard_names(args or {}, known, type(self).__name__)
+        self._args = canonical_keys(args or {}, known, type(self).__name__)
 
     def __repr__(self) -> str:
         shown = {name: value for name, value in self._args.items() if name != "secret_envs"}
         return f"{type(self).__name__}({shown!r})"
 
     def build(self) -> Job:
-        """Check every literal value, reporting all problems together, and give the job."""
+        """Check every literal value, reporting all problems together, and return the job."""
         return make_job({"kind": self._kind, **self._args}, type(self).__name__)
 
     def get_arg_values(self) -> dict[str, Any]:
@@ -50,7 +50,7 @@ class JobBuilder:
         return self
 
     def _add(self, name: str, entries: Any) -> Self:
-        """A second call with a dict adds to the first."""
+        """Set an option. If both the old and the new value are dicts, merge them."""
         before = self._args.get(name)
         if isinstance(entries, Mapping):
             entries = {**before, **entries} if isinstance(before, Mapping) else dict(entries)
@@ -121,7 +121,7 @@ class TrainingJobBuilder(JobBuilder):
         return self._set(image_pull_secrets=names)
 
     def roles(self, roles: Table) -> Self:
-        """What single roles have of their own, as in ``{"worker": {"image": ...}}``.
+        """Settings for individual roles, as in ``{"worker": {"image": ...}}``.
 
         The keys are ``replicas``, ``command``, ``args``, ``working_dir``, ``envs``, ``image``, ``cpu``, ``cpu_limit``,
         ``memory``, ``memory_limit``, ``gpu_count`` and ``pod_template``.
@@ -229,7 +229,7 @@ class TrainingJobBuilder(JobBuilder):
         return self._add("azureml", settings)
 
     def active_deadline_seconds(self, seconds: Number) -> Self:
-        """The longest that the job may exist unfinished, waiting included. The backend enforces it."""
+        """The time limit of the job, time in the queue included. The backend enforces it."""
         return self._set(active_deadline_seconds=seconds)
 
     def ttl_seconds_after_finished(self, seconds: Number) -> Self:
@@ -237,5 +237,5 @@ class TrainingJobBuilder(JobBuilder):
         return self._set(ttl_seconds_after_finished=seconds)
 
     def clean_pod_policy(self, policy: Text) -> Self:
-        """Which pods to delete once the task has the verdict: ``None``, ``Running`` (default) or ``All``."""
+        """Which pods to delete once the task knows the job's outcome: ``None``, ``Running`` (default) or ``All``."""
         return self._set(clean_pod_policy=policy)

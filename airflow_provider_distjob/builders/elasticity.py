@@ -13,7 +13,7 @@ WHAT_IS_ELASTIC = (
 
 
 def initial_elastic_state(spec: JobSpec) -> ElasticState | None:
-    """None for a job whose size is fixed."""
+    """The size and range with which a job starts, or None if its size is fixed."""
     options, pool = spec.options, spec.function and spec.function.pool
     if pool:
         min_nodes, max_nodes = pool.get("min_workers", 1), pool.get("max_workers", MAX_REPLICAS)

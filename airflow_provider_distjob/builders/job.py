@@ -10,19 +10,19 @@ from airflow_provider_distjob.spec.checking import check_options, refuse
 from airflow_provider_distjob.spec.fields import normalize_key
 from airflow_provider_distjob.spec.secrets import literal_secrets
 
-# The operator's name for it, which people also write in files.
-_OTHER_NAMES = {"numnodes": "worker_count"}
+# People also write the operator's argument num_nodes in job files.
+_ALIASES = {"numnodes": "worker_count"}
 
 
 class Job(dict[str, Any]):
     """A described job: a dict of ``kind`` and the options that were set. Values may still be templates.
 
-    Being a dict, it can be an XCom or be mapped over, and upstream outputs inside it make dependencies.
+    As a dict, a job can be an XCom or be mapped over, and upstream outputs inside it create task dependencies.
     """
 
     @property
     def name(self) -> str | None:
-        """The name that was asked for. None means the task's."""
+        """The requested name. None means the task's id."""
         name: str | None = self.get("name")
         return name
 
@@ -39,37 +39,37 @@ class Job(dict[str, Any]):
 
 def make_job(data: Mapping[str, Any], subject: str) -> Job:
     """Check every value that is not a template, and put names and values in their standard form."""
-    kind_name, given = split_kind(in_our_terms(data, subject))
+    kind_name, given = split_kind(convert_foreign_job(data, subject))
     if kind_name is None:
         raise InvalidJobError(f"{subject}: kind is missing. Add a line such as `kind: pytorch`.")
     kind = kind_named(kind_name)
-    options = standard_names(given, kind.options.model_fields, subject)
+    options = canonical_keys(given, kind.options.model_fields, subject)
     valid, problems = check_options(kind.options, options, rendered=False)
     problems += literal_secrets(options.get("secret_envs")) + kind.conflicts(valid, options.keys())
     refuse(subject, list(dict.fromkeys(problems)))
     return Job(kind=kind.name, **{**options, **valid})
 
 
-def in_our_terms(data: Mapping[str, Any], subject: str) -> Mapping[str, Any]:
-    """A Kubernetes manifest or a Polyaxon document as a kind and its options. Anything else stays as it is."""
+def convert_foreign_job(data: Mapping[str, Any], subject: str) -> Mapping[str, Any]:
+    """Convert a Kubernetes manifest or a Polyaxon document to a kind and its options. Return anything else as is."""
     if manifests.is_manifest(data):
         return manifests.as_job(data, subject)
-    return polyaxon.as_job(data, subject) if polyaxon.is_polyaxons(data) else data
+    return polyaxon.as_job(data, subject) if polyaxon.is_polyaxon(data) else data
 
 
 def split_kind(data: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
-    options = standard_names(data, ["kind"], "The job")
+    options = canonical_keys(data, ["kind"], "The job")
     return options.pop("kind", None), options
 
 
-def standard_names(options: Mapping[Any, Any], known: Iterable[str], subject: str) -> dict[str, Any]:
+def canonical_keys(options: Mapping[Any, Any], known: Iterable[str], subject: str) -> dict[str, Any]:
     """Spell known keys in snake_case, however they were written. Keys with no value are left out."""
     names = {normalize_key(name): name for name in known}
-    names.update({other: name for other, name in _OTHER_NAMES.items() if name in names.values()})
-    spelled: dict[str, Any] = {}
+    names.update({alias: name for alias, name in _ALIASES.items() if name in names.values()})
+    spellings: dict[str, Any] = {}
     for key in options:
         name = names.get(normalize_key(key), str(key))
-        if name in spelled:
-            raise InvalidJobError(f"{subject}: {spelled[name]!r} and {key!r} are the same option. Keep one.")
-        spelled[name] = key
-    return {name: options[key] for name, key in spelled.items() if options[key] is not None}
+        if name in spellings:
+            raise InvalidJobError(f"{subject}: {spellings[name]!r} and {key!r} are the same option. Keep one.")
+        spellings[name] = key
+    return {name: options[key] for name, key in spellings.items() if options[key] is not None}

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from airflow_provider_distjob.builders.base import JobBuilder
-from airflow_provider_distjob.builders.job import Job, in_our_terms, make_job
+from airflow_provider_distjob.builders.job import Job, convert_foreign_job, make_job
 from airflow_provider_distjob.builders.mxnet import MXJob
 from airflow_provider_distjob.builders.polyaxon import ROLE_KEYS
 from airflow_provider_distjob.exceptions import InvalidJobError
@@ -58,7 +58,7 @@ def plain_job(job: Any) -> Any:
     job = job.build() if isinstance(job, (JobBuilder, MXJob)) else job
     if isinstance(job, os.PathLike):
         return os.fspath(job)
-    return dict(in_our_terms(job, "The job")) if isinstance(job, Mapping) else job
+    return dict(convert_foreign_job(job, "The job")) if isinstance(job, Mapping) else job
 
 
 def _read_job_file(path: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A user's own Kubernetes manifest as a job."""
+"""Converts a user's own Kubernetes manifest to a job."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,8 +17,8 @@ FRAMEWORKS = {
     ("sparkoperator.k8s.io/v1beta2", "SparkApplication"): "spark",
 }
 _KEYS = {normalize_key(key): key for key in ("apiVersion", "kind", "metadata", "spec", "status")}
-# What a manifest has when it was saved from a cluster, and cannot have when it is created.
-_OF_THE_OLD_OBJECT = ("uid", "resourceVersion", "creationTimestamp", "generation", "managedFields", "generateName")
+# Metadata that a manifest saved from a cluster has, but that a new object must not have.
+_SERVER_METADATA = ("uid", "resourceVersion", "creationTimestamp", "generation", "managedFields", "generateName")
 
 
 def is_manifest(data: Mapping[str, Any]) -> bool:
@@ -38,10 +38,10 @@ def as_job(data: Mapping[str, Any], subject: str) -> dict[str, Any]:
     metadata, spec = manifest.get("metadata") or {}, manifest.get("spec")
     if not isinstance(metadata, Mapping) or not isinstance(spec, Mapping):
         raise InvalidJobError(f"{subject}: a manifest needs a spec, and both that and its metadata must be mappings.")
-    kept = {key: value for key, value in metadata.items() if key not in ("name", "namespace", *_OF_THE_OLD_OBJECT)}
-    place = {"name": metadata.get("name") or metadata.get("generateName"), "namespace": metadata.get("namespace")}
+    kept = {key: value for key, value in metadata.items() if key not in ("name", "namespace", *_SERVER_METADATA)}
+    identity = {"name": metadata.get("name") or metadata.get("generateName"), "namespace": metadata.get("namespace")}
     return {
         "kind": FRAMEWORKS[known],
-        **{key: value for key, value in place.items() if value},
+        **{key: value for key, value in identity.items() if value},
         "manifest": {"apiVersion": known[0], "kind": known[1], "metadata": kept, "spec": spec},
     }

@@ -18,7 +18,7 @@ class Replica:
     :param environment: the pod's labels, annotations, node selector, tolerations and the like.
     :param volumes: the pod's volumes.
     :param init: each is ``{"container": ...}``, which runs first.
-    :param sidecars: containers that run beside it.
+    :param sidecars: containers that run beside the main one.
     :param connections: refused, since they name Polyaxon's own settings. Use ``secret_envs`` or ``volumes``.
     """
 
@@ -53,8 +53,8 @@ class SchedulingPolicy:
 class MXJob:
     """An MXNet job. Give it as a task's ``job``.
 
-    :param mode: ``MXTrain`` (default), with a scheduler, servers and workers, of which the workers decide; or
-        ``MXTune``, with a tuner, which decides, and optionally a tracker and tuner servers.
+    :param mode: ``MXTrain`` (default), with a scheduler, servers and workers, or ``MXTune``, with a tuner and
+        optionally a tracker and tuner servers. The workers or the tuner decide the job's outcome.
     :param clean_pod_policy: ``None``, ``Running`` (default) or ``All``.
     """
 
@@ -69,7 +69,7 @@ class MXJob:
     scheduling_policy: SchedulingPolicy | None = None
 
     def build(self) -> Job:
-        """Check every literal value, reporting all problems together, and give the job."""
+        """Check every literal value, reporting all problems together, and return the job."""
         return make_job({"run": {"kind": "mxjob", **_plain(self)}}, "MXJob")
 
 

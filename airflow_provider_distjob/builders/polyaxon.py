@@ -1,10 +1,10 @@
-"""Polyaxon's ``mxjob``, ``pytorchjob``, ``tfjob`` and ``mpijob`` as jobs: alone, in a component or in an operation."""
+"""Converts Polyaxon's ``mxjob``, ``pytorchjob``, ``tfjob`` and ``mpijob``: alone, in a component or an operation."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_provider_distjob.builders.polyaxon_replica import Reader, role_of
+from airflow_provider_distjob.builders.polyaxon_replica import DocumentReader, role_of
 from airflow_provider_distjob.frameworks.roles import NO_ARGUMENT
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.fields import normalize_key, suggestion
@@ -18,7 +18,7 @@ _KINDS = {
 ROLE_KEYS = frozenset(normalize_key(role) for _, roles, _ in _KINDS.values() for role in roles)
 
 _DESCRIPTIVE = ("version", "kind", "description", "tags", "outputs")
-_OF_THE_PLATFORM = {
+_UNSUPPORTED = {
     **dict.fromkeys(["schedule", "events", "dependencies", "trigger", "conditions"], "The DAG does that."),
     **dict.fromkeys(["hubRef", "dagRef", "urlRef", "pathRef"], "Give the component's own file as the job."),
     **dict.fromkeys(["presets", "cache", "plugins", "build", "hooks", "runPatch"], "Only Polyaxon has that."),
@@ -28,55 +28,60 @@ _OF_THE_PLATFORM = {
 _REFERENCE = re.compile(r"\{\{\s*(?:(params|inputs|globals)\.)?(\w+)(?:\.(value|as_str|as_arg))?\s*\}\}")
 
 
-def is_polyaxons(data: Mapping[str, Any]) -> bool:
+def is_polyaxon(data: Mapping[str, Any]) -> bool:
     return any(
         normalize_key(key) in {"run", "component", *ROLE_KEYS} and isinstance(data[key], Mapping) for key in data
     )
 
 
 def as_job(data: Mapping[str, Any], subject: str) -> dict[str, Any]:
-    reader = Reader()
+    reader = DocumentReader()
     job: dict[str, Any] = {}
     inputs: dict[str, dict[str, Any]] = {}
     params: dict[str, Any] = {}
-    # From the outside in, so that an operation's word stands over its component's.
+    # Unwrap from the outside in, so that an operation's values override its component's.
     while {"run", "component"} & set(map(normalize_key, data)):
         known = ("run", "component", "name", "namespace", "termination", "inputs", "params", *_DESCRIPTIVE)
-        outer = reader.keys(data, "", known, _OF_THE_PLATFORM)
-        ending = reader.keys(
+        outer = reader.mapping(data, "", known, _UNSUPPORTED)
+        termination = reader.mapping(
             outer.get("termination"), "termination", ("timeout", "ttl"), {"maxRetries": "Use retries."}
         )
-        own = {"active_deadline_seconds": ending.get("timeout"), "ttl_seconds_after_finished": ending.get("ttl")}
-        job = {**_set(own | {"name": outer.get("name"), "namespace": outer.get("namespace")}), **job}
-        params = {**reader.keys(outer.get("params"), "params", None), **params}
-        for entry in reader.items(outer.get("inputs"), "inputs"):
-            given = {normalize_key(key): value for key, value in reader.keys(entry, "inputs", None).items()}
+        limits = {
+            "active_deadline_seconds": termination.get("timeout"),
+            "ttl_seconds_after_finished": termination.get("ttl"),
+        }
+        job = {**_drop_none(limits | {"name": outer.get("name"), "namespace": outer.get("namespace")}), **job}
+        params = {**reader.mapping(outer.get("params"), "params", None), **params}
+        for entry in reader.sequence(outer.get("inputs"), "inputs"):
+            given = {normalize_key(key): value for key, value in reader.mapping(entry, "inputs", None).items()}
             inputs[str(given.get("name"))] = given
-        data = reader.keys(outer.get("run") or outer.get("component"), "run", None)
+        data = reader.mapping(outer.get("run") or outer.get("component"), "run", None)
 
     for name, param in params.items():
-        value = reader.keys(param, f"params.{name}", ("value",)).get("value") if isinstance(param, Mapping) else param
+        value = (
+            reader.mapping(param, f"params.{name}", ("value",)).get("value") if isinstance(param, Mapping) else param
+        )
         if name not in inputs and not re.search(rf"\{{\{{[^}}]*\b{re.escape(str(name))}\b", repr(data)):
             hint = suggestion(str(name), inputs) if inputs else "remove it."
             reader.problems.append(f"params.{name} is no input, and nothing refers to it; {hint}")
         inputs.setdefault(name, {})["value"] = value
-    envs = {given["toenv"]: _lookup(name, given) for name, given in inputs.items() if given.get("toenv")}
-    job.update(_run(_with_inputs(data, inputs, reader), reader), **_set({"envs": envs or None}))
+    envs = {given["toenv"]: _param_template(name, given) for name, given in inputs.items() if given.get("toenv")}
+    job.update(_convert_run(_with_inputs(data, inputs, reader), reader), **_drop_none({"envs": envs or None}))
     refuse(subject, list(dict.fromkeys(reader.problems)))
     return job
 
 
-def _run(data: Mapping[str, Any], reader: Reader) -> dict[str, Any]:
+def _convert_run(data: Mapping[str, Any], reader: DocumentReader) -> dict[str, Any]:
     kind = next((normalize_key(value) for key, value in data.items() if normalize_key(key) == "kind"), "")
     if kind not in _KINDS:
         reader.problems.append(f"run.kind is {kind!r}, which is not a Polyaxon run that loads: {', '.join(_KINDS)}.")
         return {}
-    framework, role_keys, particular = _KINDS[kind]
-    run = reader.keys(data, "run", ("kind", "name", "cleanPodPolicy", "schedulingPolicy", *role_keys, *particular))
+    framework, role_keys, extra_keys = _KINDS[kind]
+    run = reader.mapping(data, "run", ("kind", "name", "cleanPodPolicy", "schedulingPolicy", *role_keys, *extra_keys))
     roles = {key.lower(): role_of(run[key], key, reader) for key in role_keys if key in run}
     if "master" in roles or "chief" in roles:
         roles.setdefault("worker", {"replicas": 0})
-    elastic = reader.keys(run.get("elasticPolicy"), "elasticPolicy", ("minReplicas", "maxReplicas", "nProcPerNode"))
+    elastic = reader.mapping(run.get("elasticPolicy"), "elasticPolicy", ("minReplicas", "maxReplicas", "nProcPerNode"))
     if str(run.get("enableDynamicWorker", False)).lower() != "false":
         reader.problems.append("enableDynamicWorker cannot be honoured: a TensorFlow job keeps its size. Remove it.")
     if normalize_key(run.get("successPolicy", "")) not in ("", "default", "allworkers"):
@@ -91,18 +96,23 @@ def _run(data: Mapping[str, Any], reader: Reader) -> dict[str, Any]:
     }
     if framework == "mpi":
         options.update(command_runs_on="launcher", processes_per_node=options["processes_per_node"] or 1)
-    return {"kind": framework, **_set(options), **_scheduling(run.get("schedulingPolicy"), reader), "roles": roles}
+    return {
+        "kind": framework,
+        **_drop_none(options),
+        **_scheduling(run.get("schedulingPolicy"), reader),
+        "roles": roles,
+    }
 
 
-def _scheduling(given: Any, reader: Reader) -> dict[str, Any]:
+def _scheduling(given: Any, reader: DocumentReader) -> dict[str, Any]:
     refused = {"minResources": "The pods' own requests count.", "scheduleTimeoutSeconds": "Use queue_timeout."}
-    policy = reader.keys(given, "schedulingPolicy", ("minAvailable", "queue", "priorityClass"), refused)
-    gang = _set({"min_available": policy.get("minAvailable"), "queue": policy.get("queue")})
-    return _set({**gang, "scheduler_name": "volcano" if gang else None, "priority": policy.get("priorityClass")})
+    policy = reader.mapping(given, "schedulingPolicy", ("minAvailable", "queue", "priorityClass"), refused)
+    gang = _drop_none({"min_available": policy.get("minAvailable"), "queue": policy.get("queue")})
+    return _drop_none({**gang, "scheduler_name": "volcano" if gang else None, "priority": policy.get("priorityClass")})
 
 
-def _with_inputs(value: Any, inputs: Mapping[str, Mapping[str, Any]], reader: Reader) -> Any:
-    """An input is the DAG's parameter of that name, else the value in the document."""
+def _with_inputs(value: Any, inputs: Mapping[str, Mapping[str, Any]], reader: DocumentReader) -> Any:
+    """Replace each reference to an input with Jinja that reads the DAG's param, or else the document's value."""
 
     def replace(found: re.Match[str]) -> str:
         scope, name, form = found.groups()
@@ -112,14 +122,14 @@ def _with_inputs(value: Any, inputs: Mapping[str, Mapping[str, Any]], reader: Re
             )
         if name not in inputs:
             return found[0]
-        given, lookup = inputs[name], _lookup(name, inputs[name])
+        given, template = inputs[name], _param_template(name, inputs[name])
         if form != "as_arg":
-            return lookup
-        is_flag, shown = _is_true(given.get("isflag")), f"({lookup[3:-3]})|string|lower"
+            return template
+        is_flag, as_text = _is_true(given.get("isflag")), f"({template[3:-3]})|string|lower"
         form = f"--{name}" if is_flag else str(given.get("argformat") or f"--{name}={{{{ value }}}}")
-        is_set = f"{shown} == 'true'" if is_flag else f"{shown} not in ('', 'none')"
-        nothing = NO_ARGUMENT if found[0] == found.string else ""
-        return f"{{% if {is_set} %}}{_REFERENCE.sub(lambda _: lookup, form)}{{% else %}}{nothing}{{% endif %}}"
+        is_set = f"{as_text} == 'true'" if is_flag else f"{as_text} not in ('', 'none')"
+        if_unset = NO_ARGUMENT if found[0] == found.string else ""
+        return f"{{% if {is_set} %}}{_REFERENCE.sub(lambda _: template, form)}{{% else %}}{if_unset}{{% endif %}}"
 
     if isinstance(value, Mapping):
         return {key: _with_inputs(item, inputs, reader) for key, item in value.items()}
@@ -128,7 +138,7 @@ def _with_inputs(value: Any, inputs: Mapping[str, Mapping[str, Any]], reader: Re
     return _REFERENCE.sub(replace, value) if isinstance(value, str) else value
 
 
-def _lookup(name: str, given: Mapping[str, Any]) -> str:
+def _param_template(name: str, given: Mapping[str, Any]) -> str:
     if given.get("value") is None and not _is_true(given.get("isoptional")):
         return f"{{{{ params[{name!r}] }}}}"
     return f"{{{{ params.get({name!r}, {given.get('value', '')!r}) }}}}"
@@ -138,5 +148,5 @@ def _is_true(value: Any) -> bool:
     return str(value).lower() == "true"
 
 
-def _set(options: Mapping[str, Any]) -> dict[str, Any]:
+def _drop_none(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}

@@ -1,4 +1,4 @@
-"""A Polyaxon replica as a role."""
+"""Converts a Polyaxon replica to a role."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -17,7 +17,7 @@ _ENVIRONMENT = (
     *("schedulerName", "priorityClassName", "priority", "restartPolicy"),
 )
 _NO_CONNECTIONS = "They name Polyaxon's own settings. Use secret_envs, or volumes."
-_POLYAXONS_INITS = {
+_UNSUPPORTED_INITS = {
     "git": "Use sync_mode and sync_source, or ship the folder with code.",
     "connection": _NO_CONNECTIONS,
     **dict.fromkeys(["artifacts", "paths", "path", "file", "dockerfile"], "Use a container that fetches it, or code."),
@@ -25,18 +25,19 @@ _POLYAXONS_INITS = {
 }
 
 
-class Reader:
-    """Takes a document apart, and collects all that is wrong with it."""
+class DocumentReader:
+    """Reads the parts of a Polyaxon document, and collects its problems so that they are reported together."""
 
     def __init__(self) -> None:
         self.problems: list[str] = []
 
-    def keys(
+    def mapping(
         self, given: Any, where: str, known: Collection[str] | None, refused: Mapping[str, str] | None = None
     ) -> dict[str, Any]:
-        """A mapping with its keys in their standard spelling. ``refused`` gives the mend for those we cannot honour."""
+        """Read a mapping, with its keys in their standard spelling. ``refused`` has advice for unsupported keys."""
         if not isinstance(given, Mapping):
-            self.problems += [] if given is None else [f"{where} is {given!r}, but must be a mapping."]
+            if given is not None:
+                self.problems.append(f"{where} is {given!r}, but must be a mapping.")
             return {}
         if known is None:
             return dict(given)
@@ -48,36 +49,39 @@ class Reader:
             elif name in found:
                 self.problems.append(f"{path} is given twice. Keep one.")
             elif refused and name in refused:
-                self.problems += [f"{path} cannot be honoured. {refused[name]}"] if value else []
+                if value:
+                    self.problems.append(f"{path} cannot be honoured. {refused[name]}")
             elif value is not None:
                 found[name] = value
         return found
 
-    def items(self, given: Any, where: str) -> list[Any]:
+    def sequence(self, given: Any, where: str) -> list[Any]:
         if given is not None and not isinstance(given, (list, tuple)):
             self.problems.append(f"{where} is {given!r}, but must be a list.")
             return []
         return list(given or ())
 
 
-def role_of(given: Any, where: str, reader: Reader) -> dict[str, Any]:
+def role_of(given: Any, where: str, reader: DocumentReader) -> dict[str, Any]:
     known = ("replicas", "container", "environment", "volumes", "init", "sidecars")
-    replica = reader.keys(given, where, known, {"connections": _NO_CONNECTIONS})
-    container = reader.keys(replica.get("container"), f"{where}.container", _CONTAINER)
-    container.pop("name", None)  # Each controller has a name of its own for it.
-    command, args = (_words(container.pop(key, None)) for key in ("command", "args"))
-    variables = [reader.keys(one, f"{where}.env", None) for one in reader.items(container.pop("env", None), "env")]
+    replica = reader.mapping(given, where, known, {"connections": _NO_CONNECTIONS})
+    container = reader.mapping(replica.get("container"), f"{where}.container", _CONTAINER)
+    container.pop("name", None)  # Each controller requires its own container name.
+    command, args = (_as_list(container.pop(key, None)) for key in ("command", "args"))
+    variables = [
+        reader.mapping(one, f"{where}.env", None) for one in reader.sequence(container.pop("env", None), "env")
+    ]
     role = {
         "replicas": replica.get("replicas", 1),
         "image": container.pop("image", None),
-        "command": command and [*command, *args],
-        "args": not command and args,
+        "command": [*command, *args] if command else None,
+        "args": None if command else args,
         "working_dir": container.pop("workingDir", None),
         "envs": {one.get("name"): one.get("value", "") for one in variables if one.keys() <= {"name", "value"}},
     }
     container["env"] = [one for one in variables if one.keys() - {"name", "value"}]
-    resources = reader.keys(container.pop("resources", None), f"{where}.resources", ("requests", "limits"))
-    requests, limits = (reader.keys(resources.get(key), f"{where}.{key}", None) for key in ("requests", "limits"))
+    resources = reader.mapping(container.pop("resources", None), f"{where}.resources", ("requests", "limits"))
+    requests, limits = (reader.mapping(resources.get(key), f"{where}.{key}", None) for key in ("requests", "limits"))
     for name in ("cpu", "memory"):
         role[f"{name}_limit"] = limits.pop(name, None)
         role[name] = requests.pop(name, role[f"{name}_limit"])
@@ -87,35 +91,39 @@ def role_of(given: Any, where: str, reader: Reader) -> dict[str, Any]:
     return {"replicas": role["replicas"], **without_empty(role)}
 
 
-def _pod_template(replica: Mapping[str, Any], container: dict[str, Any], where: str, reader: Reader) -> dict[str, Any]:
-    pod = reader.keys(replica.get("environment"), f"{where}.environment", _ENVIRONMENT)
+def _pod_template(
+    replica: Mapping[str, Any], container: dict[str, Any], where: str, reader: DocumentReader
+) -> dict[str, Any]:
+    pod = reader.mapping(replica.get("environment"), f"{where}.environment", _ENVIRONMENT)
     if (policy := pod.pop("restartPolicy", "Never")) != "Never":
         reader.problems.append(
             f"{where}.environment.restartPolicy is {policy!r}, but one pod cannot rejoin its peers. "
             "Remove it, and use the task's retries."
         )
     metadata = without_empty({key: pod.pop(key, None) for key in ("labels", "annotations")})
-    secrets = reader.items(pod.pop("imagePullSecrets", None), f"{where}.imagePullSecrets")
+    secrets = reader.sequence(pod.pop("imagePullSecrets", None), f"{where}.imagePullSecrets")
     inits = [
-        reader.keys(one, f"{where}.init", ("container",), _POLYAXONS_INITS).get("container")
-        for one in reader.items(replica.get("init"), f"{where}.init")
+        reader.mapping(one, f"{where}.init", ("container",), _UNSUPPORTED_INITS).get("container")
+        for one in reader.sequence(replica.get("init"), f"{where}.init")
     ]
-    beside = [
-        *({"name": f"init-{number}", **reader.keys(one, f"{where}.init", None)} for number, one in enumerate(inits)),
-        # As sidecars proper, they end with the job's container.
+    init_containers = [
+        *({"name": f"init-{number}", **reader.mapping(one, f"{where}.init", None)} for number, one in enumerate(inits)),
+        # Native sidecars are init containers that restart. They end when the job's container does.
         *(
-            {"name": f"sidecar-{number}", **reader.keys(one, f"{where}.sidecars", None), "restartPolicy": "Always"}
-            for number, one in enumerate(reader.items(replica.get("sidecars"), f"{where}.sidecars"))
+            {"name": f"sidecar-{number}", **reader.mapping(one, f"{where}.sidecars", None), "restartPolicy": "Always"}
+            for number, one in enumerate(reader.sequence(replica.get("sidecars"), f"{where}.sidecars"))
         ),
     ]
-    more = {
+    additions = {
         "imagePullSecrets": [{"name": name} if isinstance(name, str) else name for name in secrets],
         "volumes": replica.get("volumes"),
-        "initContainers": beside,
-        "containers": container and [container],
+        "initContainers": init_containers,
+        "containers": [container] if container else None,
     }
-    return without_empty({"metadata": metadata, "spec": {**pod, **without_empty(more)}})
+    return without_empty({"metadata": metadata, "spec": {**pod, **without_empty(additions)}})
 
 
-def _words(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, (list, tuple)) else [] if given is None else [given]
+def _as_list(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    return list(given) if isinstance(given, (list, tuple)) else [given]

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_distjob.builders.elasticity import initial_elastic_state
-from airflow_provider_distjob.builders.job import in_our_terms, split_kind, standard_names
+from airflow_provider_distjob.builders.job import canonical_keys, convert_foreign_job, split_kind
 from airflow_provider_distjob.builders.kinds import JobKind, kind_named
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.frameworks import definition_of
@@ -18,13 +18,14 @@ from airflow_provider_distjob.spec.job import MASTERS, JobSpec, ShippedFunction
 from airflow_provider_distjob.spec.options import AUTO, TrainingOptions
 
 _MERGED_SHORTCUTS = ("envs", "secret_envs")
-_WORKERS_OWN = {
+# The settings in `roles` that each shortcut overrides: for the workers only, and for every role.
+_WORKER_KEYS = {
     "worker_count": ("replicas",),
     "cpu": ("cpu", "cpulimit"),
     "memory": ("memory", "memorylimit"),
     "gpu_count": ("gpucount",),
 }
-_EVERY_ROLES_OWN = {"image": ("image",), "command": ("command", "args")}
+_ANY_ROLE_KEYS = {"image": ("image",), "command": ("command", "args")}
 
 
 def resolve(
@@ -37,26 +38,26 @@ def resolve(
     base_folder: Path = Path(),
     **settings: Any,
 ) -> JobSpec:
-    """Check everything, and report all problems together. ``settings`` are the remaining fields of the spec."""
+    """Validate a job and build its spec, reporting all problems together. ``settings`` are further spec fields."""
     overrides = {name: value for name, value in (shortcuts or {}).items() if value is not None}
-    kind_name, given = split_kind(in_our_terms(job, "The job"))
+    kind_name, given = split_kind(convert_foreign_job(job, "The job"))
     kind = _kind(kind_name, overrides.pop("framework", None))
     if not issubclass(kind.options, TrainingOptions):
         raise InvalidJobError(f"The job is a {kind.name} request. Give it to ElasticScaleOperator as its request.")
     labels = {"worker_count": "num_nodes"} if "num_nodes" in overrides else {}
-    options = _overridden(
+    options = _apply_shortcuts(
         kind,
-        standard_names(given, kind.options.model_fields, "The job"),
-        standard_names(overrides, kind.options.model_fields, "The task"),
+        canonical_keys(given, kind.options.model_fields, "The job"),
+        canonical_keys(overrides, kind.options.model_fields, "The task"),
     )
     options = fill_params(options, params or {}, labels)
     if "min_workers" in options and "worker_count" not in options:
         options["worker_count"], labels = options["min_workers"], {"worker_count": "min_workers"}
     valid, problems = check_options(kind.options, options, rendered=True, labels=labels)
     checked = kind.options.model_construct(**valid)
-    problems += kind.conflicts(valid, options.keys()) + _what_to_run(options, function, code)
+    problems += kind.conflicts(valid, options.keys()) + _entry_point_problems(options, function, code)
     if is_auto := checked.worker_count == AUTO:
-        # Any number that leaves a worker beside a master will do until the real one is known.
+        # A placeholder until the real size is known. With 2, there is a worker beside the master.
         checked = checked.model_copy(update={"worker_count": 2})
     code_folder = (base_folder / Path(code).expanduser()).resolve() if code else None
     if code_folder and not code_folder.is_dir():
@@ -79,7 +80,7 @@ def resolve(
     if not checked.manifest:
         refuse("The job", _size_problems(spec) or spec.definition.check(spec.role_plans()))
     if is_auto or initial_elastic_state(spec):
-        # A command must not count on one size.
+        # Check a second size too, because the command must work at any.
         refuse("The job, whose size varies", spec.definition.check(spec.resized(spec.workers + 1).role_plans()))
     return spec
 
@@ -88,33 +89,31 @@ def _roles(kind: JobKind, options: TrainingOptions, *, has_function: bool) -> li
     framework = definition_of(kind.name)
     roles = framework.roles(RoleFactory(options, has_function=has_function))
     names = framework.role_names or [role.name for role in roles]
-    for name in sorted(options.roles.keys() - {*names}):
-        refuse("The job", [f"roles: there is no task {name!r}; {suggestion(name, names)}"])
+    if unknown := sorted(options.roles.keys() - {*names}):
+        raise InvalidJobError(f"The job: roles: there is no task {unknown[0]!r}; {suggestion(unknown[0], names)}")
     return [role for role in roles if role.replicas]
 
 
-def _overridden(kind: JobKind, options: Mapping[str, Any], shortcuts: Mapping[str, Any]) -> dict[str, Any]:
-    """A shortcut also displaces the narrower options that would otherwise win over it."""
-    displaced = {narrower for name in shortcuts for narrower in kind.narrower.get(name, ())}
+def _apply_shortcuts(kind: JobKind, options: Mapping[str, Any], shortcuts: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply the shortcuts, and drop the more specific options that would otherwise take precedence over them."""
+    displaced = {specific for name in shortcuts for specific in kind.overrides.get(name, ())}
     merged = {name: value for name, value in options.items() if name not in displaced}
     for name, value in shortcuts.items():
         both_dicts = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
         merged[name] = {**merged[name], **value} if name in _MERGED_SHORTCUTS and both_dicts else value
 
-    def what_stays(role: str, own: Any) -> Any:
-        keys = {**_EVERY_ROLES_OWN, **(_WORKERS_OWN if role in ("worker", "executor") else {})}
-        gone = {key for name in shortcuts for key in keys.get(name, ())}
-        return (
-            {key: item for key, item in own.items() if normalize_key(key) not in gone} if isinstance(own, dict) else own
-        )
-
     if isinstance(merged.get("roles"), Mapping):
-        merged["roles"] = {role: what_stays(role, own) for role, own in merged["roles"].items()}
+        merged["roles"] = roles = dict(merged["roles"])
+        for role, settings in roles.items():
+            if isinstance(settings, dict):
+                keys = {**_ANY_ROLE_KEYS, **_WORKER_KEYS} if role in ("worker", "executor") else _ANY_ROLE_KEYS
+                dropped = {key for name in shortcuts for key in keys.get(name, ())}
+                roles[role] = {key: item for key, item in settings.items() if normalize_key(key) not in dropped}
     return merged
 
 
 def _with_master_among_workers(roles: list[Role]) -> list[Role]:
-    """``num_nodes`` counts a master or a chief, which the options of a job count apart."""
+    """Subtract the master or chief from the workers, because ``num_nodes`` includes it."""
     masters = sum(role.replicas for role in roles if role.name in MASTERS)
     fewer = [replace(role, replicas=role.replicas - masters) if role.name == "worker" else role for role in roles]
     return [role for role in fewer if role.replicas]
@@ -148,13 +147,13 @@ def fill_params(options: Mapping[str, Any], params: Mapping[str, Any], labels: M
     return filled
 
 
-def _kind(of_job: Any, shortcut: Any) -> JobKind:
+def _kind(job_kind: Any, shortcut: Any) -> JobKind:
     if shortcut is not None:
         return kind_named(shortcut, "framework")
-    return kind_named(Framework.PYTORCH if of_job is None else of_job)
+    return kind_named(Framework.PYTORCH if job_kind is None else job_kind)
 
 
-def _what_to_run(options: Mapping[str, Any], function: ShippedFunction | None, code: str | None) -> list[str]:
+def _entry_point_problems(options: Mapping[str, Any], function: ShippedFunction | None, code: str | None) -> list[str]:
     problems = [
         f"there is both a {name} and the function {function.name}. Keep one."
         for name in ("command", "jar", "manifest")

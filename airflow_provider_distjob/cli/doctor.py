@@ -23,7 +23,7 @@ async def doctor(args: Namespace) -> None:
                 findings.append(await _capacity(backend))
     except DistJobError as error:
         findings.append(Finding("the rest" if findings else "reach and rights", "failed", str(error)))
-    if reason := sweeper.why_off():
+    if reason := sweeper.why_disabled():
         findings.append(Finding("orphan sweeper", "note", reason))
     show([finding._asdict() for finding in findings], args.output)
     if any(finding.result == "failed" for finding in findings):

@@ -20,7 +20,7 @@ async def gc(args: Namespace) -> None:
     for ref, status in await client.survey(args.conn_id, services):
         if status.state.is_finished or ref.detached or not ref.owner:
             continue
-        task = await asyncio.to_thread(database.task_of_job, ref)
+        task = await asyncio.to_thread(database.find_owning_task, ref)
         if task is None:
             not_ours.append(ref.submission)
             continue

@@ -1,4 +1,4 @@
-"""``@task.distributed_job``."""
+"""Implements the decorator ``@task.distributed_job``."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

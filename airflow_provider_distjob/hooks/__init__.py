@@ -1,4 +1,4 @@
-"""Jobs from your own code."""
+"""The hook, for working with jobs from your own code."""
 
 from airflow_provider_distjob.hooks.job import DistJobHook
 

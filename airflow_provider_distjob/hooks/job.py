@@ -27,7 +27,7 @@ JobLike = JobRef | Mapping[str, Any] | str
 class DistJobHook(BaseHook):
     """Works with the jobs of one connection. A job is given as its reference, that reference's dict, or its name.
 
-    A job submitted here belongs to no task: nothing reattaches to it, and nothing stops it but ``cancel``.
+    A job submitted here belongs to no task, so no retry reattaches to it and only ``cancel`` stops it.
 
     :param conn_id: None is ``[distjob] default_conn_id``, else this machine.
     """
@@ -64,15 +64,15 @@ class DistJobHook(BaseHook):
         return asyncio.run(client.submit(resolved, conn_id_or_default(self.conn_id), self._services))
 
     def find(self, job: JobLike) -> JobRef:
-        """The reference of a job. A name that several jobs had means the one that is live, else the newest."""
+        """Return a job's reference. If several jobs share the name, the live one is chosen, else the newest."""
         return asyncio.run(actions.find_job(job, conn_id_or_default(self.conn_id), self._services))
 
     def status(self, job: JobLike) -> JobStatus:
-        """The job's state now."""
+        """Return the job's current status."""
         return asyncio.run(client.status(self.find(job), self._services))
 
     def wait(self, job: JobLike, timeout: float | datetime.timedelta | None = None) -> Any:
-        """Log the job's output until it ends; give its result, or raise its failure. A timeout leaves it running."""
+        """Log the job's output until it ends; return its result, or raise its failure. A timeout leaves it running."""
         allowed = datetime.timedelta(seconds=timeout) if isinstance(timeout, (int, float)) else timeout
         return asyncio.run(client.wait(self.find(job), self._services, allowed))
 
@@ -88,11 +88,11 @@ class DistJobHook(BaseHook):
         by: int | str | None = None,
         timeout: float | datetime.timedelta = JOB_SECONDS,
     ) -> dict[str, int]:
-        """Resize the job, as ``ElasticScaleOperator`` does. Gives its size ``before`` and ``after``."""
+        """Resize the job, as ``ElasticScaleOperator`` does. Returns its size ``before`` and ``after``."""
         return asyncio.run(client.resize(self.find(job), workers, by, timeout, self._services))
 
     def test_connection(self) -> tuple[bool, str]:
-        """Say what was reached, or what is wrong."""
+        """Check the connection, and report what was reached or what is wrong."""
 
         async def describe() -> str:
             async with open_backend(conn_id_or_default(self.conn_id), self._services) as backend:
@@ -105,7 +105,7 @@ class DistJobHook(BaseHook):
 
 
 class AzureMLJobHook(DistJobHook):
-    """Airflow wants a class of its own for each connection type."""
+    """The same hook under another connection type, because Airflow needs one class for each."""
 
     default_conn_name = "distjob_azureml_default"
     conn_type = "distjob_azureml"
@@ -113,7 +113,7 @@ class AzureMLJobHook(DistJobHook):
 
 
 class RayJobHook(DistJobHook):
-    """Airflow wants a class of its own for each connection type."""
+    """The same hook under another connection type, because Airflow needs one class for each."""
 
     default_conn_name = "distjob_ray_default"
     conn_type = "distjob_ray"

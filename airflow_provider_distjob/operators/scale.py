@@ -15,7 +15,7 @@ from airflow_provider_distjob._airflow.settings import TaskSettings, conn_id_or_
 from airflow_provider_distjob._airflow.targets import ExistingJobOperator
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.builders.base import Duration, JobBuilder, Number, Table, Text
-from airflow_provider_distjob.builders.job import split_kind, standard_names
+from airflow_provider_distjob.builders.job import canonical_keys, split_kind
 from airflow_provider_distjob.builders.kinds import kind_named
 from airflow_provider_distjob.builders.loading import plain_job
 from airflow_provider_distjob.builders.resolving import fill_params
@@ -143,7 +143,7 @@ class ElasticScaleOperator(ExistingJobOperator):
         kind, given = split_kind(request) if isinstance(request, Mapping) else (None, {})
         if kind is None or kind_named(kind).options is not ScaleOptions:
             raise InvalidJobError("request must come from a ScaleInETJobBuilder or a ScaleOutETJobBuilder.")
-        given = fill_params(standard_names(given, ScaleOptions.model_fields, "The request"), context["params"], {})
+        given = fill_params(canonical_keys(given, ScaleOptions.model_fields, "The request"), context["params"], {})
         valid, problems = check_options(ScaleOptions, given, rendered=True)
         if valid.get("envs") and "script" not in valid:
             problems.append("envs are for its script, and it has none.")

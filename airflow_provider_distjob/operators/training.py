@@ -9,7 +9,7 @@ from airflow.sdk import Context
 
 from airflow_provider_distjob._airflow.settings import TaskSettings
 from airflow_provider_distjob.builders.base import Items, JobBuilder, Number, Quantity, Table, Text
-from airflow_provider_distjob.builders.job import split_kind, standard_names
+from airflow_provider_distjob.builders.job import canonical_keys, split_kind
 from airflow_provider_distjob.builders.loading import load_job, plain_job
 from airflow_provider_distjob.builders.mxnet import MXJob
 from airflow_provider_distjob.builders.shipping import ship_function
@@ -110,13 +110,13 @@ class DistributedTrainingOperator(JobOperator):
         self.gpu_count = gpu_count
         if isinstance(self.job, dict):
             # Checked at parse time, because Airflow stores a task's arguments before the task runs.
-            options = standard_names(self.job, ["secret_envs"], "The job")
+            options = canonical_keys(self.job, ["secret_envs"], "The job")
             refuse(f"The task {self.task_id}", literal_secrets(options.get("secret_envs")))
 
     def _build_spec(self, settings: TaskSettings, context: Context) -> JobSpec:
         job = self._job_options(context)
         shortcuts = {name: getattr(self, name) for name in _SHORTCUTS}
-        if "name" not in standard_names(split_kind(job)[1], ["name"], "The job"):
+        if "name" not in canonical_keys(split_kind(job)[1], ["name"], "The job"):
             shortcuts["name"] = self.task_id
         function = None
         if self.python_callable is not None:

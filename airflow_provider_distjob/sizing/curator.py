@@ -1,4 +1,4 @@
-"""NeMo Curator's sizing functions, on the core. Those that look at a cluster need ``ray.init()`` first."""
+"""Sizing functions with NeMo Curator's interface. Those that query a cluster need ``ray.init()`` first."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from airflow_provider_distjob.exceptions import NoResourcesAvailableError
 from airflow_provider_distjob.sizing import ray_capacity
-from airflow_provider_distjob.sizing.core import Amounts, Node, Sizing, Stage, less, size_pool, total_of
+from airflow_provider_distjob.sizing.core import Amounts, Node, Sizing, Stage, size_pool, subtract, total_of
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ def get_available_actor_pool_resources(
 ) -> tuple[float, float]:
     """The free CPUs and GPUs of the cluster, less the reservation, and never below 0."""
     nodes = ray_capacity.live_nodes(ignore_head_node=ignore_head_node)
-    return less(total_of([node.free for node in nodes]), Amounts(reserved_cpus, reserved_gpus))[:2]
+    return subtract(total_of([node.free for node in nodes]), Amounts(reserved_cpus, reserved_gpus))[:2]
 
 
 def update_resource_baseline(
@@ -42,7 +42,7 @@ def calculate_optimal_actors_for_resources(
     :param stage: a :class:`Stage`, or a stage of Curator's.
     :raises NoResourcesAvailableError: if there is work, and no actor fits.
     """
-    return _answer(_for_sum(_as_stage(stage), num_tasks, available_resources, ignore_head_node))
+    return _actor_count(_size_for_totals(_as_stage(stage), num_tasks, available_resources, ignore_head_node))
 
 
 def calculate_optimal_actors_for_stage(
@@ -58,10 +58,10 @@ def calculate_optimal_actors_for_stage(
     """
     nodes = ray_capacity.live_nodes(ignore_head_node=ignore_head_node)
     sizing = size_pool(nodes, _as_stage(stage), num_tasks, Amounts(reserved_cpus, reserved_gpus))
-    if sizing.wanted and not sizing.actors and not any(node.total.cpus or node.total.gpus for node in nodes):
+    if sizing.none_fits and not any(node.total.cpus or node.total.gpus for node in nodes):
         log.info("%s The cluster has no workers, so 1 actor is to wait for its autoscaler.", sizing.explanation)
         return 1
-    return _answer(sizing)
+    return _actor_count(sizing)
 
 
 def calculate_optimal_actors_for_stage_with_wait(
@@ -74,7 +74,7 @@ def calculate_optimal_actors_for_stage_with_wait(
     timeout: float = 5.0,
     interval: float = 0.2,
 ) -> int:
-    """Wait until as many actors fit as the baseline would hold, then give how many fit. At the timeout, fewer will do.
+    """Wait until as many actors fit as the baseline would hold, or until the timeout, and return how many fit.
 
     While none fits, the autoscaler is shown the demand for one.
 
@@ -82,32 +82,32 @@ def calculate_optimal_actors_for_stage_with_wait(
     """
     if timeout < 0 or interval <= 0:
         raise ValueError(f"timeout is {timeout} and interval {interval}, but must be at least 0 and above 0.")
-    stage, give_up = _as_stage(stage), time.monotonic() + timeout
-    target = max(1, _for_sum(stage, num_tasks, resource_baseline, ignore_head_node).actors)
+    stage, deadline = _as_stage(stage), time.monotonic() + timeout
+    target = max(1, _size_for_totals(stage, num_tasks, resource_baseline, ignore_head_node).actors)
 
-    def look() -> Sizing:
+    def measure() -> Sizing:
         nodes = ray_capacity.live_nodes(ignore_head_node=ignore_head_node)
         return size_pool(nodes, stage, num_tasks, Amounts(reserved_cpus, reserved_gpus))
 
-    sizing = look()
-    if sizing.wanted and not sizing.actors and timeout:
+    sizing = measure()
+    if sizing.none_fits and timeout:
         with _demand_for(stage) as is_met:
-            while not sizing.actors and not is_met() and time.monotonic() < give_up:
-                time.sleep(min(interval, max(0, give_up - time.monotonic())))
-                sizing = look()
-        # What the demand held comes free a moment later.
+            while not sizing.actors and not is_met() and time.monotonic() < deadline:
+                time.sleep(min(interval, max(0, deadline - time.monotonic())))
+                sizing = measure()
+        # Ray frees the placement group's resources a moment after its removal.
         time.sleep(min(interval, 0.2))
-        sizing = look()
-    while sizing.actors < min(target, sizing.wanted) and time.monotonic() < give_up:
-        time.sleep(min(interval, max(0, give_up - time.monotonic())))
-        sizing = look()
-    if sizing.wanted and not sizing.actors:
+        sizing = measure()
+    while sizing.actors < min(target, sizing.wanted) and time.monotonic() < deadline:
+        time.sleep(min(interval, max(0, deadline - time.monotonic())))
+        sizing = measure()
+    if sizing.none_fits:
         raise TimeoutError(f"No actor fitted within {timeout:g} s. {sizing.explanation}")
-    return _answer(sizing)
+    return _actor_count(sizing)
 
 
 def create_named_ray_actor_pool_stage_adapter(stage: Any, cls: type) -> Any:
-    """``cls`` as a Ray actor class that the dashboard shows under the stage's name.
+    """Make ``cls`` a Ray actor class that the dashboard shows under the stage's name.
 
     :param stage: a :class:`Stage`, whose ``name`` is taken; or a class, function or instance, whose own name is.
     """
@@ -120,7 +120,10 @@ def create_named_ray_actor_pool_stage_adapter(stage: Any, cls: type) -> Any:
 
 @contextlib.contextmanager
 def _demand_for(stage: Stage) -> Iterator[Any]:
-    """A pending placement group, which unlike ``request_resources`` ends with the job. Gives a test for being met."""
+    """Ask the autoscaler for one actor's resources, and yield a function that tells whether they have arrived.
+
+    A placement group is used because, unlike ``request_resources``, it ends with the job.
+    """
     import ray
 
     group = ray.util.placement_group([{"CPU": stage.cpus or 0.0001, "GPU": stage.gpus}])
@@ -130,7 +133,7 @@ def _demand_for(stage: Stage) -> Iterator[Any]:
         ray.util.remove_placement_group(group)
 
 
-def _for_sum(stage: Stage, num_tasks: int, resources: Sequence[float], ignore_head_node: bool) -> Sizing:
+def _size_for_totals(stage: Stage, num_tasks: int, resources: Sequence[float], ignore_head_node: bool) -> Sizing:
     node_count = None
     if stage.num_workers_per_node is not None:
         node_count = len(ray_capacity.live_nodes(ignore_head_node=ignore_head_node))
@@ -138,8 +141,8 @@ def _for_sum(stage: Stage, num_tasks: int, resources: Sequence[float], ignore_he
     return size_pool([Node("all", amounts, amounts)], stage, num_tasks, node_count=node_count)
 
 
-def _answer(sizing: Sizing) -> int:
-    if sizing.wanted and not sizing.actors:
+def _actor_count(sizing: Sizing) -> int:
+    if sizing.none_fits:
         raise NoResourcesAvailableError(sizing.explanation)
     log.info("%s", sizing.explanation)
     return sizing.actors
@@ -148,7 +151,7 @@ def _answer(sizing: Sizing) -> int:
 def _as_stage(stage: Any) -> Stage:
     if isinstance(stage, Stage):
         return stage
-    # Curator's own have `resources`, and methods for the counts.
+    # Curator's stages keep their needs in `resources`, and their counts may be methods.
     counts = {name: getattr(stage, name, None) for name in ("batch_size", "num_workers", "num_workers_per_node")}
     resources = getattr(stage, "resources", stage)
     called = {name: count() if callable(count) else count for name, count in counts.items()}

@@ -1,4 +1,4 @@
-"""What is free on each node of the Ray cluster that this process is connected to."""
+"""Reads the free resources on each node of the Ray cluster that this process is connected to."""
 
 from __future__ import annotations
 
@@ -12,18 +12,17 @@ HEAD_MARK = "node:__internal_head__"
 def live_nodes(*, ignore_head_node: bool = False) -> list[Node]:
     import ray
 
-    alive = [node for node in ray.nodes() if node["Alive"]]
+    totals = {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
     try:
         from ray._private.state import available_resources_per_node
 
         free = available_resources_per_node()
     except (ImportError, AttributeError):
-        # Ray has no public reading by node. With totals, some actors wait for their place.
-        free = {node["NodeID"]: node["Resources"] for node in alive}
+        # Ray has no public API for free resources by node. With totals instead, some actors may stay pending.
+        free = totals
     nodes = [
-        Node(id_, _amounts(free.get(id_, {})), _amounts(node["Resources"]), HEAD_MARK in node["Resources"])
-        for node in alive
-        for id_ in [node["NodeID"]]
+        Node(node_id, _amounts(free.get(node_id, {})), _amounts(total), HEAD_MARK in total)
+        for node_id, total in totals.items()
     ]
     return [node for node in nodes if not (ignore_head_node and node.is_head)]
 

@@ -218,7 +218,7 @@ def test_a_failed_query_does_not_make_it_forget_a_deleted_run(local_site, leave_
     leave_behind("job")
     sweeper.sweep(0)
     sql("DELETE FROM dag_run WHERE dag_id=:dag")
-    with mock.patch.object(database, "task_of_job", side_effect=ConnectionError), pytest.raises(ConnectionError):
+    with mock.patch.object(database, "find_owning_task", side_effect=ConnectionError), pytest.raises(ConnectionError):
         sweeper.sweep(10)
     for now in (20, 20 + GRACE):
         sweeper.sweep(now)

@@ -1,4 +1,4 @@
-"""Cuts a function out of its file, with what it uses, so that it runs where neither Airflow nor the DAG is."""
+"""Extracts a function and what it uses from the DAG file, so that it can run without Airflow or the DAG."""
 
 from airflow_provider_distjob.builders.shipping.call import ship_actor, ship_function
 

@@ -1,17 +1,17 @@
-"""A function together with its arguments."""
+"""Packs a function or an actor class together with its arguments."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_distjob.builders.shipping.cutter import cut, cut_class
+from airflow_provider_distjob.builders.shipping.extractor import extract_class, extract_function
 from airflow_provider_distjob.builders.shipping.modules import ModuleRules
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.runtime.protocol.jsonable import NotJsonError, to_jsonable
 from airflow_provider_distjob.spec.job import ShippedFunction
 
-# What `**kwargs` receives. Reading some other entries of the context asks Airflow's database.
+# The context entries that `**kwargs` receives. Reading some of the others would query Airflow's database.
 _PLAIN_CONTEXT = (
     *("ds", "ds_nodash", "ts", "ts_nodash", "logical_date", "data_interval_start", "data_interval_end"),
     *("run_id", "params", "task_instance_key_str"),
@@ -27,11 +27,12 @@ def ship_function(
     project_folders: Sequence[Path] = (),
     code: Path | None = None,
 ) -> ShippedFunction:
-    """
+    """Extract a function, and check that its arguments fit and are JSON.
+
     :param context: Airflow's context, from which parameters such as ``ds`` are filled.
     :param project_folders: where the DAG's own modules are. The job finds those only inside ``code``.
     """
-    name, source, file = cut(function, ModuleRules(project_folders, code))
+    name, source, file = extract_function(function, ModuleRules(project_folders, code))
     signature = inspect.signature(function)
     try:
         given = signature.bind_partial(*args, **(kwargs or {})).arguments
@@ -72,13 +73,15 @@ def ship_actor(
     project_folders: Sequence[Path] = (),
     code: Path | None = None,
 ) -> ShippedFunction:
-    """A class gets ``kwargs`` when it is built, and a function after each item."""
+    """Extract a pool's actor. ``kwargs`` go to a class's constructor, or to each call of a function."""
     rules, kwargs = ModuleRules(project_folders, code), {} if kwargs is None else kwargs
     if not isinstance(kwargs, Mapping):
         raise InvalidJobError(f"actor_kwargs is of type {type(kwargs).__name__}, but must be a dict.")
     if inspect.isclass(actor) and not any("__call__" in vars(base) for base in actor.__mro__):
         raise InvalidJobError(f"actor is the class {actor.__name__}, which needs a method __call__(self, item).")
-    name, source, file = cut_class(actor, rules) if inspect.isclass(actor) else cut(actor, rules, "actor")
+    name, source, file = (
+        extract_class(actor, rules) if inspect.isclass(actor) else extract_function(actor, rules, "actor")
+    )
     try:
         inspect.signature(actor).bind(*([] if inspect.isclass(actor) else ["item"]), **kwargs)
         keywords = to_jsonable(kwargs, "actor_kwargs")

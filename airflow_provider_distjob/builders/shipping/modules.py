@@ -1,4 +1,4 @@
-"""Which modules a job can import."""
+"""Decides which modules a job can import."""
 
 import importlib.util
 import sys
@@ -9,7 +9,7 @@ _PACKAGE = __name__.partition(".")[0]
 _SHIPPED = (f"{_PACKAGE}.runtime", f"{_PACKAGE}.sizing", f"{_PACKAGE}.exceptions")
 
 
-def is_airflows(module: str) -> bool:
+def is_airflow_only(module: str) -> bool:
     """Whether a module, or a name in one, exists only on the Airflow side."""
     if module == _PACKAGE or f"{module}.".startswith(tuple(f"{shipped}." for shipped in _SHIPPED)):
         return False
@@ -21,14 +21,14 @@ class ModuleRules:
         self._project_folders = [folder.resolve() for folder in project_folders]
         self._code = code
 
-    def objection(self, module: str) -> str | None:
-        """Why the job could not import this, if it is known that it could not."""
-        if is_airflows(module):
+    def why_not_importable(self, module: str) -> str | None:
+        """Say why the job could not import a module. None if there is no known reason."""
+        if is_airflow_only(module):
             return (
                 f"{module} belongs to Airflow's side, which the job lacks. Use it in another task, and pass the value"
             )
         top = module.partition(".")[0]
-        if top == _PACKAGE or (self._code and _holds(self._code, top)):
+        if top == _PACKAGE or (self._code and _has_module(self._code, top)):
             return None
         folder = self._project_folder_of(top)
         if folder:
@@ -44,7 +44,7 @@ class ModuleRules:
         except (ImportError, ValueError):
             found = None
         if found is None:
-            return next((folder for folder in self._project_folders if _holds(folder, top)), None)
+            return next((folder for folder in self._project_folders if _has_module(folder, top)), None)
         places = found.submodule_search_locations or ([found.origin] if found.has_location and found.origin else [])
         for place in map(Path, places):
             installed = "site-packages" in place.parts or place.is_relative_to(sys.base_prefix + "/lib")
@@ -53,5 +53,5 @@ class ModuleRules:
         return None
 
 
-def _holds(folder: Path, top: str) -> bool:
+def _has_module(folder: Path, top: str) -> bool:
     return (folder / f"{top}.py").is_file() or any((folder / top).glob("**/*.py"))

@@ -1,4 +1,4 @@
-"""Questions about Python source, answered with ``ast``."""
+"""Helpers that inspect Python source with ``ast``."""
 
 import ast
 import symtable
@@ -16,7 +16,7 @@ def first_line(statement: ast.stmt) -> int:
 
 
 def find_definition(node: ast.AST, name: str, line: int) -> list[Definition | ast.ClassDef]:
-    """The function that starts at ``line``, or the class that spans it, preceded by the functions that it is inside."""
+    """The function that starts at ``line``, or the class that spans it, preceded by its enclosing functions."""
     for child in ast.iter_child_nodes(node):
         if isinstance(child, Definition) and child.name == name and line in (first_line(child), child.lineno):
             return [child]
@@ -28,7 +28,7 @@ def find_definition(node: ast.AST, name: str, line: int) -> list[Definition | as
 
 
 def statements(body: Sequence[ast.stmt], target: ast.stmt) -> Iterator[ast.stmt]:
-    """The statements of a scope, with the blocks that hold ``target`` opened: ``with DAG(...)``, say."""
+    """The statements of a scope. Blocks that contain ``target``, such as ``with DAG(...)``, are flattened."""
     for statement in body:
         opens = not isinstance(statement, Definition | ast.ClassDef) and any(n is target for n in ast.walk(statement))
         if opens:
@@ -56,14 +56,14 @@ def bound_names(node: ast.AST) -> set[str]:
 
 
 def root_name(node: ast.expr) -> str | None:
-    """``a``, for ``a.b(c)[d]``."""
+    """Return ``a`` for ``a.b(c)[d]``."""
     while isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
         node = node.func if isinstance(node, ast.Call) else node.value
     return node.id if isinstance(node, ast.Name) else None
 
 
-def outside_names(source: str) -> set[str]:
-    """The names that source reads from the scopes around it, annotations apart."""
+def free_names(source: str) -> set[str]:
+    """The names that source reads from the scopes around it, except in annotations."""
     names = set()
     tables = [symtable.symtable(f"{FUTURE}\n{source}", "<job>", "exec")]
     while tables:
