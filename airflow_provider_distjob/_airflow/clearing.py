@@ -5,9 +5,7 @@ the old job and to find the checkpoints. Airflow has no hook for this, so the re
 statement. Every other key is discarded as usual.
 """
 
-import contextlib
 import contextvars
-from collections.abc import Iterator
 
 from airflow.models.task_state_store import TaskStateStoreModel
 from sqlalchemy import event
@@ -16,21 +14,12 @@ from sqlalchemy.sql import Delete
 
 from airflow_provider_distjob.lifecycle.submission.record import RECORD_KEY
 
-_is_clearing = contextvars.ContextVar("distjob_is_clearing", default=False)
-
-
-@contextlib.contextmanager
-def keeping_records() -> Iterator[None]:
-    token = _is_clearing.set(True)
-    try:
-        yield
-    finally:
-        _is_clearing.reset(token)
+is_clearing = contextvars.ContextVar("distjob_is_clearing", default=False)
 
 
 @event.listens_for(Session, "do_orm_execute")
 def _exclude_records_from_delete(execution: ORMExecuteState) -> None:
-    if not _is_clearing.get():
+    if not is_clearing.get():
         return
     statement, mapper = execution.statement, execution.bind_mapper
     if isinstance(statement, Delete) and mapper and mapper.class_ is TaskStateStoreModel:

@@ -37,14 +37,17 @@ class KeepRecordsMiddleware:
     """Keeps tasks' records while the API server handles a request to clear tasks."""
 
     def __init__(self, app: Any) -> None:
-        from airflow_provider_distjob._airflow.clearing import keeping_records
+        from airflow_provider_distjob._airflow.clearing import is_clearing
 
-        self._app, self._keeping_records = app, keeping_records
+        self._app, self._is_clearing = app, is_clearing
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         is_clear = scope.get("method") == "POST" and scope["path"].rpartition("/")[2].startswith("clear")
-        with self._keeping_records() if is_clear else contextlib.nullcontext():
+        token = self._is_clearing.set(is_clear)
+        try:
             await self._app(scope, receive, send)
+        finally:
+            self._is_clearing.reset(token)
 
 
 class SweeperListener:

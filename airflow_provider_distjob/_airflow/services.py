@@ -91,9 +91,8 @@ class TaskStateStore:
         return TaskRecord.from_dict(saved) if saved else None
 
     async def save(self, record: TaskRecord) -> None:
-        await self.set(
-            RECORD_KEY, record.to_dict(), retention=OPEN_RECORD_RETENTION if record.is_open else NEVER_EXPIRE
-        )
+        retention = OPEN_RECORD_RETENTION if record.is_open else NEVER_EXPIRE
+        await self.set(RECORD_KEY, record.to_dict(), retention=retention)
 
     async def load_result(self) -> dict[str, Any] | None:
         saved: dict[str, Any] | None = await self.get(RESULT_KEY)

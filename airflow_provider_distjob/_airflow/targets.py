@@ -35,9 +35,9 @@ class ExistingJobOperator(LifecycleOperator):
         self.deferrable = deferrable
 
     def _watch_request(self, job: Any, this_task: TaskKey, settings: TaskSettings, **rest: Any) -> WatchRequest:
-        ref = (
-            None if job is None else self._run(lambda: find_job(job, conn_id_or_default(self.conn_id), self._services))
-        )
+        ref = None
+        if job is not None:
+            ref = self._run(lambda: find_job(job, conn_id_or_default(self.conn_id), self._services))
         return WatchRequest(job=ref, job_task=self._job_task(this_task, settings), **rest)
 
     def _job_task(self, this_task: TaskKey, settings: TaskSettings) -> TaskKey | None:

@@ -14,7 +14,7 @@ WHAT_IS_ELASTIC = (
 
 def initial_elastic_state(spec: JobSpec) -> ElasticState | None:
     """The size and range with which a job starts, or None if its size is fixed."""
-    options, pool = spec.options, spec.function and spec.function.pool
+    options, pool = spec.options, spec.function.pool if spec.function else None
     if pool:
         min_nodes, max_nodes = pool.get("min_workers", 1), pool.get("max_workers", MAX_REPLICAS)
         return ElasticState.of(None, min_nodes, max_nodes, leader_replica=f"{spec.roles[0].name}-0", is_pool=True)

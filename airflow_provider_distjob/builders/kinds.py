@@ -25,6 +25,7 @@ class JobKind:
     overrides: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """For each operator argument, the more specific options that it overrides, such as ``worker_cpu`` for ``cpu``."""
     needs: Mapping[str, str] = field(default_factory=dict)
+    """For an option, the other option without which it has no effect."""
 
     def conflicts(self, valid: Mapping[str, Any], given: Collection[str]) -> list[str]:
         """Find conflicts between options. ``given`` also includes the options that are invalid or not yet rendered."""

@@ -43,14 +43,10 @@ def as_job(data: Mapping[str, Any], subject: str) -> dict[str, Any]:
     while {"run", "component"} & set(map(normalize_key, data)):
         known = ("run", "component", "name", "namespace", "termination", "inputs", "params", *_DESCRIPTIVE)
         outer = reader.mapping(data, "", known, _UNSUPPORTED)
-        termination = reader.mapping(
-            outer.get("termination"), "termination", ("timeout", "ttl"), {"maxRetries": "Use retries."}
-        )
-        limits = {
-            "active_deadline_seconds": termination.get("timeout"),
-            "ttl_seconds_after_finished": termination.get("ttl"),
-        }
-        job = {**_drop_none(limits | {"name": outer.get("name"), "namespace": outer.get("namespace")}), **job}
+        unsupported = {"maxRetries": "Use retries."}
+        limits = reader.mapping(outer.get("termination"), "termination", ("timeout", "ttl"), unsupported)
+        options = {"active_deadline_seconds": limits.get("timeout"), "ttl_seconds_after_finished": limits.get("ttl")}
+        job = {**_drop_none(options | {"name": outer.get("name"), "namespace": outer.get("namespace")}), **job}
         params = {**reader.mapping(outer.get("params"), "params", None), **params}
         for entry in reader.sequence(outer.get("inputs"), "inputs"):
             given = {normalize_key(key): value for key, value in reader.mapping(entry, "inputs", None).items()}
@@ -58,15 +54,17 @@ def as_job(data: Mapping[str, Any], subject: str) -> dict[str, Any]:
         data = reader.mapping(outer.get("run") or outer.get("component"), "run", None)
 
     for name, param in params.items():
-        value = (
-            reader.mapping(param, f"params.{name}", ("value",)).get("value") if isinstance(param, Mapping) else param
-        )
+        value = param
+        if isinstance(param, Mapping):
+            value = reader.mapping(param, f"params.{name}", ("value",)).get("value")
         if name not in inputs and not re.search(rf"\{{\{{[^}}]*\b{re.escape(str(name))}\b", repr(data)):
             hint = suggestion(str(name), inputs) if inputs else "remove it."
             reader.problems.append(f"params.{name} is no input, and nothing refers to it; {hint}")
         inputs.setdefault(name, {})["value"] = value
     envs = {given["toenv"]: _param_template(name, given) for name, given in inputs.items() if given.get("toenv")}
-    job.update(_convert_run(_with_inputs(data, inputs, reader), reader), **_drop_none({"envs": envs or None}))
+    job.update(_convert_run(_with_inputs(data, inputs, reader), reader))
+    if envs:
+        job["envs"] = envs
     refuse(subject, list(dict.fromkeys(reader.problems)))
     return job
 
@@ -96,12 +94,8 @@ def _convert_run(data: Mapping[str, Any], reader: DocumentReader) -> dict[str, A
     }
     if framework == "mpi":
         options.update(command_runs_on="launcher", processes_per_node=options["processes_per_node"] or 1)
-    return {
-        "kind": framework,
-        **_drop_none(options),
-        **_scheduling(run.get("schedulingPolicy"), reader),
-        "roles": roles,
-    }
+    scheduling = _scheduling(run.get("schedulingPolicy"), reader)
+    return {"kind": framework, **_drop_none(options), **scheduling, "roles": roles}
 
 
 def _scheduling(given: Any, reader: DocumentReader) -> dict[str, Any]:

@@ -59,7 +59,7 @@ def commands() -> list[GroupCommand]:
         _command("doctor", "doctor.doctor", "Check a connection, and say what to mend", ARG_OUTPUT),
         _command(
             "gc",
-            "orphans.gc",
+            "jobs.gc",
             "List this Airflow's live jobs whose task no longer waits for them",
             _switch("--delete", summary="Stop them and clean them up"),
             ARG_OUTPUT,

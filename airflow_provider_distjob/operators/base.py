@@ -30,7 +30,7 @@ from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.secrets import literal_secrets
 from airflow_provider_distjob.triggers import JobTrigger
 
-_STOP_AFTER_ERROR_SECONDS = 60
+_STOP_WAIT_SECONDS = 60
 
 
 class JobOperator(LifecycleOperator):
@@ -107,12 +107,9 @@ class JobOperator(LifecycleOperator):
     def _dag_folder(self) -> Path:
         return Path(self.dag.fileloc).absolute().parent
 
-    def _resolve(
-        self, job: Mapping[str, Any], shortcuts: Mapping[str, Any], settings: TaskSettings, **rest: Any
-    ) -> JobSpec:
+    def _resolve(self, job: Mapping[str, Any], settings: TaskSettings, **rest: Any) -> JobSpec:
         return resolve(
             job,
-            shortcuts,
             code=settings.code,
             base_folder=self._dag_folder,
             python=settings.python,
@@ -139,9 +136,7 @@ class JobOperator(LifecycleOperator):
             except BaseException as error:
                 if (record := runner.record) and not record.has_finished:
                     stopping = self._stop_if_abandoned(record, context, error)
-                    asyncio.run(
-                        interruption.warn_if_stop_fails(stopping, record.ref, _STOP_AFTER_ERROR_SECONDS, self.log)
-                    )
+                    asyncio.run(interruption.warn_if_stop_fails(stopping, record.ref, _STOP_WAIT_SECONDS, self.log))
                 raise
             finally:
                 self._links = runner.links

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from airflow.sdk import Context
 
 from airflow_provider_distjob._airflow.non_retryable import no_retry_if_invalid
@@ -101,17 +100,11 @@ class RayActorPoolOperator(JobOperator):
         self.output_path = output_path
         self.runtime_env = runtime_env
 
-    def render_template(
-        self,
-        content: Any,
-        context: Context,
-        jinja_env: jinja2.Environment | None = None,
-        seen_oids: set[int] | None = None,
-    ) -> Any:
+    def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
         """Treat a list of items as data, not as Jinja. Upstream outputs in the list are still resolved."""
         if content is self.items and isinstance(content, (list, tuple)):
             return _resolve_outputs(content, context)
-        return super().render_template(content, context, jinja_env, seen_oids)
+        return super().render_template(content, context, *args, **kwargs)
 
     def execute(self, context: Context) -> Any:
         with no_retry_if_invalid():
@@ -123,7 +116,7 @@ class RayActorPoolOperator(JobOperator):
         shipped = ship_actor(self.actor, self.actor_kwargs, pool, **self._module_locations(settings))
         job = {"kind": "ray", "name": self.task_id, "runtime_env": self.runtime_env}
         shortcuts = {"envs": self.envs, "secret_envs": self.secret_envs}
-        return self._resolve(job, shortcuts, settings, function=shipped)
+        return self._resolve(job, settings, shortcuts=shortcuts, function=shipped)
 
     def _pool_options(self, context: Context) -> dict[str, Any]:
         valid, problems = check_arguments(PoolOptions, self, context["params"])

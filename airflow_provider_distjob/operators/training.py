@@ -128,7 +128,7 @@ class DistributedTrainingOperator(JobOperator):
             raise InvalidJobError(
                 "op_args and op_kwargs go to a python_callable, and there is none. Put them in command."
             )
-        return self._resolve(job, shortcuts, settings, params=context["params"], function=function)
+        return self._resolve(job, settings, shortcuts=shortcuts, params=context["params"], function=function)
 
     def _job_options(self, context: Context) -> Mapping[str, Any]:
         job = plain_job(self.job)

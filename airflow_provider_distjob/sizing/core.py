@@ -83,7 +83,7 @@ def slots(nodes: Sequence[Node], need: Amounts, reserved: Amounts = Amounts()) -
     check_need(need)
     spare = subtract(total_of([node.free for node in nodes]), reserved)
     limits = {
-        f"the free {name}{', subtract the reservation' if kept else ''}": _units(has) // _units(each)
+        f"the free {name}{', less the reservation' if kept else ''}": _units(has) // _units(each)
         for name, has, each, kept in zip(("CPUs", "GPUs", "memory"), spare, need, reserved)
         if each
     }

@@ -16,7 +16,7 @@ from airflow.sdk import DAG, BaseOperator, task
 from airflow_provider_distjob import builders, operators
 from airflow_provider_distjob.builders import load_job
 from airflow_provider_distjob.builders.base import JobBuilder
-from airflow_provider_distjob.cli.task_specs import spec_and_conn_id
+from airflow_provider_distjob.cli.submit import spec_and_conn_id
 from airflow_provider_distjob.operators.base import JobOperator
 from tests.support.dag_runs import run_through_airflow
 
