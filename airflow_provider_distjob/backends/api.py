@@ -4,8 +4,6 @@ A backend subclasses ``Backend``, and adds the methods of whichever optional pro
 Airflow's tasks, and of a framework only what that framework declares.
 """
 
-from __future__ import annotations
-
 import abc
 import asyncio
 import collections

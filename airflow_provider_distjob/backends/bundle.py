@@ -1,7 +1,5 @@
 """Collects the files that are shipped with a job."""
 
-from __future__ import annotations
-
 import io
 import json
 import os

@@ -1,7 +1,5 @@
 """Checks that the backends without Kubernetes pods share."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection, Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """The HTTP client of every backend. Clients in one event loop share their connections."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import re

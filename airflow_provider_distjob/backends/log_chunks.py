@@ -1,7 +1,5 @@
 """Cuts a replica's log into chunks of whole lines."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """The part of a logger that the lifecycle uses. Each task and trigger passes its own."""
 
-from __future__ import annotations
-
 from typing import Any, Protocol
 
 

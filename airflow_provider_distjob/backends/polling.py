@@ -1,7 +1,5 @@
 """How often to poll for something that does not announce its changes."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import time

@@ -1,7 +1,5 @@
 """Picks the backend for a connection type, and imports it only then."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any
@@ -45,7 +43,7 @@ def create_backend(conn_id: str | None, conn_type: str, connection: Mapping[str,
 
 def _entry_point(conn_id: str | None, conn_type: str) -> EntryPoint:
     if conn_type in _BUILT_IN:
-        return EntryPoint(conn_type, f"{__package__}.{_BUILT_IN[conn_type]}:create", ENTRY_POINT_GROUP)
+        return EntryPoint(conn_type, f"{__package__}.{_BUILT_IN[conn_type]}.backend:create", ENTRY_POINT_GROUP)
     # Airflow turns the underscores of a connection type into hyphens in a URI, so either spelling matches.
     installed = {entry.name.replace("-", "_"): entry for entry in entry_points(group=ENTRY_POINT_GROUP)}
     if conn_type not in installed:

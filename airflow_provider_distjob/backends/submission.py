@@ -1,7 +1,5 @@
 """One submission of a job, and what every backend derives from it in the same way."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 

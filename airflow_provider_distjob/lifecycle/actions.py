@@ -1,23 +1,12 @@
 """Single steps that check, submit, stop or find a job. Tasks, the hook and the commands share them."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import time
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_provider_distjob.backends.api import (
-    Backend,
-    HasAddress,
-    OutOfReachError,
-    Placement,
-    Preemptible,
-    Request,
-    Submission,
-    check_capabilities,
-)
+from airflow_provider_distjob.backends import api
 from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.backends.polling import Polling
 from airflow_provider_distjob.backends.retry import retry_transient
@@ -31,13 +20,13 @@ from airflow_provider_distjob.spec.status import BackendStatus, Stop
 _STOP_POLLING = Polling(shortest=0.25, longest=5, share_of_age=1 / 5)
 
 
-async def check_job(backend: Backend, spec: JobSpec, log: Logger, *, offline: bool = False) -> Placement:
-    check_capabilities(backend, spec)
+async def check_job(backend: api.Backend, spec: JobSpec, log: Logger, *, offline: bool = False) -> api.Placement:
+    api.check_capabilities(backend, spec)
     return await retry_transient(lambda: backend.check(spec, offline=offline), log, "check the job")
 
 
 async def check_and_make_ref(
-    backend: Backend, spec: JobSpec, seed: str, log: Logger, *, offline: bool = False, **fields: Any
+    backend: api.Backend, spec: JobSpec, seed: str, log: Logger, *, offline: bool = False, **fields: Any
 ) -> JobRef:
     """Check a job against its backend, and name it. Nothing is started."""
     location, notes = await check_job(backend, spec, log, offline=offline)
@@ -54,24 +43,24 @@ async def check_and_make_ref(
     )
 
 
-async def render_and_submit(backend: Backend, submission: Submission, log: Logger) -> str:
+async def render_and_submit(backend: api.Backend, submission: api.Submission, log: Logger) -> str:
     """Submit the request that the backend renders, and return the job's checkpoint folder."""
-    request: Request = await backend.render(submission)
+    request: api.Request = await backend.render(submission)
     await retry_transient(lambda: backend.submit(request), log, "submit the job")
     return request.checkpoint_dir
 
 
-async def resubmit_veto(backend: Backend, ref: JobRef) -> Stop | None:
-    return await backend.resubmit_veto(ref) if isinstance(backend, Preemptible) else None
+async def resubmit_veto(backend: api.Backend, ref: JobRef) -> Stop | None:
+    return await backend.resubmit_veto(ref) if isinstance(backend, api.Preemptible) else None
 
 
-async def veto_resubmit(backend: Backend, ref: JobRef, stop: Stop) -> None:
-    if isinstance(backend, Preemptible):
+async def veto_resubmit(backend: api.Backend, ref: JobRef, stop: Stop) -> None:
+    if isinstance(backend, api.Preemptible):
         await backend.veto_resubmit(ref, stop)
 
 
-async def address_of(backend: Backend, log: Logger) -> str | None:
-    if isinstance(backend, HasAddress):
+async def address_of(backend: api.Backend, log: Logger) -> str | None:
+    if isinstance(backend, api.HasAddress):
         return await retry_transient(backend.address, log, "read the connection")
     return None
 
@@ -82,7 +71,7 @@ def checkpoint_key(task: TaskKey, seed: str) -> str:
     return "/".join(slug(part, 63) or "_" for part in parts)
 
 
-async def stop_and_wait(backend: Backend, ref: JobRef, stop: Stop, log: Logger) -> BackendStatus:
+async def stop_and_wait(backend: api.Backend, ref: JobRef, stop: Stop, log: Logger) -> BackendStatus:
     await retry_transient(lambda: backend.cancel(ref, stop), log, f"stop {ref.submission}")
     began = time.monotonic()
     while not (status := await retry_transient(lambda: backend.status(ref), log, "see the job")).state.is_finished:
@@ -90,7 +79,7 @@ async def stop_and_wait(backend: Backend, ref: JobRef, stop: Stop, log: Logger) 
     return status
 
 
-async def latest_generations(backend: Backend, conn_id: str | None, name: str | None, log: Logger) -> list[JobRef]:
+async def latest_generations(backend: api.Backend, conn_id: str | None, name: str | None, log: Logger) -> list[JobRef]:
     """The latest generation of each job that matches ``name``, or of every job. The newest job comes first."""
     newest: dict[str, JobRef] = {}
     for ref in await retry_transient(lambda: backend.list_jobs(name), log, f"look for {name or 'jobs'}"):
@@ -116,7 +105,7 @@ async def find_job(job: JobRef | Mapping[str, Any] | str, conn_id: str | None, s
             return found[0]
         live = []
         for ref in found:
-            with contextlib.suppress(OutOfReachError):
+            with contextlib.suppress(api.OutOfReachError):
                 if not (await backend.status(ref)).state.is_finished:
                     live.append(ref)
     if not found:

@@ -1,7 +1,5 @@
 """What people do with jobs outside a task: through the hook, or from a terminal."""
 
-from __future__ import annotations
-
 import asyncio
 import datetime
 import uuid
@@ -102,9 +100,7 @@ async def resize(ref: JobRef, workers: Any, by: Any, time_limit: Any, services: 
     refuse("The resize", problems)
     request_id, seconds = uuid.uuid4().hex[:16], given.pop("scale_timeout")
     return await scale(
-        JobResizeRequest(
-            target=WatchRequest(job=ref), asker=request_id, attempt=request_id, seconds=seconds, **given
-        ),
+        JobResizeRequest(target=WatchRequest(job=ref), asker=request_id, attempt=request_id, seconds=seconds, **given),
         services,
     )
 

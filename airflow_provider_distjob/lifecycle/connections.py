@@ -1,8 +1,7 @@
 """Opens the backend of a connection, and looks up the values of secrets."""
 
-from __future__ import annotations
-
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import TypeVar
 
@@ -19,26 +18,21 @@ LOOKUP_SECONDS = 60
 
 
 @contextlib.asynccontextmanager
-async def open_backend(conn_id: str | None, services: Services) -> AsyncIterator[Backend]:
-    async with contextlib.aclosing(await services.create_backend(conn_id)) as backend:
-        yield backend
-
-
-@contextlib.asynccontextmanager
-async def reopen_backend(conn_id: str | None, services: Services) -> AsyncIterator[Backend]:
-    """Open a connection that this task has used before, so that "not found" is retried for a while."""
-    async with contextlib.aclosing(await retry_lookup(lambda: services.create_backend(conn_id))) as backend:
+async def open_backend(conn_id: str | None, services: Services, *, existed: bool = False) -> AsyncIterator[Backend]:
+    """``existed`` says that this task has used the connection before, so that "not found" is retried for a while."""
+    create = functools.partial(services.create_backend, conn_id)
+    async with contextlib.aclosing(await (retry_lookup(create) if existed else create())) as backend:
         yield backend
 
 
 @contextlib.asynccontextmanager
 async def open_backend_of(ref: JobRef, services: Services) -> AsyncIterator[Backend]:
     """Open the backend of an existing job. If its connection is gone, raise ``OutOfReachError``."""
-    async with contextlib.AsyncExitStack() as stack:
-        try:
-            backend = await stack.enter_async_context(reopen_backend(ref.conn_id, services))
-        except InvalidJobError as error:
-            raise OutOfReachError(f"{ref.submission} cannot be reached. {error}") from None
+    try:
+        backend = await retry_lookup(lambda: services.create_backend(ref.conn_id))
+    except InvalidJobError as error:
+        raise OutOfReachError(f"{ref.submission} cannot be reached. {error}") from None
+    async with contextlib.aclosing(backend):
         yield backend
 
 

@@ -1,7 +1,5 @@
 """Carries out a watch request: finds the job, and watches it to its verdict."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 

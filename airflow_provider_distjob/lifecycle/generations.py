@@ -1,7 +1,5 @@
 """Finds the newest generation of a job, for a caller whose reference may be from before a preemption."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import time
@@ -13,15 +11,9 @@ from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle import actions
+from airflow_provider_distjob.lifecycle.submission import states
 from airflow_provider_distjob.lifecycle.submission.machine import next_action
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord
-from airflow_provider_distjob.lifecycle.submission.states import (
-    Action,
-    FindNextGeneration,
-    Follower,
-    Observation,
-    StopJob,
-)
 from airflow_provider_distjob.lifecycle.verdict import Verdict
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
@@ -30,14 +22,14 @@ RESUBMIT_POLL_SECONDS = 3
 RESUBMIT_WAIT_SECONDS = 600
 
 
-def follower_action(ref: JobRef, state: JobState, veto: Stop | None = None, *, cancels: bool = False) -> Action:
-    return next_action(TaskRecord.for_job(ref), Follower(cancels), Observation(state=state, veto=veto))
+def follower_action(ref: JobRef, state: JobState, veto: Stop | None = None, *, cancels: bool = False) -> states.Action:
+    return next_action(TaskRecord.for_job(ref), states.Follower(cancels), states.Observation(state=state, veto=veto))
 
 
 async def newest(backend: Backend, ref: JobRef) -> tuple[JobRef, BackendStatus]:
     """The newest generation and its status. It makes requests per actual preemption, not per allowed one."""
     status = await backend.status(ref)
-    while isinstance(follower_action(ref, status.state), FindNextGeneration):
+    while isinstance(follower_action(ref, status.state), states.FindNextGeneration):
         later = await _later_generation(backend, ref, may_have_expired=status.state is JobState.MISSING)
         if later is None:
             veto = await actions.resubmit_veto(backend, ref) if status.state is JobState.PREEMPTED else None
@@ -52,7 +44,7 @@ async def wait_for_resubmit(
     """Wait for the next generation of a job that has ended. Returns it, or the cancel that forbade it, or None."""
     wait_until, veto = time.monotonic() + RESUBMIT_WAIT_SECONDS, None
     find_later = functools.partial(_later_generation, backend, ref, may_have_expired=state is JobState.MISSING)
-    while isinstance(action := follower_action(ref, state, veto), FindNextGeneration):
+    while isinstance(action := follower_action(ref, state, veto), states.FindNextGeneration):
         try:
             if later := await retry_transient(find_later, log, "see the job"):
                 return later[0]
@@ -77,9 +69,9 @@ async def cancel(backend: Backend, ref: JobRef, reason: str, log: Logger) -> Bac
 
     while True:
         match follower_action(ref, status.state, cancels=True):
-            case StopJob():
+            case states.StopJob():
                 status = await actions.stop_and_wait(backend, ref, stop, log)
-            case FindNextGeneration(is_expected):
+            case states.FindNextGeneration(is_expected):
                 later = await retry_transient(veto_and_find_later, log, "cancel the job")
                 if later is None:
                     return status.stopped_by(stop) if is_expected else status

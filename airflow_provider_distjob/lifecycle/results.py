@@ -1,7 +1,5 @@
 """Fetches the result of a job that has succeeded."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from airflow_provider_distjob.backends.api import Backend, LogStoreError

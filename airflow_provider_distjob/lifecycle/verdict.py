@@ -1,19 +1,11 @@
 """The request for a watch and its answer. They are stored as a trigger's arguments and as its event."""
 
-from __future__ import annotations
-
 import enum
 from typing import Any, ClassVar, Literal
 
 from pydantic import computed_field, model_validator
 
-from airflow_provider_distjob.exceptions import (
-    DistJobError,
-    JobCancelledError,
-    JobFailedError,
-    JobPreemptedError,
-    JobTimeoutError,
-)
+from airflow_provider_distjob import exceptions
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.spec.base import Stored, Timestamp
 from airflow_provider_distjob.spec.job import Limits
@@ -22,11 +14,11 @@ from airflow_provider_distjob.spec.size import ElasticState
 from airflow_provider_distjob.spec.status import JobState
 
 SUMMARY_VERSION = 1
-_ERRORS: dict[JobState | None, type[DistJobError]] = {
-    JobState.TIMED_OUT: JobTimeoutError,
-    JobState.CANCELLED: JobCancelledError,
-    JobState.MISSING: JobCancelledError,
-    JobState.PREEMPTED: JobPreemptedError,
+_ERRORS: dict[JobState | None, type[exceptions.DistJobError]] = {
+    JobState.TIMED_OUT: exceptions.JobTimeoutError,
+    JobState.CANCELLED: exceptions.JobCancelledError,
+    JobState.MISSING: exceptions.JobCancelledError,
+    JobState.PREEMPTED: exceptions.JobPreemptedError,
 }
 
 
@@ -98,5 +90,5 @@ class Verdict(Stored):
     def has_finished(self) -> bool:
         return self.state is not None and self.state.is_finished
 
-    def error(self) -> DistJobError:
-        return _ERRORS.get(self.state, JobFailedError)(self.message)
+    def error(self) -> exceptions.DistJobError:
+        return _ERRORS.get(self.state, exceptions.JobFailedError)(self.message)

@@ -1,7 +1,5 @@
 """The options that only Azure ML reads."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any

@@ -1,7 +1,5 @@
 """The base classes of all values."""
 
-from __future__ import annotations
-
 import datetime
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, TypeVar

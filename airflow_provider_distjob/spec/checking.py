@@ -1,7 +1,5 @@
 """Checks options one by one, so that every problem is reported together and templates can wait for rendering."""
 
-from __future__ import annotations
-
 import functools
 import os
 import reprlib

@@ -1,7 +1,5 @@
 """Validators for the values of options. Each accepts what people usually type, and says how to correct the rest."""
 
-from __future__ import annotations
-
 import datetime
 import difflib
 import math

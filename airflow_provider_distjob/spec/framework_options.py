@@ -1,7 +1,5 @@
 """The options that only some kinds of job take. Each is described at the builder method that sets it."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
@@ -9,19 +7,6 @@ from pydantic import AfterValidator, BeforeValidator
 from airflow_provider_distjob.frameworks.tensorflow import TensorFlow
 from airflow_provider_distjob.spec import fields
 from airflow_provider_distjob.spec.base import Value
-from airflow_provider_distjob.spec.fields import (
-    Count,
-    Cpu,
-    Flag,
-    JvmMemory,
-    Memory,
-    NonEmptyText,
-    OptionalReplicaCount,
-    Port,
-    PositiveCount,
-    ReplicaCount,
-    Seconds,
-)
 from airflow_provider_distjob.spec.options import Arguments, Envs, Image, Labels, TrainingOptions
 
 _MAX_TASKS = 100
@@ -49,52 +34,52 @@ def _tasks(images: list[str]) -> list[str]:
 
 
 class TFOptions(TrainingOptions):
-    enable_chief: Flag = False
-    enable_evaluator: Flag = False
-    ps_count: OptionalReplicaCount = 0
+    enable_chief: fields.Flag = False
+    enable_evaluator: fields.Flag = False
+    ps_count: fields.OptionalReplicaCount = 0
     role_sequence: Annotated[
         list[Annotated[str, BeforeValidator(_tf_role)]], BeforeValidator(_split), AfterValidator(_each_once)
     ] = []
 
     worker_image: Image | None = None
-    worker_cpu: Cpu | None = None
-    worker_cpu_limit: Cpu | None = None
-    worker_memory: Memory | None = None
-    worker_memory_limit: Memory | None = None
+    worker_cpu: fields.Cpu | None = None
+    worker_cpu_limit: fields.Cpu | None = None
+    worker_memory: fields.Memory | None = None
+    worker_memory_limit: fields.Memory | None = None
     worker_selectors: Labels = {}
-    worker_port: Port | None = None
+    worker_port: fields.Port | None = None
 
     ps_image: Image | None = None
-    ps_gpu: Count = 0
-    ps_cpu: Cpu | None = None
-    ps_cpu_limit: Cpu | None = None
-    ps_memory: Memory | None = None
-    ps_memory_limit: Memory | None = None
+    ps_gpu: fields.Count = 0
+    ps_cpu: fields.Cpu | None = None
+    ps_cpu_limit: fields.Cpu | None = None
+    ps_memory: fields.Memory | None = None
+    ps_memory_limit: fields.Memory | None = None
     ps_selectors: Labels = {}
-    ps_port: Port | None = None
+    ps_port: fields.Port | None = None
 
-    chief_cpu: Cpu | None = None
-    chief_cpu_limit: Cpu | None = None
-    chief_memory: Memory | None = None
-    chief_memory_limit: Memory | None = None
+    chief_cpu: fields.Cpu | None = None
+    chief_cpu_limit: fields.Cpu | None = None
+    chief_memory: fields.Memory | None = None
+    chief_memory_limit: fields.Memory | None = None
     chief_selectors: Labels = {}
-    chief_port: Port | None = None
+    chief_port: fields.Port | None = None
 
-    evaluator_cpu: Cpu | None = None
-    evaluator_cpu_limit: Cpu | None = None
-    evaluator_memory: Memory | None = None
-    evaluator_memory_limit: Memory | None = None
+    evaluator_cpu: fields.Cpu | None = None
+    evaluator_cpu_limit: fields.Cpu | None = None
+    evaluator_memory: fields.Memory | None = None
+    evaluator_memory_limit: fields.Memory | None = None
     evaluator_selectors: Labels = {}
 
 
 class LaunchedOptions(TrainingOptions):
     command_runs_on: Annotated[str, BeforeValidator(fields.one_of("launcher", "ranks"))] | None = None
-    ssh_port: Port | None = None
+    ssh_port: fields.Port | None = None
 
 
 class MPIOptions(LaunchedOptions):
-    enable_gpu_topology: Flag = False
-    enable_mount_pvc_on_launcher: Flag = False
+    enable_gpu_topology: fields.Flag = False
+    enable_mount_pvc_on_launcher: fields.Flag = False
 
 
 class MXOptions(TrainingOptions):
@@ -102,14 +87,14 @@ class MXOptions(TrainingOptions):
 
 
 class SparkOptions(TrainingOptions):
-    jar: NonEmptyText | None = None
-    main_class: NonEmptyText | None = None
+    jar: fields.NonEmptyText | None = None
+    main_class: fields.NonEmptyText | None = None
     arguments: Arguments = []
-    executor_replicas: ReplicaCount | None = None
-    driver_cpu_request: PositiveCount | None = None
-    driver_memory_request: JvmMemory | None = None
-    executor_cpu_request: PositiveCount | None = None
-    executor_memory_request: JvmMemory | None = None
+    executor_replicas: fields.ReplicaCount | None = None
+    driver_cpu_request: fields.PositiveCount | None = None
+    driver_memory_request: fields.JvmMemory | None = None
+    executor_cpu_request: fields.PositiveCount | None = None
+    executor_memory_request: fields.JvmMemory | None = None
 
 
 class VolcanoOptions(TrainingOptions):
@@ -121,16 +106,16 @@ class VolcanoOptions(TrainingOptions):
             fields.matching("[a-z]([a-z0-9-]{0,8}[a-z0-9])?", "must be at most 10 lower-case letters, digits and -")
         ),
     ] = "task"
-    task_replicas: ReplicaCount | None = None
-    task_cpu: Cpu | None = None
-    task_memory: Memory | None = None
-    task_port: Port = 2222
+    task_replicas: fields.ReplicaCount | None = None
+    task_cpu: fields.Cpu | None = None
+    task_memory: fields.Memory | None = None
+    task_port: fields.Port = 2222
 
 
 class ScaleOptions(Value):
-    name: NonEmptyText | None = None
-    count: ReplicaCount = 1
-    timeout: Seconds = 60
-    retry: Count = 0
-    script: NonEmptyText | None = None
+    name: fields.NonEmptyText | None = None
+    count: fields.ReplicaCount = 1
+    timeout: fields.Seconds = 60
+    retry: fields.Count = 0
+    script: fields.NonEmptyText | None = None
     envs: Envs = {}

@@ -1,7 +1,5 @@
 """The options that every training job takes, whichever builder or file they came from."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -14,19 +12,6 @@ from airflow_provider_distjob.spec import fields
 from airflow_provider_distjob.spec.azureml import AzureMLOptions
 from airflow_provider_distjob.spec.base import Value
 from airflow_provider_distjob.spec.checking import HOLDS_PASSWORD
-from airflow_provider_distjob.spec.fields import (
-    AbsolutePath,
-    Count,
-    Cpu,
-    EnvName,
-    Flag,
-    Memory,
-    NonEmptyText,
-    OptionalReplicaCount,
-    PositiveCount,
-    ReplicaCount,
-    Text,
-)
 from airflow_provider_distjob.spec.secrets import SecretReferenceText
 
 AUTO = "auto"
@@ -108,7 +93,7 @@ _LabelValue = Annotated[
     str, BeforeValidator(fields.matching(f"(?a)({_LABEL})?", "must be at most 63 letters, digits, - _ and ."))
 ]
 Labels = dict[_LabelKey, _LabelValue]
-Envs = dict[EnvName, Annotated[str, BeforeValidator(_argument)]]
+Envs = dict[fields.EnvName, Annotated[str, BeforeValidator(_argument)]]
 Arguments = Annotated[list[Annotated[str, BeforeValidator(_argument)]], BeforeValidator(fields.as_list)]
 Image = Annotated[str, BeforeValidator(fields.matching(r"\S+", "must be an image name, with no space"))]
 _Command = Annotated[str | list[str], PlainValidator(_command)]
@@ -118,73 +103,73 @@ _Folder = Annotated[str, BeforeValidator(fields.matching("/.*", "must be an abso
 class RoleOptions(TypedDict, total=False):
     """The options that can be set for a single role."""
 
-    replicas: OptionalReplicaCount
+    replicas: fields.OptionalReplicaCount
     command: _Command
     args: Arguments
     working_dir: _Folder
     envs: Envs
     image: Image
-    cpu: Cpu
-    cpu_limit: Cpu
-    memory: Memory
-    memory_limit: Memory
-    gpu_count: Count
+    cpu: fields.Cpu
+    cpu_limit: fields.Cpu
+    memory: fields.Memory
+    memory_limit: fields.Memory
+    gpu_count: fields.Count
     pod_template: dict[str, JsonValue]
 
 
 class TrainingOptions(Value):
     """Each option is described at the builder method that sets it."""
 
-    name: NonEmptyText | None = None
+    name: fields.NonEmptyText | None = None
     command: _Command | None = None
-    shell: NonEmptyText = "sh"
+    shell: fields.NonEmptyText = "sh"
     working_dir: _Folder | None = None
     envs: Envs = {}
-    secret_envs: dict[EnvName, SecretReferenceText] = {}
+    secret_envs: dict[fields.EnvName, SecretReferenceText] = {}
 
     worker_count: WorkerCount = 1
-    min_workers: ReplicaCount | None = None
-    max_workers: ReplicaCount | None = None
+    min_workers: fields.ReplicaCount | None = None
+    max_workers: fields.ReplicaCount | None = None
     processes_per_node: ProcessCount | None = None
-    cpu: Cpu | None = None
-    memory: Memory | None = None
-    gpu_count: Count | None = None
-    shm_size: Memory | None = None
+    cpu: fields.Cpu | None = None
+    memory: fields.Memory | None = None
+    gpu_count: fields.Count | None = None
+    shm_size: fields.Memory | None = None
     roles: dict[str, Annotated[RoleOptions, BeforeValidator(_role_keys)]] = {}
 
-    datas: dict[NonEmptyText, AbsolutePath] = {}
-    data_dirs: dict[AbsolutePath, AbsolutePath] = {}
-    config_files: dict[NonEmptyText, AbsolutePath] = {}
+    datas: dict[fields.NonEmptyText, fields.AbsolutePath] = {}
+    data_dirs: dict[fields.AbsolutePath, fields.AbsolutePath] = {}
+    config_files: dict[fields.NonEmptyText, fields.AbsolutePath] = {}
     sync_mode: Annotated[str, BeforeValidator(fields.one_of("git", "rsync"))] | None = None
     sync_source: Annotated[str, BeforeValidator(_sync_source)] | None = None
     sync_image: Image | None = None
-    enable_tensorboard: Flag = False
+    enable_tensorboard: fields.Flag = False
     tensorboard_image: Image | None = None
-    log_dir: AbsolutePath = "/training_logs"
+    log_dir: fields.AbsolutePath = "/training_logs"
 
     image: Image | None = None
-    image_pull_secrets: Annotated[list[NonEmptyText], BeforeValidator(fields.as_list)] = []
+    image_pull_secrets: Annotated[list[fields.NonEmptyText], BeforeValidator(fields.as_list)] = []
     labels: Labels = {}
-    annotations: dict[_LabelKey, Text] = {}
+    annotations: dict[_LabelKey, fields.Text] = {}
     node_selectors: Labels = {}
     tolerations: Annotated[
         list[Annotated[dict[str, JsonValue], BeforeValidator(_toleration)]], BeforeValidator(fields.as_list)
     ] = []
-    priority: NonEmptyText | None = None
-    enable_rdma: Flag = False
-    namespace: NonEmptyText | None = None
-    service_account: NonEmptyText | None = None
-    queue: NonEmptyText | None = None
-    scheduler_name: NonEmptyText | None = None
-    min_available: ReplicaCount | None = None
+    priority: fields.NonEmptyText | None = None
+    enable_rdma: fields.Flag = False
+    namespace: fields.NonEmptyText | None = None
+    service_account: fields.NonEmptyText | None = None
+    queue: fields.NonEmptyText | None = None
+    scheduler_name: fields.NonEmptyText | None = None
+    min_available: fields.ReplicaCount | None = None
     pod_template: dict[str, JsonValue] = {}
-    kubernetes_kind: NonEmptyText | None = None
+    kubernetes_kind: fields.NonEmptyText | None = None
     azureml: AzureMLOptions = {}
     runtime_env: dict[str, JsonValue] = {}
     manifest: dict[str, JsonValue] = {}
 
-    active_deadline_seconds: PositiveCount | None = None
-    ttl_seconds_after_finished: Count | None = None
+    active_deadline_seconds: fields.PositiveCount | None = None
+    ttl_seconds_after_finished: fields.Count | None = None
     clean_pod_policy: Annotated[str, BeforeValidator(fields.one_of("None", "Running", "All"))] = "Running"
 
     @property

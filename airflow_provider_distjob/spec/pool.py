@@ -1,7 +1,5 @@
 """The arguments of an actor pool, checked after rendering. Each is described at ``RayActorPoolOperator``."""
 
-from __future__ import annotations
-
 import math
 import os
 from typing import Annotated, Any

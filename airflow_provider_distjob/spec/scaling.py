@@ -1,7 +1,5 @@
 """The arguments of a scale task and of a capacity sensor."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainValidator

@@ -158,7 +158,7 @@ def test_a_job_outlasts_expiring_tokens_and_links_and_outages_and_none_is_shown(
 @pytest.mark.parametrize("answer", [403, 404])
 def test_storage_that_cannot_be_read_fails_no_command_and_repeats_no_function(site, service, run, monkeypatch, answer):
     monkeypatch.setattr(retry, "RETRY_SECONDS", 1)
-    monkeypatch.setattr(streams, "DRAIN_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(streams, "DRAIN_TIMEOUT_SECONDS", 1)
     service.faults.append(Fault("GET /logs", answer, math.inf))
     site.task("command", command="true")
     task.distributed_job(task_id="job", **site.arguments(retries=1))(os_name)()

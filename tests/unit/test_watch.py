@@ -110,7 +110,7 @@ def test_a_log_that_cannot_be_read_is_not_a_stall(monkeypatch, logs_fail, cancel
 
 def test_a_reader_that_waits_in_a_crowd_is_woken_when_its_job_ends(monkeypatch, caplog):
     monkeypatch.setattr(LoadAwareBackoff, "_waiting", 100_000)
-    monkeypatch.setattr(streams, "DRAIN_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(streams, "DRAIN_TIMEOUT_SECONDS", 0.5)
     follow(Scripted(status("running"), 0.1, status("succeeded"), logs_fail=True))
     assert "Cannot read the log" in caplog.text
     assert "could not be read" not in caplog.text
@@ -124,7 +124,7 @@ def test_a_servers_backlog_is_shown_or_noted(monkeypatch, caplog, exit_code, sec
                 yield LogChunk([b"line %d" % number], str(number))
                 await asyncio.sleep(0.1)
 
-    monkeypatch.setattr(streams, "_SERVERS_LAST_WORDS_SECONDS", seconds)
+    monkeypatch.setattr(streams, "_SERVER_DRAIN_SECONDS", seconds)
     caplog.set_level(logging.INFO)
     server = ReplicaStatus(name="ps-0", decides=False, has_output=True, exit_code=exit_code)
     follow(Backlog(BackendStatus(state="succeeded", replicas=[server])))

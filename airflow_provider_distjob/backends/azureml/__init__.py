@@ -1,5 +1,1 @@
 """Runs jobs on Azure Machine Learning."""
-
-from airflow_provider_distjob.backends.azureml.backend import create
-
-__all__ = ["create"]

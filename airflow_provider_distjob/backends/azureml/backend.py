@@ -11,15 +11,7 @@ import time
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any, NamedTuple
 
-from airflow_provider_distjob.backends.api import (
-    Backend,
-    Capacity,
-    ClusterSize,
-    LogStoreError,
-    Placement,
-    Submission,
-    TransientBackendError,
-)
+from airflow_provider_distjob.backends import api
 from airflow_provider_distjob.backends.azureml import logs, render, sdk, state, validation
 from airflow_provider_distjob.backends.azureml.client import AzureSession, Json, Workspace
 from airflow_provider_distjob.backends.azureml.cluster import ComputeCluster
@@ -58,7 +50,7 @@ class _AzureSnapshot(NamedTuple):
     """Why the run history could not be read."""
 
 
-class AzureMLBackend(Backend[AzureRequest]):
+class AzureMLBackend(api.Backend[AzureRequest]):
     name = "azureml"
     title = "Azure ML"
     # Azure starts the processes itself, in one of three ways.
@@ -79,9 +71,9 @@ class AzureMLBackend(Backend[AzureRequest]):
     async def aclose(self) -> None:
         await self._session.client.close()
 
-    async def check(self, spec: JobSpec, *, offline: bool = False) -> Placement:
+    async def check(self, spec: JobSpec, *, offline: bool = False) -> api.Placement:
         compute = render.compute_of(spec, self._connection.compute)
-        placement = Placement(self._connection.place, await asyncio.to_thread(validation.check, spec, compute))
+        placement = api.Placement(self._connection.place, await asyncio.to_thread(validation.check, spec, compute))
         if offline:
             return placement
         await asyncio.to_thread(sdk.load)
@@ -95,7 +87,7 @@ class AzureMLBackend(Backend[AzureRequest]):
                 )
         return placement
 
-    async def render(self, submission: Submission) -> AzureRequest:
+    async def render(self, submission: api.Submission) -> AzureRequest:
         compute = render.compute_of(submission.spec, self._connection.compute)
         return await asyncio.to_thread(render.build_request, submission, compute)
 
@@ -143,7 +135,7 @@ class AzureMLBackend(Backend[AzureRequest]):
             if urls:
                 try:
                     chunks, has_more = await logs.read_next(self._session, urls, cursor, has_ended=has_ended)
-                except LogStoreError:
+                except api.LogStoreError:
                     self._drop_if_final(ref, snapshot)  # The signed URLs in it may have expired.
                     raise
                 for chunk in [LogChunk([], None), *chunks]:
@@ -151,12 +143,12 @@ class AzureMLBackend(Backend[AzureRequest]):
                     yield chunk
             elif snapshot.history_error:
                 self._drop_if_final(ref, snapshot)
-                raise LogStoreError(
+                raise api.LogStoreError(
                     f"Azure's run history, which lists the logs, cannot be read. {snapshot.history_error}"
                 )
             elif has_ended and snapshot.status.state is JobState.SUCCEEDED:
                 self._drop_if_final(ref, snapshot)
-                raise LogStoreError(f"Azure's run history lists no log of {replica}.")
+                raise api.LogStoreError(f"Azure's run history lists no log of {replica}.")
             if not has_more:
                 if has_ended:
                     return
@@ -223,17 +215,19 @@ class AzureMLBackend(Backend[AzureRequest]):
     def worker_resources(self, spec: JobSpec) -> WorkerResources:
         return WorkerResources(place={"compute": render.compute_of(spec, self._connection.compute)})
 
-    async def capacity(self, need: WorkerResources) -> Capacity:
+    async def capacity(self, need: WorkerResources) -> api.Capacity:
         if not (name := need.place.get("compute")):
             raise InvalidJobError("Azure does not say how much serverless capacity is free. Name a compute.")
         if (cluster := await self._scaling_cluster(name)).is_updating:
-            raise TransientBackendError(f"The cluster {name} is being changed, and has no counts for now.")
+            raise api.TransientBackendError(f"The cluster {name} is being changed, and has no counts for now.")
         free = max(0, cluster.max_nodes - cluster.busy)
-        return Capacity(free, f"{free} worker(s) fit, one on each node of any size: {cluster}.")
+        return api.Capacity(free, f"{free} worker(s) fit, one on each node of any size: {cluster}.")
 
-    async def cluster_size(self, name: str) -> ClusterSize:
+    async def cluster_size(self, name: str) -> api.ClusterSize:
         cluster = await self._scaling_cluster(name)
-        return ClusterSize(cluster.scale["minNodeCount"], cluster.max_nodes, cluster.idle + cluster.busy, str(cluster))
+        return api.ClusterSize(
+            cluster.scale["minNodeCount"], cluster.max_nodes, cluster.idle + cluster.busy, str(cluster)
+        )
 
     async def set_cluster_size(self, name: str, min_nodes: int, max_nodes: int) -> None:
         # Send a patch. The SDK would send the whole cluster back, and lose some of its settings on the way.
@@ -322,7 +316,7 @@ async def _confirm_missing(workspace: Workspace, name: str) -> Json:
     """Confirm a 404 before believing it, because a task replaces a job that is missing."""
     await workspace.record()
     if (await workspace.details(name)).get("status") not in (None, *state.ENDED):
-        raise TransientBackendError(
+        raise api.TransientBackendError(
             f"Azure has no record of {name} just now, but its run history says that it is alive."
         )
     await asyncio.sleep(1)

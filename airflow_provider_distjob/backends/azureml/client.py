@@ -1,7 +1,5 @@
 """A workspace's HTTP APIs: the resource manager, the run history and the storage that holds the logs."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

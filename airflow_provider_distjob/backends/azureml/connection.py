@@ -1,7 +1,5 @@
 """Reads and validates a connection of type ``distjob_azureml`` or ``azure``."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

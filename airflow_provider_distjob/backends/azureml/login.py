@@ -1,7 +1,5 @@
 """Tokens for Azure, shared by everything in a process that logs in the same way."""
 
-from __future__ import annotations
-
 import functools
 import logging
 import threading

@@ -1,7 +1,5 @@
 """Reads a job's log files from Azure's storage with range requests."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Mapping
 

@@ -1,7 +1,5 @@
 """Keeps all the jobs that a process watches within Azure's read limits."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

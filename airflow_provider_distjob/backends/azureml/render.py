@@ -1,7 +1,5 @@
 """What is sent to Azure ML for a job: the files to upload, and the arguments of the SDK's ``command``."""
 
-from __future__ import annotations
-
 import base64
 import json
 import math

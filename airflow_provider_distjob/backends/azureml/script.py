@@ -3,8 +3,6 @@
 Users' text travels in these, and not in Azure's command, which the SDK and the service both rewrite.
 """
 
-from __future__ import annotations
-
 import shlex
 from collections.abc import Collection, Iterator
 from pathlib import Path

@@ -1,7 +1,5 @@
 """Submits a job with azure-ai-ml. Importing that takes seconds, so it happens on first use. Every call here blocks."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import logging

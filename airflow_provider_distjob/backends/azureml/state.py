@@ -1,7 +1,5 @@
 """Works out a job's status from Azure's record of it and its run details, without making any request."""
 
-from __future__ import annotations
-
 import json
 import math
 import re

@@ -1,7 +1,5 @@
 """Checks a job's options against what Azure ML supports."""
 
-from __future__ import annotations
-
 import json
 import re
 

@@ -14,25 +14,10 @@ from typing import Any
 
 from airflow.sdk import conf
 
-from airflow_provider_distjob.backends.api import (
-    Backend,
-    Capacity,
-    Finding,
-    Placement,
-    Request,
-    Submission,
-    TransientBackendError,
-)
+from airflow_provider_distjob.backends import api
 from airflow_provider_distjob.backends.capacity import requested_resources
 from airflow_provider_distjob.backends.kubernetes import capacity, kinds, names, validation
-from airflow_provider_distjob.backends.kubernetes.client import logs, permissions
-from airflow_provider_distjob.backends.kubernetes.client.api import (
-    BY_KIND,
-    KubernetesClient,
-    Object,
-    RefusedError,
-    Resource,
-)
+from airflow_provider_distjob.backends.kubernetes.client import logs, permissions, rest
 from airflow_provider_distjob.backends.kubernetes.client.cache import CachedJob, NamespaceCache, SharedCluster
 from airflow_provider_distjob.backends.kubernetes.client.login import read_extras
 from airflow_provider_distjob.backends.kubernetes.client.objects import JobObjects, list_jobs
@@ -55,7 +40,7 @@ def create(conn_id: str | None, extras: Mapping[str, Any]) -> KubernetesBackend:
     return KubernetesBackend(conn_id, read_extras(conn_id, extras), conf.get("distjob", "kubernetes_kind", fallback=""))
 
 
-class KubernetesBackend(Backend[Request]):
+class KubernetesBackend(api.Backend[api.Request]):
     name = "kubernetes"
     title = "Kubernetes"
     capabilities = frozenset(Capability) - {Capability.RAY_CLUSTER}
@@ -75,8 +60,8 @@ class KubernetesBackend(Backend[Request]):
         return SharedCluster.acquire(self._conn_id, self._extras)
 
     @property
-    def _client(self) -> KubernetesClient:
-        return self._cluster.api
+    def _client(self) -> rest.KubernetesClient:
+        return self._cluster.client
 
     async def aclose(self) -> None:
         for submission, (namespace, _) in self._followed.items():
@@ -84,7 +69,7 @@ class KubernetesBackend(Backend[Request]):
         if "_cluster" in vars(self):
             await self._cluster.release()
 
-    async def check(self, spec: JobSpec, *, offline: bool = False) -> Placement:
+    async def check(self, spec: JobSpec, *, offline: bool = False) -> api.Placement:
         namespace, kind = (
             spec.options.namespace or self._extras["namespace"],
             kinds.chosen_for(spec, self._default_kind),
@@ -94,17 +79,17 @@ class KubernetesBackend(Backend[Request]):
             await permissions.check_installed(self._client, kind)
             is_gang = spec.options.scheduler_name == names.VOLCANO
             await permissions.check_permissions(self._client, namespace, kind, volcano=is_gang, elastic=bool(spec.size))
-        return Placement({"namespace": namespace, "kind": kind.name}, notes)
+        return api.Placement({"namespace": namespace, "kind": kind.name}, notes)
 
     async def address(self) -> str:
         return await self._client.address()
 
-    async def render(self, submission: Submission) -> Request:
+    async def render(self, submission: api.Submission) -> api.Request:
         objects = await asyncio.to_thread(lambda: manifests.render(submission, payload.files(submission)))
         checkpoint_dir = "none" if submission.spec.options.manifest else pod.checkpoint_dir(submission)
-        return Request(submission, objects, checkpoint_dir)
+        return api.Request(submission, objects, checkpoint_dir)
 
-    async def submit(self, request: Request) -> None:
+    async def submit(self, request: api.Request) -> None:
         submission, (lead, *others) = request.submission, request.documents
         objects, resource = self._objects(submission.ref), kinds.kind_of(submission.ref).resource
         name = lead["metadata"]["name"]
@@ -113,13 +98,13 @@ class KubernetesBackend(Backend[Request]):
             [created["metadata"]["uid"]] if created else [job.uid for job in await objects.jobs() if job.name == name]
         )
         if not uids:
-            raise TransientBackendError(f"{name} was deleted while it was being submitted.")
+            raise api.TransientBackendError(f"{name} was deleted while it was being submitted.")
         try:
             for item in others:
                 await self._create(
-                    submission, BY_KIND.get(item["kind"], resource), manifests.owned_by(item, lead, uids[0])
+                    submission, rest.BY_KIND.get(item["kind"], resource), manifests.owned_by(item, lead, uids[0])
                 )
-        except (InvalidJobError, RefusedError):
+        except (InvalidJobError, rest.RefusedError):
             # Delete what was created. Its pods would hold their machines and never start.
             await objects.delete(name)
             raise
@@ -230,7 +215,7 @@ class KubernetesBackend(Backend[Request]):
         own = capacity.need_of(pod.placement(spec), spec.options.namespace or self._extras["namespace"])
         return own.model_copy(update={"beside": requested_resources(spec).beside})
 
-    async def capacity(self, need: WorkerResources) -> Capacity:
+    async def capacity(self, need: WorkerResources) -> api.Capacity:
         return await capacity.read(self._client, need.place["namespace"], need)
 
     async def release(self, ref: JobRef) -> None:
@@ -243,12 +228,12 @@ class KubernetesBackend(Backend[Request]):
         if not location:
             for kind in kinds.CUSTOM_RESOURCES:
                 # A kind that is not installed, or that the connection may not list, has no job of ours.
-                with contextlib.suppress(RefusedError):
+                with contextlib.suppress(rest.RefusedError):
                     jobs += await list_jobs(self._client, kind, namespace, names.ALL_JOBS)
         jobs.sort(key=lambda job: job.created_at, reverse=True)
         return readable_refs(jobs, lambda job: job.record.ref)
 
-    async def diagnose(self) -> list[Finding]:
+    async def diagnose(self) -> list[api.Finding]:
         return await asyncio.gather(
             *(permissions.diagnose(self._client, self._extras["namespace"], kind) for kind in kinds.CUSTOM_RESOURCES)
         )
@@ -273,7 +258,9 @@ class KubernetesBackend(Backend[Request]):
     def _objects(self, ref: JobRef) -> JobObjects:
         return JobObjects(self._client, ref)
 
-    async def _create(self, submission: Submission, resource: Resource, item: Object) -> Object | None:
+    async def _create(
+        self, submission: api.Submission, resource: rest.Resource, item: rest.Object
+    ) -> rest.Object | None:
         """Create an object. Returns None if it exists already."""
         namespace = item["metadata"]["namespace"]
         try:

@@ -1,7 +1,5 @@
 """Works out how many pods of a given shape fit on a Kubernetes cluster."""
 
-from __future__ import annotations
-
 import asyncio
 import collections
 from collections.abc import Iterable, Mapping
@@ -9,14 +7,7 @@ from decimal import Decimal
 from typing import Any
 
 from airflow_provider_distjob.backends.api import Capacity
-from airflow_provider_distjob.backends.kubernetes.client.api import (
-    NODES,
-    PODS,
-    QUOTAS,
-    KubernetesClient,
-    Object,
-    RefusedError,
-)
+from airflow_provider_distjob.backends.kubernetes.client import rest
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.sizing.core import Amounts, Node
 from airflow_provider_distjob.sizing.quantities import parse_quantity
@@ -29,7 +20,7 @@ _PLACEMENT = ("nodeSelector", "tolerations", "affinity", "priorityClassName", "a
 Requests = collections.Counter[str]
 
 
-def need_of(pod: Object, namespace: str) -> WorkerResources:
+def need_of(pod: rest.Object, namespace: str) -> WorkerResources:
     asked = requests_of(pod)
     place = {key: pod[key] for key in _PLACEMENT if key in pod}
     limits = {name: str(value) for name, value in requests_of(pod, "limits").items()}
@@ -44,15 +35,15 @@ def need_of(pod: Object, namespace: str) -> WorkerResources:
     )
 
 
-async def read(api: KubernetesClient, namespace: str, need: WorkerResources) -> Capacity:
+async def read(client: rest.KubernetesClient, namespace: str, need: WorkerResources) -> Capacity:
     used: dict[str, Requests] = collections.defaultdict(collections.Counter)
     try:
-        nodes = [_trimmed(one) async for page in api.pages(NODES, "") for one in page["items"]]
-        async for page in api.pages(PODS, "", fieldSelector="status.phase!=Succeeded,status.phase!=Failed"):
+        nodes = [_trimmed(one) async for page in client.pages(rest.NODES, "") for one in page["items"]]
+        async for page in client.pages(rest.PODS, "", fieldSelector="status.phase!=Succeeded,status.phase!=Failed"):
             for pod in page["items"]:
                 used[pod["spec"].get("nodeName", "")].update({**requests_of(pod["spec"]), "pods": 1})
-        quotas = [one async for page in api.pages(QUOTAS, namespace) for one in page["items"]]
-    except RefusedError as error:
+        quotas = [one async for page in client.pages(rest.QUOTAS, namespace) for one in page["items"]]
+    except rest.RefusedError as error:
         if error.status != 403:
             raise
         raise BackendError(
@@ -62,7 +53,9 @@ async def read(api: KubernetesClient, namespace: str, need: WorkerResources) -> 
     return await asyncio.to_thread(count, nodes, used, quotas, need)
 
 
-def count(nodes: list[Object], used: Mapping[str, Requests], quotas: list[Object], need: WorkerResources) -> Capacity:
+def count(
+    nodes: list[rest.Object], used: Mapping[str, Requests], quotas: list[rest.Object], need: WorkerResources
+) -> Capacity:
     """Count the workers that fit, given the nodes, what is in use on each, and the namespace's quotas."""
     excluded: collections.Counter[str] = collections.Counter()
     usable, pod_slots = [], 0
@@ -93,10 +86,10 @@ def count(nodes: list[Object], used: Mapping[str, Requests], quotas: list[Object
     )
 
 
-def requests_of(pod: Object, side: str = "requests") -> Requests:
+def requests_of(pod: rest.Object, side: str = "requests") -> Requests:
     """A pod's total requests, as the scheduler counts them. A limit stands in for a request that is left out."""
 
-    def of(owner: Object) -> dict[str, Any]:
+    def of(owner: rest.Object) -> dict[str, Any]:
         resources = owner.get("resources") or {}
         given = {**(resources.get("limits") or {}), **(resources.get(side) or {})}
         return {name: parse_quantity(str(value)) for name, value in given.items()}
@@ -113,7 +106,7 @@ def requests_of(pod: Object, side: str = "requests") -> Requests:
     )
 
 
-def _trimmed(node: Object) -> Object:
+def _trimmed(node: rest.Object) -> rest.Object:
     """Keep only the fields that are needed. A node's record also lists its images, which makes it large."""
     status = node.get("status") or {}
     is_ready = any(one["type"] == "Ready" and one["status"] == "True" for one in status.get("conditions") or [])
@@ -121,7 +114,7 @@ def _trimmed(node: Object) -> Object:
     return {**per_pod, **(node.get("spec") or {}), "allocatable": status.get("allocatable") or {}}
 
 
-def _exclusion_reason(node: Object, need: WorkerResources) -> str | None:
+def _exclusion_reason(node: rest.Object, need: WorkerResources) -> str | None:
     required = ((need.place.get("affinity") or {}).get("nodeAffinity") or {}).get(
         "requiredDuringSchedulingIgnoredDuringExecution"
     )
@@ -139,20 +132,20 @@ def _exclusion_reason(node: Object, need: WorkerResources) -> str | None:
     return None
 
 
-def _tolerates(toleration: Object, taint: Object) -> bool:
+def _tolerates(toleration: rest.Object, taint: rest.Object) -> bool:
     is_about = all(toleration.get(key) in (None, "", taint[key]) for key in ("key", "effect"))
     return is_about and (
         toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.get("value", "")
     )
 
 
-def _fits_term(node: Object, term: Object) -> bool:
+def _fits_term(node: rest.Object, term: rest.Object) -> bool:
     tests = [(node["labels"].get(one["key"]), one) for one in term.get("matchExpressions") or []]
     tests += [(node["name"], one) for one in term.get("matchFields") or []]
     return bool(tests) and all(_matches_rule(*test) for test in tests)
 
 
-def _matches_rule(value: str | None, rule: Object) -> bool:
+def _matches_rule(value: str | None, rule: rest.Object) -> bool:
     values, operator = rule.get("values") or [], rule["operator"]
     if operator in ("Gt", "Lt"):
         difference = int(value) - int(values[0]) if value and value.lstrip("-").isdecimal() else 0
@@ -162,7 +155,7 @@ def _matches_rule(value: str | None, rule: Object) -> bool:
     )
 
 
-def _quota_limits(quota: Object, need: WorkerResources) -> Iterable[tuple[int, str]]:
+def _quota_limits(quota: rest.Object, need: WorkerResources) -> Iterable[tuple[int, str]]:
     per_pod = {"cpu": need.cpus, GPU: need.gpus, "memory": need.memory, **need.place.get("others", {})}
     beside = dict(zip(_MAIN, need.beside, strict=True))
     scopes = {

@@ -1,7 +1,5 @@
 """The names, labels and annotations by which a job's objects are found."""
 
-from __future__ import annotations
-
 import re
 
 from airflow_provider_distjob.spec.ref import digest

@@ -1,7 +1,5 @@
 """Checks a job's options against what Kubernetes and the chosen kind support."""
 
-from __future__ import annotations
-
 import copy
 import re
 from typing import Any

@@ -1,7 +1,5 @@
 """Estimates the free capacity of this machine."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Which GPUs this machine has, and which each node gets."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import subprocess

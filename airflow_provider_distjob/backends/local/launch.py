@@ -1,7 +1,5 @@
 """Lays out a job's folder and starts its supervisor."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import os

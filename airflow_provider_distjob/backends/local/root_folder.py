@@ -1,7 +1,5 @@
 """The folder that holds this machine's jobs, and its pruning."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import shutil

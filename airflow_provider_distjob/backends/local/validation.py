@@ -1,7 +1,5 @@
 """Checks a job's options against what this machine supports."""
 
-from __future__ import annotations
-
 import importlib.util
 import os
 import shutil

@@ -89,8 +89,7 @@ class RayBackend(Backend[RayRequest]):
     async def resize(self, ref: JobRef, size: ElasticState) -> None:
         name = ray_files.size_request(ref.submission, size.revision)
         if size.revision and await self._client.job(name) is None:
-            metadata = {"size": json.dumps(size.to_dict())}
-            await self._create({"submission_id": name, "entrypoint": "true", "metadata": metadata})
+            await self._store_value(name, "size", size.to_dict())
 
     async def capacity(self, need: WorkerResources) -> Capacity:
         return Capacity.on(await capacity.free_nodes(self._client, need.node_selectors), need)
@@ -136,12 +135,12 @@ class RayBackend(Backend[RayRequest]):
     async def cancel(self, ref: JobRef, stop: Stop) -> None:
         if (await self.status(ref)).state.is_finished:
             return
-        await self._store_stop(ref, stop)
+        await self._store_value(ray_files.stop_request(ref.submission), "stop", stop.to_dict())
         await self._client.json("POST", f"/api/jobs/{ref.submission}/stop", missing=True)
 
     async def veto_resubmit(self, ref: JobRef, stop: Stop) -> None:
         if (await self._read(ref)).status.state is JobState.PREEMPTED:
-            await self._store_stop(ref, stop)
+            await self._store_value(ray_files.stop_request(ref.submission), "stop", stop.to_dict())
 
     async def resubmit_veto(self, ref: JobRef) -> Stop | None:
         asked = await self._stored_value(ray_files.stop_request(ref.submission), "stop")
@@ -177,9 +176,9 @@ class RayBackend(Backend[RayRequest]):
             if await self._client.job(request["submission_id"]) is None:
                 raise
 
-    async def _store_stop(self, ref: JobRef, stop: Stop) -> None:
-        name, metadata = ray_files.stop_request(ref.submission), {"stop": json.dumps(stop.to_dict())}
-        await self._create({"submission_id": name, "entrypoint": "true", "metadata": metadata})
+    async def _store_value(self, name: str, key: str, value: Any) -> None:
+        """Ray has no store that a job's supervisor can read, so the value goes in a job that does nothing."""
+        await self._create({"submission_id": name, "entrypoint": "true", "metadata": {key: json.dumps(value)}})
 
     async def _delete_value_job(self, request: str) -> None:
         """Delete a job that only stores a value, if it has ended. Ray cannot delete one that has not."""

@@ -1,7 +1,5 @@
 """Reads the free capacity of each node of a Ray cluster from its dashboard."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from typing import Any

@@ -1,7 +1,5 @@
 """The HTTP API of a Ray cluster's dashboard."""
 
-from __future__ import annotations
-
 import functools
 import json
 import ssl

@@ -1,7 +1,5 @@
 """What is sent to Ray for a job: two packages and a request."""
 
-from __future__ import annotations
-
 import io
 import json
 import math

@@ -1,7 +1,5 @@
 """Works out a job's status from Ray's record, the supervisor's status file and any request to stop."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any
 

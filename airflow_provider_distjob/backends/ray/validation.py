@@ -1,7 +1,5 @@
 """Checks a job's options against what Ray supports."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from airflow_provider_distjob.backends import containerless

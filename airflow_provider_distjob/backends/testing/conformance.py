@@ -1,18 +1,16 @@
 """Tests of the promises in ``backends.api``. They run real jobs, which need only a POSIX shell."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import dataclasses
 import json
 import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import Any
 
 import pytest
 
-from airflow_provider_distjob.backends.api import Backend, Request, Stop, Submission
+from airflow_provider_distjob.backends.api import Backend, LogChunk, Request, Stop, Submission
 from airflow_provider_distjob.backends.registry import create_backend
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.runtime.protocol.messages import Decoder
@@ -30,10 +28,12 @@ class _Jobs:
     options: Mapping[str, Any]
     submitted: list[JobRef] = dataclasses.field(default_factory=list)
 
+    def backend(self) -> Backend:
+        return create_backend("conformance", self.connection["conn_type"], self.connection)
+
     def call(self, action: Callable[[Backend], Awaitable[Any]]) -> Any:
         async def run() -> Any:
-            backend = create_backend("conformance", self.connection["conn_type"], self.connection)
-            async with asyncio.timeout(_TIMEOUT_SECONDS), contextlib.aclosing(backend):
+            async with asyncio.timeout(_TIMEOUT_SECONDS), contextlib.aclosing(self.backend()) as backend:
                 return await action(backend)
 
         return asyncio.run(run())
@@ -65,15 +65,11 @@ class _Jobs:
     def log(self, ref: JobRef, replica: str, cursor: str | None = None) -> list[tuple[list[str], str | None]]:
         """The text of each chunk that has lines, with its cursor."""
 
-        async def chunks(backend: Backend) -> AsyncIterator[tuple[list[str], str | None]]:
-            async for lines, position in backend.logs(ref, replica, cursor):
-                if lines:
-                    yield [text.decode() for _, text, _ in map(Decoder(ref.nonce).parse, lines) if text], position
+        async def read(backend: Backend) -> list[LogChunk]:
+            return [chunk async for chunk in backend.logs(ref, replica, cursor) if chunk.lines]
 
-        async def read(backend: Backend) -> Any:
-            return [chunk async for chunk in chunks(backend)]
-
-        return list(self.call(read))
+        parse = Decoder(ref.nonce).parse
+        return [([text.decode() for _, text, _ in map(parse, lines) if text], end) for lines, end in self.call(read)]
 
     def lines(self, ref: JobRef, replica: str = "worker-0", cursor: str | None = None) -> list[str]:
         return [line for lines, _ in self.log(ref, replica, cursor) for line in lines]
@@ -134,7 +130,8 @@ class BackendConformance:
     def test_one_failed_node_ends_the_job(self, jobs: _Jobs) -> None:
         ref = jobs.submit(jobs.render('[ "$RANK" = 0 ] && sleep 600; exit 3', worker_count=2))
         status = jobs.wait(ref)
-        assert (status.state, status.replicas[1].exit_code) == (JobState.FAILED, 3)
+        assert status.state is JobState.FAILED
+        assert status.replicas[1].exit_code == 3 or not jobs.backend().reports_exits
 
     def test_the_first_cancel_decides_how_the_job_ends(self, jobs: _Jobs) -> None:
         ref = jobs.submit(jobs.render("sleep 600"))

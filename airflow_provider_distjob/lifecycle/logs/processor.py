@@ -1,7 +1,5 @@
 """Shows the lines of a job's logs, and records the messages in them in the job's progress."""
 
-from __future__ import annotations
-
 import re
 import time
 from collections.abc import Collection, Sequence

@@ -1,7 +1,5 @@
 """Makes values from a job safe to hand to Airflow, whose API and database accept less than JSON allows."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Keeps one log stream open for each replica of a job."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import time
@@ -19,9 +17,9 @@ from airflow_provider_distjob.spec.status import ReplicaStatus
 
 DrainResult = Literal["read", "unreadable", "unfinished"]
 
-DRAIN_PATIENCE_SECONDS = 60
+DRAIN_TIMEOUT_SECONDS = 60
 _SERVER_QUIET_SECONDS = 0.9
-_SERVERS_LAST_WORDS_SECONDS = 5
+_SERVER_DRAIN_SECONDS = 5
 
 
 class LogStreams:
@@ -74,7 +72,7 @@ class LogStreams:
         while unfinished := {name: reader for name, reader in self._readers.items() if not reader.done()}:
             if all(map(self._may_still_serve, unfinished)) and self._servers_are_done(unfinished, began):
                 break
-            if time.monotonic() - self._last_read > DRAIN_PATIENCE_SECONDS:
+            if time.monotonic() - self._last_read > DRAIN_TIMEOUT_SECONDS:
                 self._log.warning("The end of the log of %s could not be read, and is missing.", ", ".join(unfinished))
                 return "unreadable"
             if self._last_read - began > seconds:
@@ -97,7 +95,7 @@ class LogStreams:
     def _servers_are_done(self, servers: Collection[str], began: float) -> bool:
         if time.monotonic() - self._last_read > _SERVER_QUIET_SECONDS and self._unconnected.isdisjoint(servers):
             return True
-        if is_late := time.monotonic() - began > _SERVERS_LAST_WORDS_SECONDS:
+        if is_late := time.monotonic() - began > _SERVER_DRAIN_SECONDS:
             self._log.warning("The job has ended, and the rest of the log of %s is not shown.", ", ".join(servers))
         return is_late
 

@@ -1,7 +1,5 @@
 """Reads and waits for free capacity on a backend. The same code runs in a waiting sensor and in a trigger."""
 
-from __future__ import annotations
-
 import asyncio
 from typing import ClassVar
 
@@ -11,7 +9,7 @@ from airflow_provider_distjob.backends.api import Backend, Capacity, ReportsCapa
 from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.lifecycle.connections import reopen_backend
+from airflow_provider_distjob.lifecycle.connections import open_backend
 from airflow_provider_distjob.lifecycle.services import Services
 from airflow_provider_distjob.spec.base import Stored, Timestamp
 from airflow_provider_distjob.spec.size import WorkerResources
@@ -41,7 +39,7 @@ async def read_capacity(backend: Backend, need: WorkerResources, log: Logger) ->
 async def wait_for_capacity(request: CapacityRequest, services: Services) -> Capacity:
     """Poll until enough workers fit. Returns the last reading, which is too small if the deadline came first."""
     last, log = None, services.log
-    async with reopen_backend(request.conn_id, services) as backend:
+    async with open_backend(request.conn_id, services, existed=True) as backend:
         while True:
             found = await read_capacity(backend, request.need, log)
             if last is None or found.workers != last.workers:

@@ -1,7 +1,5 @@
 """Sets the range of nodes of a compute cluster, on a backend that cannot resize jobs."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from typing import ClassVar
@@ -12,7 +10,7 @@ from airflow_provider_distjob.backends.api import Backend, ScalesClusters
 from airflow_provider_distjob.backends.polling import Polling
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import InvalidJobError, ScaleError
-from airflow_provider_distjob.lifecycle.connections import open_backend, reopen_backend
+from airflow_provider_distjob.lifecycle.connections import open_backend
 from airflow_provider_distjob.lifecycle.services import Services
 from airflow_provider_distjob.spec.base import Stored
 from airflow_provider_distjob.spec.scaling import ScaleArguments
@@ -60,7 +58,7 @@ async def plan_cluster_resize(
 
 async def scale_cluster(request: ClusterResizeRequest, services: Services) -> dict[str, int]:
     log = services.log
-    async with reopen_backend(request.conn_id, services) as backend:
+    async with open_backend(request.conn_id, services, existed=True) as backend:
         scaler = _scaler(backend, request.compute)
 
         async def set_to(min_nodes: int, max_nodes: int) -> None:

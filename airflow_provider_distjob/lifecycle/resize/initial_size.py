@@ -1,7 +1,5 @@
 """Chooses a job's number of workers, and the range in which it can be resized, when it is submitted."""
 
-from __future__ import annotations
-
 from airflow_provider_distjob.backends.api import Backend, ReportsCapacity, Resizable
 from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.builders.elasticity import initial_elastic_state

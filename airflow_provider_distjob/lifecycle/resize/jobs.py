@@ -1,7 +1,5 @@
 """What a scale task does. The same code runs in a waiting task and in a trigger."""
 
-from __future__ import annotations
-
 import time
 from typing import ClassVar, Literal
 

@@ -1,7 +1,5 @@
 """Drives a resize of an elastic job to its end, whoever began it. Every step is safe to repeat."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from typing import Any

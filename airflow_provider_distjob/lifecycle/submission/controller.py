@@ -1,7 +1,5 @@
 """Carries out the actions that end a job. The task's own try and the clean-up of orphans share them."""
 
-from __future__ import annotations
-
 import contextlib
 from dataclasses import replace
 
@@ -11,16 +9,9 @@ from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle import actions
 from airflow_provider_distjob.lifecycle.connections import open_backend_of
 from airflow_provider_distjob.lifecycle.services import Services
+from airflow_provider_distjob.lifecycle.submission import states
 from airflow_provider_distjob.lifecycle.submission.machine import next_action
 from airflow_provider_distjob.lifecycle.submission.record import Phase, RecordStore, TaskRecord
-from airflow_provider_distjob.lifecycle.submission.states import (
-    Observation,
-    Obstacle,
-    Release,
-    SaveOutcome,
-    StopJob,
-    TaskStatus,
-)
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState, Stop
 
@@ -30,23 +21,23 @@ class JobController:
 
     def __init__(self, record: TaskRecord | None, store: RecordStore, services: Services) -> None:
         self.record = record
-        self.seen: Observation | None = None
+        self.seen: states.Observation | None = None
         self._record_store = store
         self._services = services
         self._log = services.log
         self._backends: dict[str | None, Backend] = {}
         self._closing = contextlib.AsyncExitStack()
 
-    async def clean_up(self, task: TaskStatus) -> None:
+    async def clean_up(self, task: states.TaskStatus) -> None:
         """Stop and release the job if its task will not come back for it. Afterwards ``seen`` has any obstacle."""
         async with self._closing:
             while record := self.record:
                 match next_action(record, task, self.seen):
-                    case StopJob(stop):
+                    case states.StopJob(stop):
                         await self._stop(record, stop)
-                    case SaveOutcome():
+                    case states.SaveOutcome():
                         await self._save_outcome(record)
-                    case Release():
+                    case states.Release():
                         await self._release(record)
                     case _:
                         return
@@ -66,9 +57,9 @@ class JobController:
             veto = self.seen.veto if self.seen else None
             self.seen = replace(await self._observation(record, status.state), veto=veto)
         except OutOfReachError as error:
-            self.seen = Observation(obstacle=Obstacle.OUT_OF_REACH, problem=str(error))
+            self.seen = states.Observation(obstacle=states.Obstacle.OUT_OF_REACH, problem=str(error))
 
-    async def _observation(self, record: TaskRecord, state: JobState) -> Observation:
+    async def _observation(self, record: TaskRecord, state: JobState) -> states.Observation:
         """Raises ``OutOfReachError`` if the job is missing because the connection now points elsewhere."""
         ref = record.ref
         if state is JobState.MISSING:
@@ -78,10 +69,10 @@ class JobController:
                     f"{ref.submission} was submitted to {record.address}, and the connection {ref.conn_id} now points "
                     f"to {now}, which has no such job. Point it back."
                 )
-        return Observation(state=state)
+        return states.Observation(state=state)
 
     async def _save_outcome(self, record: TaskRecord, **changes: object) -> None:
-        seen = self.seen or Observation()
+        seen = self.seen or states.Observation()
         if record.ref.generation and record.phase is not Phase.SUBMITTED:
             await self._release_job(record.ref.previous_generation())
         await self._save(record.with_changes(phase=Phase.FINISHED, outcome=seen.state, **changes))

@@ -4,8 +4,6 @@ Airflow matches an event to a task by the trigger's id alone, and a database may
 one. A task that is cleared as it resumes also keeps its event for the next try.
 """
 
-from __future__ import annotations
-
 from typing import ClassVar
 
 from airflow_provider_distjob.lifecycle.services import (

@@ -4,8 +4,6 @@ Airflow sends the same signals for a person's action, an evicted worker and a st
 read first, and a job is left alone in any doubt: the next try or the orphan sweeper sees to it.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import Awaitable

@@ -1,43 +1,20 @@
 """Decides what happens to a task's job next. It is pure, so every crash point can be tested in milliseconds."""
 
-from __future__ import annotations
-
 from airflow_provider_distjob.lifecycle.services import ENDED_TASK_STATES
+from airflow_provider_distjob.lifecycle.submission import states
 from airflow_provider_distjob.lifecycle.submission.record import Phase, TaskRecord
-from airflow_provider_distjob.lifecycle.submission.states import (
-    Action,
-    Adopt,
-    Caller,
-    CurrentTry,
-    FindNextGeneration,
-    Follower,
-    Leave,
-    Look,
-    NameJob,
-    NameNextGeneration,
-    Observation,
-    Obstacle,
-    Release,
-    ReleasePreempted,
-    Report,
-    SaveOutcome,
-    StopJob,
-    Submit,
-    TaskStatus,
-    Watch,
-)
 from airflow_provider_distjob.spec.status import JobState, Stop, StopOrigin
 
 _HEALTHY = (JobState.QUEUED, JobState.STARTING, JobState.RUNNING, JobState.SUCCEEDED)
 
 
-def next_action(record: TaskRecord | None, caller: Caller, seen: Observation | None) -> Action:
+def next_action(record: TaskRecord | None, caller: states.Caller, seen: states.Observation | None) -> states.Action:
     """Choose the next step. ``seen`` is None until the backend has been asked about the record's job."""
     if record is None:
-        return NameJob(keeps_checkpoints=False) if isinstance(caller, CurrentTry) else Leave()
-    if isinstance(caller, Follower):
+        return states.NameJob(keeps_checkpoints=False) if isinstance(caller, states.CurrentTry) else states.Leave()
+    if isinstance(caller, states.Follower):
         return _follow(record, caller, seen)
-    if isinstance(caller, TaskStatus):
+    if isinstance(caller, states.TaskStatus):
         return _clean_up(record, caller, seen)
     if was_cleared(record, caller):
         return _replace(record, "was cleared", seen)
@@ -46,76 +23,76 @@ def next_action(record: TaskRecord | None, caller: Caller, seen: Observation | N
     return _run(record, caller, seen)
 
 
-def was_cleared(record: TaskRecord, task: CurrentTry | TaskStatus) -> bool:
+def was_cleared(record: TaskRecord, task: states.CurrentTry | states.TaskStatus) -> bool:
     """True if the task has been cleared since the record's job was named."""
     if task.max_tries not in (None, record.max_tries):
         return True
-    if isinstance(task, CurrentTry) and task.is_test_command and task.is_starting and task.id == record.try_id:
+    if isinstance(task, states.CurrentTry) and task.is_test_command and task.is_starting and task.id == record.try_id:
         # `airflow tasks test` runs the same try again and again, and each run counts as a clear.
         return record.has_finished or record.ref.detached
     if task.clear_mark and record.clear_mark:
         return task.clear_mark.shows_a_clear_since(record.clear_mark)
     # A clear leaves max_tries unchanged if the DAG's retries were lowered too. That is only a guess, so it never stops
     # a live job.
-    is_like_a_first_try = isinstance(task, CurrentTry) and task.has_all_retries and task.id != record.try_id
+    is_like_a_first_try = isinstance(task, states.CurrentTry) and task.has_all_retries and task.id != record.try_id
     return is_like_a_first_try and record.outcome is JobState.SUCCEEDED
 
 
-def _run(record: TaskRecord, current: CurrentTry, seen: Observation | None) -> Action:
+def _run(record: TaskRecord, current: states.CurrentTry, seen: states.Observation | None) -> states.Action:
     """The next step for a job that belongs to this try."""
     ref = record.ref
     if record.has_finished:
-        return Release() if record.phase is Phase.FINISHED else Report()
+        return states.Release() if record.phase is Phase.FINISHED else states.Report()
     if seen is None:
-        return Look()
-    if seen.obstacle in (Obstacle.OUT_OF_REACH, Obstacle.DEADLINE_PASSED):
-        return Leave()
+        return states.Look()
+    if seen.obstacle in (states.Obstacle.OUT_OF_REACH, states.Obstacle.DEADLINE_PASSED):
+        return states.Leave()
     if seen.obstacle and record.phase is not Phase.SUBMITTED:
-        return Leave()
+        return states.Leave()
     if record.phase is Phase.SUBMITTING:
         # The DAG may by now describe a job for another cluster, so it is not sent again over a job that has arrived.
         is_complete = seen.state not in (JobState.QUEUED, JobState.STARTING) or ref.conn_id != current.conn_id
-        return Submit(has_arrived=seen.state is not JobState.MISSING and is_complete)
+        return states.Submit(has_arrived=seen.state is not JobState.MISSING and is_complete)
     if record.phase is Phase.RESUBMITTED:
-        return StopJob(seen.veto) if seen.veto and _is_live(seen) else ReleasePreempted(seen.veto)
+        return states.StopJob(seen.veto) if seen.veto and _is_live(seen) else states.ReleasePreempted(seen.veto)
     if ref.detached:
-        return Report()
+        return states.Report()
     if seen.verdict is None:
-        return Watch(in_trigger=current.deferrable and _is_live(seen) and not seen.trigger_has_ended)
+        return states.Watch(in_trigger=current.deferrable and _is_live(seen) and not seen.trigger_has_ended)
     if seen.state is JobState.PREEMPTED and ref.generation < ref.max_generation and not seen.veto:
-        return NameNextGeneration()
-    return SaveOutcome()
+        return states.NameNextGeneration()
+    return states.SaveOutcome()
 
 
-def _adopt_or_replace(record: TaskRecord, current: CurrentTry, seen: Observation | None) -> Action:
+def _adopt_or_replace(record: TaskRecord, current: states.CurrentTry, seen: states.Observation | None) -> states.Action:
     """The next step for an earlier try's job, which is kept unless it has failed."""
     if record.has_finished:
-        return Adopt() if record.outcome is JobState.SUCCEEDED else _replace(record, "was retried", seen)
+        return states.Adopt() if record.outcome is JobState.SUCCEEDED else _replace(record, "was retried", seen)
     if seen is None:
-        return Look()
-    if seen.obstacle is Obstacle.OUT_OF_REACH:
-        return Leave()
+        return states.Look()
+    if seen.obstacle is states.Obstacle.OUT_OF_REACH:
+        return states.Leave()
     was_never_sent = record.phase is Phase.SUBMITTING and seen.state is JobState.MISSING
     if seen.obstacle or seen.state in _HEALTHY or (was_never_sent and record.ref.conn_id == current.conn_id):
-        return Adopt()
+        return states.Adopt()
     return _replace(record, "was retried", seen)
 
 
-def _replace(record: TaskRecord, why: str, seen: Observation | None) -> Action:
+def _replace(record: TaskRecord, why: str, seen: states.Observation | None) -> states.Action:
     """End the old job and then name a new one. An old job that is out of reach is left behind."""
     # A clear is a person's decision, and the only way forward once the old host or connection is gone for good.
-    is_given_up = seen is not None and seen.obstacle is Obstacle.OUT_OF_REACH
+    is_given_up = seen is not None and seen.obstacle is states.Obstacle.OUT_OF_REACH
     if record.phase is not Phase.RELEASED and not is_given_up:
         return _end_job(record, why, seen)
     # Nobody recorded how a detached job ended. Reusing a finished job's checkpoints would pass its result off as new.
     may_have_succeeded = record.ref.detached and record.outcome is JobState.MISSING
-    return NameJob(keeps_checkpoints=record.outcome is not JobState.SUCCEEDED and not may_have_succeeded)
+    return states.NameJob(keeps_checkpoints=record.outcome is not JobState.SUCCEEDED and not may_have_succeeded)
 
 
-def _clean_up(record: TaskRecord, task: TaskStatus, seen: Observation | None) -> Action:
+def _clean_up(record: TaskRecord, task: states.TaskStatus, seen: states.Observation | None) -> states.Action:
     """The next step when the task is not running here. The job is ended only if no try will come back for it."""
     if not record.is_open or (seen and seen.obstacle):
-        return Leave()
+        return states.Leave()
     if task.ending:
         return _end_job(record, task.ending, seen)
     if task.state == "restarting" or was_cleared(record, task):
@@ -124,28 +101,28 @@ def _clean_up(record: TaskRecord, task: TaskStatus, seen: Observation | None) ->
         return _end_job(record, f"is {task.state}", seen)
     if task.job_name not in (None, record.ref.name):
         return _end_job(record, "follows another job", seen)
-    return Leave()
+    return states.Leave()
 
 
-def _end_job(record: TaskRecord, why: str, seen: Observation | None) -> Action:
+def _end_job(record: TaskRecord, why: str, seen: states.Observation | None) -> states.Action:
     if record.phase is Phase.FINISHED:
-        return Release()
+        return states.Release()
     if seen and not _is_live(seen):
-        return SaveOutcome()
-    return StopJob(Stop(reason=f"its task {why}", origin=StopOrigin.TASK))
+        return states.SaveOutcome()
+    return states.StopJob(Stop(reason=f"its task {why}", origin=StopOrigin.TASK))
 
 
-def _follow(record: TaskRecord, follower: Follower, seen: Observation | None) -> Action:
+def _follow(record: TaskRecord, follower: states.Follower, seen: states.Observation | None) -> states.Action:
     if seen is None:
-        return Look()
+        return states.Look()
     if _is_live(seen):
-        return StopJob(Stop(origin=StopOrigin.OUTSIDE)) if follower.cancels else Watch()
+        return states.StopJob(Stop(origin=StopOrigin.OUTSIDE)) if follower.cancels else states.Watch()
     # Once its pods are gone, a job that was preempted can look failed, cancelled or missing.
     if seen.state is not JobState.SUCCEEDED and record.ref.generation < record.ref.max_generation:
-        return FindNextGeneration(is_expected=seen.state is JobState.PREEMPTED and not seen.veto)
-    return Report()
+        return states.FindNextGeneration(is_expected=seen.state is JobState.PREEMPTED and not seen.veto)
+    return states.Report()
 
 
-def _is_live(seen: Observation) -> bool:
+def _is_live(seen: states.Observation) -> bool:
     """A job that cannot be seen counts as live."""
     return seen.state is None or not seen.state.is_finished

@@ -1,7 +1,5 @@
 """What a task returns or raises for a job that has finished, and how a success is kept for a later try."""
 
-from __future__ import annotations
-
 import json
 from typing import Any, NamedTuple
 

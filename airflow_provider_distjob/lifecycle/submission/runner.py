@@ -1,7 +1,5 @@
 """Carries out the state machine's actions for a task's own try, on a worker."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """The inputs and outputs of the state machine: who asks, what the backend said, and what to do next."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass
 

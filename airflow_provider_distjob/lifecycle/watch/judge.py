@@ -1,7 +1,5 @@
 """Turns a finished job into its verdict. Every path to the end of a task comes through here."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from typing import Any

@@ -1,7 +1,5 @@
 """Finds the time limit that a job will reach next, and writes the report for a stalled job."""
 
-from __future__ import annotations
-
 import collections
 import math
 import textwrap

@@ -1,7 +1,5 @@
 """Saves a watcher's progress in its task's XCom: soon after a change, but not often."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 

@@ -1,7 +1,5 @@
 """Follows one job to its verdict. The same code runs in a waiting task and in a trigger."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import math

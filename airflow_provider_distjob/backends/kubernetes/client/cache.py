@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.client.api import EVENTS, PODS, KubernetesClient
 from airflow_provider_distjob.backends.kubernetes.client.informer import Informer
+from airflow_provider_distjob.backends.kubernetes.client.rest import EVENTS, PODS, KubernetesClient
 from airflow_provider_distjob.backends.kubernetes.kinds import ResourceKind
 from airflow_provider_distjob.backends.kubernetes.status.views import EventView, JobView, PodView
 
@@ -40,8 +40,8 @@ class CachedJob:
 class NamespaceCache:
     """Watches only one job's objects at first. Once a second job is followed, it watches all of ours."""
 
-    def __init__(self, api: KubernetesClient, name: str, first: str) -> None:
-        self._api, self._name = api, name
+    def __init__(self, client: KubernetesClient, name: str, first: str) -> None:
+        self._client, self._name = client, name
         self._only: str | None = first
         self._jobs: dict[str, CachedJob] = {}
         self._to_wake: list[CachedJob] = []
@@ -49,7 +49,7 @@ class NamespaceCache:
         self._warnings: dict[str, dict[str, EventView]] = {}
         self._query = {"labelSelector": names.selector(first)}
         self._kinds: dict[str, Informer[JobView]] = {}
-        self._pods = Informer(api, PODS, name, self._query, PodView.of, self._on_pod, self._wake_all)
+        self._pods = Informer(client, PODS, name, self._query, PodView.of, self._on_pod, self._wake_all)
         self._events: Informer[EventView] | None = None
 
     def follow(self, submission: str, kind: ResourceKind) -> CachedJob:
@@ -59,7 +59,7 @@ class NamespaceCache:
                 informer.change_query(self._query)
         if kind.name not in self._kinds:
             self._kinds[kind.name] = Informer(
-                self._api, kind.resource, self._name, self._query, kind.view, self._on_job, self._wake_all
+                self._client, kind.resource, self._name, self._query, kind.view, self._on_job, self._wake_all
             )
         cached = self._jobs.setdefault(submission, CachedJob())
         cached.kind = kind.name
@@ -88,7 +88,9 @@ class NamespaceCache:
         """The warning events about an object, newest first. Events are watched only once this has been called."""
         if self._events is None:
             query = {"fieldSelector": "type=Warning"}
-            self._events = Informer(self._api, EVENTS, self._name, query, EventView.of, self._on_event, self._wake_all)
+            self._events = Informer(
+                self._client, EVENTS, self._name, query, EventView.of, self._on_event, self._wake_all
+            )
         return sorted(self._warnings.get(uid, {}).values(), key=lambda event: event.time, reverse=True)
 
     @property
@@ -161,7 +163,7 @@ class NamespaceCache:
 
 class SharedCluster:
     def __init__(self, key: tuple[asyncio.AbstractEventLoop, str | None, str], extras: Mapping[str, Any]) -> None:
-        self.api = KubernetesClient(key[1], extras)
+        self.client = KubernetesClient(key[1], extras)
         self._key = key
         self._users = 0
         self._namespaces: dict[str, NamespaceCache] = {}
@@ -175,7 +177,7 @@ class SharedCluster:
 
     def namespace(self, name: str, submission: str) -> NamespaceCache:
         return self._namespaces.get(name) or self._namespaces.setdefault(
-            name, NamespaceCache(self.api, name, submission)
+            name, NamespaceCache(self.client, name, submission)
         )
 
     async def release(self) -> None:
@@ -185,4 +187,4 @@ class SharedCluster:
             try:
                 await asyncio.gather(*(namespace.close() for namespace in self._namespaces.values()))
             finally:
-                await self.api.close()
+                await self.client.close()

@@ -1,7 +1,5 @@
 """Keeps a local copy of one kind of object up to date, with one list request followed by a watch."""
 
-from __future__ import annotations
-
 import asyncio
 import contextvars
 import json
@@ -11,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Generic, Protocol, TypeVar
 
 from airflow_provider_distjob.backends.api import TransientBackendError
-from airflow_provider_distjob.backends.kubernetes.client.api import KubernetesClient, Object, RefusedError, Resource
+from airflow_provider_distjob.backends.kubernetes.client.rest import KubernetesClient, Object, RefusedError, Resource
 from airflow_provider_distjob.backends.retry import MAX_WAIT_SECONDS, Backoff
 from airflow_provider_distjob.exceptions import BackendError
 
@@ -31,7 +29,7 @@ class Informer(Generic[_View]):
 
     def __init__(
         self,
-        api: KubernetesClient,
+        client: KubernetesClient,
         resource: Resource,
         namespace: str,
         query: Mapping[str, str],
@@ -41,7 +39,7 @@ class Informer(Generic[_View]):
     ) -> None:
         self.listed = False
         self.error: BackendError | None = None
-        self._api, self._resource, self._namespace, self._query = api, resource, namespace, query
+        self._client, self._resource, self._namespace, self._query = client, resource, namespace, query
         self._view, self._on_change, self._on_health = view, on_change, on_health
         self._items: dict[str, _View] = {}
         self._version: str | None = None
@@ -82,7 +80,7 @@ class Informer(Generic[_View]):
 
     async def _list(self) -> None:
         stale, version = set(self._items), None
-        async for page in self._api.pages(self._resource, self._namespace, **self._query):
+        async for page in self._client.pages(self._resource, self._namespace, **self._query):
             version = page["metadata"]["resourceVersion"]
             for item in page["items"]:
                 stale.discard(self._store(item, deleted=False))
@@ -100,7 +98,7 @@ class Informer(Generic[_View]):
             "allowWatchBookmarks": "true",
             "timeoutSeconds": str(seconds),
         }
-        async with self._api.stream("watch", self._resource, self._namespace, "", query, seconds + 30) as reply:
+        async with self._client.stream("watch", self._resource, self._namespace, "", query, seconds + 30) as reply:
             self._set_error(None)
             rest = b""
             async for data in reply.content.iter_chunked(256 * 1024):

@@ -1,7 +1,5 @@
 """Turns a ``kubernetes`` connection into an address and credentials, through the Kubernetes provider's hook."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import ssl

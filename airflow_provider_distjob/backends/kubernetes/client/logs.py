@@ -6,7 +6,7 @@ import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import NamedTuple
 
-from airflow_provider_distjob.backends.kubernetes.client.api import POD_LOGS, KubernetesClient, RefusedError
+from airflow_provider_distjob.backends.kubernetes.client.rest import POD_LOGS, KubernetesClient, RefusedError
 from airflow_provider_distjob.backends.kubernetes.status.views import PodView
 from airflow_provider_distjob.backends.log_chunks import CHUNK_LINES, TAIL_BYTES, LogChunk
 from airflow_provider_distjob.backends.retry import Backoff
@@ -110,7 +110,7 @@ class PodLogParser:
 
 
 async def follow(
-    api: KubernetesClient,
+    client: KubernetesClient,
     namespace: str,
     cursor: str | None,
     next_pod: Callable[[str | None], Awaitable[PodView | None]],
@@ -119,7 +119,9 @@ async def follow(
     position, backoff, ended_cleanly = LogPosition.parse(cursor), Backoff(), False
     while pod := await next_pod(position.pod if position.complete else None):
         if pod.uid != position.pod:
-            init_lines = [line for name in pod.finished_inits for line in await _init_lines(api, namespace, pod, name)]
+            init_lines = [
+                line for name in pod.finished_inits for line in await _init_lines(client, namespace, pod, name)
+            ]
             position, ended_cleanly = LogPosition(pod.uid, complete=bool(pod.broken_init)), False
             yield LogChunk(init_lines, str(position))
             if pod.broken_init:
@@ -129,7 +131,7 @@ async def follow(
         if position.time:
             query["sinceTime"] = position.time.partition(".")[0] + position.zone
         try:
-            async with api.stream("get", POD_LOGS, namespace, pod.name, query, silence=None) as reply:
+            async with client.stream("get", POD_LOGS, namespace, pod.name, query, silence=None) as reply:
                 yield LogChunk([], None)
                 async for data in reply.content.iter_chunked(_READ_BYTES):
                     for chunk in reader.feed(data):
@@ -151,15 +153,15 @@ async def follow(
         yield LogChunk([DELETED], str(position._replace(complete=True)))
 
 
-async def _init_lines(api: KubernetesClient, namespace: str, pod: PodView, container: str) -> list[bytes]:
-    lines = await tail(api, namespace, pod, container)
+async def _init_lines(client: KubernetesClient, namespace: str, pod: PodView, container: str) -> list[bytes]:
+    lines = await tail(client, namespace, pod, container)
     return [f"({container}) ".encode() + line for line in lines[-CHUNK_LINES:]]
 
 
-async def tail(api: KubernetesClient, namespace: str, pod: PodView, container: str | None = None) -> list[bytes]:
+async def tail(client: KubernetesClient, namespace: str, pod: PodView, container: str | None = None) -> list[bytes]:
     query, kept = {"container": container or pod.broken_init or pod.container, "tailLines": str(_TAIL_LINES)}, b""
     try:
-        async with api.stream("get", POD_LOGS, namespace, pod.name, query, silence=30) as reply:
+        async with client.stream("get", POD_LOGS, namespace, pod.name, query, silence=30) as reply:
             async for data in reply.content.iter_chunked(TAIL_BYTES):
                 kept = (kept + data)[-TAIL_BYTES:]
     except RefusedError as error:

@@ -1,19 +1,11 @@
 """Reads, stops and cleans up the objects of one submitted job, with direct requests."""
 
-from __future__ import annotations
-
 import dataclasses
 import json
 import time
 
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.client.api import (
-    PODS,
-    KubernetesClient,
-    Object,
-    RefusedError,
-    Resource,
-)
+from airflow_provider_distjob.backends.kubernetes.client import rest
 from airflow_provider_distjob.backends.kubernetes.kinds import ResourceKind, kind_of
 from airflow_provider_distjob.backends.kubernetes.status.views import JobView, PodView
 from airflow_provider_distjob.spec.ref import JobRef
@@ -23,23 +15,23 @@ AFTER_VERDICT_SECONDS = 60 * 60
 """How long a finished job is kept, for a retry whose worker died just too early and for people to inspect."""
 
 
-async def list_jobs(api: KubernetesClient, kind: ResourceKind, namespace: str, selector: str) -> list[JobView]:
-    pages = api.pages(kind.resource, namespace, labelSelector=selector)
+async def list_jobs(client: rest.KubernetesClient, kind: ResourceKind, namespace: str, selector: str) -> list[JobView]:
+    pages = client.pages(kind.resource, namespace, labelSelector=selector)
     return [job async for page in pages for job in map(kind.view, page["items"]) if job.record_text]
 
 
 class JobObjects:
-    def __init__(self, api: KubernetesClient, ref: JobRef) -> None:
-        self._api = api
+    def __init__(self, client: rest.KubernetesClient, ref: JobRef) -> None:
+        self._client = client
         self._kind = kind_of(ref)
         self._namespace = ref.location["namespace"]
         self._selector = names.selector(ref.submission)
 
     async def jobs(self) -> list[JobView]:
-        return await list_jobs(self._api, self._kind, self._namespace, self._selector)
+        return await list_jobs(self._client, self._kind, self._namespace, self._selector)
 
     async def pods(self) -> list[PodView]:
-        pages = self._api.pages(PODS, self._namespace, labelSelector=self._selector)
+        pages = self._client.pages(rest.PODS, self._namespace, labelSelector=self._selector)
         return [PodView.of(item) async for page in pages for item in page["items"]]
 
     async def stop(self, stop: Stop) -> list[JobView]:
@@ -104,20 +96,20 @@ class JobObjects:
     async def _delete_pods(self, *, even_finished: bool) -> None:
         for pod in await self.pods():
             if even_finished or not pod.has_ended:
-                await self._change("delete", PODS, pod.name, None)
+                await self._change("delete", rest.PODS, pod.name, None)
 
-    async def _patch(self, job: JobView, body: Object) -> None:
+    async def _patch(self, job: JobView, body: rest.Object) -> None:
         await self._change("patch", self._kind.resource, job.name, body)
 
-    async def _change(self, verb: str, resource: Resource, name: str, body: Object | None) -> None:
+    async def _change(self, verb: str, resource: rest.Resource, name: str, body: rest.Object | None) -> None:
         try:
-            await self._api.call(verb, resource, self._namespace, name, body)
-        except RefusedError as error:
+            await self._client.call(verb, resource, self._namespace, name, body)
+        except rest.RefusedError as error:
             if error.status != 404:
                 raise
 
 
-def _expiry(job: JobView, finished_for: float) -> Object:
+def _expiry(job: JobView, finished_for: float) -> rest.Object:
     """The patch that sets a Job's time to live. Only the first Job gets one, since it owns all the others."""
     record = job.record
     if job.role != record.roles[0].name or (record.ttl is None and record.clean_pod_policy == "None"):

@@ -1,32 +1,21 @@
 """Checks that a cluster has the CRD that a job needs, and that the connection has the RBAC permissions."""
 
-from __future__ import annotations
-
 import asyncio
 
 from airflow_provider_distjob.backends.api import Finding
-from airflow_provider_distjob.backends.kubernetes.client.api import (
-    POD_GROUPS,
-    POD_LOGS,
-    PODS,
-    SECRETS,
-    SERVICES,
-    KubernetesClient,
-    RefusedError,
-    Resource,
-)
+from airflow_provider_distjob.backends.kubernetes.client import rest
 from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, CustomResourceKind, ResourceKind
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 
-_PERMISSIONS = {PODS: ("list", "watch", "delete"), POD_LOGS: ("get",), SECRETS: ("create",)}
+_PERMISSIONS = {rest.PODS: ("list", "watch", "delete"), rest.POD_LOGS: ("get",), rest.SECRETS: ("create",)}
 
 
-async def check_installed(api: KubernetesClient, kind: ResourceKind) -> None:
+async def check_installed(client: rest.KubernetesClient, kind: ResourceKind) -> None:
     if not isinstance(kind, CustomResourceKind):
         return
     try:
-        served = (await api.request("get", f"/apis/{kind.resource.api_version}", "the API's resources"))["resources"]
-    except RefusedError as error:
+        served = (await client.request("get", f"/apis/{kind.resource.api_version}", "the API's resources"))["resources"]
+    except rest.RefusedError as error:
         if error.status != 404:
             raise
         served = []
@@ -37,21 +26,26 @@ async def check_installed(api: KubernetesClient, kind: ResourceKind) -> None:
         )
 
 
-async def diagnose(api: KubernetesClient, namespace: str, kind: ResourceKind) -> Finding:
+async def diagnose(client: rest.KubernetesClient, namespace: str, kind: ResourceKind) -> Finding:
     try:
-        await check_installed(api, kind)
-        await check_permissions(api, namespace, kind)
+        await check_installed(client, kind)
+        await check_permissions(client, namespace, kind)
     except (InvalidJobError, BackendError) as error:
         return Finding(kind.name, "note", str(error))
     return Finding(kind.name, "ok", "Its CRD is installed, and the connection may use it.")
 
 
 async def check_permissions(
-    api: KubernetesClient, namespace: str, kind: ResourceKind = PLAIN, *, volcano: bool = False, elastic: bool = False
+    client: rest.KubernetesClient,
+    namespace: str,
+    kind: ResourceKind = PLAIN,
+    *,
+    volcano: bool = False,
+    elastic: bool = False,
 ) -> None:
     """Check before submitting, because a job that can be started but not watched or stopped would be an orphan."""
 
-    async def lacks(verb: str, resource: Resource) -> str | None:
+    async def lacks(verb: str, resource: rest.Resource) -> str | None:
         name, _, subresource = resource.name.partition("/")
         wanted = {
             "namespace": namespace,
@@ -62,8 +56,8 @@ async def check_permissions(
         }
         path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
         try:
-            review = await api.request("create", path, "an access review", {"spec": {"resourceAttributes": wanted}})
-        except RefusedError as error:
+            review = await client.request("create", path, "an access review", {"spec": {"resourceAttributes": wanted}})
+        except rest.RefusedError as error:
             if error.status == 401:
                 raise
             return None
@@ -71,9 +65,9 @@ async def check_permissions(
 
     needed = {kind.resource: ("create", "list", "watch", "patch", "delete"), **_PERMISSIONS}
     if kind is PLAIN:
-        needed.update(dict.fromkeys([SERVICES, POD_GROUPS] if volcano else [SERVICES], ("create",)))
+        needed.update(dict.fromkeys([rest.SERVICES, rest.POD_GROUPS] if volcano else [rest.SERVICES], ("create",)))
     if elastic:
-        needed[PODS] = (*needed[PODS], "patch")
+        needed[rest.PODS] = (*needed[rest.PODS], "patch")
     answers = await asyncio.gather(
         *(lacks(verb, resource) for resource, verbs in needed.items() for verb in verbs), return_exceptions=True
     )

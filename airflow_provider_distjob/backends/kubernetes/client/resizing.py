@@ -1,15 +1,13 @@
 """Stores a job's new size on its objects, and scales them to it."""
 
-from __future__ import annotations
-
 import json
 import math
 import shlex
 import time
 
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.client.api import PODS, SCALE_INS, SCALE_OUTS, Object, RefusedError
 from airflow_provider_distjob.backends.kubernetes.client.objects import JobObjects
+from airflow_provider_distjob.backends.kubernetes.client.rest import PODS, SCALE_INS, SCALE_OUTS, Object, RefusedError
 from airflow_provider_distjob.backends.kubernetes.kinds.training_job import TrainingJobKind
 from airflow_provider_distjob.backends.kubernetes.render.manifests import owned_by
 from airflow_provider_distjob.backends.kubernetes.status.views import JobView, PodView, conditions_of
@@ -28,7 +26,7 @@ class ResizableJobObjects(JobObjects):
             # first.
             meta = {"resourceVersion": item["metadata"]["resourceVersion"], "annotations": _size_annotation(size)}
             body = {"metadata": meta, "spec": self._kind.scaled(item["spec"], job.record.growing or "", count)}
-            await self._api.call("patch", self._kind.resource, self._namespace, job.name, body)
+            await self._client.call("patch", self._kind.resource, self._namespace, job.name, body)
         if isinstance(self._kind, TrainingJobKind):
             await self._request_from_et_operator(item, job, size)
             # et-operator runs the host-change script, so the job itself must not.
@@ -41,7 +39,9 @@ class ResizableJobObjects(JobObjects):
             return elastic
         resource = SCALE_OUTS if change.after > change.before else SCALE_INS
         query = {"fieldSelector": f"metadata.name={_request_name(job, elastic.size)}"}
-        requests = [one async for page in self._api.pages(resource, self._namespace, **query) for one in page["items"]]
+        requests = [
+            one async for page in self._client.pages(resource, self._namespace, **query) for one in page["items"]
+        ]
         phase = (requests[0].get("status") or {}).get("phase") if requests else None
         if phase == "ScaleFailed":
             condition = conditions_of(requests[0], "True").get(phase)
@@ -52,7 +52,7 @@ class ResizableJobObjects(JobObjects):
         return elastic.model_copy(update={"running": None, "reason": elastic.reason or "et-operator is not done"})
 
     async def _size_holder(self) -> tuple[Object | None, JobView | None]:
-        async for page in self._api.pages(self._kind.resource, self._namespace, labelSelector=self._selector):
+        async for page in self._client.pages(self._kind.resource, self._namespace, labelSelector=self._selector):
             for item in page["items"]:
                 if (job := self._kind.view(item)).size:
                     return item, job
@@ -63,7 +63,7 @@ class ResizableJobObjects(JobObjects):
         if not size.leader_replica:
             return
         selector = f"{self._selector},{names.ROLE_LABEL}={size.leader_replica.rpartition('-')[0]}"
-        async for page in self._api.pages(PODS, self._namespace, labelSelector=selector):
+        async for page in self._client.pages(PODS, self._namespace, labelSelector=selector):
             for item in page["items"]:
                 known = json.loads(item["metadata"].get("annotations", {}).get(names.SIZE_ANNOTATION, "{}"))
                 if PodView.of(item).replica == size.leader_replica and known.get("revision", 0) < size.revision:
@@ -71,7 +71,9 @@ class ResizableJobObjects(JobObjects):
                         "resourceVersion": item["metadata"]["resourceVersion"],
                         "annotations": _size_annotation(size),
                     }
-                    await self._api.call("patch", PODS, self._namespace, item["metadata"]["name"], {"metadata": meta})
+                    await self._client.call(
+                        "patch", PODS, self._namespace, item["metadata"]["name"], {"metadata": meta}
+                    )
 
     async def _request_from_et_operator(self, item: Object, job: JobView, size: ElasticState) -> None:
         change, current = size.pending, (item.get("status") or {}).get("currentWorkers")
@@ -91,7 +93,7 @@ class ResizableJobObjects(JobObjects):
         request = {"apiVersion": resource.api_version, "kind": kind, "metadata": {"name": _request_name(job, size)}}
         try:
             body = owned_by({**request, "spec": spec}, item, job.uid)
-            await self._api.call("create", resource, self._namespace, body=body)
+            await self._client.call("create", resource, self._namespace, body=body)
         except RefusedError as error:
             if error.status != 409:
                 raise

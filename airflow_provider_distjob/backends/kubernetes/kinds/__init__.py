@@ -1,7 +1,5 @@
 """The kinds of Kubernetes object that a job can be."""
 
-from __future__ import annotations
-
 from airflow_provider_distjob.backends.kubernetes.kinds.base import CustomResourceKind, ResourceKind
 from airflow_provider_distjob.backends.kubernetes.kinds.indexed_jobs import IndexedJobKind
 from airflow_provider_distjob.backends.kubernetes.kinds.mpi_job import MPIJobKind

@@ -1,14 +1,12 @@
 """The interface of a kind: how to write a job as its objects, where its pods are, and how to read its status."""
 
-from __future__ import annotations
-
 import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, NoReturn
 
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.client.rest import Object, Resource
 from airflow_provider_distjob.backends.kubernetes.status.views import Condition, JobView, conditions_of
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.frameworks.roles import Role

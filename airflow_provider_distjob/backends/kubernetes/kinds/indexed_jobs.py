@@ -1,8 +1,6 @@
 """An Indexed Job for each role, behind one headless Service. It needs no controller."""
 
-from __future__ import annotations
-
-from airflow_provider_distjob.backends.kubernetes.client.api import JOBS, Object
+from airflow_provider_distjob.backends.kubernetes.client.rest import JOBS, Object
 from airflow_provider_distjob.backends.kubernetes.kinds.base import ResourceKind, Workload, WorkloadInput
 from airflow_provider_distjob.backends.kubernetes.status.views import JobView
 from airflow_provider_distjob.spec.fields import without_empty

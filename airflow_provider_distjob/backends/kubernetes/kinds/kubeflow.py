@@ -1,25 +1,17 @@
 """What Kubeflow's PyTorchJob, TFJob, MXJob and MPIJob have in common."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from typing import ClassVar
 
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.client.api import Object
-from airflow_provider_distjob.backends.kubernetes.kinds.base import (
-    ControllerStatus,
-    CustomResourceKind,
-    ReplicaSpec,
-    WorkloadInput,
-    replica_spec,
-)
+from airflow_provider_distjob.backends.kubernetes.client.rest import Object
+from airflow_provider_distjob.backends.kubernetes.kinds import base
 from airflow_provider_distjob.backends.kubernetes.status.views import conditions_of
 from airflow_provider_distjob.spec.fields import without_empty
 from airflow_provider_distjob.spec.job import JobSpec
 
 
-class KubeflowKind(CustomResourceKind):
+class KubeflowKind(base.CustomResourceKind):
     controller = "Kubeflow's training-operator"
     index_field = f"metadata.labels['{names.KUBEFLOW_INDEX_LABEL}']"
     specs_key: ClassVar[str]
@@ -36,7 +28,7 @@ class KubeflowKind(CustomResourceKind):
     def ttl_of(self, spec: Object) -> int | None:
         return super().ttl_of(spec.get("runPolicy") or {})
 
-    def extra_fields(self, job: WorkloadInput) -> Object:
+    def extra_fields(self, job: base.WorkloadInput) -> Object:
         return {}
 
     def scaled(self, spec: Object, role: str, replicas: int) -> Object:
@@ -52,7 +44,7 @@ class KubeflowKind(CustomResourceKind):
     def deciding(self, roles: Collection[str]) -> Collection[str]:
         return roles
 
-    def spec(self, job: WorkloadInput) -> Object:
+    def spec(self, job: base.WorkloadInput) -> Object:
         options, spelled = job.spec.options, {name.lower(): name for name in self.replica_types}
         gang = {"minAvailable": job.gang_size, "queue": options.queue, "priorityClass": options.priority}
         optional = {
@@ -82,18 +74,20 @@ class KubeflowKind(CustomResourceKind):
             },
         }
 
-    def replica_specs(self, spec: Object) -> list[ReplicaSpec]:
+    def replica_specs(self, spec: Object) -> list[base.ReplicaSpec]:
         given = {name.lower(): parent for name, parent in spec[self.specs_key].items()}
         known = [name.lower() for name in self.replica_types]
         if unknown := sorted(given.keys() - {*known}):
             self.refuse(f"{self.specs_key} has the role {unknown[0]!r}. Use {', '.join(self.replica_types)}.")
         deciding = self.deciding(given.keys())
-        return [replica_spec(name, given[name], self.container, name in deciding) for name in known if name in given]
+        return [
+            base.replica_spec(name, given[name], self.container, name in deciding) for name in known if name in given
+        ]
 
-    def read(self, item: Object) -> ControllerStatus:
+    def read(self, item: Object) -> base.ControllerStatus:
         true = conditions_of(item, "True")
         suspended = bool((item["spec"].get("runPolicy") or {}).get("suspend"))
-        return ControllerStatus(true.get("Succeeded"), true.get("Failed"), suspended)
+        return base.ControllerStatus(true.get("Succeeded"), true.get("Failed"), suspended)
 
     def restarts_for_ever(self, spec: Object) -> bool:
         return (spec.get("runPolicy") or {}).get("backoffLimit") is None

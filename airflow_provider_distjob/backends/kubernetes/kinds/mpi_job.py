@@ -1,12 +1,10 @@
 """The MPIJob of Kubeflow's mpi-operator."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Collection
 
-from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.client.rest import Object, Resource
 from airflow_provider_distjob.backends.kubernetes.kinds.base import WorkloadInput
 from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import KubeflowKind
 from airflow_provider_distjob.spec.fields import MAX_REPLICAS

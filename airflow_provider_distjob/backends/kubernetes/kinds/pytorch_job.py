@@ -1,8 +1,6 @@
 """Kubeflow's PyTorchJob."""
 
-from __future__ import annotations
-
-from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.client.rest import Object, Resource
 from airflow_provider_distjob.backends.kubernetes.kinds.base import WorkloadInput
 from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import KubeflowKind
 from airflow_provider_distjob.spec.size import ElasticState

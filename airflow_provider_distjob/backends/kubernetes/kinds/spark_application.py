@@ -1,16 +1,8 @@
 """The SparkApplication of spark-operator, whose pods Spark itself makes."""
 
-from __future__ import annotations
-
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
-from airflow_provider_distjob.backends.kubernetes.kinds.base import (
-    ControllerStatus,
-    CustomResourceKind,
-    ReplicaSpec,
-    WorkloadInput,
-    child_dict,
-)
+from airflow_provider_distjob.backends.kubernetes.client.rest import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.kinds import base
 from airflow_provider_distjob.backends.kubernetes.status.views import Condition, time_of
 from airflow_provider_distjob.spec.fields import without_empty
 from airflow_provider_distjob.spec.framework_options import SparkOptions
@@ -19,7 +11,7 @@ from airflow_provider_distjob.spec.framework_options import SparkOptions
 _SPARK_VERSION = "3.5.0"
 
 
-class SparkApplicationKind(CustomResourceKind):
+class SparkApplicationKind(base.CustomResourceKind):
     name = "SparkApplication"
     controller = "spark-operator, whose chart by default watches only the namespace default"
     resource = Resource("sparkapplications", "sparkoperator.k8s.io", "v1beta2")
@@ -31,7 +23,7 @@ class SparkApplicationKind(CustomResourceKind):
     def container_of(self, role: str) -> str:
         return f"spark-kubernetes-{role}"
 
-    def spec(self, job: WorkloadInput) -> Object:
+    def spec(self, job: base.WorkloadInput) -> Object:
         options = job.spec.options
         if not isinstance(options, SparkOptions) or not options.jar or job.spec.code:
             self.refuse("it runs a jar or a Python file of the image or at a URL: not a command, a function or code.")
@@ -62,15 +54,15 @@ class SparkApplicationKind(CustomResourceKind):
                 del amounts["cpu"], amounts["memory"]
             sizes = {"image": role.image, "cores": int(role.settings["cores"]), "memory": role.settings["memory"]}
             spec[role.name] = {**sizes, **template.pop("metadata"), "template": template}
-        child_dict(spec, "driver")["serviceAccount"] = options.service_account or "spark"
-        child_dict(spec, "executor")["instances"] = job.pods[1][0].replicas
+        base.child_dict(spec, "driver")["serviceAccount"] = options.service_account or "spark"
+        base.child_dict(spec, "executor")["instances"] = job.pods[1][0].replicas
         return spec
 
-    def replica_specs(self, spec: Object) -> list[ReplicaSpec]:
-        driver, executor = child_dict(spec, "driver"), child_dict(spec, "executor")
+    def replica_specs(self, spec: Object) -> list[base.ReplicaSpec]:
+        driver, executor = base.child_dict(spec, "driver"), base.child_dict(spec, "executor")
         return [
-            ReplicaSpec("driver", 1, driver, self.container_of("driver")),
-            ReplicaSpec(
+            base.ReplicaSpec("driver", 1, driver, self.container_of("driver")),
+            base.ReplicaSpec(
                 "executor", int(executor.get("instances", 1)), executor, self.container_of("executor"), False, True
             ),
         ]
@@ -79,12 +71,12 @@ class SparkApplicationKind(CustomResourceKind):
         ttl: int | None = spec.get("timeToLiveSeconds")
         return ttl
 
-    def read(self, item: Object) -> ControllerStatus:
+    def read(self, item: Object) -> base.ControllerStatus:
         status = item.get("status") or {}
         state = status.get("applicationState") or {}
         name, message = state.get("state", ""), state.get("errorMessage", "")
         condition = Condition(name, message, time_of(status.get("terminationTime")) or 0)
-        return ControllerStatus(
+        return base.ControllerStatus(
             condition if name == "COMPLETED" else None,
             condition if name == "FAILED" else None,
             bool(item["spec"].get("suspend")),

@@ -1,10 +1,8 @@
 """Kubeflow's TFJob."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 
-from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.client.rest import Object, Resource
 from airflow_provider_distjob.backends.kubernetes.kinds.base import WorkloadInput
 from airflow_provider_distjob.backends.kubernetes.kinds.kubeflow import KubeflowKind
 

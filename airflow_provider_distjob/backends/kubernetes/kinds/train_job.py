@@ -1,14 +1,7 @@
 """The TrainJob of Kubeflow Trainer, which patches a training runtime of the cluster."""
 
-from __future__ import annotations
-
-from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
-from airflow_provider_distjob.backends.kubernetes.kinds.base import (
-    ControllerStatus,
-    CustomResourceKind,
-    ReplicaSpec,
-    WorkloadInput,
-)
+from airflow_provider_distjob.backends.kubernetes.client.rest import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.kinds import base
 from airflow_provider_distjob.backends.kubernetes.status.views import conditions_of
 from airflow_provider_distjob.spec.fields import without_empty
 
@@ -22,7 +15,7 @@ _POD_FIELDS = (
 _THE_RUNTIMES_OWN = ("restartPolicy", "enableServiceLinks")
 
 
-class TrainJobKind(CustomResourceKind):
+class TrainJobKind(base.CustomResourceKind):
     name = "TrainJob"
     controller = "Kubeflow Trainer, version 2.2 or later"
     resource = Resource("trainjobs", "trainer.kubeflow.org", "v1alpha1")
@@ -32,7 +25,7 @@ class TrainJobKind(CustomResourceKind):
     def host(self, job: str, role: str, number: int | str) -> str:
         return f"{job}-{_NODE}-0-{number}.{job}"
 
-    def spec(self, job: WorkloadInput) -> Object:
+    def spec(self, job: base.WorkloadInput) -> Object:
         if [role.name for role, _ in job.pods] != ["worker"]:
             self.refuse("it has like nodes only, so no master. Remove that role, or use PyTorchJob.")
         ((role, template),) = job.pods
@@ -56,17 +49,17 @@ class TrainJobKind(CustomResourceKind):
             **without_empty({"activeDeadlineSeconds": job.deadline, "suspend": job.waits_for_kueue}),
         }
 
-    def replica_specs(self, spec: Object) -> list[ReplicaSpec]:
+    def replica_specs(self, spec: Object) -> list[base.ReplicaSpec]:
         patches = spec["runtimePatches"] = spec.get("runtimePatches") or []
         if not patches or patches[-1]["manager"] != _MANAGER:
             patches.append(_patch({"metadata": {}}))
         (job,) = patches[-1]["trainingRuntimeSpec"]["template"]["spec"]["replicatedJobs"]
         nodes = int((spec.get("trainer") or {}).get("numNodes", 1))
-        return [ReplicaSpec("worker", nodes, job["template"]["spec"]["template"]["metadata"], _NODE)]
+        return [base.ReplicaSpec("worker", nodes, job["template"]["spec"]["template"]["metadata"], _NODE)]
 
-    def read(self, item: Object) -> ControllerStatus:
+    def read(self, item: Object) -> base.ControllerStatus:
         true = conditions_of(item, "True")
-        return ControllerStatus(true.get("Complete"), true.get("Failed"), bool(item["spec"].get("suspend")))
+        return base.ControllerStatus(true.get("Complete"), true.get("Failed"), bool(item["spec"].get("suspend")))
 
 
 def _patch(pod_template: Object) -> Object:

@@ -1,22 +1,14 @@
 """The TrainingJob of et-operator."""
 
-from __future__ import annotations
-
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
-from airflow_provider_distjob.backends.kubernetes.kinds.base import (
-    ControllerStatus,
-    CustomResourceKind,
-    ReplicaSpec,
-    WorkloadInput,
-    replica_spec,
-)
+from airflow_provider_distjob.backends.kubernetes.client.rest import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.kinds import base
 from airflow_provider_distjob.backends.kubernetes.status.views import Condition, conditions_of, time_of
 from airflow_provider_distjob.spec.fields import MAX_REPLICAS
 from airflow_provider_distjob.spec.size import ElasticState
 
 
-class TrainingJobKind(CustomResourceKind):
+class TrainingJobKind(base.CustomResourceKind):
     name = "TrainingJob"
     controller = "et-operator"
     resource = Resource("trainingjobs", "kai.alibabacloud.com", "v1alpha1")
@@ -28,7 +20,7 @@ class TrainingJobKind(CustomResourceKind):
     def host(self, job: str, role: str, number: int | str) -> str | None:
         return f"{job}-worker-{number}" if role == "worker" else None
 
-    def spec(self, job: WorkloadInput) -> Object:
+    def spec(self, job: base.WorkloadInput) -> Object:
         options, worker = job.spec.options, job.spec.master_role
         if options.enable_tensorboard:
             self.refuse("enable_tensorboard needs a sidecar, which its schema lacks. Use MPIJob or Job.")
@@ -46,9 +38,9 @@ class TrainingJobKind(CustomResourceKind):
             "etReplicaSpecs": specs,
         }
 
-    def replica_specs(self, spec: Object) -> list[ReplicaSpec]:
+    def replica_specs(self, spec: Object) -> list[base.ReplicaSpec]:
         launcher, worker = (spec["etReplicaSpecs"][role] for role in ("launcher", "worker"))
-        return [replica_spec("launcher", launcher), replica_spec("worker", worker, decides=False)]
+        return [base.replica_spec("launcher", launcher), base.replica_spec("worker", worker, decides=False)]
 
     def elasticity(self, spec: Object) -> tuple[str, ElasticState] | None:
         worker = spec["etReplicaSpecs"]["worker"]
@@ -57,7 +49,7 @@ class TrainingJobKind(CustomResourceKind):
             self.replica_specs(spec)[1].replicas, min_nodes, max_nodes, accepts_script=True
         )
 
-    def read(self, item: Object) -> ControllerStatus:
+    def read(self, item: Object) -> base.ControllerStatus:
         spec, status = item["spec"], item.get("status") or {}
         phase = status.get("phase", "")
         condition = conditions_of(item, "True").get(phase) or Condition(
@@ -66,4 +58,4 @@ class TrainingJobKind(CustomResourceKind):
         will_retry = spec.get("restartPolicy") == "OnFailure" and status.get("restartCount", 0) < spec["backoffLimit"]
         # A TrainingJob that has been suspended is never resumed.
         has_failed = phase == "Suspended" or (phase == "Failed" and not will_retry)
-        return ControllerStatus(condition if phase == "Succeeded" else None, condition if has_failed else None)
+        return base.ControllerStatus(condition if phase == "Succeeded" else None, condition if has_failed else None)

@@ -1,23 +1,15 @@
 """Volcano's Job, which holds the roles of any framework as its tasks."""
 
-from __future__ import annotations
-
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.client.api import Object, Resource
-from airflow_provider_distjob.backends.kubernetes.kinds.base import (
-    ControllerStatus,
-    CustomResourceKind,
-    ReplicaSpec,
-    WorkloadInput,
-    replica_spec,
-)
+from airflow_provider_distjob.backends.kubernetes.client.rest import Object, Resource
+from airflow_provider_distjob.backends.kubernetes.kinds import base
 from airflow_provider_distjob.backends.kubernetes.status.views import Condition, time_of
 from airflow_provider_distjob.spec.fields import MAX_REPLICAS, without_empty
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.size import ElasticState
 
 
-class VolcanoJobKind(CustomResourceKind):
+class VolcanoJobKind(base.CustomResourceKind):
     name = "VolcanoJob"
     api_kind = "Job"
     controller = "Volcano"
@@ -29,7 +21,7 @@ class VolcanoJobKind(CustomResourceKind):
     def is_volcano_gang(self, spec: JobSpec) -> bool:
         return True
 
-    def spec(self, job: WorkloadInput) -> Object:
+    def spec(self, job: base.WorkloadInput) -> Object:
         options = job.spec.options
         tasks = [{"name": role.name, "replicas": role.replicas, "template": template} for role, template in job.pods]
         for task, (role, template) in zip(tasks, job.pods, strict=True):
@@ -53,12 +45,12 @@ class VolcanoJobKind(CustomResourceKind):
             **without_empty({"priorityClassName": options.priority}),
         }
 
-    def replica_specs(self, spec: Object) -> list[ReplicaSpec]:
+    def replica_specs(self, spec: Object) -> list[base.ReplicaSpec]:
         ends_job = [
             any("CompleteJob" in policy.values() for policy in task.get("policies") or ()) for task in spec["tasks"]
         ]
         return [
-            replica_spec(task.get("name", f"default{number}"), task, decides=ends_job[number] or not any(ends_job))
+            base.replica_spec(task.get("name", f"default{number}"), task, decides=ends_job[number] or not any(ends_job))
             for number, task in enumerate(spec["tasks"])
         ]
 
@@ -85,12 +77,12 @@ class VolcanoJobKind(CustomResourceKind):
     def restarts_for_ever(self, spec: Object) -> bool:
         return any(task["template"]["spec"].get("restartPolicy") != "Never" for task in spec["tasks"])
 
-    def read(self, item: Object) -> ControllerStatus:
+    def read(self, item: Object) -> base.ControllerStatus:
         state = (item.get("status") or {}).get("state") or {}
         phase, message = state.get("phase", ""), state.get("message", "")
         condition = Condition(phase, message or f"it is {phase}", time_of(state.get("lastTransitionTime")) or 0)
         queue = item["spec"].get("queue", "default")
-        return ControllerStatus(
+        return base.ControllerStatus(
             condition if phase == "Completed" else None,
             condition if phase in ("Failed", "Terminated", "Aborted") else None,
             note=(message or f"its gang is pending in the Volcano queue {queue}") if phase == "Pending" else "",

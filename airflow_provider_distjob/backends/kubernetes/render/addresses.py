@@ -1,7 +1,5 @@
 """Gives each pod of a job its address, and works out the variables of pods that cannot run the node agent."""
 
-from __future__ import annotations
-
 import dataclasses
 import re
 from collections.abc import Sequence

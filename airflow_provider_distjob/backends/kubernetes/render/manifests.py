@@ -1,7 +1,5 @@
 """Builds the Kubernetes objects that make up a job."""
 
-from __future__ import annotations
-
 import base64
 import copy
 import json
@@ -11,15 +9,8 @@ from typing import Any
 
 from airflow_provider_distjob.backends.api import Submission
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.client.api import Object
-from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, kind_of
-from airflow_provider_distjob.backends.kubernetes.kinds.base import (
-    CustomResourceKind,
-    ReplicaSpec,
-    Workload,
-    WorkloadInput,
-    child_dict,
-)
+from airflow_provider_distjob.backends.kubernetes.client.rest import Object
+from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, base, kind_of
 from airflow_provider_distjob.backends.kubernetes.render import pod, sidecars
 from airflow_provider_distjob.backends.kubernetes.render.addresses import plan_with_addresses
 from airflow_provider_distjob.backends.kubernetes.status.views import JobRecord, RoleRecord
@@ -40,12 +31,12 @@ _DO_NOT_DISRUPT = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "k
 def render(submission: Submission, files: Mapping[str, bytes]) -> list[Object]:
     """All of the job's objects, in the order to create them. The first will own the others."""
     spec, name, kind = submission.spec, submission.ref.submission, kind_of(submission.ref)
-    if spec.options.manifest and isinstance(kind, CustomResourceKind):
+    if spec.options.manifest and isinstance(kind, base.CustomResourceKind):
         return [_user_manifest(submission, kind)]
     plan = plan_with_addresses(submission)
     job, deadline_name = _workload_input(submission, plan, files)
     workloads = kind.workloads(job)
-    replica_specs = kind.replica_specs(workloads[0].spec) if isinstance(kind, CustomResourceKind) else []
+    replica_specs = kind.replica_specs(workloads[0].spec) if isinstance(kind, base.CustomResourceKind) else []
     for entry in replica_specs:
         _label_pods(submission, entry)
     record = _record(submission, plan, {entry.role for entry in replica_specs if entry.expendable}, deadline_name)
@@ -85,7 +76,9 @@ def owned_by(item: Mapping[str, Any], lead: Mapping[str, Any], uid: str) -> Obje
     return {**item, "metadata": {**item["metadata"], "ownerReferences": [owner]}}
 
 
-def _workload_input(submission: Submission, plan: Plan, files: Mapping[str, bytes]) -> tuple[WorkloadInput, str | None]:
+def _workload_input(
+    submission: Submission, plan: Plan, files: Mapping[str, bytes]
+) -> tuple[base.WorkloadInput, str | None]:
     """Build the pod templates. Also returns the name of the limit that the deadline enforces."""
     spec, options, kind = submission.spec, submission.spec.options, kind_of(submission.ref)
     limits = {
@@ -106,7 +99,7 @@ def _workload_input(submission: Submission, plan: Plan, files: Mapping[str, byte
         pods.append((role, template))
     ttl = DEFAULT_TTL_SECONDS if options.ttl_seconds_after_finished is None else options.ttl_seconds_after_finished
     for_kueue = bool(options.queue) and not kind.is_volcano_gang(spec)
-    return WorkloadInput(submission.ref.submission, spec, pods, math.ceil(seconds) or None, ttl, for_kueue), limit
+    return base.WorkloadInput(submission.ref.submission, spec, pods, math.ceil(seconds) or None, ttl, for_kueue), limit
 
 
 def _record(submission: Submission, plan: Plan, expendable: set[str], deadline_name: str | None) -> JobRecord:
@@ -140,7 +133,7 @@ def _record(submission: Submission, plan: Plan, expendable: set[str], deadline_n
     )
 
 
-def _user_manifest(submission: Submission, kind: CustomResourceKind) -> Object:
+def _user_manifest(submission: Submission, kind: base.CustomResourceKind) -> Object:
     manifest: Object = copy.deepcopy(submission.spec.options.manifest)
     replica_specs = replica_specs_of(manifest, kind)
     for entry in replica_specs:
@@ -160,10 +153,10 @@ def _user_manifest(submission: Submission, kind: CustomResourceKind) -> Object:
         crashes_allowed=CRASHES_ALLOWED if kind.restarts_for_ever(manifest["spec"]) else None,
         clean_pod_policy="None",
     )
-    item = _workload(submission, Workload(submission.ref.submission, manifest["spec"]), record)
+    item = _workload(submission, base.Workload(submission.ref.submission, manifest["spec"]), record)
     _annotate_size(item, size)
-    users, ours = child_dict(manifest, "metadata"), item["metadata"]
-    merged = {key: {**child_dict(users, key), **ours[key]} for key in ("labels", "annotations")}
+    users, ours = base.child_dict(manifest, "metadata"), item["metadata"]
+    merged = {key: {**base.child_dict(users, key), **ours[key]} for key in ("labels", "annotations")}
     return {**item, "metadata": {**users, **ours, **merged}}
 
 
@@ -172,7 +165,7 @@ def _annotate_size(item: Object, size: ElasticState | None) -> None:
         item["metadata"]["annotations"][names.SIZE_ANNOTATION] = json.dumps(size.to_dict())
 
 
-def replica_specs_of(manifest: Object, kind: CustomResourceKind) -> Sequence[ReplicaSpec]:
+def replica_specs_of(manifest: Object, kind: base.CustomResourceKind) -> Sequence[base.ReplicaSpec]:
     """Find the roles of a user's manifest. The CRDs accept almost anything, so the needed fields are checked here."""
     try:
         replica_specs = kind.replica_specs(manifest["spec"])
@@ -187,19 +180,19 @@ def replica_specs_of(manifest: Object, kind: CustomResourceKind) -> Sequence[Rep
     return replica_specs
 
 
-def _label_pods(submission: Submission, entry: ReplicaSpec) -> None:
+def _label_pods(submission: Submission, entry: base.ReplicaSpec) -> None:
     ours = _metadata(submission)
     ours["labels"][names.ROLE_LABEL] = entry.role
     ours["annotations"][names.CONTAINER_ANNOTATION] = entry.container
     for key, marks in ours.items():
-        entry.metadata[key] = {**marks, **child_dict(entry.metadata, key), **_only_ours(marks)}
+        entry.metadata[key] = {**marks, **base.child_dict(entry.metadata, key), **_only_ours(marks)}
 
 
 def _only_ours(marks: Mapping[str, str]) -> dict[str, str]:
     return {key: value for key, value in marks.items() if key.startswith("distjob/") or key == names.MANAGED_BY[0]}
 
 
-def _workload(submission: Submission, workload: Workload, record: JobRecord) -> Object:
+def _workload(submission: Submission, workload: base.Workload, record: JobRecord) -> Object:
     kind = kind_of(submission.ref)
     item = _object(submission, workload.name, kind.resource.api_version, kind.api_kind, spec=workload.spec)
     item["metadata"]["labels"].update(without_empty({names.ROLE_LABEL: workload.role}))

@@ -1,7 +1,5 @@
 """Merges a user's ``pod_template`` over the one that we render."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from airflow_provider_distjob.backends.kubernetes import names

@@ -1,7 +1,5 @@
 """The files that a job's pods mount from its Secret."""
 
-from __future__ import annotations
-
 import gzip
 import io
 import shlex

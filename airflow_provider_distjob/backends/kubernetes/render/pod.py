@@ -1,7 +1,5 @@
 """Builds the pod template of one role."""
 
-from __future__ import annotations
-
 import copy
 import math
 import posixpath

@@ -1,7 +1,5 @@
 """Builds the containers that run before or beside a job's own: the fetch of its code, and TensorBoard."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from airflow_provider_distjob.backends.kubernetes import names

@@ -1,7 +1,5 @@
 """Works out the status of an elastic job, some of whose pods may be joining or leaving."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 from airflow_provider_distjob.backends.kubernetes.status import outcomes, pending

@@ -1,7 +1,5 @@
 """Works out a job's status from its Jobs and pods."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

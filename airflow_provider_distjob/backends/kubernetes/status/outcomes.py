@@ -1,7 +1,5 @@
 """Decides from a job's objects how it is going to end, if that is certain. A requested stop is handled elsewhere."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Explains why a job is not running yet, in Kubernetes' own words, and whether it ever will."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol

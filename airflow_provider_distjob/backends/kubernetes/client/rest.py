@@ -1,7 +1,5 @@
 """A client for a cluster's API. It reads plain JSON, which costs a fraction of what the generated models do."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import dataclasses
