@@ -56,12 +56,15 @@ function createChart(area) {
   const axis = { stroke: colour("muted"), grid, ticks: grid, values: (_, ticks) => ticks.map(formatNumber) };
   const widthOfLabels = (_, labels) => 20 + 7 * Math.max(0, ...(labels ?? []).map((label) => label.length));
   const value = (_, number) => formatNumber(number);
+  const points = { show: (chart) => chart.data[0].length <= 20 };
+  // uPlot loops for ever on an axis whose span is within floating-point error of its values, so such a span is widened.
+  const range = (_, min, max) => (max - min > Math.abs(max) * 1e-10 ? [min, max] : uPlot.rangeNum(min, max, 0.1, true));
   const size = () => ({ width: area.clientWidth, height: 150 });
   const options = {
     ...size(),
-    scales: { x: { time: false } },
+    scales: { x: { time: false, range } },
     axes: [{ ...axis, size: 30, space: 70 }, { ...axis, size: widthOfLabels }],
-    series: [{ label: "step", value }, { label: "value", value, stroke: colour("plot"), width: 2 }],
+    series: [{ label: "step", value }, { label: "value", value, stroke: colour("plot"), width: 2, points }],
   };
   const chart = new uPlot(options, [[], []], area);
   new ResizeObserver(() => chart.setSize(size())).observe(area);
