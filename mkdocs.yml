@@ -31,4 +31,4 @@ nav:
       - reference/outputs.md
       - reference/cli.md
       - reference/api.md
-  - About the project: [tested.md, benchmarks.md, architecture.md]
+  - About the project: [tested.md, benchmarks.md, architecture.md, extending.md]

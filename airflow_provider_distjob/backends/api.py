@@ -15,6 +15,7 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, runtim
 
 from typing_extensions import TypeVar
 
+from airflow_provider_distjob.backends.bundle import code_files, library_files
 from airflow_provider_distjob.backends.capacity import Capacity
 from airflow_provider_distjob.backends.log_chunks import LogChunk
 from airflow_provider_distjob.backends.polling import Polling
@@ -45,6 +46,8 @@ __all__ = [
     "Submission",
     "TransientBackendError",
     "WorkerResources",
+    "code_files",
+    "library_files",
 ]
 
 _TAIL_LINES = 2000

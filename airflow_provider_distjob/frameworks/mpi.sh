@@ -9,20 +9,20 @@ session=/dev/shm/.distjob-session
 
 fail() { echo "[distjob] $*" >&2; exit 1; }
 quoted() { printf "'%s' " "$(printf '%s.' "$1" | sed "s/'/'\\\\''/g")" | sed "\$s/\\.' \$/' /"; }
-the_images() { PATH=$DISTJOB_OWN_PATH command -v "$1"; }
+real_program() { PATH=$DISTJOB_OWN_PATH command -v "$1"; }
 
 prepare() {
   export DISTJOB_OWN_PATH="$PATH"
   mkdir -p "$own/bin" && chmod 700 "$own" || exit
   for program in ssh mpirun mpiexec horovodrun deepspeed ds; do
-    the_images $program >/dev/null || continue
+    real_program $program >/dev/null || continue
     printf '#!/bin/sh\nexec /bin/sh %s as %s "$@"\n' "$(quoted "$0")" $program >"$own/bin/$program"
     chmod +x "$own/bin/$program"
   done
   export PATH="$own/bin:$PATH"
   [ -n "$DISTJOB_SSH_PORT" ] || { rm -f "$own/bin/ssh"; return; }
 
-  # One key, made for this job, proves both the launcher and the workers.
+  # One key, made for this job, authenticates both the launcher and the workers.
   (umask 077 && cat "$library/ssh-key" >"$own/key") || exit
   echo "* $(cat "$library/ssh-key.pub")" >"$own/known_hosts"
   cat >"$own/ssh_config" <<END
@@ -73,7 +73,7 @@ offer_hosts() {
   chmod +x "$own/discover_hosts.sh"
   export DISTJOB_HOSTFILE="$own/hostfile" DISTJOB_DISCOVERY_SCRIPT="$own/discover_hosts.sh"
   [ -n "$DISTJOB_SSH_PORT" ] || return
-  # Where commands written for Kubeflow and Arena look, if this user may write there and no controller has.
+  # Link the files to where commands written for Kubeflow and Arena look, unless that is taken or not writable.
   for link in hostfile:/etc/mpi/hostfile hostfile:/job/hostfile hosts:/etc/edl/hostfile \
     hostfile:/openmpi/generated/hostfile discover_hosts.sh:/etc/mpi/discover_hosts.sh \
     discover_hosts.sh:/etc/edl/discover_hosts.sh; do
@@ -83,7 +83,7 @@ offer_hosts() {
 }
 
 wait_for_workers() {
-  the_images ssh >/dev/null || fail "The image has no ssh, with which the launcher reaches the workers. Install OpenSSH."
+  real_program ssh >/dev/null || fail "The image has no ssh, with which the launcher reaches the workers. Install OpenSSH."
   began=$(date +%s)
   patience=${DISTJOB_WORKER_TIMEOUT:-1800}
   for host in $DISTJOB_HOSTS; do
@@ -129,18 +129,18 @@ launch() {
   [ -z "$DISTJOB_SSH_PORT" ] || wait_for_workers
   [ "$starter" != own ] || exec "$@"
 
-  # As one variable, since a launcher would take some arguments, such as ":", for its own.
+  # Pass the command in one variable, since a launcher would take some arguments, such as ":", for its own.
   DISTJOB_RANK_COMMAND=$(for word; do quoted "$word"; done)
   export DISTJOB_RANK_COMMAND
   set -- /bin/sh "$library/mpi.sh" rank
   if [ "$starter" = elastic ]; then
-    the_images horovodrun >/dev/null || fail "There is no horovodrun on the job's PATH. Install Horovod, with Gloo."
+    real_program horovodrun >/dev/null || fail "There is no horovodrun on the job's PATH. Install Horovod, with Gloo."
     exec horovodrun -np "$WORLD_SIZE" --min-np $((minWorkers * NPROC_PER_NODE)) \
       --max-np $((maxWorkers * NPROC_PER_NODE)) --host-discovery-script "$DISTJOB_DISCOVERY_SCRIPT" "$@"
-  elif the_images mpirun >/dev/null; then
+  elif real_program mpirun >/dev/null; then
     is_hydra mpirun || set -- -x DISTJOB_RANK_COMMAND "$@"
     exec mpirun -np "$WORLD_SIZE" "$@"
-  elif the_images horovodrun >/dev/null; then
+  elif real_program horovodrun >/dev/null; then
     exec horovodrun -np "$WORLD_SIZE" "$@"
   fi
   fail "There is no mpirun on the job's PATH. Install Open MPI or MPICH."
@@ -154,7 +154,7 @@ rehost() {
   write_hosts
   [ -z "$1" ] || sh "$1" "$DISTJOB_CHANGED" || exit
   [ -n "$DISTJOB_SSH_PORT" ] || return 0
-  # A launcher shuns a host that breaks under it, so each stays until the launcher has left it.
+  # A launcher blacklists a host that disappears, so wait until it has stopped using each host that is to be removed.
   for host in $DISTJOB_LEAVING; do
     echo "$host" >"$own/leaving"
     while grep -lsawFf "$own/leaving" /proc/[0-9]*/cmdline | xargs grep -qsa ssh_config /dev/null; do sleep 1; done
@@ -169,11 +169,11 @@ rank() {
   exec "$DISTJOB_PYTHON" -c 'from airflow_provider_distjob.runtime.ranks.log_forwarding import main; main()' "$@"
 }
 
-is_hydra() { "$(the_images "$1")" --version 2>&1 | grep -qE 'HYDRA|Intel'; }
+is_hydra() { "$(real_program "$1")" --version 2>&1 | grep -qE 'HYDRA|Intel'; }
 
 as() {
   name=$1
-  program=$(the_images "$name")
+  program=$(real_program "$name")
   shift
   case $name in
     ssh) set -- -F "$own/ssh_config" "$@" ;;
@@ -191,10 +191,10 @@ as() {
     deepspeed | ds)
       set -- --master_addr "$MASTER_ADDR" --master_port "$MASTER_PORT" --no_ssh_check "$@"
       if [ -n "$DISTJOB_SSH_PORT" ]; then
-        # With one worker it would otherwise train on the launcher, which has no GPU.
+        # With one worker, deepspeed would otherwise train on the launcher, which has no GPU.
         set -- --hostfile "$DISTJOB_HOSTFILE" --force_multi "$@"
       elif [ -z "$CUDA_VISIBLE_DEVICES" ]; then
-        # Given hosts, it numbers GPUs from 0, whichever the job has reserved.
+        # With a hostfile, deepspeed numbers GPUs from 0 and ignores which ones the job has reserved.
         set -- --hostfile "$DISTJOB_HOSTFILE" "$@"
       fi
       ;;

@@ -203,8 +203,8 @@ def _env(submission: Submission, plan: Plan, role: Role, *, add_framework_env: b
     env: dict[str, dict[str, Any]] = {name: {"value": names.escaped(value)} for name, value in plain.items()}
     for name, field in {environment.INDEX: kind.index_field, environment.IP: "status.podIP"}.items():
         env[name] = {"valueFrom": {"fieldRef": {"fieldPath": field}}}
-    frameworks = framework_env(plan, plan.role(role.name)) if add_framework_env else {}
-    for name, value in frameworks.items():
+    variables = framework_env(plan, plan.role(role.name)) if add_framework_env else {}
+    for name, value in variables.items():
         if isinstance(value, str):
             env[name] = {"value": names.escaped(value)}
         elif value.first:

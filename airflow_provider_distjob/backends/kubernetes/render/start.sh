@@ -38,11 +38,11 @@ any_resolves() { # BEFORE COUNT AFTER
   false
 }
 
-# The deciding pods have a name in the cluster's DNS while they are ready. That is how a server learns, with nobody
-# watching the job, that they are gone. It goes by answers only, never by silence. A pod is also unready while its
-# node is out of touch, so it waits for longer than Kubernetes does before it evicts such a pod.
+# Stops a parameter server when the deciding pods are gone, even if no task is watching. Those pods have a DNS name while
+# they are ready. Only an answer from a working DNS counts. A pod is also unready while its node is unreachable, so this
+# waits for longer than Kubernetes does before it evicts such a pod.
 release_when_alone() {
-  # Until it has met them, they may only be waiting for their machines.
+  # First wait until they have been seen, since they may still be waiting for their machines.
   until a_decider_lives || { [ -n "$python" ] && [ -n "$gathers" ] && [ -e "$DISTJOB_STARTED_FILE" ]; }; do sleep 1; done
   alone=0
   while [ $alone -lt "${DISTJOB_SERVER_LINGER:-360}" ]; do
@@ -68,7 +68,7 @@ if [ -z "$python" ] || [ -z "$gathers" ]; then
       sleep 1
     done
   done
-  # So that the others see this pod too, however soon it finishes.
+  # Give the other pods time to resolve this one, which may finish at once.
   [ -z "$peers" ] || sleep 2
 fi
 [ -z "$python" ] || exec "$python" -m airflow_provider_distjob.runtime.agent.main "$here/plan.json" "$DISTJOB_ROLE-$DISTJOB_INDEX"
