@@ -118,7 +118,7 @@ async def push_xcom(task: TaskKey, key: str, value: Any) -> None:
     xcom = _xcom_class(key)
     with api_errors():
         # A triggerer that is shutting down never answers a request, which would hang a thread, so `aset` is preferred.
-        # It does not suit a custom XCom backend, whose upload would then block the event loop.
+        # With a custom XCom backend, however, `aset` would block the event loop during the upload.
         if in_triggerer() and xcom is _xcom_class(JOB_PROGRESS):
             await xcom.aset(key, value, **task.to_dict())
         else:

@@ -151,7 +151,7 @@ def test_other_commands_import_only_the_declaration(database):
     )
     loaded = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, check=True).stdout.split()
     own = {name.partition(".")[2] for name in loaded if name.startswith("airflow_provider_distjob.")}
-    assert own == {"provider_info", "cli", "ui", "ui.plugin", "ui.no_port"}
+    assert own == {"provider_info", "cli", "ui", "ui.plugin", "_airflow", "_airflow.plugin_hooks"}
 
 
 def test_the_manuals_commands_run(local_site, distjob, tmp_path, monkeypatch):
