@@ -74,6 +74,7 @@ class DatabaseRecordStore:
         await asyncio.to_thread(self._write, json.dumps(record.to_dict()), is_open=record.is_open)
 
     def stop_sweeping(self) -> None:
+        """Give the row a closed record's expiry, so that the sweeper no longer finds it."""
         self._write(self._text, is_open=False)
 
     def _write(self, text: str, *, is_open: bool) -> None:

@@ -33,8 +33,8 @@ class EventGate:
     async def event(self, payload: Mapping[str, Any]) -> TriggerEvent:
         ti, log = self._trigger.task_instance, self._trigger.log
         if sdk.in_triggerer() and ti is not None:
-            # The worker that deferred can take a heartbeat to report its exit. If the task is queued again by then,
-            # the scheduler takes that report for the next execution's, and fails the task.
+            # The worker that deferred may need one heartbeat to report its exit. If the task has been queued again by
+            # then, the scheduler attributes that exit to the new execution, and fails the task.
             settle_seconds = conf.getfloat("workers", "min_heartbeat_interval", fallback=5) + _MARGIN_SECONDS
             await asyncio.sleep(self._started_at + settle_seconds - time.monotonic())
             await api_server().wait_until_up(log)

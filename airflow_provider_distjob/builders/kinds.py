@@ -36,7 +36,7 @@ class JobKind:
                 problems.append(f"roles: a {self.name} job has no role {name!r}; {suggestion(name, role_names)}")
             elif role.get("replicas", 1) > 1 and name in _WHY_ONLY_ONE:
                 problems.append(f"{name} has {role['replicas']} replicas, but must have 1: {_WHY_ONLY_ONE[name]}.")
-        # A role may also come from `roles`, and is then checked when the roles are arranged.
+        # `roles` can also enable a role, so with it these needs are checked later, when the roles are built.
         needed = {name: other for name, other in self.needs.items() if "roles" not in given or other == "jar"}
         return problems + needs(given, needed)
 

@@ -68,18 +68,17 @@ def role_of(given: Any, where: str, reader: DocumentReader) -> dict[str, Any]:
     container = reader.mapping(replica.get("container"), f"{where}.container", _CONTAINER)
     container.pop("name", None)  # Each controller requires its own container name.
     command, args = (_as_list(container.pop(key, None)) for key in ("command", "args"))
-    variables = [
-        reader.mapping(one, f"{where}.env", None) for one in reader.sequence(container.pop("env", None), "env")
-    ]
+    env = reader.sequence(container.pop("env", None), "env")
+    variables = [reader.mapping(entry, f"{where}.env", None) for entry in env]
     role = {
         "replicas": replica.get("replicas", 1),
         "image": container.pop("image", None),
         "command": [*command, *args] if command else None,
         "args": None if command else args,
         "working_dir": container.pop("workingDir", None),
-        "envs": {one.get("name"): one.get("value", "") for one in variables if one.keys() <= {"name", "value"}},
+        "envs": {var.get("name"): var.get("value", "") for var in variables if var.keys() <= {"name", "value"}},
     }
-    container["env"] = [one for one in variables if one.keys() - {"name", "value"}]
+    container["env"] = [var for var in variables if var.keys() - {"name", "value"}]
     resources = reader.mapping(container.pop("resources", None), f"{where}.resources", ("requests", "limits"))
     requests, limits = (reader.mapping(resources.get(key), f"{where}.{key}", None) for key in ("requests", "limits"))
     for name in ("cpu", "memory"):
@@ -103,15 +102,18 @@ def _pod_template(
     metadata = without_empty({key: pod.pop(key, None) for key in ("labels", "annotations")})
     secrets = reader.sequence(pod.pop("imagePullSecrets", None), f"{where}.imagePullSecrets")
     inits = [
-        reader.mapping(one, f"{where}.init", ("container",), _UNSUPPORTED_INITS).get("container")
-        for one in reader.sequence(replica.get("init"), f"{where}.init")
+        reader.mapping(item, f"{where}.init", ("container",), _UNSUPPORTED_INITS).get("container")
+        for item in reader.sequence(replica.get("init"), f"{where}.init")
     ]
     init_containers = [
-        *({"name": f"init-{number}", **reader.mapping(one, f"{where}.init", None)} for number, one in enumerate(inits)),
+        *(
+            {"name": f"init-{number}", **reader.mapping(item, f"{where}.init", None)}
+            for number, item in enumerate(inits)
+        ),
         # Native sidecars are init containers that restart. They end when the job's container does.
         *(
-            {"name": f"sidecar-{number}", **reader.mapping(one, f"{where}.sidecars", None), "restartPolicy": "Always"}
-            for number, one in enumerate(reader.sequence(replica.get("sidecars"), f"{where}.sidecars"))
+            {"name": f"sidecar-{number}", **reader.mapping(item, f"{where}.sidecars", None), "restartPolicy": "Always"}
+            for number, item in enumerate(reader.sequence(replica.get("sidecars"), f"{where}.sidecars"))
         ),
     ]
     additions = {

@@ -1,4 +1,4 @@
-"""How many actors fit a cluster. The functions have the names and arguments of NeMo Curator's."""
+"""Works out how many actors fit a cluster. The functions have the same names and arguments as in NeMo Curator."""
 
 from airflow_provider_distjob.sizing.core import Stage
 from airflow_provider_distjob.sizing.curator import (

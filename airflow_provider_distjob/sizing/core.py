@@ -71,7 +71,7 @@ def check_need(need: Amounts) -> None:
 
 
 def total_of(amounts: Sequence[Amounts]) -> Amounts:
-    return Amounts(*(sum(_units(one[index]) for one in amounts) / UNIT for index in range(len(Amounts._fields))))
+    return Amounts(*(sum(_units(item[index]) for item in amounts) / UNIT for index in range(len(Amounts._fields))))
 
 
 def subtract(amounts: Amounts, reserved: Amounts) -> Amounts:

@@ -52,7 +52,7 @@ def calculate_optimal_actors_for_stage(
     reserved_gpus: float = 0.0,
     ignore_head_node: bool = False,
 ) -> int:
-    """How many actors can be placed now. On a cluster that has no workers at all it is 1, which wakes its autoscaler.
+    """How many actors can be placed now. A cluster with no workers gets 1, so that its autoscaler sees demand.
 
     :raises NoResourcesAvailableError: if there is work, and no actor fits.
     """

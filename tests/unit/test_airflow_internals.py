@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from airflow_provider_distjob._airflow import event_gate, sdk
-from airflow_provider_distjob._airflow.plugin_hooks import ZeroPortMiddleware
+from airflow_provider_distjob._airflow.plugin_hooks import KeepRecordsMiddleware, ZeroPortMiddleware
 from airflow_provider_distjob.spec import JobRef
 from airflow_provider_distjob.triggers import JobTrigger
 from airflow_provider_distjob.triggers import job as job_module
@@ -100,6 +100,23 @@ def test_port_0_is_removed_only_from_tests_of_our_connections(path, conn_type, p
 
     receive = mock.AsyncMock(return_value={"body": json.dumps({"conn_type": conn_type, "port": port}).encode()})
     asyncio.run(ZeroPortMiddleware(app)({"path": path}, receive, None))
+
+
+@pytest.mark.parametrize(("path", "left"), [("/api/v2/dags/d/clearTaskInstances", ["distjob"]), ("/api/v2/other", [])])
+def test_a_clear_deletes_a_tasks_state_except_its_record(path, left):
+    from airflow.models.task_state_store import TaskStateStoreModel
+    from sqlalchemy import create_engine, delete, text
+    from sqlalchemy.orm import Session
+
+    table = TaskStateStoreModel.__tablename__
+
+    async def app(scope, receive, send):
+        session.execute(delete(TaskStateStoreModel))
+
+    with Session(create_engine("sqlite://")) as session:
+        session.execute(text(f"CREATE TABLE {table} AS SELECT 'distjob' AS key UNION SELECT 'other'"))
+        asyncio.run(KeepRecordsMiddleware(app)({"method": "POST", "path": path}, None, None))
+        assert session.scalars(text(f"SELECT key FROM {table}")).all() == left
 
 
 def test_the_sweeper_knows_the_job_types_of_the_scheduler_and_the_triggerer():

@@ -13,17 +13,17 @@ _MACHINE_NAMES = {"environ", "getenv", "cpu_count", "gethostname"}
 
 def mutating_statements(name: str, scope: Sequence[ast.stmt]) -> list[ast.stmt]:
     """The statements that mutate an object after its creation, directly or through a function in the same scope."""
-    defined = {one.name: one for one in scope if isinstance(one, syntax.Definition | ast.ClassDef)}
+    defined = {node.name: node for node in scope if isinstance(node, syntax.Definition | ast.ClassDef)}
 
     def mutates(helper: str | None, names: set[str], seen: frozenset[str | None] = frozenset()) -> bool:
         if helper not in defined or helper in seen:
             return False
         inner = [node for node in ast.walk(defined[helper]) if isinstance(node, ast.stmt)]
         return any(
-            _mutated_name(one) in names
-            or (isinstance(one, ast.Global) and names & {*one.names})
-            or mutates(_called_name(one), names, seen | {helper})
-            for one in inner
+            _mutated_name(step) in names
+            or (isinstance(step, ast.Global) and names & {*step.names})
+            or mutates(_called_name(step), names, seen | {helper})
+            for step in inner
         )
 
     def is_mutation(statement: ast.stmt) -> bool:
@@ -52,7 +52,7 @@ def depends_on_machine(name: str, statements: Sequence[ast.stmt], values: Mappin
         current = pending.pop()
         value = values.get(current)
         module = getattr(value, "__module__", None) or getattr(value, "__name__", "")
-        if current in _MACHINE_NAMES or f"{module}.".startswith(tuple(f"{one}." for one in _MACHINE_MODULES)):
+        if current in _MACHINE_NAMES or f"{module}.".startswith(tuple(f"{top}." for top in _MACHINE_MODULES)):
             return True
         for statement in statements:
             if current in syntax.bound_names(statement) and not isinstance(statement, syntax.Import):
@@ -64,7 +64,7 @@ def depends_on_machine(name: str, statements: Sequence[ast.stmt], values: Mappin
 
 
 def _names(node: ast.AST) -> set[str]:
-    return {one.id for one in ast.walk(node) if isinstance(one, ast.Name)}
+    return {child.id for child in ast.walk(node) if isinstance(child, ast.Name)}
 
 
 def _called_name(statement: ast.stmt) -> str | None:

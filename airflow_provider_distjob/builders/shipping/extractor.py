@@ -37,9 +37,8 @@ def extract_function(
 def extract_class(cls: type, rules: ModuleRules) -> tuple[str, str, str]:
     """Like ``extract_function``. The class's source is found through a method, since only functions record it."""
     members = (inspect.unwrap(member) for member in vars(cls).values() if callable(member))
-    methods = [
-        one for one in members if inspect.isfunction(one) and one.__code__.co_qualname.startswith(cls.__qualname__)
-    ]
+    functions = filter(inspect.isfunction, members)
+    methods = [function for function in functions if function.__code__.co_qualname.startswith(cls.__qualname__)]
     if not methods:
         raise InvalidJobError(f"actor is the class {cls.__name__}, which has no method of its own. Write one in it.")
     extractor = _Extractor(cls, methods[0], rules, keep_decorators=True)
@@ -166,7 +165,7 @@ class _Extractor:
         keyword_defaults = [default for default in arguments.kw_defaults if default]
         values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         for node, value in reversed(list(zip([*arguments.defaults, *keyword_defaults], values, strict=False))):
-            if any(isinstance(one, ast.Name) and one.id in loop_variables for one in ast.walk(node)):
+            if any(isinstance(child, ast.Name) and child.id in loop_variables for child in ast.walk(node)):
                 literal = _literal(value)
                 if literal is None or node.lineno != node.end_lineno:
                     raise self._error(f"its default {ast.unparse(node)} changes in a loop. Pass it as an argument")
