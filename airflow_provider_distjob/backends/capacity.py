@@ -1,9 +1,7 @@
 """What a job's workers need, and how many such workers fit."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from airflow_provider_distjob.frameworks.roles import Role
 from airflow_provider_distjob.sizing.core import Amounts, Node, slots, total_of
@@ -17,7 +15,7 @@ class Capacity(NamedTuple):
     explanation: str
 
     @classmethod
-    def on(cls, nodes: Sequence[Node], need: WorkerResources) -> Capacity:
+    def on(cls, nodes: Sequence[Node], need: WorkerResources) -> Self:
         each, beside = Amounts(need.cpus, need.gpus, need.memory), Amounts(*need.beside)
         count, limit = slots(nodes, each, beside)
         free = total_of([node.free for node in nodes])

@@ -1,10 +1,8 @@
 """What a watcher has seen so far. It is saved as one XCom of bounded size, from which the next watcher continues."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import pendulum
 from pydantic import BaseModel, ConfigDict, Field
@@ -71,7 +69,7 @@ class Progress(Stored):
     timeline: list[tuple[float, str, str]] = []
     """The time, state and reason of each change."""
 
-    def for_submission(self, try_id: str, submission: str) -> Progress:
+    def for_submission(self, try_id: str, submission: str) -> Self:
         """A new try starts with empty progress. A new generation keeps only the metrics and the timeline."""
         if (self.try_id, self.submission) == (try_id, submission):
             return self
@@ -80,7 +78,7 @@ class Progress(Stored):
             if self.try_id == try_id
             else {}
         )
-        return Progress(try_id=try_id, submission=submission).model_copy(update=kept)
+        return type(self)(try_id=try_id, submission=submission).model_copy(update=kept)
 
     def add_triggerer(self, triggerer: int) -> None:
         if triggerer not in self.triggerers:

@@ -1,8 +1,6 @@
 """What a scale task keeps in the task state store, so that a retry does not resize again but a clear does."""
 
-from __future__ import annotations
-
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from airflow_provider_distjob.lifecycle.submission.record import ClearMark
 from airflow_provider_distjob.spec.base import Stored
@@ -21,7 +19,7 @@ class ScaleRecord(Stored):
     """A cluster's minimum and maximum as the first try found them. A retry finds them already changed."""
 
     @classmethod
-    def for_try(cls, saved: ScaleRecord | None, max_tries: int, clear_mark: ClearMark | None) -> ScaleRecord:
+    def for_try(cls, saved: Self | None, max_tries: int, clear_mark: ClearMark | None) -> Self:
         if saved is None or saved.max_tries != max_tries:
             return cls(max_tries=max_tries, clear_mark=clear_mark)
         if clear_mark and saved.clear_mark and clear_mark.shows_a_clear_since(saved.clear_mark):

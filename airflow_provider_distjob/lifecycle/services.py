@@ -1,9 +1,7 @@
 """What the lifecycle needs from Airflow. ``_airflow`` provides it, so nothing in this package imports Airflow."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from airflow_provider_distjob.backends.api import Backend, TransientBackendError
 from airflow_provider_distjob.backends.logger import Logger
@@ -37,7 +35,7 @@ class TaskKey(Value):
     map_index: int = -1
 
     @classmethod
-    def of(cls, ti: Any) -> TaskKey:
+    def of(cls, ti: Any) -> Self:
         index = -1 if ti.map_index is None else ti.map_index
         return cls(dag_id=ti.dag_id, task_id=ti.task_id, run_id=ti.run_id, map_index=index)
 

@@ -1,11 +1,9 @@
 """Which framework a job uses, and on how many nodes."""
 
-from __future__ import annotations
-
 import enum
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec.base import Value
@@ -33,7 +31,7 @@ class Framework(enum.StrEnum):
     JAX = "jax"
 
     @classmethod
-    def _missing_(cls, value: object) -> Framework | None:
+    def _missing_(cls, value: object) -> Self | None:
         return next((member for member in cls if member.value == str(value).strip().lower()), None)
 
 

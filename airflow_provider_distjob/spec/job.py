@@ -1,10 +1,8 @@
 """A job with everything resolved: what a backend is asked to run. Internal."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from airflow_provider_distjob.frameworks import definition_of
 from airflow_provider_distjob.frameworks.api import Capability, FrameworkDefinition
@@ -99,7 +97,7 @@ class JobSpec(Value):
     def has_one_deciding_role(self) -> bool:
         return len([role for role in self.roles if role.decides]) == 1
 
-    def resized(self, workers: int) -> JobSpec:
+    def resized(self, workers: int) -> Self:
         growing = self.scalable_role
         if growing is None:
             return self

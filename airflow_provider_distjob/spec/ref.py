@@ -1,13 +1,11 @@
 """How a job is named and found again."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
-from typing import Annotated, ClassVar, TypeVar
+from typing import Annotated, ClassVar, Self, TypeVar
 
 from pydantic import Field
 
@@ -70,10 +68,10 @@ class JobRef(Stored):
         """The backend's name for this generation."""
         return f"{self.name}-r{self.generation}" if self.generation else self.name
 
-    def next_generation(self) -> JobRef:
+    def next_generation(self) -> Self:
         return self.model_copy(update={"generation": self.generation + 1})
 
-    def previous_generation(self) -> JobRef:
+    def previous_generation(self) -> Self:
         return self.model_copy(update={"generation": self.generation - 1})
 
 

@@ -1,10 +1,8 @@
 """References to secrets. A job holds only these, never a secret's value."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BeforeValidator
 
@@ -22,7 +20,7 @@ class SecretReference(NamedTuple):
     key: str
 
     @classmethod
-    def parse(cls, value: Any) -> SecretReference:
+    def parse(cls, value: Any) -> Self:
         source, _, rest = str(value).partition(":")
         found = re.fullmatch(_FORMS[source], rest) if source in _FORMS else None
         if not found:

@@ -1,8 +1,6 @@
 """The size of an elastic job and its resizes. This is stored with the job, and replaced one revision at a time."""
 
-from __future__ import annotations
-
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -67,7 +65,7 @@ class ElasticState(Stored):
     changes: tuple[Resize, ...] = ()
 
     @classmethod
-    def of(cls, workers: int | None, min_nodes: int, max_nodes: int, **rest: Any) -> ElasticState:
+    def of(cls, workers: int | None, min_nodes: int, max_nodes: int, **rest: Any) -> Self:
         min_nodes, max_nodes = min(min_nodes, workers or min_nodes), max(max_nodes, workers or max_nodes)
         return cls(workers=workers, nodes=workers, settled=workers, min_nodes=min_nodes, max_nodes=max_nodes, **rest)
 
@@ -75,25 +73,25 @@ class ElasticState(Stored):
     def pending(self) -> Resize | None:
         return self.changes[-1] if self.changes and self.changes[-1].state == "pending" else None
 
-    def with_resize_begun(self, change: Resize) -> ElasticState:
+    def with_resize_begun(self, change: Resize) -> Self:
         changes = (*self.changes[1 - _MAX_CHANGES :], change.model_copy(update={"undoes_to": self.workers}))
         ends = (change.before, change.after)
         nodes = max(ends) if self.leader_replica else change.after
         return self._next(workers=change.after, nodes=nodes, settled=min(ends), changes=changes)
 
-    def with_resize_ended(self, undone_because: str | None = None) -> ElasticState:
+    def with_resize_ended(self, undone_because: str | None = None) -> Self:
         change = self.changes[-1]
         state, workers = ("done", change.after) if undone_because is None else ("undone", change.undoes_to)
         ended = change.model_copy(update={"state": state, "reason": (undone_because or "")[:2000], "notice": None})
         earlier = (one.model_copy(update={"reason": one.reason[:200]}) for one in self.changes[:-1])
         return self._next(workers=workers, nodes=workers, settled=workers, changes=(*earlier, ended))
 
-    def after_preemption(self) -> ElasticState:
+    def after_preemption(self) -> Self:
         """The state for the next generation. A resize that was under way is dropped, and its task asks for it again."""
         size = self.with_resize_ended("").model_copy(update={"changes": self.changes[:-1]}) if self.pending else self
         return size.model_copy(update={"revision": 0})
 
-    def _next(self, **changes: Any) -> ElasticState:
+    def _next(self, **changes: Any) -> Self:
         return self.model_copy(update={**changes, "revision": self.revision + 1})
 
 

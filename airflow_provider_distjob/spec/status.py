@@ -1,7 +1,5 @@
 """What a backend says about a job."""
 
-from __future__ import annotations
-
 import enum
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
@@ -123,11 +121,11 @@ class BackendStatus(JobStatus):
     """Who stopped the job, if it was cancelled."""
 
     @classmethod
-    def from_status_file(cls, saved: Mapping[str, Any]) -> BackendStatus:
+    def from_status_file(cls, saved: Mapping[str, Any]) -> Self:
         """Read what a job's supervisor has written."""
         return cls.model_validate(_with_origin(saved))
 
-    def stopped_by(self, stop: Stop) -> BackendStatus:
+    def stopped_by(self, stop: Stop) -> Self:
         return self.model_copy(update=stop.status_fields)
 
     @property

@@ -1,7 +1,5 @@
 """The Azure ML backend. A job is a command job, submitted with the SDK and followed over plain HTTP."""
 
-from __future__ import annotations
-
 import asyncio
 import collections
 import contextlib
@@ -36,7 +34,7 @@ _CLUSTER_CACHE_SECONDS = 30
 _POLLING = Polling(shortest=0.5, longest=15, share_of_age=1 / 40)
 
 
-def create(conn_id: str | None, connection: Mapping[str, Any]) -> AzureMLBackend:
+def create(conn_id: str | None, connection: Mapping[str, Any]) -> api.Backend:
     return AzureMLBackend(AzureSession(read_connection(conn_id, connection)))
 
 

@@ -1,8 +1,6 @@
 """Reads Azure's record of a compute cluster."""
 
-from __future__ import annotations
-
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from airflow_provider_distjob.backends.azureml.client import Json, explain
 
@@ -17,7 +15,7 @@ class ComputeCluster(NamedTuple):
     is_updating: bool
 
     @classmethod
-    def of(cls, record: Json) -> ComputeCluster | None:
+    def of(cls, record: Json) -> Self | None:
         """Returns None for other kinds of compute, which do not scale."""
         properties = (record.get("properties") or {}).get("properties") or {}
         if not properties.get("scaleSettings"):

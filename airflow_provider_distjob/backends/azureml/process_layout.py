@@ -1,10 +1,8 @@
 """The processes that Azure starts for a job. This is stored with the job, so that any watcher can find their logs."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from airflow_provider_distjob.frameworks.api import Capability
 from airflow_provider_distjob.frameworks.layout import RoleReplica
@@ -28,7 +26,7 @@ class ProcessLayout(Stored):
     servers: int = 0
 
     @classmethod
-    def of(cls, spec: JobSpec) -> ProcessLayout:
+    def of(cls, spec: JobSpec) -> Self:
         roles = {role.name: role.replicas for role in spec.roles if role.name not in ("launcher", "ps")}
         if spec.needs(Capability.TF_CONFIG):
             servers = sum(role.replicas for role in spec.roles if role.name == "ps")

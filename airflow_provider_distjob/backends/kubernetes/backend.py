@@ -1,7 +1,5 @@
 """The Kubernetes backend."""
 
-from __future__ import annotations
-
 import asyncio
 import base64
 import contextlib
@@ -36,7 +34,7 @@ from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 _CLOCK_SECONDS = 5
 
 
-def create(conn_id: str | None, extras: Mapping[str, Any]) -> KubernetesBackend:
+def create(conn_id: str | None, extras: Mapping[str, Any]) -> api.Backend:
     return KubernetesBackend(conn_id, read_extras(conn_id, extras), conf.get("distjob", "kubernetes_kind", fallback=""))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from airflow_provider_distjob.backends.kubernetes import names
 from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, CustomResourceKind, ResourceKind
+from airflow_provider_distjob.backends.kubernetes.kinds.base import number_at
 from airflow_provider_distjob.backends.kubernetes.render import pod
 from airflow_provider_distjob.backends.kubernetes.render.manifests import CRASHES_ALLOWED, replica_specs_of
 from airflow_provider_distjob.spec.checking import refuse
@@ -69,7 +70,7 @@ def _scheduling_problems(spec: JobSpec, kind: ResourceKind) -> list[str]:
 def _notes_on_manifest(spec: JobSpec, kind: CustomResourceKind) -> list[str]:
     manifest: Any = copy.deepcopy(spec.options.manifest)
     replica_specs_of(manifest, kind)
-    if isinstance(ttl := kind.ttl_of(manifest["spec"]), int) and ttl < MIN_TTL_SECONDS:
+    if (ttl := number_at(manifest["spec"], kind.ttl_field)) is not None and ttl < MIN_TTL_SECONDS:
         kind.refuse(
             f"its time to live of {ttl} s would delete it before its task has read the verdict. "
             f"Use {MIN_TTL_SECONDS} or more."

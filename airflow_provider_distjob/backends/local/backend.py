@@ -1,7 +1,5 @@
 """The local backend. All that it knows of a job is in the job's folder, so any process can pick it up."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import errno
@@ -39,7 +37,7 @@ _T = TypeVar("_T")
 _DAY = 24 * 60 * 60
 
 
-def create(conn_id: str | None, extras: Mapping[str, Any]) -> LocalBackend:
+def create(conn_id: str | None, extras: Mapping[str, Any]) -> Backend:
     airflow_home = os.environ.get("AIRFLOW_HOME", "~/airflow")
     root = extras.get("root") or conf.get("distjob", "local_root", fallback="") or f"{airflow_home}/distjob"
     return LocalBackend(Path(root).expanduser().absolute(), extras.get("python") or sys.executable)

@@ -1,7 +1,5 @@
 """The Ray backend. A job is a Ray job whose driver supervises the nodes, and keeps their status and logs in files."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import time
@@ -28,7 +26,7 @@ _POLLING = Polling(shortest=0.5, longest=5, share_of_age=1 / 60, polls_per_secon
 _LOST = b"[distjob] The rest of this log is no longer on Ray's head node.\n"
 
 
-def create(conn_id: str | None, connection: Mapping[str, Any]) -> RayBackend:
+def create(conn_id: str | None, connection: Mapping[str, Any]) -> Backend:
     return RayBackend(Endpoint(conn_id, connection))
 
 

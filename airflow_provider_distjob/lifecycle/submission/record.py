@@ -1,7 +1,5 @@
 """What a task saves about its job. It is kept in the task state store, which outlasts retries and clears."""
 
-from __future__ import annotations
-
 import enum
 from typing import Any, ClassVar, Protocol, Self
 
@@ -43,7 +41,7 @@ class ClearMark(Value):
         trace = (context_carrier or {}).get("traceparent")
         return cls(trace=trace, clears_of_run=clear_number or 0) if trace else None
 
-    def shows_a_clear_since(self, earlier: ClearMark) -> bool:
+    def shows_a_clear_since(self, earlier: Self) -> bool:
         return self.trace != earlier.trace and self.clears_of_run != earlier.clears_of_run
 
 
@@ -84,7 +82,7 @@ class TaskRecord(Stored):
         return {**data, "phase": phase}
 
     @classmethod
-    def for_job(cls, ref: JobRef) -> TaskRecord:
+    def for_job(cls, ref: JobRef) -> Self:
         """Build a record from the reference alone, for a caller that cannot read the task's real one."""
         try_id, max_tries = (ref.owner.try_id, ref.owner.max_tries) if ref.owner else ("", 0)
         return cls(ref=ref, phase=Phase.SUBMITTED, try_id=try_id, max_tries=max_tries, checkpoint_key="")
@@ -98,7 +96,7 @@ class TaskRecord(Stored):
         """True while the job would be left behind if its task ended now."""
         return self.phase is not Phase.RELEASED and not self.ref.detached
 
-    def with_changes(self, **changes: Any) -> TaskRecord:
+    def with_changes(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
 

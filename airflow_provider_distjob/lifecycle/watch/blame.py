@@ -1,11 +1,10 @@
 """Finds the rank that failed first, and says why."""
 
-from __future__ import annotations
-
 import re
 import signal
 import textwrap
 from collections.abc import Iterable, Sequence
+from typing import Self
 
 from airflow_provider_distjob.spec.base import Value
 from airflow_provider_distjob.spec.status import BackendStatus, ReplicaStatus
@@ -48,7 +47,7 @@ class Incident(Value):
         return bool(_LOST_PEER.search(self.summary))
 
     @classmethod
-    def of_exit(cls, replica: str, rank: int | None, time: float, code: int, last_lines: Sequence[str]) -> Incident:
+    def of_exit(cls, replica: str, rank: int | None, time: float, code: int, last_lines: Sequence[str]) -> Self:
         exceptions = [
             found
             for line in last_lines

@@ -1,8 +1,7 @@
 """A job's status as the Job tab shows it, at a bounded size."""
 
-from __future__ import annotations
-
 import heapq
+from typing import Self
 
 from airflow_provider_distjob.spec.base import Value
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus
@@ -21,7 +20,7 @@ class JobTabView(Value):
     links: dict[str, str]
 
     @classmethod
-    def of(cls, status: BackendStatus) -> JobTabView:
+    def of(cls, status: BackendStatus) -> Self:
         shown = heapq.nsmallest(MAX_NODES, status.replicas, key=lambda one: one.stopped or not one.exit_code)
         is_finished, change = status.state.is_finished, status.elastic and status.elastic.size.pending
         resizing = f"going from {change.before} to {change.after} workers" if change and not is_finished else ""

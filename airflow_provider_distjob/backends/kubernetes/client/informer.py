@@ -6,22 +6,18 @@ import json
 import random
 import time
 from collections.abc import Callable, Mapping
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 from airflow_provider_distjob.backends.api import TransientBackendError
 from airflow_provider_distjob.backends.kubernetes.client.rest import KubernetesClient, Object, RefusedError, Resource
+from airflow_provider_distjob.backends.kubernetes.status.views import EventView, JobView, PodView
 from airflow_provider_distjob.backends.retry import MAX_WAIT_SECONDS, Backoff
 from airflow_provider_distjob.exceptions import BackendError
 
 _WATCH_SECONDS = (600, 1200)
 
 
-class _HasUid(Protocol):
-    @property
-    def uid(self) -> str: ...
-
-
-_View = TypeVar("_View", bound=_HasUid)
+_View = TypeVar("_View", bound=JobView | PodView | EventView)
 
 
 class Informer(Generic[_View]):

@@ -1,10 +1,8 @@
 """Streams a pod's log, and resumes at the exact byte after a broken connection."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from airflow_provider_distjob.backends.kubernetes.client.rest import POD_LOGS, KubernetesClient, RefusedError
 from airflow_provider_distjob.backends.kubernetes.status.views import PodView
@@ -32,7 +30,7 @@ class LogPosition(NamedTuple):
     complete: bool = False
 
     @classmethod
-    def parse(cls, cursor: str | None) -> LogPosition:
+    def parse(cls, cursor: str | None) -> Self:
         if not cursor:
             return cls("")
         pod, time, zone, offset, complete = cursor.split(" ")

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from airflow_provider_distjob.backends.kubernetes import names
 from airflow_provider_distjob.backends.kubernetes.client.rest import Object, Resource
@@ -112,6 +112,8 @@ class CustomResourceKind(ResourceKind):
     """A custom resource, whose controller makes the pods."""
 
     controller: ClassVar[str]
+    ttl_field: ClassVar[str] = "ttlSecondsAfterFinished"
+    min_pods_field: ClassVar[str] = ""
 
     @abc.abstractmethod
     def spec(self, job: WorkloadInput) -> Object: ...
@@ -125,15 +127,11 @@ class CustomResourceKind(ResourceKind):
 
     def fewest_pods(self, spec: Object) -> int | None:
         """The fewest pods with which the job can run. None if it needs all of them."""
-        return None
+        return number_at(spec, self.min_pods_field)
 
     def elasticity(self, spec: Object) -> tuple[str, ElasticState] | None:
         """If a user's spec is elastic, the role that is resized and the job's initial size."""
         return None
-
-    def ttl_of(self, spec: Object) -> int | None:
-        ttl: int | None = spec.get("ttlSecondsAfterFinished")
-        return ttl
 
     def restarts_for_ever(self, spec: Object) -> bool:
         """Whether the controller would never give up on a container that keeps crashing."""
@@ -162,6 +160,14 @@ def replica_spec(role: str, parent: Object, container: str | None = None, decide
     containers = [one["name"] for one in template["spec"]["containers"]]
     name_in_pod = next((name for name in containers if name == container), containers[0])
     return ReplicaSpec(role, int(parent.get("replicas", 1)), child_dict(template, "metadata"), name_in_pod, decides)
+
+
+def number_at(spec: Object, path: str) -> int | None:
+    """The whole number at a dotted path such as ``runPolicy.backoffLimit``, or None if there is none."""
+    value: Any = spec
+    for key in path.split("."):
+        value = (value or {}).get(key)
+    return value if isinstance(value, int) else None
 
 
 def child_dict(parent: Object, key: str) -> Object:

@@ -14,6 +14,7 @@ from airflow_provider_distjob.spec.job import JobSpec
 class KubeflowKind(base.CustomResourceKind):
     controller = "Kubeflow's training-operator"
     index_field = f"metadata.labels['{names.KUBEFLOW_INDEX_LABEL}']"
+    ttl_field = "runPolicy.ttlSecondsAfterFinished"
     specs_key: ClassVar[str]
     replica_types: ClassVar[Sequence[str]]
     """The roles as the resource spells them, with the master's first."""
@@ -24,9 +25,6 @@ class KubeflowKind(base.CustomResourceKind):
 
     def stops_servers(self, spec: JobSpec) -> bool:
         return spec.has_one_deciding_role
-
-    def ttl_of(self, spec: Object) -> int | None:
-        return super().ttl_of(spec.get("runPolicy") or {})
 
     def extra_fields(self, job: base.WorkloadInput) -> Object:
         return {}

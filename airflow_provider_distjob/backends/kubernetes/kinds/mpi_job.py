@@ -30,8 +30,7 @@ class MPIJobKind(KubeflowKind):
         return ("launcher",)
 
     def fewest_pods(self, spec: Object) -> int | None:
-        # With runLauncherAsWorker the workers are numbered from 1, so the pods are counted instead of looked up by
-        # name.
+        # With runLauncherAsWorker the workers are numbered from 1, so pods are counted, not looked up by name.
         return sum(entry.replicas for entry in self.replica_specs(spec))
 
     def restarts_for_ever(self, spec: Object) -> bool:

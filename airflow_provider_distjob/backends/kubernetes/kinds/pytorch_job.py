@@ -13,15 +13,12 @@ class PyTorchJobKind(KubeflowKind):
     resource = Resource("pytorchjobs", "kubeflow.org")
     resizes = sets_node_rank = True
     container = "pytorch"
+    min_pods_field = "elasticPolicy.minReplicas"
     specs_key = "pytorchReplicaSpecs"
     replica_types = ("Master", "Worker")
 
     def extra_fields(self, job: WorkloadInput) -> Object:
         return {"nprocPerNode": str(job.pods[-1][0].processes)}
-
-    def fewest_pods(self, spec: Object) -> int | None:
-        fewest: int | None = (spec.get("elasticPolicy") or {}).get("minReplicas")
-        return fewest
 
     def elasticity(self, spec: Object) -> tuple[str, ElasticState] | None:
         policy, counts = spec.get("elasticPolicy"), {entry.role: entry.replicas for entry in self.replica_specs(spec)}

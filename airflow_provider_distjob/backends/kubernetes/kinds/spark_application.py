@@ -15,6 +15,7 @@ class SparkApplicationKind(base.CustomResourceKind):
     name = "SparkApplication"
     controller = "spark-operator, whose chart by default watches only the namespace default"
     resource = Resource("sparkapplications", "sparkoperator.k8s.io", "v1beta2")
+    ttl_field = "timeToLiveSeconds"
     takes_volcano = has_deadline = starts_our_script = False
 
     def host(self, job: str, role: str, number: int | str) -> None:
@@ -66,10 +67,6 @@ class SparkApplicationKind(base.CustomResourceKind):
                 "executor", int(executor.get("instances", 1)), executor, self.container_of("executor"), False, True
             ),
         ]
-
-    def ttl_of(self, spec: Object) -> int | None:
-        ttl: int | None = spec.get("timeToLiveSeconds")
-        return ttl
 
     def read(self, item: Object) -> base.ControllerStatus:
         status = item.get("status") or {}

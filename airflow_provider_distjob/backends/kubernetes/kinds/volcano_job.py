@@ -16,6 +16,7 @@ class VolcanoJobKind(base.CustomResourceKind):
     resource = Resource("jobs", "batch.volcano.sh", "v1alpha1")
     resizes = True
     index_field = f"metadata.labels['{names.VOLCANO_INDEX_LABEL}']"
+    min_pods_field = "minAvailable"
     takes_kueue = has_deadline = False
 
     def is_volcano_gang(self, spec: JobSpec) -> bool:
@@ -69,10 +70,6 @@ class VolcanoJobKind(base.CustomResourceKind):
         ]
         total = sum(task.get("replicas", 1) for task in tasks)
         return {"tasks": tasks, "minAvailable": min(total, spec.get("minAvailable", total))}
-
-    def fewest_pods(self, spec: Object) -> int | None:
-        fewest: int | None = spec.get("minAvailable")
-        return fewest
 
     def restarts_for_ever(self, spec: Object) -> bool:
         return any(task["template"]["spec"].get("restartPolicy") != "Never" for task in spec["tasks"])

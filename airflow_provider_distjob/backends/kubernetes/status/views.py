@@ -1,12 +1,10 @@
 """Compact views of Jobs, pods and events, with only the fields that are needed. Times are seconds since the epoch."""
 
-from __future__ import annotations
-
 import functools
 import json
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 from airflow_provider_distjob.backends.kubernetes import names
 from airflow_provider_distjob.spec.base import Stored, Value
@@ -117,7 +115,7 @@ class JobView:
     veto_text: str | None = None
 
     @classmethod
-    def of(cls, item: dict[str, Any], **read_by_kind: Any) -> JobView:
+    def of(cls, item: dict[str, Any], **read_by_kind: Any) -> Self:
         meta = item["metadata"]
         labels, annotations = meta.get("labels", {}), meta.get("annotations", {})
         view = cls(
@@ -221,7 +219,7 @@ class PodView:
     gone: bool = False
 
     @classmethod
-    def of(cls, item: dict[str, Any]) -> PodView:
+    def of(cls, item: dict[str, Any]) -> Self:
         meta, spec, status = item["metadata"], item["spec"], item.get("status", {})
         labels, true = meta.get("labels", {}), conditions_of(item, "True")
         containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
@@ -288,7 +286,7 @@ class PodView:
         number = self.replica.rpartition("-")[2]
         return int(number) if number.isdecimal() else 0
 
-    def as_crashed(self) -> PodView:
+    def as_crashed(self) -> Self:
         """The view that this pod would have if its last crash had been final."""
         if self.last_crash is None or self.exit:
             return self
@@ -313,7 +311,7 @@ class EventView:
     time: float
 
     @classmethod
-    def of(cls, item: dict[str, Any]) -> EventView:
+    def of(cls, item: dict[str, Any]) -> Self:
         meta = item["metadata"]
         return cls(
             uid=meta["uid"],
