@@ -180,7 +180,7 @@ def test_its_process_is_replaced_if_it_dies_or_is_stuck_and_ended_when_old(stop_
         assert (stop_process.request([]).poll(), stop_processes()) == ((), [])
     stop_process.request([])
     assert len(stop_processes()) == 1
-    monkeypatch.setattr(f"{STOP_MODULE}._LIFE_SECONDS", 0)
+    monkeypatch.setattr(f"{STOP_MODULE}._MAX_AGE_SECONDS", 0)
     stop_process.close_if_old()
     assert stop_processes() == []
 
