@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import types
 
 import pytest
 
@@ -108,7 +109,8 @@ def look_for_no_later_generation_after_a_veto(patch):
 
 
 def hand_no_veto_on(patch):
-    patch.setattr(machine, "ReleasePreempted", lambda _: states.ReleasePreempted())
+    without_veto = {**vars(states), "ReleasePreempted": lambda _: states.ReleasePreempted()}
+    patch.setattr(machine, "states", types.SimpleNamespace(**without_veto))
 
 
 WRONG_VERDICT = {"the verdict is this try's", "a clear starts anew"}

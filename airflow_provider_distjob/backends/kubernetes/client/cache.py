@@ -169,7 +169,7 @@ class SharedCluster:
         self._namespaces: dict[str, NamespaceCache] = {}
 
     @classmethod
-    def acquire(cls, conn_id: str | None, extras: Mapping[str, Any]) -> "SharedCluster":
+    def acquire(cls, conn_id: str | None, extras: Mapping[str, Any]) -> SharedCluster:
         key = (asyncio.get_running_loop(), conn_id, json.dumps(extras, sort_keys=True))
         cluster = _CLUSTERS.get(key) or _CLUSTERS.setdefault(key, cls(key, extras))
         cluster._users += 1
