@@ -24,7 +24,7 @@ from airflow_provider_distjob.lifecycle.watch.limits import next_limit
 from airflow_provider_distjob.spec import JobState
 from tests.support.azure.runs import Run
 from tests.support.azure.service import Fault
-from tests.support.sites import cannot_run, in_background, script, when_running
+from tests.support.sites import in_background, script, when_running
 from tests.support.waiting import eventually
 
 
@@ -286,7 +286,7 @@ def test_a_secret_in_azures_reason_is_masked(site, service, monkeypatch):
 @pytest.fixture
 def recorded():
     if not (folder := os.environ.get("DISTJOB_TEST_AZUREML")):
-        cannot_run("Azure's recorded replies are not part of this repository: set DISTJOB_TEST_AZUREML")
+        pytest.skip("Azure's recorded replies are not part of this repository: set DISTJOB_TEST_AZUREML")
     return lambda name: [
         one["response"]["body"] for one in json.loads(Path(folder, "recorded", f"{name}.json").read_text())
     ]

@@ -13,6 +13,8 @@ from airflow_provider_distjob.exceptions import InvalidJobError, JobFailedError
 from airflow_provider_distjob.hooks import DistJobHook
 from airflow_provider_distjob.operators import DistributedTrainingOperator
 
+pytestmark = pytest.mark.system  # Building the package needs a package index.
+
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):

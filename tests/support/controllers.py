@@ -32,7 +32,7 @@ def install_crd(cluster):
 
     def install(name):
         if not os.environ.get("DISTJOB_TEST_CRDS"):
-            cannot_run(f"set DISTJOB_TEST_CRDS to a folder with {name}.yaml")
+            pytest.skip(f"set DISTJOB_TEST_CRDS to a folder with {name}.yaml")
         if not cluster.is_kubelab:
             cannot_run("it would replace this cluster's own definitions")
         if name not in installed:

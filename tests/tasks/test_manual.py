@@ -43,6 +43,7 @@ def dags(monkeypatch):
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", blocks("python"))
 def test_python(block, dags, database, tmp_path):
     (tmp_path / "example.py").write_text(block)
