@@ -172,7 +172,7 @@ def test_a_change_that_is_taken_back_after_the_ranks_have_stopped_for_it_spares_
     def job():
         if runtime.world_size() == 2:
             (runtime.checkpoint_dir() / "tried").touch()
-            time.sleep(600)  # As if in torch.distributed.init_process_group().
+            time.sleep(600)  # As if the ranks could not find each other.
         runtime.report(step=1)
         return time.sleep(5 if (runtime.checkpoint_dir() / "tried").exists() else 600) or runtime.world_size()
 
@@ -182,3 +182,37 @@ def test_a_change_that_is_taken_back_after_the_ranks_have_stopped_for_it_spares_
     outcome = run()
     assert "are starting. It goes on with 1" in outcome.failure(ScaleError, "grow")
     assert outcome.value("finish") == 1
+
+
+@pytest.mark.slow
+def test_a_resize_waits_for_the_process_group_whoever_forms_it(local_site, run):
+    board, inside = local_site.shared_folder()
+
+    @task.distributed_job(**local_site.arguments(num_nodes=1, max_workers=2, wait_for_completion=False))
+    def job(board):
+        import pathlib
+
+        import torch
+
+        time.sleep(4 if runtime.world_size() == 2 else 0)
+        form_group = getattr(torch.distributed, "init_" + "process_group")  # As inside a trainer library.
+        pathlib.Path(board, f"forming-{runtime.world_size()}").touch()
+        form_group("gloo")
+        time.sleep(600)
+
+    job(inside)
+    run()
+    ref = the_only_job(local_site)
+    eventually((board / "forming-1").exists, "the first round forms its group")
+    assert resize(ref, by=1) == {"before": 1, "after": 2}
+    assert (board / "forming-2").exists()
+
+
+def test_a_function_with_no_group_and_no_report_can_be_resized(local_site, run):
+    @task.distributed_job(**local_site.arguments(num_nodes=1, max_workers=2, wait_for_completion=False))
+    def job():
+        time.sleep(600)
+
+    job()
+    run()
+    assert resize(the_only_job(local_site), by=1, seconds=25) == {"before": 1, "after": 2}

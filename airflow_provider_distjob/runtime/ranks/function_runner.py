@@ -178,19 +178,18 @@ def _announce_when_joined() -> None:
     scratch, began, has_joined = Path(os.environ[environment.SCRATCH]), time.monotonic(), False
     scratch.mkdir(parents=True, exist_ok=True)
     formed_group, reported = scratch / "formed-group", scratch / "reported"
-    while not has_process_group():
-        if api.has_reported() and not reported.exists():
-            reported.touch()
+    while True:
+        has_group, has_reported = has_process_group(), api.has_reported()
+        if has_group or has_reported:
+            (formed_group if has_group else reported).touch()
         timeout = _JOIN_SECONDS if reported.exists() or "torch" in sys.modules else 1
-        if not has_joined and (
-            api.has_reported() or (time.monotonic() - began > timeout and not formed_group.exists())
-        ):
+        has_waited_enough = not formed_group.exists() and time.monotonic() - began > timeout
+        if not has_joined and (has_group or has_reported or has_waited_enough):
             has_joined = True
             api.send("joined")
+        if has_group:
+            return
         time.sleep(1 if has_joined else _POLL_SECONDS)
-    formed_group.touch()
-    if not has_joined:
-        api.send("joined")
 
 
 def _enable_info_logging() -> None:
