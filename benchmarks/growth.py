@@ -127,7 +127,7 @@ def computing():
         render_job({"kind": "tensorflow", "image": "a", "command": "true", "worker_count": nodes})
 
     def size(nodes):
-        """With 30 pods on each, from pages in memory."""
+        """With 30 pods on each, listed from memory."""
         status = {"allocatable": {"cpu": "64", "memory": "512Gi", "pods": "110"}}
         status["conditions"] = [{"type": "Ready", "status": "True"}]
         containers = [{"resources": {"requests": {"cpu": "500m", "memory": "1Gi"}}}]
@@ -136,10 +136,11 @@ def computing():
             "pods": ({"spec": {"nodeName": str(n // 30), "containers": containers}} for n in range(30 * nodes)),
         }
 
-        async def pages(resource, namespace, **query):
-            yield {"items": items.get(resource.name, ())}
+        async def listed(resource, namespace, **query):
+            for item in items.get(resource.name, ()):
+                yield item
 
-        found = asyncio.run(read(SimpleNamespace(pages=pages), "default", WorkerResources(cpus=1, memory=2**30)))
+        found = asyncio.run(read(SimpleNamespace(items=listed), "default", WorkerResources(cpus=1, memory=2**30)))
         assert found.workers == 49 * nodes
 
     def timed(action, *arguments):

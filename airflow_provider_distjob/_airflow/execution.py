@@ -15,9 +15,10 @@ from airflow_provider_distjob._airflow import sdk
 from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import DistJobError
-from airflow_provider_distjob.lifecycle.services import JOB_REF, JOB_RESULT, JOB_SUMMARY, JOB_TRY, RETURN_VALUE, TaskKey
+from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.submission.events import DeferredTry
 from airflow_provider_distjob.lifecycle.submission.record import ClearMark
+from airflow_provider_distjob.lifecycle.xcom_keys import JOB_REF, JOB_RESULT, JOB_SUMMARY, JOB_TRY, RETURN_VALUE
 from airflow_provider_distjob.spec.checking import is_template
 
 _T = TypeVar("_T")

@@ -14,14 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from typing import Any, TypeVar
 
-from airflow_provider_distjob.lifecycle.services import (
-    JOB_PROGRESS,
-    JOB_TRY,
-    LINKS,
-    AirflowUnavailableError,
-    TaskKey,
-    TryEndedError,
-)
+from airflow_provider_distjob.lifecycle.services import AirflowUnavailableError, TaskKey, TryEndedError
+from airflow_provider_distjob.lifecycle.xcom_keys import JOB_PROGRESS, JOB_TRY, LINKS
 
 _T = TypeVar("_T")
 

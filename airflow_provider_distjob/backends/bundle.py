@@ -40,11 +40,19 @@ def library_files(spec: JobSpec) -> dict[str, bytes]:
 
 def with_package_zipped(library: Mapping[str, bytes]) -> dict[str, bytes]:
     """Pack the package into one zip file, for a backend that cannot ship folders or many files."""
+    package = zipped({name: (content, 0o600) for name, content in library.items() if "/" in name})
+    return {"library.zip": package, **{name: content for name, content in library.items() if "/" not in name}}
+
+
+def zipped(files: Mapping[str, tuple[bytes, int]]) -> bytes:
+    """A zip archive of files that are each given as their content and their mode."""
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
-        for name in filter(lambda name: "/" in name, library):
-            archive.writestr(zipfile.ZipInfo(name), library[name], zipfile.ZIP_DEFLATED)
-    return {"library.zip": buffer.getvalue(), **{name: content for name, content in library.items() if "/" not in name}}
+        for name, (content, mode) in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = mode << 16
+            archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
 
 
 def code_files(spec: JobSpec, *other_ignore_files: str) -> dict[str, Path]:

@@ -42,9 +42,8 @@ def pod_only_problems(spec: JobSpec) -> list[str]:
         if SecretReference.parse(reference).source == "kubernetes":
             found.append(f"secret_envs[{name!r}] is a Kubernetes Secret. Here, use variable: or conn:.")
     role_plans = spec.role_plans()
-    layout = Layout(
-        role_plans, "python", "", {role.name: [Address(LOOPBACK, 0)] * role.replicas for role in role_plans}
-    )
+    addresses = {role.name: [Address(LOOPBACK, 0)] * role.replicas for role in role_plans}
+    layout = Layout(role_plans, "python", "", addresses)
     for role_plan, role in zip(role_plans, spec.roles, strict=True):
         if any(not process.argv for process in spec.definition.processes(RoleReplica(role_plan, 0), layout)):
             found.append(f"the role {role.name} runs its image's entry point, which is not used here. Give a command.")
@@ -59,12 +58,7 @@ def unused(spec: JobSpec, but: Collection[str] = ()) -> list[str]:
     candidates = [*_NO_EFFECT, *(f"{role.name}_{name}" for role in spec.roles for name in of_a_role)]
     but = [*but, *spec.definition.applies_options]
     names = options.given(*(name for name in dict.fromkeys(candidates) if hasattr(options, name) and name not in but))
-    return names + [
-        f"{name} of {role}"
-        for role, role_options in options.roles.items()
-        for name in role_options
-        if name in of_a_role
-    ]
+    return names + [f"{name} of {role}" for role, given in options.roles.items() for name in given if name in of_a_role]
 
 
 def _keys(value: Any) -> Iterator[str]:

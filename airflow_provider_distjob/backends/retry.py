@@ -47,12 +47,10 @@ async def retry(
         before_sleep=lambda state: backoff.warn(state.outcome.exception() if state.outcome else None),
         reraise=True,
     )
-
-    # tenacity awaits only coroutine functions, and callers pass lambdas.
-    async def attempt() -> _T:
-        return await action()
-
-    return await retrying(attempt)
+    async for attempt in retrying:
+        with attempt:
+            result = await action()
+    return result
 
 
 async def retry_transient(action: Callable[[], Awaitable[_T]], log: Logger, purpose: str) -> _T:

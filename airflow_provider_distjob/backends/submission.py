@@ -31,15 +31,13 @@ class Submission:
 
     def plan(self, python: str, library: str) -> Plan:
         spec = self.spec
-        plan = Plan(
-            spec.role_plans(python), python, library, {}, spec.framework.value, self.ref.nonce, spec.grace_period
-        )
+        roles = spec.role_plans(python)
+        plan = Plan(roles, python, library, {}, spec.framework.value, self.ref.nonce, spec.grace_period)
         if not (spec.size and spec.size.leader_replica and (role := spec.scalable_role)):
             return plan
         others, restarts = spec.workers - role.replicas, spec.definition.resize_mode is ResizeMode.RESTART
-        return replace(
-            plan, elastic=ElasticPlan(role.name, others, spec.size.leader_replica, restarts, bool(spec.function))
-        )
+        elastic = ElasticPlan(role.name, others, spec.size.leader_replica, restarts, bool(spec.function))
+        return replace(plan, elastic=elastic)
 
     @property
     def limits(self) -> dict[str, float]:

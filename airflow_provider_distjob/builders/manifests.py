@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.spec.fields import normalize_key, suggestion
+from airflow_provider_distjob.spec.fields import normalize_key, suggestion, without_empty
 
 FRAMEWORKS = {
     ("kubeflow.org/v1", "PyTorchJob"): "pytorch",
@@ -42,6 +42,6 @@ def as_job(data: Mapping[str, Any], subject: str) -> dict[str, Any]:
     identity = {"name": metadata.get("name") or metadata.get("generateName"), "namespace": metadata.get("namespace")}
     return {
         "kind": FRAMEWORKS[known],
-        **{key: value for key, value in identity.items() if value},
+        **without_empty(identity),
         "manifest": {"apiVersion": known[0], "kind": known[1], "metadata": kept, "spec": spec},
     }

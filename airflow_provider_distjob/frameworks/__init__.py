@@ -1,7 +1,5 @@
 """One module for each framework, named as in ``spec.Framework``, with its definition as ``FRAMEWORK``. Internal."""
 
-from __future__ import annotations
-
 import importlib
 
 from airflow_provider_distjob.frameworks.api import FrameworkDefinition

@@ -33,6 +33,7 @@ class FrameworkDefinition(abc.ABC):
     """What errors call it."""
     needs: ClassVar[frozenset[Capability]] = frozenset({Capability.PEER_ADDRESSES})
     can_also_use: ClassVar[frozenset[Capability]] = frozenset()
+    """Other ways of starting the ranks, for a backend that starts them itself, as Azure ML does."""
     role_names: ClassVar[Sequence[str]] = ("worker",)
     """The keys that the option ``roles`` may have. Empty if other options name the roles."""
     resize_mode: ClassVar[ResizeMode | None] = None

@@ -1,7 +1,5 @@
 """Finds the programs that a command runs."""
 
-from __future__ import annotations
-
 import contextlib
 import re
 import shlex
@@ -23,9 +21,8 @@ def simple_commands(argv: Sequence[str]) -> Iterator[list[str]]:
 
 
 def _split(script: str) -> list[list[str]]:
-    lexer = shlex.shlex(
-        re.sub(r"(?m)(^|\s)#.*$", "", script.replace("\\\n", "")), posix=True, punctuation_chars=_BREAKS
-    )
+    without_comments = re.sub(r"(?m)(^|\s)#.*$", "", script.replace("\\\n", ""))
+    lexer = shlex.shlex(without_comments, posix=True, punctuation_chars=_BREAKS)
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
     commands: list[list[str]] = [[]]
     with contextlib.suppress(ValueError):

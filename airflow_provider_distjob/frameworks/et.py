@@ -20,11 +20,8 @@ class ElasticHorovod(MPI):
     kubernetes_kinds = ("TrainingJob", "MPIJob", "VolcanoJob")
 
     def roles(self, job: RoleFactory) -> list[Role]:
-        limits = {
-            "minWorkers": job.options.min_workers or 1,
-            "maxWorkers": job.options.max_workers or DEFAULT_MAX_WORKERS,
-        }
-        return launcher_and_workers(job, "elastic", **limits)
+        fewest, most = job.options.min_workers or 1, job.options.max_workers or DEFAULT_MAX_WORKERS
+        return launcher_and_workers(job, "elastic", minWorkers=fewest, maxWorkers=most)
 
     def host_update(self, before: Layout, after: Layout, script: Mapping[str, Any] | None) -> Process:
         worker = after.role("worker")

@@ -1,7 +1,5 @@
 """Horovod at a fixed size: an MPI job, without the options that only MPIJobBuilder has."""
 
-from __future__ import annotations
-
 from airflow_provider_distjob.frameworks.mpi import MPI, launcher_and_workers
 from airflow_provider_distjob.frameworks.roles import Role, RoleFactory
 

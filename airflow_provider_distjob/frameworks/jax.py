@@ -1,7 +1,5 @@
 """JAX: one process group, which ``jax.distributed.initialize()`` joins without arguments."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """MPI: a launcher starts the ranks on the workers. ``mpi.sh`` runs on both sides."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -62,9 +60,8 @@ class MPI(FrameworkDefinition):
         script = ["/bin/sh", f"{layout.library}/mpi.sh"]
         if replica.role is worker:
             return [Process([*script, "serve"], env, rank=None)]
-        return [
-            Process([*script, "launch", launcher.settings[STARTER], *launcher.argv], env, None, collects_ranks=True)
-        ]
+        argv = [*script, "launch", launcher.settings[STARTER], *launcher.argv]
+        return [Process(argv, env, rank=None, collects_ranks=True)]
 
 
 def launcher_and_workers(job: RoleFactory, starter: str = "mpi", **envs: int) -> list[Role]:

@@ -1,7 +1,5 @@
 """MXNet: servers and workers that meet at a scheduler, or a tuner with its tracker and servers."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Ray: one driver, which starts its own workers on a Ray cluster."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import replace
 

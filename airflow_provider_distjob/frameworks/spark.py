@@ -64,8 +64,8 @@ class Spark(FrameworkDefinition):
 
 def jvm_memory(text: str) -> str:
     """The amount in Spark's notation, in which ``500m`` is 500 MiB. A Kubernetes quantity is accepted too."""
-    sparks = re.fullmatch(r"(\d+)([kmgt])b?", text.strip(), re.IGNORECASE)
-    mebibytes = int(parse_quantity(f"{sparks[1]}{sparks[2].upper()}i" if sparks else text.strip()) / 2**20)
+    jvm = re.fullmatch(r"(\d+)([kmgt])b?", text.strip(), re.IGNORECASE)
+    mebibytes = int(parse_quantity(f"{jvm[1]}{jvm[2].upper()}i" if jvm else text.strip()) / 2**20)
     if mebibytes < 450:
         raise ValueError('must be an amount of memory of at least Spark\'s 450m, such as "500m" or "4g"')
     return f"{mebibytes // 1024}g" if mebibytes % 1024 == 0 else f"{mebibytes}m"

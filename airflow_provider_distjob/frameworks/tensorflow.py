@@ -1,7 +1,5 @@
 """TensorFlow: every node reads the cluster, and its own place in it, from ``TF_CONFIG``."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,6 +7,8 @@ from dataclasses import replace
 from airflow_provider_distjob.frameworks.api import Capability, FrameworkDefinition
 from airflow_provider_distjob.frameworks.layout import Layout, Process, RolePlan, RoleReplica
 from airflow_provider_distjob.frameworks.roles import Role, RoleFactory, refuse, with_replicas
+
+_ROLE_OPTIONS = ("port", "cpu", "cpu_limit", "memory", "memory_limit")
 
 
 class TensorFlow(FrameworkDefinition):
@@ -58,10 +58,7 @@ def _role(job: RoleFactory, name: str) -> Role:
         image=options.ps_image if name == "ps" else options.worker_image,
         gpu_count=options.ps_gpu if name == "ps" else None,
         node_selectors=getattr(options, f"{name}_selectors") or None,
-        **{
-            key: getattr(options, f"{name}_{key}", None)
-            for key in ("port", "cpu", "cpu_limit", "memory", "memory_limit")
-        },
+        **{key: getattr(options, f"{name}_{key}", None) for key in _ROLE_OPTIONS},
     )
 
 

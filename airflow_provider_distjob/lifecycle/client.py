@@ -57,11 +57,8 @@ async def status(ref: JobRef, services: Services) -> JobStatus:
 
 
 async def wait(ref: JobRef, services: Services, time_limit: datetime.timedelta | None = None) -> Any:
-    verdict = await follow(
-        WatchRequest(job=ref, deadline=None if time_limit is None else pendulum.now() + time_limit),
-        services,
-        shows_output=True,
-    )
+    deadline = None if time_limit is None else pendulum.now() + time_limit
+    verdict = await follow(WatchRequest(job=ref, deadline=deadline), services, shows_output=True)
     if verdict.problem:
         raise BackendError(verdict.message)
     if verdict.state is None:
@@ -99,10 +96,9 @@ async def resize(ref: JobRef, workers: Any, by: Any, time_limit: Any, services: 
         problems.append(NO_WORKERS)
     refuse("The resize", problems)
     request_id, seconds = uuid.uuid4().hex[:16], given.pop("scale_timeout")
-    return await scale(
-        JobResizeRequest(target=WatchRequest(job=ref), asker=request_id, attempt=request_id, seconds=seconds, **given),
-        services,
-    )
+    target = WatchRequest(job=ref)
+    request = JobResizeRequest(target=target, asker=request_id, attempt=request_id, seconds=seconds, **given)
+    return await scale(request, services)
 
 
 async def survey(conn_id: str | None, services: Services) -> list[tuple[JobRef, JobStatus]]:

@@ -8,19 +8,12 @@ from airflow_provider_distjob.backends.retry import Backoff, retry_transient
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.lifecycle import generations
 from airflow_provider_distjob.lifecycle.connections import open_backend_of, redactor_for
-from airflow_provider_distjob.lifecycle.services import (
-    ENDED_TASK_STATES,
-    JOB_REF,
-    JOB_SUMMARY,
-    RETURN_VALUE,
-    AirflowUnavailableError,
-    Services,
-    TaskKey,
-)
+from airflow_provider_distjob.lifecycle.services import ENDED_TASK_STATES, AirflowUnavailableError, Services, TaskKey
 from airflow_provider_distjob.lifecycle.submission import events
 from airflow_provider_distjob.lifecycle.verdict import SUMMARY_VERSION, Verdict, WatchProblem, WatchRequest
 from airflow_provider_distjob.lifecycle.watch.progress_store import ProgressStore
 from airflow_provider_distjob.lifecycle.watch.watcher import JobWatcher
+from airflow_provider_distjob.lifecycle.xcom_keys import JOB_REF, JOB_SUMMARY, RETURN_VALUE
 from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState, Stop
@@ -56,9 +49,7 @@ async def follow(
                 if isinstance(next_generation, Stop):
                     return generations.as_vetoed(verdict, found, next_generation)
                 if next_generation is None:
-                    is_too_late = (
-                        verdict.state is JobState.PREEMPTED and request.deadline and request.deadline.is_past()
-                    )
+                    is_too_late = verdict.state is JobState.PREEMPTED and request.is_overdue
                     return verdict.model_copy(update={"state": None, "problem": None}) if is_too_late else verdict
                 if verdict.problem:
                     services.log.warning("%s was preempted, and the rest of its log is not shown.", found.submission)
@@ -93,7 +84,7 @@ async def follow_on_worker(request: WatchRequest, event: Verdict, services: Serv
 async def is_outdated(event: Verdict, request: WatchRequest, services: Services) -> bool:
     """True if the task whose end the event reports has been cleared since, so that the wait begins again."""
     task = request.job_task
-    if task is None or event.state is None or not event.state.is_finished:
+    if task is None or not event.has_finished:
         return False
     state = await retry_transient(lambda: services.task_state(task), services.log, f"see the task {task.task_id}")
     return state not in ENDED_TASK_STATES
@@ -119,7 +110,7 @@ async def job_of_task(request: WatchRequest, services: Services) -> JobRef | Ver
             backoff.reset()
         except AirflowUnavailableError as error:
             await backoff.wait(error)
-        if request.deadline and request.deadline.is_past():
+        if request.is_overdue:
             return Verdict(message=f"The task {task.task_id} was last seen in the state {state}.")
         await asyncio.sleep(TASK_POLL_SECONDS)
 

@@ -73,12 +73,9 @@ class Progress(Stored):
         """A new try starts with empty progress. A new generation keeps only the metrics and the timeline."""
         if (self.try_id, self.submission) == (try_id, submission):
             return self
-        kept = (
-            {name: getattr(self, name) for name in ("metrics", "timeline", "triggerers")}
-            if self.try_id == try_id
-            else {}
-        )
-        return type(self)(try_id=try_id, submission=submission).model_copy(update=kept)
+        kept = ("metrics", "timeline", "triggerers") if self.try_id == try_id else ()
+        fresh = type(self)(try_id=try_id, submission=submission)
+        return fresh.model_copy(update={name: getattr(self, name) for name in kept})
 
     def add_triggerer(self, triggerer: int) -> None:
         if triggerer not in self.triggerers:

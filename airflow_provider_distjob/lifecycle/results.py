@@ -7,8 +7,9 @@ from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import BackendError, JobFailedError
 from airflow_provider_distjob.lifecycle.connections import open_backend_of
 from airflow_provider_distjob.lifecycle.logs.storable import storable
-from airflow_provider_distjob.lifecycle.services import JOB_RESULT, RETURN_VALUE, Services, TaskKey
+from airflow_provider_distjob.lifecycle.services import Services, TaskKey
 from airflow_provider_distjob.lifecycle.verdict import Verdict
+from airflow_provider_distjob.lifecycle.xcom_keys import JOB_RESULT, RETURN_VALUE
 from airflow_provider_distjob.runtime.protocol.messages import Decoder
 from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.ref import JobRef

@@ -7,14 +7,6 @@ from airflow_provider_distjob.backends.api import Backend, TransientBackendError
 from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.spec.base import Value
 
-JOB_REF = "job_ref"
-JOB_SUMMARY = "job_summary"
-JOB_PROGRESS = "job_progress"
-JOB_RESULT = "job_result"
-JOB_TRY = "job_try"
-RETURN_VALUE = "return_value"
-LINKS = {"Ray dashboard": "_link_ray", "Azure ML Studio": "_link_azureml", "TensorBoard": "_link_tensorboard"}
-
 ENDED_TASK_STATES = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
 
 

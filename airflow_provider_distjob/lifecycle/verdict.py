@@ -39,6 +39,10 @@ class WatchRequest(Stored):
     """For the job's owner this is ``execution_timeout``, which stops the job. Anyone else only stops waiting."""
     log_ranks: tuple[int, ...] | None = None
 
+    @property
+    def is_overdue(self) -> bool:
+        return self.deadline is not None and self.deadline.is_past()
+
 
 class WatchProblem(enum.StrEnum):
     """Why a watch has left work to a worker."""

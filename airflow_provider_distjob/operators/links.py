@@ -4,7 +4,7 @@ from typing import Any
 
 from airflow.sdk import BaseOperatorLink
 
-from airflow_provider_distjob.lifecycle.services import LINKS
+from airflow_provider_distjob.lifecycle.xcom_keys import LINKS
 
 
 class _JobLink(BaseOperatorLink):

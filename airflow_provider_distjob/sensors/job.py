@@ -89,7 +89,7 @@ class DistributedJobSensor(ExistingJobOperator, LifecycleSensor):
         # Airflow wipes XComs, and so the log position, between pokes. Only the last poke shows the job's log.
         single_check = request.model_copy(update={"deadline": pendulum.now(), "log_ranks": ()})
         verdict = self._run(lambda: follow(single_check, self._services))
-        if verdict.state is not None and verdict.state.is_finished:
+        if verdict.has_finished:
             return self._run(lambda: follow(request, self._services))
         if verdict.state is None and not verdict.problem:
             self._reschedule_if_before(request.deadline)

@@ -1,7 +1,5 @@
 """Reads Kubernetes quantities such as ``500m`` and ``16Gi``."""
 
-from __future__ import annotations
-
 import re
 from decimal import Decimal
 

@@ -1,7 +1,5 @@
 """Reads the free resources on each node of the Ray cluster that this process is connected to."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from airflow_provider_distjob.sizing.core import Amounts, Node

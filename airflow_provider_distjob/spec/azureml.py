@@ -55,9 +55,7 @@ def _known(value: Any) -> Any:
 
 def _identity(value: Any) -> str:
     word = str(value).strip().lower().removesuffix("_identity").removeprefix("aml_")
-    if word not in ("managed", "user", "token") and not re.fullmatch(
-        r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", word
-    ):
+    if not re.fullmatch(r"managed|user|token|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", word):
         raise ValueError("must be managed, user, token, or the client id of a managed identity")
     return word
 

@@ -119,9 +119,8 @@ def known_keys(value: Any, names: Collection[str], aliases: Mapping[str, str] | 
     """Give each key of a dict its standard spelling, drop values that are None, and refuse unknown keys."""
     if not isinstance(value, Mapping):
         return value
-    known = {
-        normalize_key(alias): name for alias, name in {**{name: name for name in names}, **(aliases or {})}.items()
-    }
+    spellings = {**{name: name for name in names}, **(aliases or {})}
+    known = {normalize_key(spelling): name for spelling, name in spellings.items()}
     for key in value:
         if normalize_key(key) not in known:
             raise ValueError(f"has the unknown key {key!r}; {suggestion(str(key), names)}".rstrip("."))

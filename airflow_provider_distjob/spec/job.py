@@ -64,17 +64,10 @@ class JobSpec(Value):
 
     def role_plans(self, python: str = "python") -> list[RolePlan]:
         """The roles as the job's nodes see them, with ``python`` as the interpreter."""
+        argv = {role.name: role.argv(self.options.shell, python) for role in self.roles}
         return [
-            RolePlan(
-                role.name,
-                role.replicas,
-                role.processes,
-                role.argv(self.options.shell, python),
-                role.decides,
-                role.stage,
-                role.settings,
-            )
-            for role in self.roles
+            RolePlan(one.name, one.replicas, one.processes, argv[one.name], one.decides, one.stage, one.settings)
+            for one in self.roles
         ]
 
     @property

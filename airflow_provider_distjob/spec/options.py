@@ -81,13 +81,9 @@ def _role_keys(value: Any) -> Any:
 
 WorkerCount = Annotated[int | str, _count_or_auto(fields.MAX_REPLICAS)]
 ProcessCount = Annotated[int | str, _count_or_auto(_MAX_PROCESSES)]
+_LABEL_KEY = rf"(?a)([a-z0-9.-]{{1,253}}/)?{_LABEL}"
 _LabelKey = Annotated[
-    str,
-    BeforeValidator(
-        fields.matching(
-            rf"(?a)([a-z0-9.-]{{1,253}}/)?{_LABEL}", "must be a label key, such as team or example.com/team"
-        )
-    ),
+    str, BeforeValidator(fields.matching(_LABEL_KEY, "must be a label key, such as team or example.com/team"))
 ]
 _LabelValue = Annotated[
     str, BeforeValidator(fields.matching(f"(?a)({_LABEL})?", "must be at most 63 letters, digits, - _ and ."))

@@ -95,8 +95,7 @@ class ElasticState(Stored):
         return self.model_copy(update={**changes, "revision": self.revision + 1})
 
 
-Size = ElasticState
-"""The name under which the compatibility tests of the first release read this format."""
+Size = ElasticState  # The first release's compatibility tests import it under this name.
 
 
 class ElasticStatus(Value):

@@ -11,7 +11,7 @@ from tests.support.sites import cannot_run
 # In a PID namespace of its own, a test can choose the next process id, and can harm nothing outside.
 PRELUDE = """
 import os, subprocess, sys, time
-from airflow_provider_distjob.runtime import process_tree
+from airflow_provider_distjob.runtime.agent import process_tree
 from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree
 
 process_tree.PROC = sys.argv[1]

@@ -14,13 +14,14 @@ from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import BackendError, DistJobError
 from airflow_provider_distjob.lifecycle import generations
-from airflow_provider_distjob.lifecycle.services import JOB_TRY, TryEndedError
+from airflow_provider_distjob.lifecycle.services import TryEndedError
 from airflow_provider_distjob.lifecycle.submission import events, interruption
 from airflow_provider_distjob.lifecycle.submission.controller import JobController
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord
 from airflow_provider_distjob.lifecycle.submission.runner import Done, JobRequest, TaskRunner
 from airflow_provider_distjob.lifecycle.submission.states import CurrentTry
 from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchProblem
+from airflow_provider_distjob.lifecycle.xcom_keys import JOB_TRY
 from airflow_provider_distjob.spec.status import JobState
 from tests.model.airflow import Database, RecordChangedError, Services, Task
 from tests.model.backend import HOME, Backend

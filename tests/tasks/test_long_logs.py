@@ -24,7 +24,7 @@ SET_RESULT = "python -c 'from airflow_provider_distjob import runtime; runtime.s
 def hand_over(monkeypatch):
     """Makes the trigger slow, and does something to the job's folder before the worker goes on."""
     monkeypatch.setattr(AirflowServices, "in_triggerer", True)
-    monkeypatch.setattr(watcher, "_TRIGGERS_DRAIN_SECONDS", 0)
+    monkeypatch.setattr(watcher, "_TRIGGER_DRAIN_SECONDS", 0)
     monkeypatch.setattr(log_channel, "until_log_has_room", lambda: asyncio.sleep(0.7 * AirflowServices.in_triggerer))
 
     def arrange(meanwhile, kind=DistributedTrainingOperator):

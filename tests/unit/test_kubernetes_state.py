@@ -37,7 +37,7 @@ def pod(index, **changes):
         "phase": "Running",
         "scheduled_at": 2,
         "started_at": 3,
-        "gathered": True,
+        "has_met_peers": True,
     }
     return dataclasses.replace(view, **{**running, **changes})
 
@@ -178,7 +178,13 @@ CASES = {
         "succeeded",
         None,
     ),
-    "its pods cannot reach each other": (job(), [pod(0, gathered=False), pod(1, gathered=False)], 10, "starting", None),
+    "its pods cannot reach each other": (
+        job(),
+        [pod(0, has_met_peers=False), pod(1, has_met_peers=False)],
+        10,
+        "starting",
+        None,
+    ),
     "a node restarted": (job(conditions=FAILING), [pod(0, **ended(255, reason="Unknown"))], 110, "preempted", None),
     "a stopped pod is slow to go": (
         job(conditions=FAILING),
@@ -248,6 +254,6 @@ def test_a_log_that_no_longer_has_the_last_line_read_is_said_to_have_a_gap():
 
 
 def test_the_wait_for_a_pod_that_a_controller_replaces_counts_from_then():
-    waiting = {"phase": "Pending", "scheduled_at": None, "started_at": None, "gathered": False, "node": None}
+    waiting = {"phase": "Pending", "scheduled_at": None, "started_at": None, "has_met_peers": False, "node": None}
     status = status_of([resource(record=AS_WRITTEN)], [pod(0), pod(1, created_at=90_000, **waiting)], None, 90_005)
     assert (status.state, status.submitted_at.timestamp()) == ("queued", 90_000)

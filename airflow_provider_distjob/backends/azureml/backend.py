@@ -96,8 +96,7 @@ class AzureMLBackend(api.Backend[AzureRequest]):
             try:
                 await asyncio.to_thread(sdk.submit, self._session, request, given_up)
             except DistJobError:
-                # The job may exist anyway: the response may have been lost, or Azure may have refused the SDK's own
-                # retry.
+                # The job may exist anyway, if the response was lost or Azure refused the SDK's own retry.
                 if not await self._is_submitted(ref):
                     raise
             finally:
@@ -128,8 +127,7 @@ class AzureMLBackend(api.Backend[AzureRequest]):
             has_ended = snapshot.status.state.is_finished and (
                 _is_complete(snapshot) or ref.submission not in self._watched
             )
-            # The stream counts as open only once its file is listed. Otherwise the wait for the file would look like a
-            # stall.
+            # The stream counts as open only once its file is listed, or the wait for it would look like a stall.
             if urls:
                 try:
                     chunks, has_more = await logs.read_next(self._session, urls, cursor, has_ended=has_ended)
@@ -158,8 +156,7 @@ class AzureMLBackend(api.Backend[AzureRequest]):
 
     async def cancel(self, ref: JobRef, stop: Stop) -> None:
         workspace = self._workspace_of(ref)
-        # The worker of a stopped task has only seconds left, so storing the reason is cut short unless it changes the
-        # verdict.
+        # A stopped task's worker has only seconds left, so it waits longer only for a reason that changes the verdict.
         seconds = _REASON_SECONDS if stop.ending is JobState.CANCELLED else None
         with contextlib.suppress(TimeoutError):
             if not await asyncio.wait_for(self._store_reason_if_live(ref, stop), seconds):
@@ -274,12 +271,8 @@ class AzureMLBackend(api.Backend[AzureRequest]):
             self._snapshots[ref.submission] = snapshot = _AzureSnapshot(BackendStatus(state=JobState.MISSING))
             return snapshot
         azure_state, details, history_error = job["properties"].get("status"), last.details if last else {}, ""
-        has_changed = (
-            not last
-            or not last.details
-            or azure_state != last.job["properties"].get("status")
-            or azure_state in state.ENDED
-        )
+        is_as_before = last and last.details and azure_state == last.job["properties"].get("status")
+        has_changed = not is_as_before or azure_state in state.ENDED
         if has_changed or not is_poll or (self._logs_wanted and azure_state not in state.WAITING):
             try:
                 details = await workspace.details(ref.submission, is_poll=is_poll and azure_state not in state.ENDED)

@@ -103,9 +103,8 @@ class Workspace:
 
     async def add_tags(self, job: Json, tags: Mapping[str, str]) -> None:
         experiment = quote(job["properties"]["experimentName"])
-        await self._call(
-            "PATCH", f"{await self._history()}/experiments/{experiment}/runs/{job['name']}", {"tags": tags}
-        )
+        url = f"{await self._history()}/experiments/{experiment}/runs/{job['name']}"
+        await self._call("PATCH", url, {"tags": tags})
 
     async def compute(self, name: str, max_age: float = 0) -> Json:
         """The compute's record, or an empty dict if there is no such compute."""
@@ -196,7 +195,6 @@ def _lock(key: object) -> asyncio.Lock:
 
 @functools.lru_cache(maxsize=8)
 def _tls(authorities: str | None) -> ssl.SSLContext:
-    is_folder = authorities and os.path.isdir(authorities)
-    return (
-        ssl.create_default_context(capath=authorities) if is_folder else ssl.create_default_context(cafile=authorities)
-    )
+    if authorities and os.path.isdir(authorities):
+        return ssl.create_default_context(capath=authorities)
+    return ssl.create_default_context(cafile=authorities)

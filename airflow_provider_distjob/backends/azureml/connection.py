@@ -95,9 +95,7 @@ def _identity(settings: Mapping[str, Any], cloud: Cloud, problems: list[str]) ->
     tenant = str(settings.get("tenantid") or settings.get("federatedtenant") or "").strip()
     client = str(settings.get("login") or settings.get("identity") or settings.get("clientid") or "").strip()
     secret = str(settings.get("password", ""))
-    auth = next(
-        (one for one in AUTHS if fields.normalize_key(one) == fields.normalize_key(settings.get("auth", ""))), ""
-    )
+    auth = {fields.normalize_key(one): one for one in AUTHS}.get(fields.normalize_key(settings.get("auth", "")), "")
     if "auth" in settings and not auth:
         problems.append(f"auth is {settings['auth']!r}, but must be one of {', '.join(AUTHS)}.")
         return Identity(cloud, auth)

@@ -46,10 +46,8 @@ class TokenCache:
         except BackendError as error:
             self._failure = time.time() + _MIN_REFRESH_SECONDS, error
             raise
-        self._token, self._renew_at = (
-            fresh.token,
-            max(fresh.expires_on - _RENEW_SECONDS, time.time() + _MIN_REFRESH_SECONDS),
-        )
+        renew_at = max(fresh.expires_on - _RENEW_SECONDS, time.time() + _MIN_REFRESH_SECONDS)
+        self._token, self._renew_at = fresh.token, renew_at
         return self._token
 
     def forget(self, token: str) -> None:
@@ -64,10 +62,8 @@ class TokenCache:
                 return credential.get_token(*scopes, **options)
             except Exception as error:
                 message = str(error).replace(self._identity.secret or "\0", "***")[:1500]
-                is_final = (
-                    isinstance(error, (ValueError, credentials.CredentialUnavailableError)) or "AADSTS" in message
-                )
-                kind = BackendError if is_final else TransientBackendError
+                is_misconfigured = isinstance(error, (ValueError, credentials.CredentialUnavailableError))
+                kind = BackendError if is_misconfigured or "AADSTS" in message else TransientBackendError
                 raise kind(f"The login to Azure ({self._identity.auth}) failed: {message}") from None
 
 

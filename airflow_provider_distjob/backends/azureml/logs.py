@@ -27,9 +27,8 @@ async def read_next(
     if size is not None and offset and zlib.crc32(data[:known]) != checksum:
         return [LogChunk([_RESTARTED_NOTICE], f"{attempt}:0:0")], True
     more_follows, chunks, end = offset - known + len(data) < (size or 0), [], known
-    for batch in batches(
-        whole_lines(data[known:], more_follows=more_follows, has_ended=has_ended or later is not None)
-    ):
+    lines = whole_lines(data[known:], more_follows=more_follows, has_ended=has_ended or later is not None)
+    for batch in batches(lines):
         end += sum(map(len, batch))
         checksum = zlib.crc32(data[max(0, end - _OVERLAP) : end])
         chunks.append(LogChunk(batch, f"{attempt}:{offset - known + end}:{checksum}"))

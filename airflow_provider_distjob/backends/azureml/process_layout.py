@@ -33,11 +33,8 @@ class ProcessLayout(Stored):
             return cls(distribution="tensorflow", roles=roles, servers=servers)
         if uses_torchrun(spec):
             role_plans = spec.role_plans()
-            return cls(
-                distribution="pytorch",
-                roles=roles,
-                ranks_each=len(spec.definition.ranks(RoleReplica(role_plans[0], 0), role_plans)),
-            )
+            ranks = spec.definition.ranks(RoleReplica(role_plans[0], 0), role_plans)
+            return cls(distribution="pytorch", roles=roles, ranks_each=len(ranks))
         usual = "mpi" if Capability.LAUNCHER in spec.definition.needs | spec.definition.can_also_use else "pytorch"
         chosen = spec.options.azureml.get("distribution", usual)
         return cls.model_validate({"distribution": chosen, "roles": roles, "processes": spec.master_role.processes})

@@ -53,10 +53,8 @@ def checkpoint_dir(submission: Submission) -> str:
 def files(submission: Submission) -> dict[str, bytes | Path]:
     code = code_files(submission.spec, IGNORE_FILE)
     scripts = script.files(submission, [name for name, path in code.items() if os.access(path, os.X_OK)])
-    provider_files = {
-        **with_package_zipped(library_files(submission.spec)),
-        **{n: text.encode() for n, text in scripts.items()},
-    }
+    library = with_package_zipped(library_files(submission.spec))
+    provider_files = {**library, **{name: text.encode() for name, text in scripts.items()}}
     return {
         **{f"code/{name}": path for name, path in code.items()},
         **{f"{script.FOLDER}/{name}": content for name, content in provider_files.items()},
@@ -102,8 +100,7 @@ def arguments(submission: Submission, compute: str | None) -> dict[str, Any]:
             SHAPE_KEY: json.dumps(layout.to_dict()),
             LIMITS_KEY: json.dumps(limits),
             **{f"{REF_KEY}_{at:05}": saved_ref[at : at + _MAX_VALUE] for at in range(0, len(saved_ref), _MAX_VALUE)},
-            # Otherwise the SDK adds the remote URL of the git repository that the worker is in, with any password in
-            # it.
+            # Otherwise the SDK adds the remote URL of the worker's git repository, with any password in it.
             "mlflow.source.git.repoURL": "-",
         },
     }

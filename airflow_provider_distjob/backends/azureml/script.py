@@ -6,6 +6,7 @@ Users' text travels in these, and not in Azure's command, which the SDK and the 
 import shlex
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from airflow_provider_distjob.backends.api import Submission
 from airflow_provider_distjob.backends.azureml.process_layout import ProcessLayout, uses_torchrun
@@ -20,10 +21,8 @@ SET_BY_AZURE = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORLD_SIZE", "MASTER_ADDR", 
 
 
 def declared(spec: JobSpec) -> list[tuple[str, str]]:
-    settings = spec.options.azureml
-    return [("inputs", name) for name in settings.get("inputs", {})] + [
-        ("outputs", name) for name in settings.get("outputs", {})
-    ]
+    settings: Any = spec.options.azureml
+    return [(side, name) for side in ("inputs", "outputs") for name in settings.get(side, {})]
 
 
 def command(spec: JobSpec) -> str:

@@ -65,9 +65,8 @@ def submit(session: AzureSession, request: render.AzureRequest, given_up: thread
             )
             client.jobs.create_or_update(sdk.command(code=str(folder), **_to_sdk_objects(sdk, given)))
         except Exception as error:
-            encoded = [
-                value for name, value in given["environment_variables"].items() if name.startswith(render.ENCODED)
-            ]
+            variables = given["environment_variables"]
+            encoded = [value for name, value in variables.items() if name.startswith(render.ENCODED)]
             raise _translate_error(error, session, encoded) from None
 
 
@@ -113,9 +112,8 @@ def _to_sdk_objects(sdk: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         converted["environment"] = entities.Environment(**environment)
     elif not environment.startswith("azureml://"):
         converted["environment"] = environment.removeprefix("azureml:")
-    converted["inputs"] = {
-        n: one if isinstance(one, str) else sdk.Input(**one) for n, one in given.get("inputs", {}).items()
-    }
+    inputs = given.get("inputs", {})
+    converted["inputs"] = {name: one if isinstance(one, str) else sdk.Input(**one) for name, one in inputs.items()}
     converted["outputs"] = {name: sdk.Output(**one) for name, one in given["outputs"].items()}
     if identity := given.get("identity"):
         usual = {"user": entities.UserIdentityConfiguration, "token": entities.AmlTokenConfiguration}
@@ -151,9 +149,8 @@ def _translate_error(error: Exception, session: AzureSession, hidden: list[str])
             return TransientBackendError(f"Azure did not answer: {clean(str(cause))}")
         cause = cause.__cause__ or cause.__context__
     is_invalid_job = not isinstance(error, (AzureError, OSError)) or "Validation" in type(error).__name__
-    return (InvalidJobError if is_invalid_job else BackendError)(
-        f"azure-ai-ml cannot submit the job: {clean(str(error))}"
-    )
+    error_type = InvalidJobError if is_invalid_job else BackendError
+    return error_type(f"azure-ai-ml cannot submit the job: {clean(str(error))}")
 
 
 def _message_of(error: HttpResponseError) -> str:

@@ -51,11 +51,9 @@ def saved_ref(job: Json) -> JobRef | None:
 def shape_of(job: Json) -> ProcessLayout:
     """Read the stored layout. A job that the provider did not submit counts as one process."""
     saved = (job["properties"].get("properties") or {}).get(render.SHAPE_KEY)
-    return (
-        ProcessLayout.from_dict(json.loads(saved))
-        if saved
-        else ProcessLayout(distribution="pytorch", roles={"worker": 1})
-    )
+    if not saved:
+        return ProcessLayout(distribution="pytorch", roles={"worker": 1})
+    return ProcessLayout.from_dict(json.loads(saved))
 
 
 def stored_stop(job: Json, details: Json) -> Stop | None:
@@ -107,16 +105,12 @@ def status_of(job: Json, details: Json, history: WatchHistory, now: float) -> Ba
         if not has_run and warnings:
             fields["reason"] += f". {warnings[-1]}"
         # Azure's own timeout does not count the time in the queue, so this deadline is checked here.
-        if (
-            azure_state != "Finalizing"
-            and created
-            and now - created > limits.get("active_deadline_seconds", float("inf"))
-        ):
+        is_overdue = created and now - created > limits.get("active_deadline_seconds", float("inf"))
+        if is_overdue and azure_state != "Finalizing":
             fields.update(pending_outcome=JobState.TIMED_OUT, limit="active_deadline_seconds")
 
     studio = ((job["properties"].get("services") or {}).get("Studio") or {}).get("endpoint")
-    # In a state that we do not know, the job may have been running for days, so it gets no queue time to be stopped
-    # for.
+    # A job in an unknown state may have been running for days, so queue_timeout must not apply to it.
     is_known = has_run or azure_state in (*WAITING, *ENDED)
     times = {"submitted_at": is_known and (history.requeued_at or created), "placed_at": started, "started_at": started}
     return BackendStatus(

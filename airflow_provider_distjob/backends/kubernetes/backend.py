@@ -68,10 +68,8 @@ class KubernetesBackend(api.Backend[api.Request]):
             await self._cluster.release()
 
     async def check(self, spec: JobSpec, *, offline: bool = False) -> api.Placement:
-        namespace, kind = (
-            spec.options.namespace or self._extras["namespace"],
-            kinds.chosen_for(spec, self._default_kind),
-        )
+        namespace = spec.options.namespace or self._extras["namespace"]
+        kind = kinds.chosen_for(spec, self._default_kind)
         notes = validation.check(spec, namespace, kind)
         if not offline:
             await permissions.check_installed(self._client, kind)
@@ -99,17 +97,15 @@ class KubernetesBackend(api.Backend[api.Request]):
             raise api.TransientBackendError(f"{name} was deleted while it was being submitted.")
         try:
             for item in others:
-                await self._create(
-                    submission, rest.BY_KIND.get(item["kind"], resource), manifests.owned_by(item, lead, uids[0])
-                )
+                owned = manifests.owned_by(item, lead, uids[0])
+                await self._create(submission, rest.BY_KIND.get(item["kind"], resource), owned)
         except (InvalidJobError, rest.RefusedError):
             # Delete what was created. Its pods would hold their machines and never start.
             await objects.delete(name)
             raise
 
     async def status(self, ref: JobRef) -> BackendStatus:
-        # Read the pods first. Then whatever made the Job controller delete a pod is already on the Job when that is
-        # read.
+        # Read the pods first, so that the Job, read next, already shows why its controller deleted any of them.
         pods = {one.uid: one for one in await self._objects(ref).pods()}
         jobs = await self._objects(ref).jobs()
         namespace, cached = self._followed.get(ref.submission, (None, None))
@@ -144,21 +140,16 @@ class KubernetesBackend(api.Backend[api.Request]):
                 cached.wake()
                 yield status
                 return
-            # The informers for Jobs and for pods can each lag, so confirm an ending with a direct read.
-            if (status.state.is_finished or status.pending_outcome) and confirmed != (
-                changed,
-                status.state,
-                status.pending_outcome,
-            ):
-                confirmed = (changed, status.state, status.pending_outcome)
-                yield await self.status(ref)
-            elif not status.state.is_finished and not status.pending_outcome:
+            if not status.state.is_finished and not status.pending_outcome:
                 yield status
+            elif (ending := (changed, status.state, status.pending_outcome)) != confirmed:
+                # The informers for Jobs and for pods can each lag, so confirm an ending with a direct read.
+                confirmed = ending
+                yield await self.status(ref)
             pause = _CLOCK_SECONDS if depends_on_the_clock(jobs, pods, status) else None
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(changed.wait(), pause)
-            # A large job changes one pod at a time, and each status costs as much as all its pods, so let changes
-            # accumulate.
+            # Let changes accumulate: a large job changes one pod at a time, and each status goes through all pods.
             await asyncio.sleep(len(pods) / 2000)
 
     def logs(self, ref: JobRef, replica: str, cursor: str | None) -> AsyncGenerator[LogChunk]:

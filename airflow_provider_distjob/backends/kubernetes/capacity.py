@@ -38,11 +38,10 @@ def need_of(pod: rest.Object, namespace: str) -> WorkerResources:
 async def read(client: rest.KubernetesClient, namespace: str, need: WorkerResources) -> Capacity:
     used: dict[str, Requests] = collections.defaultdict(collections.Counter)
     try:
-        nodes = [_trimmed(one) async for page in client.pages(rest.NODES, "") for one in page["items"]]
-        async for page in client.pages(rest.PODS, "", fieldSelector="status.phase!=Succeeded,status.phase!=Failed"):
-            for pod in page["items"]:
-                used[pod["spec"].get("nodeName", "")].update({**requests_of(pod["spec"]), "pods": 1})
-        quotas = [one async for page in client.pages(rest.QUOTAS, namespace) for one in page["items"]]
+        nodes = [_trimmed(one) async for one in client.items(rest.NODES, "")]
+        async for pod in client.items(rest.PODS, "", fieldSelector="status.phase!=Succeeded,status.phase!=Failed"):
+            used[pod["spec"].get("nodeName", "")].update({**requests_of(pod["spec"]), "pods": 1})
+        quotas = [one async for one in client.items(rest.QUOTAS, namespace)]
     except rest.RefusedError as error:
         if error.status != 403:
             raise
@@ -79,11 +78,9 @@ def count(
     if excluded:
         text += f" Left out: {', '.join(f'{number} {why}' for why, number in sorted(excluded.items()))}."
     limit, cause = min([(pod_slots, "The nodes' pod slots"), *(one for q in quotas for one in _quota_limits(q, need))])
-    return (
-        Capacity(limit, f"{cause} leave room for only {limit} worker(s). Otherwise {text}")
-        if limit < workers
-        else Capacity(workers, text)
-    )
+    if limit < workers:
+        return Capacity(limit, f"{cause} leave room for only {limit} worker(s). Otherwise {text}")
+    return Capacity(workers, text)
 
 
 def requests_of(pod: rest.Object, side: str = "requests") -> Requests:
@@ -101,31 +98,28 @@ def requests_of(pod: rest.Object, side: str = "requests") -> Requests:
         running, peak = together if container.get("restartPolicy") == "Always" else running, peak | together
     for container in pod.get("containers") or []:
         running.update(of(container))
-    return collections.Counter({**(running | peak), **of(pod)}) + collections.Counter(
-        of({"resources": {side: pod.get("overhead")}})
-    )
+    overhead = collections.Counter(of({"resources": {side: pod.get("overhead")}}))
+    return collections.Counter({**(running | peak), **of(pod)}) + overhead
 
 
 def _trimmed(node: rest.Object) -> rest.Object:
     """Keep only the fields that are needed. A node's record also lists its images, which makes it large."""
     status = node.get("status") or {}
     is_ready = any(one["type"] == "Ready" and one["status"] == "True" for one in status.get("conditions") or [])
-    per_pod = {"name": node["metadata"]["name"], "labels": node["metadata"].get("labels") or {}, "is_ready": is_ready}
-    return {**per_pod, **(node.get("spec") or {}), "allocatable": status.get("allocatable") or {}}
+    identity = {"name": node["metadata"]["name"], "labels": node["metadata"].get("labels") or {}, "is_ready": is_ready}
+    return {**identity, **(node.get("spec") or {}), "allocatable": status.get("allocatable") or {}}
 
 
 def _exclusion_reason(node: rest.Object, need: WorkerResources) -> str | None:
-    required = ((need.place.get("affinity") or {}).get("nodeAffinity") or {}).get(
-        "requiredDuringSchedulingIgnoredDuringExecution"
-    )
+    affinity = (need.place.get("affinity") or {}).get("nodeAffinity") or {}
+    required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution")
     taints = [one for one in node.get("taints") or [] if one["effect"] != "PreferNoSchedule"]
     if node.get("unschedulable"):
         return "cordoned"
     if not node["is_ready"]:
         return "not ready"
-    if not need.node_selectors.items() <= node["labels"].items() or (
-        required and not any(_fits_term(node, term) for term in required["nodeSelectorTerms"])
-    ):
+    fits_affinity = not required or any(_fits_term(node, term) for term in required["nodeSelectorTerms"])
+    if not (need.node_selectors.items() <= node["labels"].items() and fits_affinity):
         return "not selected"
     if not all(any(_tolerates(one, taint) for one in need.place.get("tolerations", [])) for taint in taints):
         return "tainted"
@@ -134,9 +128,8 @@ def _exclusion_reason(node: rest.Object, need: WorkerResources) -> str | None:
 
 def _tolerates(toleration: rest.Object, taint: rest.Object) -> bool:
     is_about = all(toleration.get(key) in (None, "", taint[key]) for key in ("key", "effect"))
-    return is_about and (
-        toleration.get("operator") == "Exists" or toleration.get("value", "") == taint.get("value", "")
-    )
+    same_value = toleration.get("value", "") == taint.get("value", "")
+    return is_about and (toleration.get("operator") == "Exists" or same_value)
 
 
 def _fits_term(node: rest.Object, term: rest.Object) -> bool:
@@ -150,9 +143,8 @@ def _matches_rule(value: str | None, rule: rest.Object) -> bool:
     if operator in ("Gt", "Lt"):
         difference = int(value) - int(values[0]) if value and value.lstrip("-").isdecimal() else 0
         return difference > 0 if operator == "Gt" else difference < 0
-    return {"In": value in values, "NotIn": value not in values, "Exists": value is not None}.get(
-        operator, value is None
-    )
+    by_operator = {"In": value in values, "NotIn": value not in values, "Exists": value is not None}
+    return by_operator.get(operator, value is None)
 
 
 def _quota_limits(quota: rest.Object, need: WorkerResources) -> Iterable[tuple[int, str]]:

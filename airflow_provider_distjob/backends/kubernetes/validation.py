@@ -57,8 +57,8 @@ def check(spec: JobSpec, namespace: str, kind: ResourceKind = PLAIN) -> list[str
 def _scheduling_problems(spec: JobSpec, kind: ResourceKind) -> list[str]:
     options = spec.options
     if kind.is_volcano_gang(spec):
-        mend = "Use another kubernetes_kind, or another scheduler."
-        return [] if kind.takes_volcano else [f"scheduler_name: a {kind.name} cannot be a Volcano gang here. {mend}"]
+        remedy = "Use another kubernetes_kind, or another scheduler."
+        return [] if kind.takes_volcano else [f"scheduler_name: a {kind.name} cannot be a Volcano gang here. {remedy}"]
     problems = ["min_available is for Volcano. Set scheduler_name to volcano."] if options.min_available else []
     if options.queue and not kind.takes_kueue:
         problems.append(f"queue: Kueue does not admit a {kind.name}. Use another kubernetes_kind, or Volcano.")
@@ -89,9 +89,8 @@ def _template_problems(template: Any) -> list[str]:
         return ["pod_template must look like {metadata: {...}, spec: {containers: [{...}], ...}}, each part optional."]
     labels = metadata.get("labels", {})
     ours = [f"spec.{field}" for field in _OURS_IN_POD if field in spec]
-    ours += [
-        label for label in (names.JOB_LABEL, names.ROLE_LABEL, names.MANAGED_BY[0]) if labels is None or label in labels
-    ]
+    our_labels = (names.JOB_LABEL, names.ROLE_LABEL, names.MANAGED_BY[0])
+    ours += [label for label in our_labels if labels is None or label in labels]
     problems = []
     for container in containers or ():
         if container.get("name", names.CONTAINER) == names.CONTAINER:

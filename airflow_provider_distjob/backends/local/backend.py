@@ -155,10 +155,9 @@ def _read_status(ref: JobRef) -> BackendStatus:
     if saved:
         check_version("local job folder", saved["version"], job_folder.VERSION)
         # The supervisor may not have seen the newest revision of the size yet.
-        while (elastic := saved.get("elastic")) and (
-            newer := read_json(folder.size_revision(elastic["size"]["revision"] + 1))
-        ):
-            saved["elastic"] = {"size": newer}
+        size = (saved.get("elastic") or {}).get("size")
+        while size and (size := read_json(folder.size_revision(size["revision"] + 1))):
+            saved["elastic"] = {"size": size}
     status = BackendStatus.from_status_file(saved) if saved else BackendStatus(state=JobState.QUEUED)
     if alive or status.state.is_finished:
         return status

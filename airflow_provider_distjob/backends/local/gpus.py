@@ -1,7 +1,6 @@
 """Which GPUs this machine has, and which each node gets."""
 
 import os
-import shutil
 import subprocess
 from typing import NamedTuple
 
@@ -49,8 +48,6 @@ def allocate_gpus(spec: JobSpec) -> GpuAllocation:
 def visible_gpus(visible: str | None) -> list[str]:
     if visible is not None:
         return [device.strip() for device in visible.split(",") if device.strip() not in ("", "-1")]
-    if not shutil.which("nvidia-smi"):
-        return []
     query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
     try:
         return subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.split()

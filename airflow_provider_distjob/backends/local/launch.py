@@ -40,11 +40,8 @@ class LocalRequest(Request):
 def render(root_folder: RootFolder, submission: Submission, python: str) -> LocalRequest:
     """The documents list the processes that will start. Their ports are 0, since free ones are picked at the start."""
     spec, library = submission.spec, str(root_folder.job(submission.ref.submission).library)
-    root = (
-        (spec.base_folder / Path(spec.checkpoint_root).expanduser())
-        if spec.checkpoint_root
-        else root_folder.checkpoints
-    )
+    given = spec.checkpoint_root
+    root = spec.base_folder / Path(given).expanduser() if given else root_folder.checkpoints
     checkpoint_dir = str(root.absolute() / submission.checkpoint_key)
     plan = submission.plan(os.path.abspath(shutil.which(python) or python), library)
     envs = {role.name: submission.env(role, checkpoint_dir) for role in spec.roles}

@@ -72,13 +72,11 @@ class RayBackend(Backend[RayRequest]):
     async def status(self, ref: JobRef) -> BackendStatus:
         status = (await self._read(ref)).status
         # The supervisor may not have seen the newest revision of the size yet.
-        while status.elastic and (
-            newer := await self._stored_value(
-                ray_files.size_request(ref.submission, status.elastic.size.revision + 1), "size"
-            )
-        ):
-            elastic = ElasticStatus(size=ElasticState.from_dict(newer))
-            status = status.model_copy(update={"elastic": elastic})
+        while status.elastic:
+            request = ray_files.size_request(ref.submission, status.elastic.size.revision + 1)
+            if not (newer := await self._stored_value(request, "size")):
+                break
+            status = status.model_copy(update={"elastic": ElasticStatus(size=ElasticState.from_dict(newer))})
         return status
 
     def why_not_resizable(self, spec: JobSpec) -> None:
@@ -162,9 +160,8 @@ class RayBackend(Backend[RayRequest]):
     async def describe(self) -> str:
         return f"Ray {(await self._version())['ray_version']} at {self._address}"
 
-    async def _version(self) -> dict[str, Any]:
-        version: dict[str, Any] = await self._client.json("GET", "/api/version")
-        return version
+    async def _version(self) -> Any:
+        return await self._client.json("GET", "/api/version")
 
     async def _create(self, request: dict[str, Any]) -> None:
         """Create a Ray job. Ray answers 500 both when the job exists and when it has failed, so look for the job."""
@@ -192,10 +189,8 @@ class RayBackend(Backend[RayRequest]):
         """The last snapshot if it is fresh, so that the watch and the logs of every replica share one request."""
         async with self._snapshot_lock:
             last = self._snapshots.get(ref.submission)
-            is_current = last and (
-                last.status.state.is_finished or time.monotonic() - last.taken_at < _POLLING.pause(self._began)
-            )
-            return last if last and is_current else await self._read(ref)
+            is_fresh = last and time.monotonic() - last.taken_at < _POLLING.pause(self._began)
+            return last if last and (is_fresh or last.status.state.is_finished) else await self._read(ref)
 
     async def _read(self, ref: JobRef) -> _RaySnapshot:
         record = await self._client.job(ref.submission)
@@ -205,8 +200,8 @@ class RayBackend(Backend[RayRequest]):
             snapshot = _RaySnapshot(BackendStatus(state=JobState.MISSING, reason=reason))
         else:
             saved = await self._saved_status(ref, record)
-            is_plain = saved and (JobState(saved["state"]).is_finished or record["status"] not in ENDED)
-            asked = None if is_plain else await self._stored_value(ray_files.stop_request(ref.submission), "stop")
+            is_conclusive = saved and (JobState(saved["state"]).is_finished or record["status"] not in ENDED)
+            asked = None if is_conclusive else await self._stored_value(ray_files.stop_request(ref.submission), "stop")
             status = status_of(record, saved, Stop.from_dict(asked) if asked else None)
             status = status.model_copy(update={"links": {"Ray dashboard": f"{self._address}/#/jobs/{ref.submission}"}})
             snapshot = _RaySnapshot(

@@ -15,9 +15,8 @@ _USAGE = re.compile(rf"(?m)^{_FIGURE}/{_FIGURE} (CPU|GPU|memory)\b(?: \({_FIGURE
 
 async def free_nodes(api: RayClient, selectors: Mapping[str, str]) -> list[Node]:
     listed = (await api.json("GET", "/api/v0/nodes?detail=1&limit=10000"))["data"]["result"]["result"]
-    alive = [
-        one for one in listed if one["state"] == "ALIVE" and selectors.items() <= (one.get("labels") or {}).items()
-    ]
+    selected = [one for one in listed if selectors.items() <= (one.get("labels") or {}).items()]
+    alive = [one for one in selected if one["state"] == "ALIVE"]
     # This text is meant for the web page, but it is the only usage by node that works with both of Ray's autoscalers.
     usage = (await api.json("GET", "/nodes?view=summary"))["data"].get("nodeLogicalResources") or {}
     if alive and not usage:

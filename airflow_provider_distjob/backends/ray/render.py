@@ -1,16 +1,13 @@
 """What is sent to Ray for a job: two packages and a request."""
 
-import io
 import json
 import math
 import posixpath
-import zipfile
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from airflow_provider_distjob.backends.api import Request, Submission
-from airflow_provider_distjob.backends.bundle import code_files, library_files
+from airflow_provider_distjob.backends.bundle import code_files, library_files, zipped
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.frameworks.api import Capability
 from airflow_provider_distjob.frameworks.roles import Role
@@ -42,7 +39,7 @@ def render(submission: Submission) -> RayRequest:
     code = {path: (file.read_bytes(), file.stat().st_mode) for path, file in code_files(spec).items()}
     job_files = _settings_files(submission)
     library = {path: (content, 0o600) for path, content in {**library_files(spec), **job_files}.items()}
-    packages = {f"{name}-code.zip": _zip(code), f"{name}-library.zip": _zip(library)}
+    packages = {f"{name}-code.zip": zipped(code), f"{name}-library.zip": zipped(library)}
     if max(map(len, packages.values())) > _MAX_PACKAGE_BYTES:
         raise InvalidJobError("The job's code or arguments are past the 100 MB that Ray takes. Pass data by its path.")
 
@@ -109,13 +106,3 @@ def _bundle(spec: JobSpec, role: Role) -> dict[str, float]:
         return {"CPU": 1, **bundle}
     # A driver that asks for no resources runs on the head node, and leaves every core to its tasks and actors.
     return bundle or ({"memory": 1} if role.node_selectors else {HEAD_MARK: 0.0001})
-
-
-def _zip(contents: Mapping[str, tuple[bytes, int]]) -> bytes:
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, (content, mode) in contents.items():
-            entry = zipfile.ZipInfo(name)
-            entry.external_attr = mode << 16
-            archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
-    return buffer.getvalue()

@@ -20,15 +20,12 @@ def check(spec: JobSpec) -> list[str]:
     options, problems = spec.options, containerless.problems(spec)
     problems += [f"{name} is not supported here. {_REFUSED[name]}" for name in options.given(*_REFUSED)]
     runtime_env: Any = options.runtime_env
+    modules = runtime_env.get("py_modules", [])
     if spec.code and "working_dir" in runtime_env:
         problems.append("code and runtime_env's working_dir are both set. Keep one.")
-    if not isinstance(runtime_env.get("env_vars", {}), dict) or not isinstance(runtime_env.get("py_modules", []), list):
+    if not isinstance(runtime_env.get("env_vars", {}), dict) or not isinstance(modules, list):
         problems.append("runtime_env's env_vars must be a dict, and its py_modules a list of URIs.")
-    elif paths := [
-        one
-        for one in [runtime_env.get("working_dir", "://"), *runtime_env.get("py_modules", [])]
-        if "://" not in str(one)
-    ]:
+    elif paths := [one for one in [runtime_env.get("working_dir", "://"), *modules] if "://" not in str(one)]:
         problems.append(f"runtime_env names {paths[0]!r}, but Ray takes only URIs there. Ship a folder with code.")
     if spec.checkpoint_root and not spec.checkpoint_root.startswith("/"):
         problems.append(f"checkpoint_root is {spec.checkpoint_root!r}, but must be an absolute path on Ray's nodes.")

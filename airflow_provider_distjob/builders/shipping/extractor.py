@@ -123,15 +123,13 @@ class _Extractor:
 
         if not imported and (literal := _literal(value)) is not None:
             statements = [statement for scope in self._scopes[: depth + 1] for statement in scope]
-            is_per_machine = dataflow.depends_on_machine(
-                name, statements, {**self._function.__globals__, **self._closure}
-            )
+            values = {**self._function.__globals__, **self._closure}
+            is_per_machine = dataflow.depends_on_machine(name, statements, values)
             if not (bindings and is_per_machine and self._attempt(lambda: self._include_all(bindings, depth, name))):
                 self._constants[name] = f"{name} = {literal}"
         elif not imported and is_airflow_only(type(value).__module__):
-            raise self._error(
-                f"it uses {name}, which is Airflow's {type(value).__name__}. Pass its value as an argument"
-            )
+            kind = type(value).__name__
+            raise self._error(f"it uses {name}, which is Airflow's {kind}. Pass its value as an argument")
         elif bindings:
             self._include_all(bindings, depth, name)
         elif depth or value is not _UNKNOWN:

@@ -30,8 +30,7 @@ class ModuleRules:
         top = module.partition(".")[0]
         if top == _PACKAGE or (self._code and _has_module(self._code, top)):
             return None
-        folder = self._project_folder_of(top)
-        if folder:
+        if folder := self._project_folder_of(top):
             return (
                 f"{top} is a module of the DAG's folder, which does not travel by itself. "
                 f"Set code to a folder that holds it: code={str(folder)!r}"

@@ -145,8 +145,7 @@ class LogProcessor:
         if kind == "stack" and rank is not None:
             self.stacks[rank] = body["detail"]
         elif kind in ("error", "unwinding"):
-            incident = Incident(replica=replica, raised=True, unconfirmed=kind == "unwinding", **body)
-            progress.add_incident(incident)
+            progress.add_incident(Incident(replica=replica, raised=True, unconfirmed=kind == "unwinding", **body))
         elif kind == "halted":
             progress.drop_incidents(lambda one: one.replica == replica)
         elif kind == "recovered":
@@ -158,8 +157,7 @@ class LogProcessor:
                 return
             if body["code"]:
                 last_lines = [printable(line.encode(errors="replace")) for line in body["last_lines"]]
-                incident = Incident.of_exit(replica, rank, body["time"], body["code"], last_lines)
-                progress.add_incident(incident)
+                progress.add_incident(Incident.of_exit(replica, rank, body["time"], body["code"], last_lines))
             else:
                 if rank is not None:
                     self.finished_ranks.add(rank)

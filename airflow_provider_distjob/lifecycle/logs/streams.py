@@ -64,8 +64,7 @@ class LogStreams:
     async def drain(self, seconds: float) -> DrainResult:
         """Read a finished job's logs to their end, but for no longer than ``seconds``."""
         for name in list(self._backing_off):
-            # Retry now. When many watchers are backing off, this stream's wait may be longer than the time allowed
-            # here.
+            # Retry now: when many watchers are backing off, this stream's wait may exceed the time allowed here.
             self._readers[name].cancel()
             self._start(name, Backoff)
         began = self._last_read = time.monotonic()

@@ -72,10 +72,8 @@ async def scale_cluster(request: ClusterResizeRequest, services: Services) -> di
             cluster = await retry_transient(lambda: scaler.cluster_size(request.compute), log, "see the cluster")
             if cluster.description != description:
                 log.info("Azure says that %s.", description := cluster.description)
-            if (cluster.min_nodes, cluster.max_nodes) == (
-                request.min_nodes,
-                request.max_nodes,
-            ) and cluster.nodes >= request.min_nodes:
+            has_range = (cluster.min_nodes, cluster.max_nodes) == (request.min_nodes, request.max_nodes)
+            if has_range and cluster.nodes >= request.min_nodes:
                 return {"before": request.before[0], "after": request.min_nodes}
             if time.time() > request.deadline:
                 await set_to(*request.before)

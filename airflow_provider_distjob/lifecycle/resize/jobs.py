@@ -95,36 +95,29 @@ class _ResizeAttempts:
                 return sizes
             await resizer.pause()
 
-    @property
-    def _is_late(self) -> bool:
-        return bool(self._request.target.deadline and self._request.target.deadline.is_past())
-
     def _give_up_if_late(self) -> None:
-        if self._is_late:
+        if self._request.target.is_overdue:
             raise ScaleError(f"The task reached its execution_timeout before it could resize {self._ref.submission}.")
 
     async def _between_changes(self, elastic: ElasticStatus) -> Sizes | None:
         size, request = elastic.size, self._request
         unsettled = await self._resizer.unsettled_part(elastic)
-        if unsettled and not self._is_late and time.time() < size.changes[-1].deadline + _SETTLING_SECONDS:
+        if unsettled and not request.target.is_overdue and time.time() < size.changes[-1].deadline + _SETTLING_SECONDS:
             self._resizer.log_once(f"Settling at {size.workers} workers: {unsettled}.")
             return None
         own_resizes = [change for change in size.changes if change.asker == request.asker]
         if own_resizes and own_resizes[-1].state == "done":
             if unsettled:
                 raise ScaleError(f"{self._ref.submission} runs on {size.workers} workers, but {unsettled}.")
-            self._log.info(
-                "%s went from %d to %d workers.", self._ref.submission, own_resizes[-1].before, own_resizes[-1].after
-            )
-            return {"before": own_resizes[-1].before, "after": own_resizes[-1].after}
+            before, after = own_resizes[-1].before, own_resizes[-1].after
+            self._log.info("%s went from %d to %d workers.", self._ref.submission, before, after)
+            return {"before": before, "after": after}
         failed = [change for change in own_resizes if change.attempt == request.attempt]
         if len(failed) >= request.tries:
             last = failed[-1]
-            now = (
-                f"It was told to stay at {last.before}, but {unsettled}"
-                if unsettled
-                else f"It goes on with {last.before}"
-            )
+            now = f"It goes on with {last.before}"
+            if unsettled:
+                now = f"It was told to stay at {last.before}, but {unsettled}"
             raise ScaleError(
                 f"{self._ref.submission} did not go from {last.before} to {last.after} workers: "
                 f"{last.reason.rstrip('.')}. {now}."
@@ -136,9 +129,8 @@ class _ResizeAttempts:
     async def _begin(self, size: ElasticState) -> Sizes | None:
         request, name = self._request, self._ref.submission
         self._give_up_if_late()
-        reported = (
-            await self._resizer.size_reported_by_job(size) if size.workers is None or request.workers == "auto" else {}
-        )
+        is_auto = request.workers == "auto"
+        reported = await self._resizer.size_reported_by_job(size) if size.workers is None or is_auto else {}
         before = size.workers or reported.get("workers")
         if not before:
             self._idle_since = self._idle_since or time.monotonic()
@@ -146,10 +138,10 @@ class _ResizeAttempts:
                 raise ScaleError(f"No actor of {name} has started within scale_timeout, so it is left as it is.")
             self._resizer.log_once(f"Waiting for the actors of {name} to start.")
             return None
-        after = (
-            await self._auto_size(size, before, reported.get("room")) if request.workers == "auto" else request.workers
-        )
-        after = after or before + request.by
+        if request.workers == "auto":
+            after = await self._auto_size(size, before, reported.get("room"))
+        else:
+            after = request.workers or before + request.by
         if not size.min_nodes <= after <= size.max_nodes:
             raise InvalidJobError(
                 f"{name} has {before} workers, and {after} is outside its range of "
@@ -191,10 +183,8 @@ class _ResizeAttempts:
         own_resizes = [one for one in elastic.size.changes if one.asker == self._request.asker] if elastic else []
         if elastic and own_resizes and own_resizes[-1].state != "undone":
             last = own_resizes[-1]
-            if (
-                last.state == "done"
-                or (await self._resizer.size_reported_by_job(elastic.size)).get("workers") == last.after
-            ):
+            reported = {} if last.state == "done" else await self._resizer.size_reported_by_job(elastic.size)
+            if last.state == "done" or reported.get("workers") == last.after:
                 return {"before": last.before, "after": last.after}
             what = "its new workers never joined" if last.after > last.before else "it had not yet let go of any"
             raise ScaleError(f"{self._ref.submission} has ended ({state}), and {what}.")

@@ -41,12 +41,9 @@ class Resizer:
 
     async def size_reported_by_job(self, size: ElasticState) -> dict[str, Any]:
         """The last size message in the log of the job's leader, or an empty dict."""
-        leader_replica = size.leader_replica
-        lines = (
-            await retry_transient(lambda: self._backend.tail(self._ref, leader_replica), self._log, "read the log")
-            if leader_replica
-            else []
-        )
+        if not (leader := size.leader_replica):
+            return {}
+        lines = await retry_transient(lambda: self._backend.tail(self._ref, leader), self._log, "read the log")
         decoder = Decoder(self._ref.nonce)
         frames = (decoder.parse(line).frame for line in reversed(lines) if b":size:" in line)
         return next((decoder.assemble(frame) or {} for frame in frames if frame and frame.kind == "size"), {})

@@ -6,14 +6,9 @@ one. A task that is cleared as it resumes also keeps its event for the next try.
 
 from typing import ClassVar
 
-from airflow_provider_distjob.lifecycle.services import (
-    JOB_TRY,
-    AirflowUnavailableError,
-    Services,
-    TaskKey,
-    TryEndedError,
-)
+from airflow_provider_distjob.lifecycle.services import AirflowUnavailableError, Services, TaskKey, TryEndedError
 from airflow_provider_distjob.lifecycle.verdict import Verdict
+from airflow_provider_distjob.lifecycle.xcom_keys import JOB_TRY
 from airflow_provider_distjob.spec.base import Stored, Timestamp
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState

@@ -11,10 +11,11 @@ from collections.abc import Awaitable
 from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.lifecycle.connections import open_backend_of
-from airflow_provider_distjob.lifecycle.services import ENDED_TASK_STATES, JOB_REF, Services, TaskKey, TryEndedError
+from airflow_provider_distjob.lifecycle.services import ENDED_TASK_STATES, Services, TaskKey, TryEndedError
 from airflow_provider_distjob.lifecycle.submission.machine import next_action
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord, TaskStore
 from airflow_provider_distjob.lifecycle.submission.states import StopJob, TaskStatus
+from airflow_provider_distjob.lifecycle.xcom_keys import JOB_REF
 from airflow_provider_distjob.spec.ref import JobRef
 
 

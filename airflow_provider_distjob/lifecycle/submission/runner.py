@@ -15,7 +15,7 @@ from airflow_provider_distjob.lifecycle import actions
 from airflow_provider_distjob.lifecycle.connections import open_backend, retry_lookup
 from airflow_provider_distjob.lifecycle.follow import follow, follow_on_worker
 from airflow_provider_distjob.lifecycle.resize.initial_size import with_initial_size, with_previous_size
-from airflow_provider_distjob.lifecycle.services import JOB_REF, JOB_SUMMARY, Services, TaskKey
+from airflow_provider_distjob.lifecycle.services import Services, TaskKey
 from airflow_provider_distjob.lifecycle.submission import events, states
 from airflow_provider_distjob.lifecycle.submission.controller import JobController
 from airflow_provider_distjob.lifecycle.submission.machine import next_action
@@ -24,6 +24,7 @@ from airflow_provider_distjob.lifecycle.submission.record import Phase, TaskReco
 from airflow_provider_distjob.lifecycle.submission.states import CurrentTry, Observation, Obstacle
 from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchProblem, WatchRequest
 from airflow_provider_distjob.lifecycle.watch.progress_store import start_progress
+from airflow_provider_distjob.lifecycle.xcom_keys import JOB_REF, JOB_SUMMARY
 from airflow_provider_distjob.spec.job import JobSpec, Limits
 from airflow_provider_distjob.spec.ref import JobRef, Owner
 from airflow_provider_distjob.spec.status import JobState, Stop
@@ -111,8 +112,7 @@ class TaskRunner(JobController):
         ref, is_resumed = record.ref, record.phase is Phase.SUBMITTED and not self._try.is_starting
         try:
             backend = await self._backend_of(ref)
-            # A resumed task does not retry here. The watch comes next, and it waits out an outage within the job's
-            # limits.
+            # A resumed task does not retry here. The watch that follows waits out an outage, within the job's limits.
             with retry.retry_limit(0) if is_resumed else contextlib.nullcontext():
                 status = await retry_transient(lambda: backend.status(ref), self._log, f"see {ref.submission}")
             seen = await self._observation(record, status.state)
@@ -221,7 +221,7 @@ class TaskRunner(JobController):
             await start_progress(self._request.task, self._services)
 
     async def _name_next_generation(self, record: TaskRecord) -> None:
-        ref, verdict = record.ref.next_generation(), self._verdict()
+        ref, verdict = record.ref.next_generation(), (self.seen and self.seen.verdict) or Verdict()
         self._log.warning("%s Submitting it again (%d of %d).", verdict.message, ref.generation, ref.max_generation)
         self._services.record_ending(self._request.task, verdict.summary)
         size = verdict.size.after_preemption() if verdict.size else record.size
@@ -230,8 +230,7 @@ class TaskRunner(JobController):
 
     async def _release_preempted(self, record: TaskRecord, veto: Stop | None) -> None:
         if veto:
-            # Copy the veto first, since the release can delete the earlier generation and the only copy of the veto
-            # with it.
+            # Copy the veto first, since the release can delete the earlier generation, which holds the only copy.
             backend = await self._backend_of(record.ref)
             await retry_transient(lambda: actions.veto_resubmit(backend, record.ref, veto), self._log, "cancel the job")
         await self._release_job(record.ref.previous_generation())
@@ -293,9 +292,8 @@ class TaskRunner(JobController):
                 self.links = (await (await self._backend_of(record.ref)).status(record.ref)).links
             return record.ref.to_dict()
         if self._outcome is None and record.outcome is not JobState.SUCCEEDED:
-            raise Verdict(
-                state=record.outcome, message=f"{record.ref.submission} has ended ({record.outcome})."
-            ).error()
+            ending = f"{record.ref.submission} has ended ({record.outcome})."
+            raise Verdict(state=record.outcome, message=ending).error()
         outcome = self._outcome or await saved_success(record, self._watch_request(record), self._store, self._services)
         self.links = outcome.summary.get("links", {})
         await self._push(JOB_SUMMARY, outcome.summary)
@@ -303,9 +301,6 @@ class TaskRunner(JobController):
         if message := outcome.summary.get("message"):
             self._log.info("%s", message)
         return outcome.result
-
-    def _verdict(self) -> Verdict:
-        return (self.seen and self.seen.verdict) or Verdict()
 
     def _obstacle_error(self) -> Exception:
         seen = self.seen or Observation()

@@ -81,8 +81,7 @@ async def examine(
         if replica.exit_code and _failed(replica) and replica.name not in output.replicas_with_exit_message:
             rank = replica.ranks[0] if len(replica.ranks) == 1 else None
             ended = (replica.finished_at or pendulum.now()).timestamp()
-            incident = Incident.of_exit(replica.name, rank, ended, replica.exit_code, last_lines)
-            progress.add_incident(incident)
+            progress.add_incident(Incident.of_exit(replica.name, rank, ended, replica.exit_code, last_lines))
 
     now = pendulum.now()
     suspects = [replica for replica in status.replicas if replica.has_output and replica.exit_code != 0]

@@ -42,9 +42,8 @@ def next_limit(request: WatchRequest, status: BackendStatus | None, quiet_since:
 
 def stall_report(status: BackendStatus, output: LogProcessor) -> str:
     now = time.monotonic()
-    signs = [
-        f"{label} {duration(now - at)} ago" for label, at in sorted(output.last_activity.items(), key=lambda s: s[1])
-    ]
+    oldest_first = sorted(output.last_activity.items(), key=lambda pair: pair[1])
+    signs = [f"{label} {duration(now - at)} ago" for label, at in oldest_first]
     silent = [
         label_of(replica, rank)
         for replica in status.replicas

@@ -6,15 +6,9 @@ import contextlib
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.lifecycle.logs.storable import storable
 from airflow_provider_distjob.lifecycle.progress import Progress
-from airflow_provider_distjob.lifecycle.services import (
-    JOB_PROGRESS,
-    JOB_RESULT,
-    LINKS,
-    Services,
-    TaskKey,
-    TryEndedError,
-)
+from airflow_provider_distjob.lifecycle.services import Services, TaskKey, TryEndedError
 from airflow_provider_distjob.lifecycle.verdict import WatchRequest
+from airflow_provider_distjob.lifecycle.xcom_keys import JOB_PROGRESS, JOB_RESULT, LINKS
 
 SAVE_SECONDS = 10
 _FIRST_SAVE_SECONDS = 3
@@ -84,7 +78,7 @@ class ProgressStore:
         if self._saver:
             self._saver.cancel()
             await asyncio.gather(self._saver, return_exceptions=True)
-        with contextlib.suppress(asyncio.TimeoutError):
+        with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._save(), _LAST_SAVE_SECONDS)
 
     async def _save_later(self) -> None:

@@ -23,7 +23,7 @@ from airflow_provider_distjob.spec.size import ElasticState
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
 _STALL_RECHECK_SECONDS = 2
-_TRIGGERS_DRAIN_SECONDS = 20
+_TRIGGER_DRAIN_SECONDS = 20
 
 
 class JobWatcher:
@@ -65,14 +65,9 @@ class JobWatcher:
                 return Verdict(job=self._ref, message=self._last_seen())
             worker_continues = bool(self._request.task) and self._services.in_triggerer
             drained = await self._drain(status, worker_continues=worker_continues)
+            read_all = drained == "read"
             verdict = await judge(
-                self._backend,
-                self._ref,
-                status,
-                self._output,
-                self._progress,
-                self._request.limits,
-                read_all=drained == "read",
+                self._backend, self._ref, status, self._output, self._progress, self._request.limits, read_all=read_all
             )
             if self._progress.unsaved_result is not None:
                 self._progress_store.note_change()
@@ -88,12 +83,11 @@ class JobWatcher:
 
     async def _drain(self, status: BackendStatus, *, worker_continues: bool) -> DrainResult | None:
         # A triggerer's log is slow and shared by all its triggers. A worker must keep enough time to fetch the result.
-        seconds = _TRIGGERS_DRAIN_SECONDS if worker_continues else self._services.seconds_to_timeout() / 2
+        seconds = _TRIGGER_DRAIN_SECONDS if worker_continues else self._services.seconds_to_timeout() / 2
         drained = await self._streams.drain(seconds) if self._reads_output and self._has_ended else None
         self._output.flush()
-        cut_off = ", ".join(
-            one.name for one in status.replicas if one.decides and one.name in self._progress.open_ended
-        )
+        open_ended = self._progress.open_ended
+        cut_off = ", ".join(one.name for one in status.replicas if one.decides and one.name in open_ended)
         if drained == "read" and cut_off:
             self._log.warning("The log of %s breaks off, so its last lines may be missing here.", cut_off)
         elif drained == "unfinished" and not worker_continues:
@@ -180,10 +174,9 @@ class JobWatcher:
                     return self._status.model_copy(update={"state": self._status.pending_outcome})
             due = self._next_limit()
             if due.seconds_left > 0:
-                with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(
-                        self._changed.wait(), None if math.isinf(due.seconds_left) else due.seconds_left
-                    )
+                with contextlib.suppress(TimeoutError):
+                    timeout = None if math.isinf(due.seconds_left) else due.seconds_left
+                    await asyncio.wait_for(self._changed.wait(), timeout)
                 continue
             try:
                 # Fetch the status before enforcing a limit, since the last one may be out of date.
@@ -196,7 +189,7 @@ class JobWatcher:
             except OutOfReachError:
                 raise
             except BackendError as error:
-                if due.limit == limits.EXECUTION or self._deadline_has_passed():
+                if due.limit == limits.EXECUTION or self._request.is_overdue:
                     return None
                 await backoff.wait(error)
 
@@ -214,9 +207,6 @@ class JobWatcher:
     @property
     def _has_ended(self) -> bool:
         return self._status is not None and self._status.state.is_finished
-
-    def _deadline_has_passed(self) -> bool:
-        return bool(self._request.deadline and self._request.deadline.is_past())
 
     def _next_limit(self) -> limits.NextLimit:
         stopping = self._stop_requested or (self._status and self._status.state is JobState.STOPPING)

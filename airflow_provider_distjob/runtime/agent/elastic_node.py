@@ -101,6 +101,7 @@ class ElasticNodeAgent(NodeAgent):
         report, host_update = self._client.report, self._host_update
         if report.state == rounds.IDLE:
             return
+        is_updating_hosts = host_update and host_update.exit_code is None
         awaits_ranks = self._elastic.announces_start and self._elastic.restarts
         if any(child.exit_code for child in self._ranks):
             report = report._replace(state=rounds.FAILED)
@@ -109,9 +110,7 @@ class ElasticNodeAgent(NodeAgent):
         elif host_update and host_update.exit_code:
             output = " ".join(host_update.last_text_lines(3))[-1000:]
             report = report._replace(problem=f"its script ended with exit code {host_update.exit_code}: {output}")
-        elif not (host_update and host_update.exit_code is None) and not (
-            awaits_ranks and self._has_ranks_yet_to_join()
-        ):
+        elif not is_updating_hosts and not (awaits_ranks and self._has_ranks_yet_to_join()):
             report = report._replace(state=rounds.READY)
         self._client.report = report
 
@@ -136,20 +135,11 @@ class ElasticNodeAgent(NodeAgent):
         self._stop()
         # The leader exits last: the other nodes must learn the outcome, and a backend takes its exit for the job's.
         wait_until = time.monotonic() + self._plan.grace_period + 5
-        while (
-            self._server
-            and len(self._server.connections) > 1
-            and not self._stop_requested
-            and time.monotonic() < wait_until
-        ):
+        connections = self._server.connections if self._server else {}
+        while len(connections) > 1 and not self._stop_requested and time.monotonic() < wait_until:
             self._pump(TICK_SECONDS)
         if code := self._exit_code():
             return code
         if self._stop_requested and not has_succeeded:
             return self._stopped_code
         return 0 if has_succeeded or self._client.heard_at is None else STOPPED_EXIT_CODE
-
-    def _pump_for(self, seconds: float) -> None:
-        until = time.monotonic() + seconds
-        while time.monotonic() < until:
-            self._pump(TICK_SECONDS)

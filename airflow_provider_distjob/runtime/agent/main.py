@@ -1,7 +1,5 @@
 """Starts the agent of one node. Usage: ``python -m <this module> PLAN_FILE REPLICA [--supervised]``"""
 
-from __future__ import annotations
-
 import sys
 from pathlib import Path
 

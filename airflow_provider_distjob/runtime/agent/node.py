@@ -143,6 +143,11 @@ class NodeAgent:
         self._reap()
         return bool(events)
 
+    def _pump_for(self, seconds: float) -> None:
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            self._pump(TICK_SECONDS)
+
     def _accept(self, server: socket.socket, child: ChildProcess) -> None:
         with contextlib.suppress(OSError):
             connection = log_forwarding.RankConnection(server.accept()[0], self._plan.nonce, child.write)
@@ -197,17 +202,12 @@ class NodeAgent:
         tree = ProcessTree(self._owner, groups=[os.getpid()])
         deadline = time.monotonic() + self._plan.grace_period
         while tree.stop_step(force=False) and time.monotonic() < deadline:
-            next_step_at = time.monotonic() + 2 * TICK_SECONDS
-            while time.monotonic() < next_step_at:
-                self._pump(TICK_SECONDS)
+            self._pump_for(2 * TICK_SECONDS)
         tree.kill()
         wait_until = time.monotonic() + 5
         while time.monotonic() < wait_until:
-            if (
-                not self._pump(TICK_SECONDS if self._rank_connections else 0)
-                and not self._rank_connections
-                and all(child.exit_code is not None for child in self._children)
-            ):
+            is_quiet = not self._pump(TICK_SECONDS if self._rank_connections else 0) and not self._rank_connections
+            if is_quiet and all(child.exit_code is not None for child in self._children):
                 break
         self._flush()
         # Close the listeners, since an elastic job starts a launcher for every size and each gets a new one.

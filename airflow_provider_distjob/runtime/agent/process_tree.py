@@ -1,7 +1,5 @@
 """Finds and stops every process that a job started, on Linux and macOS."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import signal
@@ -88,12 +86,10 @@ class ProcessTree:
         # A group's id cannot be reused while a process is in it, or while this process has that id itself.
         self._groups &= {os.getpid(), *(entry.group for entry in entries if entry.identity in self._known)}
         members = {e.pid: e for e in entries if e.marked or e.group in self._groups or e.identity in self._known}
-        while True:
-            children = {e.pid: e for e in entries if e.parent in members and e.pid not in members}
-            if not children:
-                self._known = {entry.identity for entry in members.values()}
-                return members
+        while children := {e.pid: e for e in entries if e.parent in members and e.pid not in members}:
             members.update(children)
+        self._known = {entry.identity for entry in members.values()}
+        return members
 
 
 def _has_proc() -> bool:
@@ -139,6 +135,5 @@ def _read_ps(mark: bytes) -> Iterator[_ProcessInfo]:
         rows = [row.split(None, 9) for row in ps.communicate()[0].splitlines()]
     for pid, parent, group, state, *started, words in (row for row in rows if len(row) == 10):
         if pid.isdigit() and int(pid) != ps.pid and not state.startswith(b"Z"):
-            yield _ProcessInfo(
-                int(pid), b" ".join(started), int(parent), int(group), b" " + mark in words, words.split()[0]
-            )
+            marked = b" " + mark in words
+            yield _ProcessInfo(int(pid), b" ".join(started), int(parent), int(group), marked, words.split()[0])

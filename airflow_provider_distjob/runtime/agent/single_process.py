@@ -3,8 +3,6 @@
 Usage: ``python -m airflow_provider_distjob.runtime.agent.single_process GRACE_PERIOD COMMAND...``
 """
 
-from __future__ import annotations
-
 import os
 import sys
 

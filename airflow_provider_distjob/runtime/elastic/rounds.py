@@ -89,9 +89,8 @@ class RoundCoordinator:
             return
         # A launcher that follows a list of hosts copes with the loss of a worker by itself.
         needed = [name for name in current.addresses if self._restarts or self._decides(name)]
-        gone = {
-            name for name in needed if now - self._heard_at[name] > SILENCE_SECONDS or self._reports[name].state == LEFT
-        }
+        silent = {name for name in needed if now - self._heard_at[name] > SILENCE_SECONDS}
+        gone = silent.union(self._absent(needed))
         if not gone.isdisjoint(self._settled):
             self.membership = current._replace(phase=FAILED)
         elif current.phase == RUN and gone:

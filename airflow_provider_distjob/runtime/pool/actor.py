@@ -65,8 +65,7 @@ class PoolActor:
 
     def _apply(self, batch: list[Any]) -> list[Any]:
         if self._batch_size is None:
-            value = self._call(batch[0])
-            return [_as_json(value)]
+            return [_as_json(self._call(batch[0]))]
         values = _as_json(self._call(list(batch)))
         if not isinstance(values, list) or len(values) != len(batch):
             got = f"{len(values)} result(s)" if isinstance(values, list) else f"a {type(values).__name__}"

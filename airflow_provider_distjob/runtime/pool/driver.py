@@ -36,9 +36,8 @@ class Pool:
         if settings.output_path:
             self._results = ResultsFile(settings.output_path, f"{items.fingerprint} {json.dumps(keywords)}")
         self._skipped = self._done = self._results.count
-        self._chunks = Chunks(
-            items.after(self._skipped), self._skipped, self._total, settings.batch_size or 1, items.bytes_each
-        )
+        remaining = items.after(self._skipped)
+        self._chunks = Chunks(remaining, self._skipped, self._total, settings.batch_size or 1, items.bytes_each)
         self._actors = ActorGroup(settings, module, name, keywords)
         self._failed = 0
         self._began: float | None = None

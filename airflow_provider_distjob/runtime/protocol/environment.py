@@ -9,7 +9,7 @@ ROLE = "DISTJOB_ROLE"
 INDEX = "DISTJOB_INDEX"
 
 SCRATCH = "DISTJOB_SCRATCH"
-"""A folder for the files that a framework's script makes."""
+"""A folder for the files of a framework's script, and for what a rank must remember across resizes."""
 
 WORKER = "DISTJOB_WORKER"
 """The name of the node that a rank runs on. Set where the rank's output goes to its launcher's log."""

@@ -1,7 +1,5 @@
 """Formats an exception or a stack for the task: without our own frames, with secrets masked, and at a bounded size."""
 
-from __future__ import annotations
-
 import os
 import re
 import traceback

@@ -1,7 +1,5 @@
 """Turns the values that training code commonly holds into JSON, and names the ones that cannot be."""
 
-from __future__ import annotations
-
 import dataclasses
 import datetime
 import enum

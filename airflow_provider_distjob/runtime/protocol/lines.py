@@ -1,7 +1,5 @@
 """Cuts a stream of bytes into lines, in bounded memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 from airflow_provider_distjob.runtime.protocol.messages import MAX_FRAME_BYTES

@@ -76,8 +76,7 @@ class Decoder:
         """Split a line into its rank, text and frame. Anything but an intact frame of this job is left as text."""
         rank = None
         line = line.rstrip(b"\r\n")
-        tag = self._tag.match(line)
-        if tag:
+        if tag := self._tag.match(line):
             rank, line = int(tag[1]), line[tag.end() :]
         text, has_marker, rest = line.partition(self._marker)
         found = _FRAME.fullmatch(rest) if has_marker else None

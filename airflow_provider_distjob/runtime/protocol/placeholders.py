@@ -1,7 +1,5 @@
 """Azure ML's ``${{inputs.name}}`` and ``${{outputs.name}}``. Inside a job, each one's value is in a variable."""
 
-from __future__ import annotations
-
 import os
 import re
 from typing import Any

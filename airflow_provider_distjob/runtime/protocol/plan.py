@@ -23,6 +23,7 @@ class ElasticPlan(NamedTuple):
     restarts: bool
     """Whether the processes are started again for each size. If not, a launcher follows its list of hosts."""
     announces_start: bool
+    """Whether each rank says when it has joined the others, as a function's ranks do."""
     address: Address = Address("", 0)
     """The address of the node that reads this plan, if it is in the role. A ``#`` stands for the node's number."""
 

@@ -3,8 +3,6 @@
 Ray sends a whole file for each request, so each log is split into short segments.
 """
 
-from __future__ import annotations
-
 SEGMENT_BYTES = 128 * 1024
 FOLDER = "distjob"
 SETTINGS_FILE = "distjob_settings.json"

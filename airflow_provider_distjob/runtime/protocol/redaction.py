@@ -1,7 +1,5 @@
 """Masks the values of secrets in a job's output and messages."""
 
-from __future__ import annotations
-
 import functools
 import json
 import os
@@ -16,8 +14,7 @@ _SHORTEST_MASKED = 5  # As in Airflow: masking anything shorter would garble ord
 
 class Redactor:
     def __init__(self, secrets: Iterable[str] = ()) -> None:
-        # Also mask each line of a secret, since output arrives line by line, and the escaped forms that a traceback
-        # shows.
+        # Output arrives line by line, so also mask each line of a secret, and its escaped forms in a traceback.
         forms = {
             form
             for secret in secrets

@@ -1,7 +1,5 @@
 """Connections between the nodes of a job."""
 
-from __future__ import annotations
-
 import contextlib
 import resource
 import socket

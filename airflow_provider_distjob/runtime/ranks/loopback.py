@@ -4,8 +4,6 @@ PyTorch's rendezvous store listens on every interface, with no authentication, w
 The only way to narrow that is to hand it a socket that is already bound.
 """
 
-from __future__ import annotations
-
 import importlib.machinery
 import os
 import sys

@@ -1,7 +1,5 @@
 """Recognises a rank that MPI or Horovod started."""
 
-from __future__ import annotations
-
 import os
 
 # The variables of Open MPI, of MPICH and Intel MPI, and of Horovod's own launcher, in that order.

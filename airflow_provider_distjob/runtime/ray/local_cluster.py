@@ -3,8 +3,6 @@
 Usage: ``python -m airflow_provider_distjob.runtime.ray.local_cluster COMMAND...``
 """
 
-from __future__ import annotations
-
 import logging
 import os
 import secrets

@@ -60,7 +60,8 @@ class DistJobNode:
 
     def start(self, plan_text: str, name: str, env: dict[str, str], folder: str | None, is_elastic: bool) -> None:
         plan = dataclasses.replace(Plan.from_json(plan_text), library=str(LIBRARY))
-        (self._folder / "plan.json").write_text(plan.to_json())
+        plan_file = self._folder / "plan.json"
+        plan_file.write_text(plan.to_json())
         (self._folder / "ready").mkdir()
         os.makedirs(env[environment.CHECKPOINT_DIR], exist_ok=True)
         self._mark = owner_mark(plan.nonce, name)
@@ -77,13 +78,7 @@ class DistJobNode:
             **({environment.SIZE_FILE: str(self._folder / "size.json")} if is_elastic else {}),
         }
         self._node = subprocess.Popen(
-            [
-                *_THROUGH_A_SHELL,
-                *module_command(LIBRARY, "agent.main"),
-                str(self._folder / "plan.json"),
-                name,
-                "--supervised",
-            ],
+            [*_THROUGH_A_SHELL, *module_command(LIBRARY, "agent.main"), str(plan_file), name, "--supervised"],
             env={**os.environ, **agent_env},
             cwd=folder,
             stdin=self._agent_end.fileno(),

@@ -79,7 +79,7 @@ class RaySupervisor(Supervisor):
         self._next_release_at = time.monotonic() + random.uniform(*_PARTLY_PLACED_SECONDS)
         self._nodes: dict[str, _NodeHandle] = {}
         self._status["log_bytes"] = dict.fromkeys(self._replicas, 0)
-        self._next_explanation = time.monotonic() + _EXPLAIN_AFTER_SECONDS
+        self._next_explanation_at = time.monotonic() + _EXPLAIN_AFTER_SECONDS
 
     def _poll_stop_requests(self) -> None:
         """Poll for a stored cancel while the job runs, since Ray's own stop may never be sent, or may be lost.
@@ -97,17 +97,15 @@ class RaySupervisor(Supervisor):
             self._request = JobEnding.requested(json.loads(stored.get("stop", "{}")))
 
     def _requested_ending(self) -> JobEnding | None:
-        # Wait for the first poll. Watchers treat a job that was cancelled while pending as ended, so it must start
-        # nothing.
+        # Wait for the first poll. A job cancelled while pending must start nothing, since watchers see it as ended.
         self._has_polled.wait()
         if not self._request and self._signalled:
             self._read_stop_request()
         if not self._request and self._signalled:
             self._request = JobEnding("cancelled", "it was stopped on Ray")
-        if lost := next(
-            (name for name, node in self._nodes.items() if node.is_lost and name not in self._unsettled), None
-        ):
-            return JobEnding("failed", f"the Ray actor of {lost} died")
+        for name, node in self._nodes.items():
+            if node.is_lost and name not in self._unsettled:
+                return JobEnding("failed", f"the Ray actor of {name} died")
         return self._request
 
     def _advance_start(self) -> None:
@@ -190,10 +188,9 @@ class RaySupervisor(Supervisor):
             self._request_placement_group([replica])
         if (node := self._nodes.get(replica.name)) is None:
             if not self._is_placed(replica.name):
-                bundle = ", ".join(
-                    f"{n:g} {name}" for name, n in self._settings["roles"][replica.role.name]["bundle"].items()
-                )
-                return f"{replica.name} waits for a Ray node with {bundle} free"
+                bundle = self._settings["roles"][replica.role.name]["bundle"]
+                amounts = ", ".join(f"{amount:g} {name}" for name, amount in bundle.items())
+                return f"{replica.name} waits for a Ray node with {amounts} free"
             self._make_actor(replica)
         elif node.node_id and not node.has_started:
             self._start_node(replica)
@@ -210,10 +207,10 @@ class RaySupervisor(Supervisor):
         return True
 
     def _explain_wait(self) -> None:
-        if time.monotonic() < self._next_explanation:
+        if time.monotonic() < self._next_explanation_at:
             time.sleep(TICK_SECONDS)
             return
-        self._next_explanation = time.monotonic() + 5
+        self._next_explanation_at = time.monotonic() + 5
         nodes, parts = ray_capacity.live_nodes(), []
         for role in self._plan.roles:
             role_settings = self._settings["roles"][role.name]
@@ -238,10 +235,8 @@ class RaySupervisor(Supervisor):
         # These variables make ``ray.init()`` in the job join this cluster, with this job's code.
         ray_env = {name: os.environ[name] for name in _JOB_CONFIG if name in os.environ}
         role_settings, node = self._settings["roles"][replica.role.name], self._nodes[replica.name]
-        plan, env = (
-            self._plan.with_own_address(self._address(replica.name)),
-            {**ray_env, **role_settings["env"], **secrets},
-        )
+        plan = self._plan.with_own_address(self._address(replica.name))
+        env = {**ray_env, **role_settings["env"], **secrets}
         node.has_started = True
         node.call = node.actor.start.remote(
             plan.to_json(), replica.name, env, role_settings["working_dir"], bool(self._size)
@@ -342,9 +337,9 @@ def main() -> int:
     context = ray.init(log_to_driver=False)
     logs, client = _log_folder(), JobSubmissionClient(f"http://{context.dashboard_url}")
     _prune(logs)
-    gang = RaySupervisor(json.loads((LIBRARY / ray_files.SETTINGS_FILE).read_bytes()), logs, client)
-    ending = gang.run()
-    gang.delete_size_requests()
+    supervisor = RaySupervisor(json.loads((LIBRARY / ray_files.SETTINGS_FILE).read_bytes()), logs, client)
+    ending = supervisor.run()
+    supervisor.delete_size_requests()
     print(f"The job has ended: {ending.state}. {ending.reason}\nIts nodes' output is in {logs / ray_files.FOLDER}.")
     return int(ending.state != "succeeded")
 

@@ -129,9 +129,7 @@ class Supervisor(abc.ABC):
             if not self._replicas[name].keys() & {"has_output", "exit_code", "is_leaving"}:
                 waits.append(self._add_node(replica))
         present = [entry for entry in self._replicas.values() if not entry.get("is_gone")]
-        running = [
-            entry for entry in present if "has_output" in entry and not entry.keys() & {"exit_code", "is_leaving"}
-        ]
+        running = [one for one in present if "has_output" in one and not one.keys() & {"exit_code", "is_leaving"}]
         ended = [entry for entry in present if entry.get("exit_code") and not entry.get("is_leaving")]
         waits = [f"{entry['name']} ended with exit code {entry['exit_code']}" for entry in ended] or waits
         launchers = len(wanted) - size["nodes"]

@@ -1,7 +1,5 @@
 """Ports and GPUs of this machine, held through file locks so that a dead job holds nothing."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import random

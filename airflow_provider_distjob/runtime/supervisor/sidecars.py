@@ -20,7 +20,7 @@ class Sidecars:
     def __init__(self, folder: JobFolder, plan: Plan, env: Mapping[str, str]) -> None:
         self._folder = folder
         self._first_log = folder.log(plan.replicas[0].name)
-        self._env = {**os.environ, **env, environment.OWNER: owner_mark(plan.nonce, "companions")}
+        self._env = {**os.environ, **env, environment.OWNER: owner_mark(plan.nonce, "sidecars")}
         self._sync: subprocess.Popen[bytes] | None = None
 
     def fetch_code(self, argv: Sequence[str]) -> None:

@@ -117,8 +117,7 @@ class NamespaceCache:
     def _on_pod(self, pod: PodView, deleted: bool) -> None:
         cached = self._jobs.setdefault(pod.submission, CachedJob())
         before = cached.pods.get(pod.uid)
-        # Keep the first deletion time, which shows whether the pod was stopped or failed by itself. Its last update
-        # moves it.
+        # Later updates move the deletion time. The first shows whether the pod was stopped or failed by itself.
         asked_at = before.delete_asked_at if before and before.delete_asked_at else pod.delete_asked_at
         cached.pods[pod.uid] = dataclasses.replace(pod, gone=deleted, delete_asked_at=asked_at)
         if deleted and not cached.followers:
@@ -176,9 +175,9 @@ class SharedCluster:
         return cluster
 
     def namespace(self, name: str, submission: str) -> NamespaceCache:
-        return self._namespaces.get(name) or self._namespaces.setdefault(
-            name, NamespaceCache(self.client, name, submission)
-        )
+        if name not in self._namespaces:
+            self._namespaces[name] = NamespaceCache(self.client, name, submission)
+        return self._namespaces[name]
 
     async def release(self) -> None:
         self._users -= 1

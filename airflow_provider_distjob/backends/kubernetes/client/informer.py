@@ -63,8 +63,7 @@ class Informer(Generic[_View]):
                     await self._list()
                 await self._watch()
             except Exception as error:
-                # List again if the server no longer has the changes since our version, or was restored to an earlier
-                # one.
+                # List again if the server has dropped the changes since our version, or was restored to an older one.
                 is_gone = isinstance(error, RefusedError) and error.status == 410
                 if is_gone or not isinstance(error, BackendError) or "Too large resource version" in str(error):
                     self._version = None

@@ -101,9 +101,8 @@ class PodLogParser:
             self._skip_to = None
         lines = note + self._splitter.feed(content)
         if lines:
-            self.position = LogPosition(
-                self.position.pod, self._time, self._zone, self._offset - self._splitter.held_bytes
-            )
+            offset = self._offset - self._splitter.held_bytes
+            self.position = LogPosition(self.position.pod, self._time, self._zone, offset)
         return lines
 
 
@@ -117,9 +116,7 @@ async def follow(
     position, backoff, ended_cleanly = LogPosition.parse(cursor), Backoff(), False
     while pod := await next_pod(position.pod if position.complete else None):
         if pod.uid != position.pod:
-            init_lines = [
-                line for name in pod.finished_inits for line in await _init_lines(client, namespace, pod, name)
-            ]
+            init_lines = await _init_lines(client, namespace, pod)
             position, ended_cleanly = LogPosition(pod.uid, complete=bool(pod.broken_init)), False
             yield LogChunk(init_lines, str(position))
             if pod.broken_init:
@@ -151,9 +148,9 @@ async def follow(
         yield LogChunk([DELETED], str(position._replace(complete=True)))
 
 
-async def _init_lines(client: KubernetesClient, namespace: str, pod: PodView, container: str) -> list[bytes]:
-    lines = await tail(client, namespace, pod, container)
-    return [f"({container}) ".encode() + line for line in lines[-CHUNK_LINES:]]
+async def _init_lines(client: KubernetesClient, namespace: str, pod: PodView) -> list[bytes]:
+    tails = {name: await tail(client, namespace, pod, name) for name in pod.finished_inits}
+    return [f"({name}) ".encode() + line for name, lines in tails.items() for line in lines[-CHUNK_LINES:]]
 
 
 async def tail(client: KubernetesClient, namespace: str, pod: PodView, container: str | None = None) -> list[bytes]:

@@ -16,8 +16,8 @@ AFTER_VERDICT_SECONDS = 60 * 60
 
 
 async def list_jobs(client: rest.KubernetesClient, kind: ResourceKind, namespace: str, selector: str) -> list[JobView]:
-    pages = client.pages(kind.resource, namespace, labelSelector=selector)
-    return [job async for page in pages for job in map(kind.view, page["items"]) if job.record_text]
+    items = client.items(kind.resource, namespace, labelSelector=selector)
+    return [job async for item in items if (job := kind.view(item)).record_text]
 
 
 class JobObjects:
@@ -31,8 +31,8 @@ class JobObjects:
         return await list_jobs(self._client, self._kind, self._namespace, self._selector)
 
     async def pods(self) -> list[PodView]:
-        pages = self._client.pages(rest.PODS, self._namespace, labelSelector=self._selector)
-        return [PodView.of(item) async for page in pages for item in page["items"]]
+        items = self._client.items(rest.PODS, self._namespace, labelSelector=self._selector)
+        return [PodView.of(item) async for item in items]
 
     async def stop(self, stop: Stop) -> list[JobView]:
         """Stop the job. Returns the objects that had to be deleted, and so can no longer say why the job ended."""
@@ -40,8 +40,7 @@ class JobObjects:
         stop_text = next((job.stop_text for job in jobs if job.stop_text), json.dumps(stop.to_dict()))
         annotation = {"metadata": {"annotations": {names.STOP_ANNOTATION: stop_text}}}
         for job in jobs:
-            # A Job that has failed needs no stopping. It is still annotated if a lost node was the cause, which it
-            # would forget.
+            # A failed Job needs no stopping. A preemption is still noted on it, since it would forget the lost node.
             if job.finished_at or (job.failure and stop.ending is not JobState.PREEMPTED):
                 continue
             # These must be deleted. A suspended Job's deadline does not count down, and suspending a custom resource

@@ -47,13 +47,8 @@ async def check_permissions(
 
     async def lacks(verb: str, resource: rest.Resource) -> str | None:
         name, _, subresource = resource.name.partition("/")
-        wanted = {
-            "namespace": namespace,
-            "verb": verb,
-            "group": resource.group,
-            "resource": name,
-            "subresource": subresource,
-        }
+        target = {"group": resource.group, "resource": name, "subresource": subresource}
+        wanted = {"namespace": namespace, "verb": verb, **target}
         path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
         try:
             review = await client.request("create", path, "an access review", {"spec": {"resourceAttributes": wanted}})

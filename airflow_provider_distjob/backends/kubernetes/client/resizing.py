@@ -22,10 +22,7 @@ class ResizableJobObjects(JobObjects):
         size = job.size
         if wanted.revision == size.revision + 1:
             size, count = wanted, (wanted.nodes or 0) - job.record.fixed_workers
-            # One patch sets both the size and the replicas. Its resourceVersion makes it fail if another change came
-            # first.
-            meta = {"resourceVersion": item["metadata"]["resourceVersion"], "annotations": _size_annotation(size)}
-            body = {"metadata": meta, "spec": self._kind.scaled(item["spec"], job.record.growing or "", count)}
+            body = {**_size_patch(item, size), "spec": self._kind.scaled(item["spec"], job.record.growing or "", count)}
             await self._client.call("patch", self._kind.resource, self._namespace, job.name, body)
         if isinstance(self._kind, TrainingJobKind):
             await self._request_from_et_operator(item, job, size)
@@ -39,9 +36,7 @@ class ResizableJobObjects(JobObjects):
             return elastic
         resource = SCALE_OUTS if change.after > change.before else SCALE_INS
         query = {"fieldSelector": f"metadata.name={_request_name(job, elastic.size)}"}
-        requests = [
-            one async for page in self._client.pages(resource, self._namespace, **query) for one in page["items"]
-        ]
+        requests = [one async for one in self._client.items(resource, self._namespace, **query)]
         phase = (requests[0].get("status") or {}).get("phase") if requests else None
         if phase == "ScaleFailed":
             condition = conditions_of(requests[0], "True").get(phase)
@@ -52,10 +47,9 @@ class ResizableJobObjects(JobObjects):
         return elastic.model_copy(update={"running": None, "reason": elastic.reason or "et-operator is not done"})
 
     async def _size_holder(self) -> tuple[Object | None, JobView | None]:
-        async for page in self._client.pages(self._kind.resource, self._namespace, labelSelector=self._selector):
-            for item in page["items"]:
-                if (job := self._kind.view(item)).size:
-                    return item, job
+        async for item in self._client.items(self._kind.resource, self._namespace, labelSelector=self._selector):
+            if (job := self._kind.view(item)).size:
+                return item, job
         return None, None
 
     async def _annotate_leader(self, size: ElasticState) -> None:
@@ -63,17 +57,11 @@ class ResizableJobObjects(JobObjects):
         if not size.leader_replica:
             return
         selector = f"{self._selector},{names.ROLE_LABEL}={size.leader_replica.rpartition('-')[0]}"
-        async for page in self._client.pages(PODS, self._namespace, labelSelector=selector):
-            for item in page["items"]:
-                known = json.loads(item["metadata"].get("annotations", {}).get(names.SIZE_ANNOTATION, "{}"))
-                if PodView.of(item).replica == size.leader_replica and known.get("revision", 0) < size.revision:
-                    meta = {
-                        "resourceVersion": item["metadata"]["resourceVersion"],
-                        "annotations": _size_annotation(size),
-                    }
-                    await self._client.call(
-                        "patch", PODS, self._namespace, item["metadata"]["name"], {"metadata": meta}
-                    )
+        async for item in self._client.items(PODS, self._namespace, labelSelector=selector):
+            known = json.loads(item["metadata"].get("annotations", {}).get(names.SIZE_ANNOTATION, "{}"))
+            if PodView.of(item).replica == size.leader_replica and known.get("revision", 0) < size.revision:
+                name = item["metadata"]["name"]
+                await self._client.call("patch", PODS, self._namespace, name, _size_patch(item, size))
 
     async def _request_from_et_operator(self, item: Object, job: JobView, size: ElasticState) -> None:
         change, current = size.pending, (item.get("status") or {}).get("currentWorkers")
@@ -103,5 +91,7 @@ def _request_name(job: JobView, size: ElasticState) -> str:
     return f"{job.name}-{size.revision}"
 
 
-def _size_annotation(size: ElasticState) -> dict[str, str]:
-    return {names.SIZE_ANNOTATION: json.dumps(size.to_dict())}
+def _size_patch(item: Object, size: ElasticState) -> Object:
+    """The patch that stores a size on an object. Its resourceVersion makes it fail if another change came first."""
+    annotations = {names.SIZE_ANNOTATION: json.dumps(size.to_dict())}
+    return {"metadata": {"resourceVersion": item["metadata"]["resourceVersion"], "annotations": annotations}}

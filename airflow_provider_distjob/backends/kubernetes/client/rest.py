@@ -31,9 +31,8 @@ class Resource(NamedTuple):
     def path(self, namespace: str, name: str = "") -> str:
         kind, _, subresource = self.name.partition("/")
         root = f"/apis/{self.group}" if self.group else "/api"
-        return "/".join(
-            filter(None, [root, self.version, namespace and "namespaces", namespace, kind, name, subresource])
-        )
+        scope = namespace and f"namespaces/{namespace}"
+        return "/".join(filter(None, [root, self.version, scope, kind, name, subresource]))
 
     @property
     def api_version(self) -> str:
@@ -87,9 +86,8 @@ class KubernetesClient:
     async def call(
         self, verb: str, resource: Resource, namespace: str, name: str = "", body: Object | None = None, **query: str
     ) -> Object:
-        return await self.request(
-            verb, resource.path(namespace, name), f"{resource} in {namespace or 'the cluster'}", body, query
-        )
+        subject = f"{resource} in {namespace or 'the cluster'}"
+        return await self.request(verb, resource.path(namespace, name), subject, body, query)
 
     async def request(
         self, verb: str, path: str, subject: str, body: Object | None = None, query: Mapping[str, str] | None = None
@@ -111,6 +109,11 @@ class KubernetesClient:
             query["continue"] = page["metadata"].get("continue")
             if not query["continue"]:
                 return
+
+    async def items(self, resource: Resource, namespace: str, **query: str) -> AsyncIterator[Object]:
+        async for page in self.pages(resource, namespace, **query):
+            for item in page["items"]:
+                yield item
 
     def stream(
         self, verb: str, resource: Resource, namespace: str, name: str, query: Mapping[str, str], silence: float | None
@@ -164,8 +167,7 @@ class KubernetesClient:
                 if old is None or old is refused:
                     raise
                 new = old  # Keep using the old credentials, which the server has not refused yet.
-            # Keep the old TLS context if it is equivalent, because open connections are reused only with the same
-            # object.
+            # Keep the old TLS context if it is equivalent: connections are reused only with the same object.
             self._login = dataclasses.replace(new, tls=old.tls) if old and old.tls_identity == new.tls_identity else new
             self._login_expires = time.monotonic() + _LOGIN_LIFETIME_SECONDS
             return self._login

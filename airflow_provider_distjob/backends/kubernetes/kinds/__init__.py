@@ -15,7 +15,7 @@ from airflow_provider_distjob.spec import JobRef
 from airflow_provider_distjob.spec.fields import normalize_key, suggestion
 from airflow_provider_distjob.spec.job import JobSpec
 
-__all__ = ["BY_NAME", "CONTROLLED", "PLAIN", "CustomResourceKind", "ResourceKind", "chosen_for", "kind_of"]
+__all__ = ["BY_NAME", "CUSTOM_RESOURCES", "PLAIN", "CustomResourceKind", "ResourceKind", "chosen_for", "kind_of"]
 
 PLAIN = IndexedJobKind()
 CUSTOM_RESOURCES: tuple[CustomResourceKind, ...] = (

@@ -19,8 +19,7 @@ class IndexedJobKind(ResourceKind):
             for role, template in job.pods
         ]
         if job.spec.size:
-            # In an elastic job, a new pod that fails must not fail the Job, and one that is pending must not keep it
-            # open.
+            # A pod added to an elastic job must neither fail the Job by failing, nor keep it open by being pending.
             for workload in workloads:
                 workload.spec["backoffLimitPerIndex"] = workload.spec.pop("backoffLimit")
             workloads[0].spec["successPolicy"] = {"rules": [{"succeededIndexes": "0"}]}

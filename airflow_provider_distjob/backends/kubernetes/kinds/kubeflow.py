@@ -32,10 +32,8 @@ class KubeflowKind(base.CustomResourceKind):
     def scaled(self, spec: Object, role: str, replicas: int) -> Object:
         key = next(name for name in spec[self.specs_key] if name.lower() == role)
         gang = (spec.get("runPolicy") or {}).get("schedulingPolicy") or {}
-        fewest = min(
-            gang.get("minAvailable") or 0,
-            sum(entry.replicas for entry in self.replica_specs(spec) if entry.role != role) + replicas,
-        )
+        others = sum(entry.replicas for entry in self.replica_specs(spec) if entry.role != role)
+        fewest = min(gang.get("minAvailable") or 0, others + replicas)
         policy = {"runPolicy": {"schedulingPolicy": {"minAvailable": fewest}}} if fewest else {}
         return {self.specs_key: {key: {"replicas": replicas}}, **policy}
 
@@ -78,9 +76,8 @@ class KubeflowKind(base.CustomResourceKind):
         if unknown := sorted(given.keys() - {*known}):
             self.refuse(f"{self.specs_key} has the role {unknown[0]!r}. Use {', '.join(self.replica_types)}.")
         deciding = self.deciding(given.keys())
-        return [
-            base.replica_spec(name, given[name], self.container, name in deciding) for name in known if name in given
-        ]
+        present = [name for name in known if name in given]
+        return [base.replica_spec(name, given[name], self.container, name in deciding) for name in present]
 
     def read(self, item: Object) -> base.ControllerStatus:
         true = conditions_of(item, "True")

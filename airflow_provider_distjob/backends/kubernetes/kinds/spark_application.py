@@ -30,6 +30,7 @@ class SparkApplicationKind(base.CustomResourceKind):
             self.refuse("it runs a jar or a Python file of the image or at a URL: not a command, a function or code.")
         if not options.jar.startswith("/") and "://" not in options.jar:
             self.refuse(f"jar is {options.jar!r}, but must be a URL or an absolute path in the image.")
+        arguments = [names.escaped(argument) for argument in options.arguments]
         spec = {
             "type": "Python" if options.jar.endswith(".py") else "Scala",
             "mode": "cluster",
@@ -38,13 +39,7 @@ class SparkApplicationKind(base.CustomResourceKind):
             "mainApplicationFile": f"local://{options.jar}" if options.jar.startswith("/") else options.jar,
             "restartPolicy": {"type": "Never"},
             "timeToLiveSeconds": job.ttl,
-            **without_empty(
-                {
-                    "mainClass": options.main_class,
-                    "arguments": [*map(names.escaped, options.arguments)],
-                    "suspend": job.waits_for_kueue,
-                }
-            ),
+            **without_empty({"mainClass": options.main_class, "arguments": arguments, "suspend": job.waits_for_kueue}),
         }
         for role, template in job.pods:
             if role.cpu_limit or role.memory_limit:
@@ -61,11 +56,10 @@ class SparkApplicationKind(base.CustomResourceKind):
 
     def replica_specs(self, spec: Object) -> list[base.ReplicaSpec]:
         driver, executor = base.child_dict(spec, "driver"), base.child_dict(spec, "executor")
+        pods = int(executor.get("instances", 1))
         return [
             base.ReplicaSpec("driver", 1, driver, self.container_of("driver")),
-            base.ReplicaSpec(
-                "executor", int(executor.get("instances", 1)), executor, self.container_of("executor"), False, True
-            ),
+            base.ReplicaSpec("executor", pods, executor, self.container_of("executor"), decides=False, expendable=True),
         ]
 
     def read(self, item: Object) -> base.ControllerStatus:

@@ -12,7 +12,7 @@ _POD_FIELDS = (
     *("affinity", "imagePullSecrets", "nodeSelector", "schedulingGates", "securityContext", "serviceAccountName"),
     *("terminationGracePeriodSeconds", "tolerations", "volumes"),
 )
-_THE_RUNTIMES_OWN = ("restartPolicy", "enableServiceLinks")
+_SET_BY_THE_RUNTIME = ("restartPolicy", "enableServiceLinks")
 
 
 class TrainJobKind(base.CustomResourceKind):
@@ -29,7 +29,7 @@ class TrainJobKind(base.CustomResourceKind):
         if [role.name for role, _ in job.pods] != ["worker"]:
             self.refuse("it has like nodes only, so no master. Remove that role, or use PyTorchJob.")
         ((role, template),) = job.pods
-        pod = {key: value for key, value in template["spec"].items() if key not in _THE_RUNTIMES_OWN}
+        pod = {key: value for key, value in template["spec"].items() if key not in _SET_BY_THE_RUNTIME}
         container, *others = pod.pop("containers")
         if "command" not in container:
             self.refuse("it cannot run an image's entry point. Give a command.")

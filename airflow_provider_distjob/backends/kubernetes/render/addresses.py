@@ -44,8 +44,7 @@ def plan_with_addresses(submission: Submission) -> Plan:
         own = Address(kind.host(job, elastic.role, "#") or "", plan.addresses[elastic.role][0].port)
         leader = plan.addresses[spec.master_role.name][0].host
         return dataclasses.replace(plan.with_own_address(own), rendezvous_address=Address(leader, RENDEZVOUS_PORT))
-    # The rendezvous needs every pod, with Python in each. Pods that share an image either all have Python or all lack
-    # it.
+    # The rendezvous needs every pod, with Python in each. If pods share an image, all have Python or none has.
     alike = len({role.image for role in spec.roles}) == 1 or bool(spec.function) or plan.has_stages
     leader = plan.addresses[spec.roles[0].name][0].host
     has_rendezvous = pods > 1 and leader and alike and needs_all_pods(submission) and all(one.argv for one in first)

@@ -63,12 +63,8 @@ def render(submission: Submission, files: Mapping[str, bytes]) -> list[Object]:
     secret_values = {pod.secret_key(env): value.encode() for env, value in submission.secrets.items()}
     data = {key: base64.b64encode(content).decode() for key, content in {**files, **secret_values}.items()}
     # The Secret comes last. No container starts without it, so an interrupted submit never leaves a job half running.
-    return [
-        lead,
-        *supporting,
-        *others,
-        _object(submission, names.secret(name), "v1", "Secret", immutable=True, data=data),
-    ]
+    secret = _object(submission, names.secret(name), "v1", "Secret", immutable=True, data=data)
+    return [lead, *supporting, *others, secret]
 
 
 def owned_by(item: Mapping[str, Any], lead: Mapping[str, Any], uid: str) -> Object:
@@ -116,8 +112,8 @@ def _record(submission: Submission, plan: Plan, expendable: set[str], deadline_n
                 ranks_each=len(ranks),
             )
         )
-    masters = submission.spec.master_role.name
-    host = kind.host(submission.ref.submission, masters, 0) or "<the pod's address>"
+    master = submission.spec.master_role.name
+    host = kind.host(submission.ref.submission, master, 0) or "<the pod's address>"
     return JobRecord(
         ref=submission.ref,
         roles=roles,
@@ -129,7 +125,7 @@ def _record(submission: Submission, plan: Plan, expendable: set[str], deadline_n
         deadline_name=deadline_name,
         clean_pod_policy=options.clean_pod_policy,
         ttl=options.ttl_seconds_after_finished,
-        tensorboard=(f"{masters}-0", f"{host}:{sidecars.TENSORBOARD_PORT}") if options.enable_tensorboard else None,
+        tensorboard=(f"{master}-0", f"{host}:{sidecars.TENSORBOARD_PORT}") if options.enable_tensorboard else None,
     )
 
 
@@ -173,9 +169,8 @@ def replica_specs_of(manifest: Object, kind: base.CustomResourceKind) -> Sequenc
         kind.refuse(f"its spec lacks {error.args[0]}.")
     except (TypeError, ValueError, AttributeError, IndexError):
         kind.refuse("each role of its spec needs a whole number of replicas, and a template with a container.")
-    if any(entry.replicas < 0 for entry in replica_specs) or not any(
-        entry.decides and entry.replicas for entry in replica_specs
-    ):
+    has_work = any(entry.decides and entry.replicas for entry in replica_specs)
+    if not has_work or any(entry.replicas < 0 for entry in replica_specs):
         kind.refuse("it needs a replica of a role that does the work, and no count below 0.")
     return replica_specs
 

@@ -7,20 +7,14 @@ import tarfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
 
 from airflow_provider_distjob.backends.api import Submission
 from airflow_provider_distjob.backends.bundle import code_files, library_files, with_package_zipped
 from airflow_provider_distjob.backends.kubernetes import names
 from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, kind_of
-from airflow_provider_distjob.backends.kubernetes.render import pod
-from airflow_provider_distjob.backends.kubernetes.render.addresses import (
-    IndexedValue,
-    framework_env,
-    needs_all_pods,
-    plan_with_addresses,
-)
+from airflow_provider_distjob.backends.kubernetes.render import addresses, pod
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 from airflow_provider_distjob.spec.job import JobSpec
@@ -33,7 +27,7 @@ def files(submission: Submission) -> dict[str, bytes]:
     """Reads the DAG's folder, so call it off the event loop."""
     if submission.spec.options.manifest:
         return {}
-    spec, plan = submission.spec, plan_with_addresses(submission)
+    spec, plan = submission.spec, addresses.plan_with_addresses(submission)
     found = {
         "start.sh": Path(__file__).with_name("start.sh").read_bytes(),
         "job.sh": _job_script(submission, plan).encode(),
@@ -55,14 +49,8 @@ def files(submission: Submission) -> dict[str, bytes]:
 
 def _ssh_keys() -> dict[str, bytes]:
     key = Ed25519PrivateKey.generate()
-    return {
-        "ssh-key": key.private_bytes(
-            serialization.Encoding.PEM, serialization.PrivateFormat.OpenSSH, serialization.NoEncryption()
-        ),
-        "ssh-key.pub": key.public_key().public_bytes(
-            serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
-        ),
-    }
+    private = key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption())
+    return {"ssh-key": private, "ssh-key.pub": key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)}
 
 
 def _too_large(culprit: str) -> InvalidJobError:
@@ -101,10 +89,11 @@ def _archive(paths: Mapping[str, Path]) -> bytes:
 def _job_script(submission: Submission, plan: Plan) -> str:
     """The shell script with this job's settings, which ``start.sh`` sources."""
     spec, kind = submission.spec, kind_of(submission.ref)
-    every_peer = [address.host for addresses in plan.addresses.values() for address in addresses]
-    ends = [address.host for addresses in plan.addresses.values() for address in (addresses[0], addresses[-1])]
+    every_peer = [address.host for of_role in plan.addresses.values() for address in of_role]
+    ends = [address.host for of_role in plan.addresses.values() for address in (of_role[0], of_role[-1])]
+    needs_all = addresses.needs_all_pods(submission)
     # A launcher without a DNS name waits for its workers itself, and they do not wait for it.
-    awaits_peers = len(every_peer) > 1 and all(every_peer) and needs_all_pods(submission)
+    awaits_peers = len(every_peer) > 1 and all(every_peer) and needs_all
     needs_python = ""
     if spec.function:
         needs_python = "a function"
@@ -121,29 +110,29 @@ def _job_script(submission: Submission, plan: Plan) -> str:
         "needs_python": needs_python,
         # A gang's pods are scheduled together, so a peer that has no address soon after that has already finished.
         "patience": "30" if kind.is_volcano_gang(spec) else "300",
-        "gathers": "yes" if plan.rendezvous_address else "",
+        "has_rendezvous": "yes" if plan.rendezvous_address else "",
         "peers": " ".join(every_peer if len(every_peer) <= _MOST_PEERS_AWAITED else ends) if awaits_peers else "",
     }
     lines = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
 
     deciders = [(kind.host(submission.ref.submission, r.name, "#"), r.replicas) for r in spec.roles if r.decides]
     checks = [f"any_resolves {host.replace('#', f' {count} ')}" for host, count in deciders if host]
-    can_detect_end = len(checks) == len(deciders) and needs_all_pods(submission) and not kind.stops_servers(spec)
+    can_detect_end = len(checks) == len(deciders) and needs_all and not kind.stops_servers(spec)
     if kind is PLAIN:
         checks = [f"resolves {names.ready_deciders(submission.ref.submission)}"]
     lines += [f"a_decider_lives() {{ {' || '.join(checks) or 'true'}; }}", "case $DISTJOB_ROLE in"]
     for role, role_plan in zip(spec.roles, plan.roles, strict=True):
-        env = {} if needs_python else framework_env(plan, role_plan)
+        env = {} if needs_python else addresses.framework_env(plan, role_plan)
         serves = can_detect_end and not role.decides
         lines += [
             f"  {role.name})",
             f"    serves={'yes' if serves else ''} has_checkpoints={'yes' if role.mounts_claims else ''}",
-            f"    wire() {{ {'; '.join(_export(name, value) for name, value in env.items()) or ':'}; }} ;;",
+            f"    set_env() {{ {'; '.join(_export(name, value) for name, value in env.items()) or ':'}; }} ;;",
         ]
     return "\n".join([*lines, "esac", ""])
 
 
-def _export(name: str, value: str | IndexedValue) -> str:
+def _export(name: str, value: str | addresses.IndexedValue) -> str:
     if isinstance(value, str):
         return f"export {name}={shlex.quote(value)}"
     return f"export {name}={shlex.quote(value.before)}$((DISTJOB_INDEX + {value.first})){shlex.quote(value.after)}"

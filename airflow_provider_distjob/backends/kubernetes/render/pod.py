@@ -61,9 +61,8 @@ def checkpoint_root(spec: JobSpec) -> str | None:
 
 def is_restricted(spec: JobSpec) -> bool:
     """Whether the job's pods run as an unprivileged user. sshd, host paths and RDMA need more privileges."""
-    return bool(spec.function or spec.code) and not (
-        spec.uses_ssh or spec.options.data_dirs or spec.options.enable_rdma
-    )
+    needs_privileges = spec.uses_ssh or spec.options.data_dirs or spec.options.enable_rdma
+    return bool(spec.function or spec.code) and not needs_privileges
 
 
 def checkpoint_dir(submission: Submission) -> str:
@@ -90,8 +89,7 @@ def template(
             "env": _env(submission, plan, role, add_framework_env=kind.starts_our_script and not argv),
             "resources": _resources(spec, role),
             "volumeMounts": mounts,
-            # Only for plain Jobs. A controller's Service hides a pod that is not ready, so it could never reach its
-            # peers.
+            # Only for plain Jobs. A controller's Service hides an unready pod, which could then never meet its peers.
             "startupProbe": argv and kind is PLAIN and _STARTUP_PROBE,
             "securityContext": options.enable_rdma and {"capabilities": {"add": ["IPC_LOCK"]}},
         }
@@ -101,9 +99,7 @@ def template(
         "subdomain": kind is PLAIN and submission.ref.submission,
         "terminationGracePeriodSeconds": math.ceil(spec.grace_period) + _NODE_EXIT_SECONDS,
         "volumes": volumes,
-        "nodeSelector": role.node_selectors,
-        "tolerations": options.tolerations,
-        "priorityClassName": options.priority,
+        **_scheduling(spec, role),
         "serviceAccountName": options.service_account,
         "schedulerName": options.scheduler_name,
         "imagePullSecrets": [{"name": name} for name in options.image_pull_secrets],
@@ -136,17 +132,15 @@ def template(
 
 def placement(spec: JobSpec) -> dict[str, Any]:
     """The parts of a worker's pod spec that decide where it can be scheduled."""
-    role, options = spec.scalable_role or spec.roles[0], spec.options
-    pod = {
-        "nodeSelector": role.node_selectors,
-        "tolerations": options.tolerations,
-        "priorityClassName": options.priority,
-    }
-    own = {
-        "spec": {**without_empty(pod), "containers": [{"name": names.CONTAINER, "resources": _resources(spec, role)}]}
-    }
-    merged: dict[str, Any] = merge(merge(own, options.pod_template), role.pod_template)["spec"]
+    role = spec.scalable_role or spec.roles[0]
+    ours = {**_scheduling(spec, role), "containers": [{"name": names.CONTAINER, "resources": _resources(spec, role)}]}
+    merged: dict[str, Any] = merge(merge({"spec": ours}, spec.options.pod_template), role.pod_template)["spec"]
     return merged
+
+
+def _scheduling(spec: JobSpec, role: Role) -> dict[str, Any]:
+    shared = {"tolerations": spec.options.tolerations, "priorityClassName": spec.options.priority}
+    return without_empty({"nodeSelector": role.node_selectors, **shared})
 
 
 def _apply_after_template(pod: dict[str, Any], spec: JobSpec, role: Role, code_folder: str) -> None:
@@ -154,9 +148,8 @@ def _apply_after_template(pod: dict[str, Any], spec: JobSpec, role: Role, code_f
     container = pod["containers"][0]
     limits = container.get("resources", {}).get("limits", {})
     has_gpu = role.gpu_count or any(name.startswith("nvidia.com/") for name in limits)
-    manages_gpus_itself = pod.get("resourceClaims") or any(
-        one["name"] == "NVIDIA_VISIBLE_DEVICES" for one in container["env"]
-    )
+    sets_devices = any(one["name"] == "NVIDIA_VISIBLE_DEVICES" for one in container["env"])
+    manages_gpus_itself = pod.get("resourceClaims") or sets_devices
     if not has_gpu and not manages_gpus_itself:
         # CUDA images otherwise see every GPU of the machine, other jobs' included.
         container["env"].append({"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"})
@@ -228,10 +221,8 @@ def _storage(
     submission: Submission, role: Role, file_names: Iterable[str], folder: str | None
 ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     spec, options = submission.spec, submission.spec.options
-    files = {
-        "secretName": names.secret(submission.ref.submission),
-        "items": [{"key": n, "path": n} for n in file_names],
-    }
+    items = [{"key": name, "path": name} for name in file_names]
+    files = {"secretName": names.secret(submission.ref.submission), "items": items}
     by_path: dict[str, tuple[str, dict[str, Any]]] = {
         names.FILES: ("distjob-files", {"secret": files}),
         # Without a size limit, /dev/shm may grow to the pod's memory limit.

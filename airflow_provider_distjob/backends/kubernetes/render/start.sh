@@ -43,7 +43,7 @@ any_resolves() { # BEFORE COUNT AFTER
 # waits for longer than Kubernetes does before it evicts such a pod.
 release_when_alone() {
   # First wait until they have been seen, since they may still be waiting for their machines.
-  until a_decider_lives || { [ -n "$python" ] && [ -n "$gathers" ] && [ -e "$DISTJOB_STARTED_FILE" ]; }; do sleep 1; done
+  until a_decider_lives || { [ -n "$python" ] && [ -n "$has_rendezvous" ] && [ -e "$DISTJOB_STARTED_FILE" ]; }; do sleep 1; done
   alone=0
   while [ $alone -lt "${DISTJOB_SERVER_LINGER:-360}" ]; do
     sleep 5 || return
@@ -58,7 +58,7 @@ release_when_alone() {
 }
 [ -z "$serves" ] || release_when_alone &
 
-if [ -z "$python" ] || [ -z "$gathers" ]; then
+if [ -z "$python" ] || [ -z "$has_rendezvous" ]; then
   # A pod has no address until it is placed, and may have none once it has finished, so this wait has an end.
   tries=0
   for peer in $peers; do
@@ -74,7 +74,7 @@ fi
 [ -z "$python" ] || exec "$python" -m airflow_provider_distjob.runtime.agent.main "$here/plan.json" "$DISTJOB_ROLE-$DISTJOB_INDEX"
 : >"$DISTJOB_STARTED_FILE"
 
-wire
+set_env
 stopped=
 "$@" &
 child=$!

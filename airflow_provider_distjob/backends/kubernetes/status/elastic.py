@@ -54,10 +54,5 @@ def report(
         if broken := next((pod for pod in staying if outcomes.has_failed(pod)), None):
             cause = outcomes.exit_reason(broken) or f"exit code {broken.exit_code}"
             wait = pending.PendingReason(f"{broken.replica} failed: {cause}", hopeless=True)
-    return ElasticStatus(
-        size=size,
-        running=fixed + len(running),
-        present=fixed + len(existing),
-        reason=wait.reason,
-        hopeless=wait.hopeless,
-    )
+    started, present = fixed + len(running), fixed + len(existing)
+    return ElasticStatus(size=size, running=started, present=present, reason=wait.reason, hopeless=wait.hopeless)

@@ -16,11 +16,9 @@ def status_of(
     if not jobs:
         if not busy:
             return BackendStatus(state=JobState.MISSING)
-        orphaned = any(pod.delete_due_at is None for pod in busy)
+        outcome = JobState.CANCELLED if any(pod.delete_due_at is None for pod in busy) else None
         reason = "its Job was deleted outside Airflow"
-        return BackendStatus(
-            state=JobState.STOPPING, reason=reason, pending_outcome=JobState.CANCELLED if orphaned else None
-        )
+        return BackendStatus(state=JobState.STOPPING, reason=reason, pending_outcome=outcome)
 
     resumed_at = max((job.resumed_at or 0) for job in jobs)
     suspended = any(job.suspended or "Suspended" in job.conditions for job in jobs)
@@ -44,9 +42,8 @@ def status_of(
     if stop and stop.ending is JobState.SUCCEEDED:
         # A server or sidecar that still runs is stopped when the task has read the result, or else stops itself.
         ends = [one.finished_at.timestamp() for one in fields["replicas"] if one.decides and one.finished_at]
-        return BackendStatus(
-            state=JobState.SUCCEEDED, finished_at=max(ends, default=jobs[0].finished_at or now), **fields
-        )
+        finished_at = max(ends, default=jobs[0].finished_at or now)
+        return BackendStatus(state=JobState.SUCCEEDED, finished_at=finished_at, **fields)
     if stop:
         fields.update(reason=stop.reason, limit=stop.limit, origin=stop.origin)
         if not busy and all(map(_makes_no_more_pods, jobs)):
@@ -92,14 +89,12 @@ def _needs_stopping(
         since = min(filter(None, [*times, jobs[0].finished_at]), default=0)
         return stop.ending is JobState.PREEMPTED or now > since + outcomes.CONTROLLER_SECONDS
     left_alone = [job for job in jobs if not (job.stop_text or _makes_no_more_pods(job))]
-    # The Job controller ends a failed Job itself, and keeps the failed pod for its log. It does not stop the other
-    # roles.
+    # The Job controller ends a failed Job and keeps the failed pod for its log, but does not stop the other roles.
     if left_alone and (len(left_alone) < len(jobs) or stop.ending is JobState.CANCELLED):
         return any(job.failure or job.stop_text for job in jobs) or stop.ending is not JobState.FAILED
-    is_asked = any(job.stop_text for job in jobs)
-    return not is_asked and (
-        stop.ending is JobState.PREEMPTED or any(outcomes.is_kept_by_sidecar(pod, now) for pod in busy)
-    )
+    if any(job.stop_text for job in jobs):
+        return False
+    return stop.ending is JobState.PREEMPTED or any(outcomes.is_kept_by_sidecar(pod, now) for pod in busy)
 
 
 def _common_fields(jobs: Sequence[JobView], pods: dict[str, PodView]) -> dict[str, Any]:
@@ -138,7 +133,7 @@ def _common_fields(jobs: Sequence[JobView], pods: dict[str, PodView]) -> dict[st
         "replicas": replicas,
         "submitted_at": max(queued_at, default=0) or max(job.resumed_at or job.created_at for job in jobs),
         "placed_at": when_all(pod.scheduled_at for pod in needed),
-        "started_at": when_all(pod.started_at if pod.gathered or is_over else None for pod in needed),
+        "started_at": when_all(pod.started_at if pod.has_met_peers or is_over else None for pod in needed),
         "links": _links(jobs[0], pods),
     }
 

@@ -115,9 +115,8 @@ def unsuccessful_outcome(jobs: Sequence[JobView], pods: Sequence[PodView], now: 
     if any(job.deleting for job in jobs):
         return Stop(ending=JobState.CANCELLED, reason="its Job was deleted outside Airflow")
     failures, limit = [job.failure for job in jobs if job.failure], jobs[0].record.deadline_name
-    if any(_DEADLINE.search(f"{one.reason} {one.message}") for one in failures) or any(
-        pod.reason == "DeadlineExceeded" for pod in pods
-    ):
+    passed_deadline = any(_DEADLINE.search(f"{one.reason} {one.message}") for one in failures)
+    if passed_deadline or any(pod.reason == "DeadlineExceeded" for pod in pods):
         if limit or jobs[0].controller:
             return Stop(ending=JobState.TIMED_OUT, limit=limit or "activeDeadlineSeconds")
         return Stop(ending=JobState.CANCELLED, reason="its Job was given a deadline")
@@ -140,9 +139,8 @@ def unsuccessful_outcome(jobs: Sequence[JobView], pods: Sequence[PodView], now: 
             first = min(deleted, key=lambda pod: pod.delete_asked_at or 0)
             return Stop(ending=JobState.CANCELLED, reason=f"its pod {first.name} was deleted")
         if jobs[0].controller and not failed:
-            return Stop(
-                ending=JobState.FAILED, reason=f"its controller says: {failures[0].message or failures[0].reason}"
-            )
+            cause = failures[0].message or failures[0].reason
+            return Stop(ending=JobState.FAILED, reason=f"its controller says: {cause}")
     return Stop(ending=JobState.FAILED, reason=_cause_not_in_logs(failed)) if failed or failures else None
 
 

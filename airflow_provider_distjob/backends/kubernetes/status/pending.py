@@ -9,18 +9,14 @@ from airflow_provider_distjob.backends.kubernetes.status.views import EventView,
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff")
 _NEVER_PULLS = re.compile(
-    r"not found|manifest unknown|does not exist|access denied|unauthorized|forbidden"
-    r"|no match for platform",
-    re.IGNORECASE,
+    r"not found|manifest unknown|does not exist|access denied|unauthorized|forbidden|no match for platform", re.I
 )
-_REGISTRY_IS_BUSY = re.compile(r"\b(429|50[0-4]) [A-Z]|too ?many ?requests|rate limit", re.IGNORECASE)
+_REGISTRY_IS_BUSY = re.compile(r"\b(429|50[0-4]) [A-Z]|too ?many ?requests|rate limit", re.I)
 _NEVER_CREATES = re.compile(
     r"violates PodSecurity|must specify|is invalid|no PriorityClass|(maximum|minimum) \S+ usage per"
     r"|serviceaccount \"(?!default\").*\" not found|RuntimeClass \S+ not found"
     r"|security context constraint|(admission webhook|ValidatingAdmissionPolicy) .* denied"
 )
-
-
 _NEVER_CONFIGURES = re.compile(r'(secret|configmap) "[^"]*" not found|couldn.t find key|runAsNonRoot|runAsUser')
 _DNS_PATIENCE_SECONDS = 60
 UNCLAIMED_SECONDS = 15
@@ -52,20 +48,17 @@ def explain(
     roles = [(job, role) for job in jobs for role in job.roles if only_role in (None, role.name)]
     waits = [_of_missing_pods(job, role, pods, source) for job, role in roles if not role.expendable]
     pulled = {pod.image for pod in pods if pod.started_at}
-    waits += [
-        _of_pod(pod, source, pod.image in pulled, now) for pod in pods if pod.started_at is None and not pod.has_ended
-    ]
-    reasons = [wait for wait in waits if wait]
-    if reasons:
+    unstarted = [pod for pod in pods if pod.started_at is None and not pod.has_ended]
+    waits += [_of_pod(pod, source, pod.image in pulled, now) for pod in unstarted]
+    if reasons := [wait for wait in waits if wait]:
         return max(reasons, key=lambda wait: wait.hopeless)
     if jobs[0].note:
         return PendingReason(jobs[0].note)
     if len(pods) > 1 and all(pod.started_at for pod in pods):
         return PendingReason("its pods are waiting to reach each other")
-    cannot_read_events = source is not None and not source.may_read_events
-    return PendingReason(
-        "the reason may be in events, which this connection may not list and watch" if cannot_read_events else ""
-    )
+    if source is not None and not source.may_read_events:
+        return PendingReason("the reason may be in events, which this connection may not list and watch")
+    return PendingReason("")
 
 
 def _of_unclaimed(job: JobView, source: Warnings | None, now: float) -> PendingReason:
@@ -89,9 +82,8 @@ def _of_missing_pods(
         if event.reason == "FailedCreate" or job.controller:
             # Drop the pod's name, which differs with each attempt and would make the same reason look new.
             cause = re.sub(r'^.*?Error creating: (pods? "[^"]*" is forbidden: )?', "", event.message, flags=re.I)
-            return PendingReason(
-                f"{count} of {role.replicas} {role.name} pods exist: {cause}", bool(_NEVER_CREATES.search(cause))
-            )
+            hopeless = bool(_NEVER_CREATES.search(cause))
+            return PendingReason(f"{count} of {role.replicas} {role.name} pods exist: {cause}", hopeless)
     return None
 
 

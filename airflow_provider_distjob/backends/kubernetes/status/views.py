@@ -58,14 +58,13 @@ def time_of(text: str | None) -> float | None:
     return datetime.fromisoformat(text).timestamp() if text else None
 
 
+def _condition(given: dict[str, Any], time_key: str) -> Condition:
+    return Condition(given.get("reason", ""), given.get("message", ""), time_of(given.get(time_key)) or 0)
+
+
 def conditions_of(item: dict[str, Any], status: str) -> dict[str, Condition]:
-    return {
-        one["type"]: Condition(
-            one.get("reason", ""), one.get("message", ""), time_of(one.get("lastTransitionTime")) or 0
-        )
-        for one in (item.get("status") or {}).get("conditions") or []
-        if one["status"] == status
-    }
+    conditions = (item.get("status") or {}).get("conditions") or []
+    return {one["type"]: _condition(one, "lastTransitionTime") for one in conditions if one["status"] == status}
 
 
 @functools.lru_cache(maxsize=64)
@@ -150,9 +149,7 @@ class JobView:
             return [one.model_copy(update=count) if one.name == record.growing else one for one in record.roles]
         if self.controller:
             return record.roles
-        return [
-            one.model_copy(update={"replicas": self.replicas}) for one in self.record.roles if one.name == self.role
-        ]
+        return [one.model_copy(update={"replicas": self.replicas}) for one in record.roles if one.name == self.role]
 
     @property
     def size(self) -> ElasticState | None:
@@ -177,11 +174,6 @@ class JobView:
         return {index for span in spans for index in range(int(span[0]), int(span[-1]) + 1)}
 
 
-def _end_of(terminated: dict[str, Any]) -> Condition:
-    reason, message = terminated.get("reason", ""), terminated.get("message", "")
-    return Condition(reason, message, time_of(terminated.get("finishedAt")) or 0)
-
-
 @dataclass(frozen=True, slots=True)
 class PodView:
     uid: str
@@ -200,7 +192,7 @@ class PodView:
     unschedulable: str
     waiting: Condition | None
     started_at: float | None
-    gathered: bool
+    has_met_peers: bool
     """Whether the pod has finished waiting for its peers."""
     finished_inits: tuple[str, ...]
     broken_init: str | None
@@ -222,7 +214,8 @@ class PodView:
     def of(cls, item: dict[str, Any]) -> Self:
         meta, spec, status = item["metadata"], item["spec"], item.get("status", {})
         labels, true = meta.get("labels", {}), conditions_of(item, "True")
-        containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+        init_statuses = status.get("initContainerStatuses", [])
+        containers = [*init_statuses, *status.get("containerStatuses", [])]
         container = meta.get("annotations", {}).get(names.CONTAINER_ANNOTATION, names.CONTAINER)
         own: dict[str, Any] = next((one for one in containers if one["name"] == container), {})
         main = own.get("state", {})
@@ -236,11 +229,7 @@ class PodView:
         if spec.get("restartPolicy", "Never") != "Never" and status.get("phase") == "Running":
             crash = next((one for one in (ended, earlier) if one and one["exitCode"]), None)
             ended = None if crash is ended or spec["restartPolicy"] == "Always" else ended
-        inits = {
-            one["name"]: end
-            for one in status.get("initContainerStatuses", [])
-            if (end := one["state"].get("terminated"))
-        }
+        inits = {one["name"]: end for one in init_statuses if (end := one["state"].get("terminated"))}
         sidecars = {one["name"] for one in spec.get("initContainers", []) if one.get("restartPolicy") == "Always"}
         finished_inits = tuple(name for name in inits if name not in sidecars)
         broken_init = next((name for name in finished_inits if inits[name]["exitCode"]), None)
@@ -264,13 +253,13 @@ class PodView:
             unschedulable=unscheduled.message or unscheduled.reason if unscheduled else "",
             waiting=Condition(waiting.get("reason", ""), waiting.get("message", ""), 0) if waiting else None,
             started_at=started_at or None,
-            gathered=bool(ended or crash or own.get("started")),
+            has_met_peers=bool(ended or crash or own.get("started")),
             finished_inits=finished_inits,
             broken_init=broken_init,
             exit_code=ended and ended["exitCode"],
-            exit=ended and _end_of(ended),
+            exit=ended and _condition(ended, "finishedAt"),
             restarts=own.get("restartCount", 0),
-            last_crash=crash and (crash["exitCode"], _end_of(crash)),
+            last_crash=crash and (crash["exitCode"], _condition(crash, "finishedAt")),
             is_down="running" not in main,
             disruption=true.get("DisruptionTarget"),
             delete_asked_at=delete_due_at and delete_due_at - meta.get("deletionGracePeriodSeconds", 0),
