@@ -21,6 +21,8 @@ def test_a_job_is_run_listed_read_and_cancelled(site, distjob, job_file):
     here, job = ("-c", site.conn_id), site.described(name="[red]x", command="echo {{ params.word }}; sleep 600")
     (started,) = distjob("run", job_file(**job), "-d", "--params", '{"word": "up"}', "-o", "json", *here).rows
     eventually(lambda: distjob("logs", "[red]x", *here).out == "[rank 0] up\n", "its line is shown")
+    # A pod's output can be read before Kubernetes reports that it runs.
+    eventually(lambda: site.hook.status(started["job"]).state == "running", "it runs")
     (listed,) = (row for row in distjob("list", "-o", "json", *here).rows if row["job"] == started["job"])
     assert (listed["state"], listed["nodes"], listed["dag_id"]) == ("running", 1, None)
     assert distjob("gc", "--delete", "-o", "json", *here).rows == []

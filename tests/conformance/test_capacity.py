@@ -5,7 +5,8 @@ from airflow.sdk.exceptions import AirflowSensorTimeout
 
 from airflow_provider_distjob.operators import ElasticScaleOperator
 from airflow_provider_distjob.sensors import ClusterCapacitySensor
-from tests.support.resizing import Elastic
+from tests.support.resizing import Elastic, workers_that_fit
+from tests.support.waiting import eventually
 
 pytestmark = pytest.mark.ci_sites("local")
 
@@ -27,7 +28,9 @@ def test_a_job_takes_as_many_workers_as_the_sensor_says_fit(site, run, deferrabl
 
 @pytest.mark.parametrize("site", ["local", "kubernetes", "ray"], indirect=True)
 def test_a_running_job_grows_into_what_is_free(site, run, monkeypatch):
-    job = Elastic(site, workers=1, **site.little_room(monkeypatch)).submit()
+    worker = site.little_room(monkeypatch)
+    job = Elastic(site, workers=1, **worker).submit()
+    eventually(lambda: workers_that_fit(site, worker) == 1, "the backend has counted the job")
     ElasticScaleOperator(task_id="job", job=job.ref, workers="auto")
     outcome = run()
     assert (outcome.value(), job.finish()) == ({"before": 1, "after": 2}, 2)

@@ -18,7 +18,7 @@ from airflow_provider_distjob.exceptions import (
 )
 from airflow_provider_distjob.lifecycle.connections import open_backend
 from tests.support.ray_cluster import RayCluster, RaySite
-from tests.support.resizing import Elastic, resize
+from tests.support.resizing import Elastic, resize, workers_that_fit
 from tests.support.services import SERVICES
 from tests.support.sites import assert_nothing_left, beside_the_job, in_background, script, use, when_running
 from tests.support.waiting import eventually
@@ -198,3 +198,11 @@ def test_a_resize_leaves_no_ray_jobs_behind(site):
     assert holders()
     assert job.finish() == 2
     eventually(lambda: not holders(), "they are deleted", timeout=60)
+
+
+def test_free_capacity_is_read_afresh_each_time(site, monkeypatch):
+    worker = site.little_room(monkeypatch)
+    assert workers_that_fit(site, worker) == 2
+    site.hook.submit(site.described(command="sleep 600", **worker))
+    site.wait_for_gpus_in_use(2)
+    assert workers_that_fit(site, worker) == 1

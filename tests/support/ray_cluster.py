@@ -6,6 +6,7 @@ The cluster belongs to a separate process, which runs this module and reads comm
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -117,7 +118,18 @@ class RaySite(LocalSite):
         return found
 
     def little_room(self, monkeypatch):
+        self.wait_for_gpus_in_use(0)
         return {"gpu_count": 2, "processes_per_node": 1}
+
+    def wait_for_gpus_in_use(self, count):
+        """Ray updates its figures only every few seconds."""
+
+        def in_use():
+            usage = self.cluster.call("GET", "/nodes?view=summary&nocache=1")["data"]["nodeLogicalResources"]
+            figures = re.findall(r"(?m)^([\d.]+)/[\d.]+ GPU", "\n".join(usage.values()))
+            return sum(map(float, figures)) if figures else None
+
+        eventually(lambda: in_use() == count, f"Ray counts {count} GPUs in use")
 
     def upstream(self):
         return self.cluster.address, self.cluster.token, True

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 
+from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.lifecycle.connections import open_backend
 from airflow_provider_distjob.lifecycle.resize.jobs import JobResizeRequest, scale
 from airflow_provider_distjob.lifecycle.verdict import WatchRequest
 from airflow_provider_distjob.spec import JobState
@@ -59,6 +61,15 @@ def together(*orders):
 
 def resize(ref, *asker, **change):
     return together(order(ref, *asker, **change))[0]
+
+
+def workers_that_fit(site, worker):
+    async def ask():
+        async with open_backend(site.conn_id, SERVICES) as backend:
+            spec = resolve(site.described(command="true", **worker))
+            return (await backend.capacity(backend.worker_resources(spec))).workers
+
+    return asyncio.run(ask())
 
 
 def the_only_job(site):

@@ -18,7 +18,8 @@ async def free_nodes(api: RayClient, selectors: Mapping[str, str]) -> list[Node]
     selected = [one for one in listed if selectors.items() <= (one.get("labels") or {}).items()]
     alive = [one for one in selected if one["state"] == "ALIVE"]
     # This text is meant for the web page, but it is the only usage by node that works with both of Ray's autoscalers.
-    usage = (await api.json("GET", "/nodes?view=summary"))["data"].get("nodeLogicalResources") or {}
+    # Without nocache, the dashboard replies with what it found for the previous request, however long ago that was.
+    usage = (await api.json("GET", "/nodes?view=summary&nocache=1"))["data"].get("nodeLogicalResources") or {}
     if alive and not usage:
         raise TransientBackendError("Ray's dashboard does not yet say what its nodes have in use.")
     return [node_of(one, usage.get(one["node_id"], "")) for one in alive]
