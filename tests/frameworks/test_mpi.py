@@ -133,7 +133,7 @@ def test_an_elastic_job_finds_its_workers_through_the_discovery_script(site, run
     (tmp_path / "app/bin/horovodrun").chmod(0o755)
     path = f"bin:{FRAMEWORKS}/horovod/bin:{FRAMEWORKS}/tools/bin:/usr/bin:/bin"
     job = {"kind": "et", "worker_count": 2, "min_workers": 1, "max_workers": 3, "envs": {"PATH": path}}
-    site.task(job=job, python_callable=average_with_horovod, code="app", python="python")
+    site.task(job=job, python_callable=average_with_horovod, code="app", python=python_of("horovod"))
     outcome = run()
     assert outcome.value() == [11.0, 2]
     assert "-np 2 --min-np 1 --max-np 3" in outcome.printed("launcher-0")
