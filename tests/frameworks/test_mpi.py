@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from airflow_provider_distjob import runtime
@@ -6,8 +8,6 @@ from tests.support.sites import FRAMEWORKS, assert_nothing_left, script
 
 
 def sum_and_describe(filler):
-    import os
-
     from mpi4py import MPI
 
     world = MPI.COMM_WORLD
@@ -127,13 +127,16 @@ exec mpirun -hosts "$hosts" -np "$WORLD_SIZE" "$@"
 
 
 @pytest.mark.extended
-def test_an_elastic_job_finds_its_workers_through_the_discovery_script(site, run, python_of, tmp_path):
+def test_an_elastic_job_finds_its_workers_through_the_discovery_script(site, run, python_of, tmp_path, monkeypatch):
     (tmp_path / "app/bin").mkdir(parents=True)
     (tmp_path / "app/bin/horovodrun").write_text(FOLLOWS_THE_SCRIPT)
     (tmp_path / "app/bin/horovodrun").chmod(0o755)
     path = f"bin:{FRAMEWORKS}/horovod/bin:{FRAMEWORKS}/tools/bin:/usr/bin:/bin"
     job = {"kind": "et", "worker_count": 2, "min_workers": 1, "max_workers": 3, "envs": {"PATH": path}}
-    site.task(job=job, python_callable=average_with_horovod, code="app", python=python_of("horovod"))
+    # An absolute interpreter would put the real horovodrun first on a pod's PATH. A local job looks the bare name up
+    # on the worker's PATH.
+    monkeypatch.setenv("PATH", os.path.dirname(python_of("horovod")), prepend=os.pathsep)
+    site.task(job=job, python_callable=average_with_horovod, code="app", python="python")
     outcome = run()
     assert outcome.value() == [11.0, 2]
     assert "-np 2 --min-np 1 --max-np 3" in outcome.printed("launcher-0")
