@@ -3,6 +3,9 @@
 Run it with `airflow dags test resize_training`. On a cluster, the job also needs an image and a `checkpoint_root`.
 """
 
+import signal
+import sys
+import threading
 import time
 
 from airflow.sdk import Param, dag, task
@@ -37,6 +40,9 @@ def train(steps, step_seconds):
 
     # A resize counts as done once the ranks have met here.
     torch.distributed.init_process_group("gloo")
+    # A resize or a preemption sends SIGTERM. Finish and save the current step first, so that no work is repeated.
+    stop_requested = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop_requested.set())
     model = nn.parallel.DistributedDataParallel(network)
     for step in range(len(sizes) + 1, steps + 1):
         # A step's batch depends on its number alone, so the size of the job does not change what is learnt.
@@ -53,6 +59,8 @@ def train(steps, step_seconds):
             draft.replace(checkpoint)
             runtime.report(step=step, loss=loss / len(own), workers=runtime.world_size())
         time.sleep(step_seconds)
+        if stop_requested.is_set():
+            sys.exit(128 + signal.SIGTERM)  # Exit code 0 would say that training is complete.
 
     scores = network(images[held_out])
     return {
