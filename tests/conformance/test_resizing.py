@@ -177,7 +177,8 @@ def test_a_change_that_is_taken_back_after_the_ranks_have_stopped_for_it_spares_
         return time.sleep(5 if (runtime.checkpoint_dir() / "tried").exists() else 600) or runtime.world_size()
 
     ref = job()
-    grow = ElasticScaleOperator(task_id="grow", job=ref, by=1, scale_timeout=10)
+    # Long enough for a node to start on a busy machine, but under the 30 s after which a silent rank counts as at work.
+    grow = ElasticScaleOperator(task_id="grow", job=ref, by=1, scale_timeout=25)
     grow >> DistributedJobSensor(task_id="finish", job=ref, trigger_rule="all_done")
     outcome = run()
     assert "are starting. It goes on with 1" in outcome.failure(ScaleError, "grow")
