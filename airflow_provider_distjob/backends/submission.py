@@ -32,7 +32,8 @@ class Submission:
     def plan(self, python: str, library: str) -> Plan:
         spec = self.spec
         roles = spec.role_plans(python)
-        plan = Plan(roles, python, library, {}, spec.framework.value, self.ref.nonce, spec.grace_period)
+        framework, ref = spec.framework.value, self.ref
+        plan = Plan(roles, python, library, {}, framework, ref.nonce, spec.grace_period, job_id=ref.submission)
         if not (spec.size and spec.size.leader_replica and (role := spec.scalable_role)):
             return plan
         others, restarts = spec.workers - role.replicas, spec.definition.resize_mode is ResizeMode.RESTART

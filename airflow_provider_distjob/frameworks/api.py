@@ -69,6 +69,10 @@ class FrameworkDefinition(abc.ABC):
     def processes(self, replica: RoleReplica, layout: Layout) -> list[Process]:
         """The processes to start on a node, each with the variables through which it finds the others."""
 
+    def default_variables(self, role: RolePlan) -> dict[str, str]:
+        """Variables for the role's processes that yield to the job's, the image's and the machine's."""
+        return {}
+
     def command_starts_ranks(self, role: RolePlan) -> bool:
         """True if the role's command is a launcher such as torchrun or mpirun."""
         return False

@@ -54,6 +54,7 @@ class Layout:
     """The folder, on every node, that has the scripts of this package."""
     addresses: Mapping[str, Sequence[Address]]
     """The addresses of each role's nodes, by the role's name."""
+    job_id = ""  # Not a field here, so that a subclass can add fields that have no default.
 
     def role(self, name: str) -> RolePlan:
         return next(role for role in self.roles if role.name == name)

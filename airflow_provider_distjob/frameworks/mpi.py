@@ -1,11 +1,10 @@
 """MPI: a launcher starts the ranks on the workers. ``mpi.sh`` runs on both sides."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
 from airflow_provider_distjob.frameworks.api import Capability, FrameworkDefinition, ResizeMode
-from airflow_provider_distjob.frameworks.commands import simple_commands
+from airflow_provider_distjob.frameworks.commands import commands_of
 from airflow_provider_distjob.frameworks.layout import LOOPBACK, Layout, Process, RolePlan, RoleReplica
 from airflow_provider_distjob.frameworks.roles import Role, RoleFactory
 
@@ -79,8 +78,8 @@ def launcher_and_workers(job: RoleFactory, starter: str = "mpi", **envs: int) ->
 def _runs_a_launcher(argv: Sequence[str]) -> bool:
     # A suffix picks an implementation, as in mpirun.openmpi.
     return any(
-        os.path.basename(words[0]).partition(".")[0] in _LAUNCHERS and not words[0].endswith((".sh", ".py"))
-        for words in simple_commands(argv)
+        command.program.partition(".")[0] in _LAUNCHERS and not command.program.endswith((".sh", ".py"))
+        for command in commands_of(argv)
     )
 
 

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from typing import ClassVar
 
 from airflow_provider_distjob.frameworks.api import Capability, FrameworkDefinition, ResizeMode
-from airflow_provider_distjob.frameworks.commands import simple_commands
 from airflow_provider_distjob.frameworks.layout import Layout, Process, RolePlan, RoleReplica, node_number
 from airflow_provider_distjob.frameworks.roles import Role, RoleFactory, with_replicas
+from airflow_provider_distjob.frameworks.torch_launchers import find_launcher
 
-_TORCHRUN_SWITCHES = {"standalone", "m", "module", "no-python", "run-path"}
+NODE_VARIABLE = "DISTJOB_TORCH_NODE"
+"""Tells a launcher its node's place: the count of nodes, its number, its processes, and the master's host and port."""
 
 
 class PyTorch(FrameworkDefinition):
@@ -24,91 +24,75 @@ class PyTorch(FrameworkDefinition):
     def roles(self, job: RoleFactory) -> list[Role]:
         roles = []
         for role in job.runnable(with_replicas(job.role("master", replicas=0), job.role("worker"))):
-            # A role's own command is a container's command, as in Kubeflow. It runs once, unless it is torchrun.
+            # A role's own command is a container's command, as in Kubeflow. It runs once, unless it is a launcher.
             has_own_command = job.options.roles.get(role.name, {}).keys() & {"command", "args"}
-            is_torchrun = _torchrun_flags(role.argv(job.options.shell, "python")) is not None
-            roles.append(job.with_processes(role, per_gpu=is_torchrun or not has_own_command))
+            is_launcher = find_launcher(role.argv(job.options.shell, "python")) is not None
+            roles.append(job.with_processes(role, per_gpu=is_launcher or not has_own_command))
         return roles
 
     def command_starts_ranks(self, role: RolePlan) -> bool:
-        return _torchrun_flags(role.argv) is not None
+        return find_launcher(role.argv) is not None
 
     def check(self, roles: Sequence[RolePlan]) -> list[str]:
         nodes, problems = sum(role.replicas for role in roles), []
         for role in roles:
-            flags = _torchrun_flags(role.argv) or {}
-            # A shell variable can differ from node to node, and so can the command of a role with one node.
-            for flag in sorted({"standalone", "node-rank"} & flags.keys()):
-                if "$" not in flags[flag] and (nodes if flag == "standalone" else role.replicas) > 1:
-                    problems.append(
-                        f"command: torchrun's --{flag} keeps the {nodes} nodes from finding each other. "
-                        "Remove it: the rendezvous is set for you."
-                    )
-            if flags.get("nnodes", "").isdecimal() and int(flags["nnodes"]) != nodes:
-                problems.append(
-                    f"command: torchrun's --nnodes={flags['nnodes']} differs from the job's {nodes} node(s). "
-                    "Remove the flag and set num_nodes."
-                )
+            if launcher := find_launcher(role.argv):
+                problems += launcher.problems(nodes, role.replicas, role.processes)
         return problems
 
     def ranks(self, replica: RoleReplica, roles: Sequence[RolePlan]) -> Sequence[int]:
-        first = 0
+        first, nodes = 0, sum(role.replicas for role in roles)
         for role in roles:
-            flags = _torchrun_flags(role.argv) or {}
-            processes = flags.get("nproc-per-node", str(role.processes))
-            if not processes.isdecimal() or flags.get("rdzv-backend", "static") != "static":
+            launcher = find_launcher(role.argv)
+            processes = launcher.processes_per_node(nodes, role.processes) if launcher else role.processes
+            if processes is None or (launcher and not launcher.numbers_ranks_by_node):
                 break
             if role.name == replica.role.name:
-                first += replica.number * int(processes)
-                return range(first, first + int(processes))
-            first += role.replicas * int(processes)
+                first += replica.number * processes
+                return range(first, first + processes)
+            first += role.replicas * processes
         return ()
+
+    def default_variables(self, role: RolePlan) -> dict[str, str]:
+        # These are torchrun's defaults. Without the second, every rank would start a thread for each core.
+        return {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", **({"OMP_NUM_THREADS": "1"} if role.processes > 1 else {})}
 
     def processes(self, replica: RoleReplica, layout: Layout) -> list[Process]:
         role, roles = replica.role, layout.roles
         master, node = layout.addresses[roles[0].name][0], str(node_number(replica, roles))
+        nodes, world_size = sum(one.replicas for one in roles), sum(one.replicas * one.processes for one in roles)
         rendezvous = {
-            "MASTER_ADDR": master.host,
-            "MASTER_PORT": str(master.port),
-            "NNODES": str(sum(one.replicas for one in roles)),
+            "NNODES": str(nodes),
             "NODE_RANK": node,
             "NPROC_PER_NODE": str(role.processes),
+            "MASTER_ADDR": master.host,
+            "MASTER_PORT": str(master.port),
         }
         node_env = {
             **rendezvous,
             # torchrun takes the defaults of its flags from these.
             **{f"PET_{name}": value for name, value in rendezvous.items()},
-            "WORLD_SIZE": str(sum(one.replicas * one.processes for one in roles)),
+            NODE_VARIABLE: " ".join(rendezvous.values()),
+            "WORLD_SIZE": str(world_size),
             "LOCAL_WORLD_SIZE": str(role.processes),
             "GROUP_RANK": node,
+            "GROUP_WORLD_SIZE": str(nodes),
         }
-        if self.command_starts_ranks(role):
-            return [Process(role.argv, node_env, rank=None)]
+        rank_env = {
+            **node_env,
+            "ROLE_NAME": "default",
+            "ROLE_WORLD_SIZE": str(world_size),
+            # Lightning and others take this to mean that their processes have been started for them.
+            "TORCHELASTIC_RUN_ID": layout.job_id,
+            # A rank that fails is never restarted within its job.
+            "TORCHELASTIC_RESTART_COUNT": "0",
+            "TORCHELASTIC_MAX_RESTARTS": "0",
+        }
+        ranks = () if self.command_starts_ranks(role) else self.ranks(replica, roles)
         return [
-            Process(role.argv, {**node_env, "RANK": str(rank), "LOCAL_RANK": str(local_rank)}, rank)
-            for local_rank, rank in enumerate(self.ranks(replica, roles))
+            Process(role.argv, {**rank_env, "RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local)}, rank)
+            for local, rank in enumerate(ranks)
         ] or [Process(role.argv, node_env, rank=None)]
-
-
-def _torchrun_flags(argv: Sequence[str]) -> dict[str, str] | None:
-    """The flags given to torchrun, or None if the command does not run torchrun."""
-    for words in simple_commands(argv):
-        if os.path.basename(words[0]) == "torchrun":
-            return _flags(words[1:])
-        if words[1:3] in (["-m", "torch.distributed.run"], ["-m", "torch.distributed.launch"]):
-            return _flags(words[3:])
-    return None
-
-
-def _flags(words: list[str]) -> dict[str, str]:
-    flags: dict[str, str] = {}
-    while words and words[0].startswith("-"):
-        name, equals, value = words.pop(0).lstrip("-").partition("=")
-        name = name.replace("_", "-")
-        if not equals and name not in _TORCHRUN_SWITCHES and words and not words[0].startswith("-"):
-            value = words.pop(0)
-        flags[name] = value
-    return flags
 
 
 FRAMEWORK = PyTorch()

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import posixpath
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.frameworks.commands import simple_commands
+from airflow_provider_distjob.frameworks.commands import commands_of
 from airflow_provider_distjob.sizing.quantities import parse_quantity
 
 FUNCTION_RUNNER = "airflow_provider_distjob.runtime.ranks.function_runner"
@@ -107,7 +106,7 @@ class RoleFactory:
         users = self.options.roles.get(role.name, {})
         command = users.get("command", [])
         argv = ["sh", "-c", command] if isinstance(command, str) else [*command, *users.get("args", [])]
-        if any(posixpath.basename(words[0]) not in ("sshd", "sleep", "tail") for words in simple_commands(argv)):
+        if any(one.program not in ("sshd", "sleep", "tail") for one in commands_of(argv)):
             refuse(f"the role {role.name} has a command, but only runs what the other role starts on it. Remove that.")
         return replace(role, command=None, args=[])
 

@@ -16,6 +16,7 @@ MAX_METRICS = 32
 MAX_POINTS = 200
 MAX_TIMELINE = 100
 _MAX_TEXT = 200
+_MAX_WARNINGS = 5
 _MAX_TRIGGERERS = 50
 
 
@@ -65,6 +66,9 @@ class Progress(Stored):
     triggerers: list[int] = []
     """The triggerers that have written to this try's log. Each writes a file of its own."""
     incidents: list[Incident] = []
+    warnings: list[str] = []
+    largest_group: int | None = None
+    """The size of the largest process group that a rank formed. None unless a rank of a PyTorch job imported torch."""
     metrics: dict[str, Series] = {}
     timeline: list[tuple[float, str, str]] = []
     """The time, state and reason of each change."""
@@ -118,6 +122,20 @@ class Progress(Stored):
 
     def drop_incidents(self, is_dropped: Callable[[Incident], bool]) -> None:
         self.incidents = [incident for incident in self.incidents if not is_dropped(incident)]
+
+    def note_successful_exit(self, replica: str, rank: int | None) -> None:
+        """Keep an exception that ended the rank's Python although its command succeeded, as behind a pipe."""
+        own = next((one for one in self.incidents if one.key == (replica, rank)), None)
+        self.drop_incidents(lambda one: one is own)
+        if own and own.raised and not own.unconfirmed:
+            self.add_incident(own.model_copy(update={"exit_code": 0}))
+
+    def add_warning(self, text: str) -> None:
+        if text not in self.warnings and len(self.warnings) < _MAX_WARNINGS:
+            self.warnings.append(text)
+
+    def note_group(self, size: int) -> None:
+        self.largest_group = max(self.largest_group or 0, size)
 
     def set_view(self, view: JobTabView) -> bool:
         """Replace the view. Returns whether it has changed."""

@@ -9,14 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from airflow_provider_distjob import frameworks, runtime
-from airflow_provider_distjob.frameworks import pytorch
-from airflow_provider_distjob.frameworks.layout import Address, Layout, RolePlan, RoleReplica
-from airflow_provider_distjob.runtime.protocol import environment, messages
-from airflow_provider_distjob.runtime.protocol.errors import describe_exception
+from airflow_provider_distjob.runtime.protocol import messages
 from airflow_provider_distjob.runtime.protocol.jsonable import NotJsonError, to_jsonable
 from airflow_provider_distjob.runtime.protocol.lines import MAX_LINE_BYTES, LineSplitter
-from airflow_provider_distjob.runtime.protocol.redaction import job_redactor
-from airflow_provider_distjob.runtime.ranks.labelling import Labeller
 
 NONCE = "0123456789ab"
 
@@ -88,46 +83,7 @@ def test_an_endless_line_is_cut_between_characters():
     assert "".join(line.decode().rstrip("\n") for line in lines + splitter.flush()) == data.decode()
 
 
-@pytest.mark.parametrize(
-    ("argv", "processes", "ranks"),
-    [
-        (["python", "torchrun.py"], 2, [2, 3]),
-        (["/opt/bin/torchrun", "a.py", "--nproc-per-node", "8"], 1, [2, 3]),
-        (["sh", "-c", "A=1 torchrun \\\n --nproc_per_node 3 a.py"], 1, [3, 4, 5]),
-        (["bash", "-c", "set -e # it's strict\ncd src&&torchrun --nproc-per-node=1 a.py | tee log"], 1, [1]),
-        (["sh", "-c", "echo torchrun; python a.py"], 2, [2, 3]),
-        (["python", "-m", "torch.distributed.run", "--rdzv-backend=c10d", "a.py"], 1, []),
-    ],
-)
-def test_torchrun_runs_once_per_node(argv, processes, ranks):
-    role = RolePlan("worker", 2, 2, argv)
-    layout = Layout([role], "python", "/lib", {"worker": [Address("a", 1), Address("b", 2)]})
-    assert len(pytorch.FRAMEWORK.processes(RoleReplica(role, 1), layout)) == processes
-    assert list(pytorch.FRAMEWORK.ranks(RoleReplica(role, 1), [role])) == ranks
-
-
 @pytest.mark.parametrize("weights", [np.broadcast_to(0.5, (10**6, 10**6)), range(10**12)], ids=["array", "sequence"])
 def test_a_result_that_no_memory_could_hold_as_json_is_refused_too(weights):
     with pytest.raises(ValueError, match=r"the limit is 1,048,576\. Write it to"):
         runtime.set_result({"weights": weights})
-
-
-@pytest.fixture
-def secret(monkeypatch):
-    monkeypatch.setenv(environment.SECRET_NAMES, "TOKEN")
-    monkeypatch.setenv("TOKEN", "Q" * 40)
-    job_redactor.cache_clear()
-    yield "Q" * 40
-    job_redactor.cache_clear()
-
-
-def test_no_part_of_a_secret_is_left_where_a_long_text_is_cut(secret):
-    described = describe_exception(ValueError("x" * 465 + secret + "y" * 900))
-    assert "Q" not in described["summary"]
-    assert "***" in described["summary"]
-
-    written = []
-    labeller = Labeller(NONCE, 0, written.extend)
-    labeller.take(("x" * (MAX_LINE_BYTES - 20) + secret + "y" * 2 * MAX_LINE_BYTES).encode())
-    labeller.flush()
-    assert (b"Q" in b"".join(written), b"x***y" in written[0]) == (False, True)

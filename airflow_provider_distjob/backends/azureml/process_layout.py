@@ -22,7 +22,7 @@ class ProcessLayout(Stored):
     processes: int = 1
     """How many times Azure starts the command on each node."""
     ranks_each: int = 1
-    """The ranks in each such process: more than 1 if the command is torchrun, and 0 if only torchrun knows."""
+    """The ranks in each such process: more than 1 if the command is a launcher, and 0 if only that knows."""
     servers: int = 0
 
     @classmethod
@@ -31,7 +31,7 @@ class ProcessLayout(Stored):
         if spec.needs(Capability.TF_CONFIG):
             servers = sum(role.replicas for role in spec.roles if role.name == "ps")
             return cls(distribution="tensorflow", roles=roles, servers=servers)
-        if uses_torchrun(spec):
+        if uses_node_launcher(spec):
             role_plans = spec.role_plans()
             ranks = spec.definition.ranks(RoleReplica(role_plans[0], 0), role_plans)
             return cls(distribution="pytorch", roles=roles, ranks_each=len(ranks))
@@ -55,7 +55,7 @@ class ProcessLayout(Stored):
             yield f"ps {number}", ReplicaStatus(name=f"ps-{number}", decides=False)
 
 
-def uses_torchrun(spec: JobSpec) -> bool:
+def uses_node_launcher(spec: JobSpec) -> bool:
     return spec.needs(Capability.MASTER_ADDRESS) and any(map(spec.definition.command_starts_ranks, spec.role_plans()))
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_distjob.backends.api import Submission
-from airflow_provider_distjob.backends.azureml.process_layout import ProcessLayout, uses_torchrun
+from airflow_provider_distjob.backends.azureml.process_layout import ProcessLayout, uses_node_launcher
+from airflow_provider_distjob.frameworks.api import Capability
 from airflow_provider_distjob.frameworks.roles import Role
 from airflow_provider_distjob.runtime.agent.node import RUN_MODULE
 from airflow_provider_distjob.runtime.protocol import environment, placeholders
@@ -53,7 +54,9 @@ def _job_lines(submission: Submission) -> Iterator[str]:
         "distribution": layout.distribution,
         "nodes": layout.nodes,
         "processes": layout.processes,
-        "torchrun": "yes" if uses_torchrun(spec) else "",
+        "framework": spec.framework.value,
+        "torch": "yes" if spec.needs(Capability.MASTER_ADDRESS) else "",
+        "launcher": "yes" if uses_node_launcher(spec) else "",
         "paths": " ".join(paths),
         "secrets": " ".join(submission.secrets),
         "python": spec.python or "python",

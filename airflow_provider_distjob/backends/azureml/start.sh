@@ -37,7 +37,6 @@ esac
 export RANK="${RANK:-0}" LOCAL_RANK="${LOCAL_RANK:-0}" NODE_RANK="$distjob_node" GROUP_RANK="$distjob_node"
 export MASTER_ADDR="${MASTER_ADDR:-127.0.0.1}" MASTER_PORT="${MASTER_PORT:-6105}"
 export PET_MASTER_ADDR="$MASTER_ADDR" PET_MASTER_PORT="$MASTER_PORT" PET_NODE_RANK="$NODE_RANK"
-[ -z "$distjob_torchrun" ] || unset RANK LOCAL_RANK
 
 mkdir -p "$distjob_here/../code" && cd "$distjob_here/../code" || exit
 # Azure saves these two from the folder that it started in.
@@ -45,12 +44,19 @@ for distjob_name in outputs logs; do
   [ -e $distjob_name ] || { mkdir -p ../$distjob_name && ln -sn ../$distjob_name $distjob_name; } 2>/dev/null
 done
 . "$distjob_here/role.sh"
+# What a PyTorch job's ranks get on the other backends, where the node agent starts them.
+if [ -n "$distjob_torch" ]; then
+  export GROUP_WORLD_SIZE="$NNODES" DISTJOB_TORCH_NODE="$NNODES $NODE_RANK $NPROC_PER_NODE $MASTER_ADDR $MASTER_PORT"
+  [ -n "$distjob_launcher" ] || export ROLE_NAME=default ROLE_RANK="$RANK" ROLE_WORLD_SIZE="$WORLD_SIZE" \
+    TORCHELASTIC_RUN_ID="$DISTJOB_JOB_ID" TORCHELASTIC_RESTART_COUNT=0 TORCHELASTIC_MAX_RESTARTS=0
+fi
+[ -z "$distjob_launcher" ] || unset RANK LOCAL_RANK
 export PYTHONPATH="$distjob_here:$distjob_here/library.zip${PYTHONPATH:+:$PYTHONPATH}"
 case $distjob_python in /*) export PATH="${distjob_python%/*}:$PATH" ;; esac
 
 if "$distjob_python" -I -S -c 'import sys; sys.exit(sys.version_info < (3, 9))' 2>/dev/null; then
   exec "$distjob_python" -I -S -c "$distjob_runner" "$distjob_here/library.zip" \
-    airflow_provider_distjob.runtime.agent.single_process "$distjob_grace" "$@"
+    airflow_provider_distjob.runtime.agent.single_process "$distjob_framework" "$distjob_grace" "$@"
 elif [ -n "$distjob_needs_python" ]; then
   echo "[distjob] The image has no Python 3.9 or later named $distjob_python, which this job needs. Set python."
   exit 127

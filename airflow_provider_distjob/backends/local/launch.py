@@ -151,9 +151,11 @@ def _working_folder(root_folder: RootFolder, folder: JobFolder, spec: JobSpec) -
 
 
 def _shared_environment(folder: JobFolder, submission: Submission, python: str) -> dict[str, str]:
-    ranks = sum(role.replicas * role.processes for role in submission.spec.roles if role.decides or role.launched_by)
+    spec = submission.spec
+    ranks = sum(role.replicas * role.processes for role in spec.roles if role.decides or role.launched_by)
     return {
         "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // ranks)),
+        **spec.definition.default_variables(spec.role_plans()[0]),
         **{name: value for name, value in os.environ.items() if not name.startswith(_NOT_INHERITED)},
         **dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME"], _LOOPBACK_INTERFACE),
         "PATH": search_path(python),

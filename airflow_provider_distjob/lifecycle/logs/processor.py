@@ -1,6 +1,5 @@
 """Shows the lines of a job's logs, and records the messages in them in the job's progress."""
 
-import re
 import time
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from airflow_provider_distjob.lifecycle.logs.storable import storable
 from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.lifecycle.watch.blame import Incident
 from airflow_provider_distjob.runtime.protocol.messages import SMALL_PARTS, Decoder, Frame, is_redraw
-from airflow_provider_distjob.runtime.protocol.redaction import Redactor
+from airflow_provider_distjob.runtime.protocol.redaction import Redactor, without_escapes
 from airflow_provider_distjob.spec.status import ReplicaStatus
 
 REDRAW_SECONDS = 10
@@ -18,7 +17,6 @@ REDRAW_SECONDS = 10
 
 _AFTER_EVERY_RANK = 2**31 - 1
 _RESULT_KINDS = ("result", "returned")
-_ESCAPES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f]")
 
 
 def label_of(replica: ReplicaStatus, rank: int | None = None) -> str:
@@ -26,10 +24,6 @@ def label_of(replica: ReplicaStatus, rank: int | None = None) -> str:
     if not ranks:
         return replica.name
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks[0]}-{ranks[-1]}"
-
-
-def printable(data: bytes) -> str:
-    return _ESCAPES.sub("", data.decode(errors="replace")).rstrip()
 
 
 class LogProcessor:
@@ -61,7 +55,7 @@ class LogProcessor:
                 here = {replica.name: self._progress.cursors.get(replica.name)}
                 self._record_result(decoder, frame, self._progress.result_at if frame.part else here)
             elif frame and (body := decoder.assemble(frame)):
-                body = storable(body, huge_number=float)
+                body = self._safe(body)
                 if frame.kind == "report":
                     self._record_report(replica, body)
                 elif frame.kind == "mark":
@@ -80,8 +74,8 @@ class LogProcessor:
             if text.strip() and not is_redraw(raw):
                 texts.append(text)
             if frame and (body := decoder.assemble(frame)):
-                self._record_evidence(replica, frame.kind, storable(body))
-        return [self._redact(printable(text)) for text in texts[-30:]]
+                self._record_evidence(replica, frame.kind, self._safe(body))
+        return [self._printable(text) for text in texts[-30:]]
 
     def find_result_in_tail(self, replica: str, last_lines: Sequence[bytes]) -> None:
         """Record the result from the tail of a log that has not been read that far yet."""
@@ -98,13 +92,21 @@ class LogProcessor:
             self._log.info("[%s] %s", label, text)
         self._throttled.clear()
 
+    def _printable(self, data: bytes) -> str:
+        text: str = self._redact(without_escapes(data).replace(b"\r", b"").decode(errors="replace"))
+        return text.rstrip()
+
+    def _safe(self, body: dict[str, Any]) -> Any:
+        """A message with its secrets masked again, since a job masks only the ones that it has been told of."""
+        return storable({name: self._redact(value) for name, value in body.items()}, huge_number=float)
+
     def _show(self, replica: ReplicaStatus, rank: int | None, data: bytes, throttled_as: str | None) -> None:
         label, now = label_of(replica, rank), time.monotonic()
         self.last_activity[label] = now
         ranks = replica.ranks if rank is None else (rank,)
         if self._shown_ranks is not None and not any(one in self._shown_ranks for one in ranks or self._shown_ranks):
             return
-        text = self._redact(printable(data))
+        text = self._printable(data)
         if throttled_as is None:
             # An empty line ends a progress bar, so show the bar's last redraw in its place.
             bar = self._throttled.pop((label, "bar"), "")
@@ -151,14 +153,23 @@ class LogProcessor:
         elif kind == "recovered":
             progress.drop_incidents(lambda one: one.key == (replica, rank) and one.unconfirmed)
         elif kind == "exit":
-            self.replicas_with_exit_message.add(replica)
-            progress.note_exit_message(replica)
-            if body["stopped"]:
-                return
-            if body["code"]:
-                last_lines = [printable(line.encode(errors="replace")) for line in body["last_lines"]]
-                progress.add_incident(Incident.of_exit(replica, rank, body["time"], body["code"], last_lines))
-            else:
-                if rank is not None:
-                    self.finished_ranks.add(rank)
-                progress.drop_incidents(lambda one: one.key == (replica, rank))
+            self._record_exit(replica, rank, body)
+
+    def _record_exit(self, replica: str, rank: int | None, body: dict[str, Any]) -> None:
+        progress = self._progress
+        self.replicas_with_exit_message.add(replica)
+        progress.note_exit_message(replica)
+        if "largest_group" in body:
+            progress.note_group(body["largest_group"])
+        if body["stopped"]:
+            return
+        if "warning" in body:
+            progress.add_warning(f"{replica if rank is None else f'Rank {rank}'} {body['warning']}")
+        if body["code"]:
+            last_lines = [self._printable(line.encode(errors="replace")) for line in body["last_lines"]]
+            incident = Incident.of_exit(replica, rank, body["time"], body["code"], last_lines)
+            progress.add_incident(incident.model_copy(update={"launched": "launched" in body}))
+        else:
+            if rank is not None:
+                self.finished_ranks.add(rank)
+            progress.note_successful_exit(replica, rank)

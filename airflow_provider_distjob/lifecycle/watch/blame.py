@@ -13,10 +13,13 @@ MAX_INCIDENTS = 6
 _MAX_DETAIL = 8000
 
 # Errors that a rank raises because another rank has died. They are ranked last, since clocks alone cannot be trusted.
+# Each is tied to a library for collectives, because the user's own connections are reset in the same words.
 _LOST_PEER = re.compile(
-    r"Connection (closed|reset) by (remote )?peer|DistNetworkError|ncclRemoteError|remote process exited"
-    r"|gloo.*(Broken pipe|Connection refused|Read error|Timed out)|Failed to recv, got 0 bytes|elastic.*SignalException"
-    r"|Horovod has been shut down|UnavailableError|coordination service|Collective ops is aborted"
+    r"(?i:gloo|nccl|c10d|TCPStore).*(Connection (closed|reset|refused)|Broken pipe|Read error|Timed out)"
+    r"|^(RuntimeError|torch\.distributed\.Dist\w*): Connection (closed|reset) by (remote )?peer"
+    r"|DistNetworkError|ncclRemoteError|remote process exited|Failed to recv, got 0 bytes|elastic.*SignalException"
+    r"|Horovod has been shut down|HorovodInternalError.*Connection (closed|reset)|Collective ops is aborted"
+    r"|UnavailableError(?s:.*)(?i:grpc|/job:|collective)|coordination service"
 )
 _EXCEPTION_LINE = re.compile(r"(?:\[rank(\d+)\]: )?([\w.]*(?:Error|Exception)\b.*)")
 _SHARED_MEMORY = re.compile(r"bus error|SIGBUS|shared memory|/dev/shm", re.IGNORECASE)
@@ -37,6 +40,8 @@ class Incident(Value):
     """Whether ``time`` is that of an exception, not of an exit."""
     unconfirmed: bool = False
     """True for an exception that was still being handled when last seen, so the rank may have recovered."""
+    launched: bool = False
+    """True in a rank that a launcher on its node started, such as torchrun."""
 
     @property
     def key(self) -> tuple[str, int | None]:
@@ -66,13 +71,28 @@ class Incident(Value):
 
 def with_incident(incidents: Iterable[Incident], new: Incident) -> list[Incident]:
     """Merge in what is now known of a process. Only the likeliest causes are kept, with the likeliest first."""
-    by_process = {incident.key: incident for incident in incidents}
+    incidents = list(incidents)
+    # Once one of a launcher's ranks has failed, the launcher and whatever started it only pass that failure on.
+    launched = [one for one in (*incidents, new) if one.launched]
+
+    def is_passed_on(incident: Incident) -> bool:
+        earlier = (one for one in launched if one.replica == incident.replica and one.time <= incident.time)
+        return not incident.launched and any(earlier)
+
+    if is_passed_on(new):
+        return incidents
+    by_process = {incident.key: incident for incident in incidents if not is_passed_on(incident)}
     old = by_process.get(new.key)
     # A shell may go on after a script that failed, so a later exception of the same rank replaces an earlier one.
     if old and old.raised and not old.unconfirmed and (new.unconfirmed or not new.raised or new.time <= old.time):
         new = old.model_copy(update={"exit_code": old.exit_code if new.exit_code is None else new.exit_code})
     by_process[new.key] = new
-    return sorted(by_process.values(), key=lambda one: (one.lost_a_peer, one.unconfirmed, one.time))[:MAX_INCIDENTS]
+    return sorted(by_process.values(), key=_unlikeliness)[:MAX_INCIDENTS]
+
+
+def _unlikeliness(incident: Incident) -> tuple[bool, bool, bool, float]:
+    # An exception that the rank's command outlived is the cause only if the other ranks merely lost their peer.
+    return incident.lost_a_peer, incident.exit_code == 0, incident.unconfirmed, incident.time
 
 
 def failure_message(name: str, status: BackendStatus, first: Incident | None, finished_ranks: set[int]) -> str:

@@ -12,6 +12,7 @@ from airflow_provider_distjob.lifecycle.logs.processor import LogProcessor
 from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.lifecycle.verdict import Verdict
 from airflow_provider_distjob.lifecycle.watch.blame import Incident, duration, failure_message
+from airflow_provider_distjob.lifecycle.watch.warnings import warnings_of
 from airflow_provider_distjob.spec.job import Limits
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus, StopOrigin
@@ -32,12 +33,10 @@ async def judge(
     read_all: bool,
 ) -> Verdict:
     """Build the verdict. ``read_all`` says whether all of the job's logs have been through ``output``."""
-    first = None
+    first, warnings = None, []
     if status.state is JobState.FAILED:
         await examine(backend, ref, status, output, progress)
-        # A job that its queue suspended has run before, and errors from that run are not the cause now.
-        since = status.submitted_at.timestamp() - _CLOCK_SKEW_SECONDS if status.submitted_at else 0
-        first = next((incident for incident in progress.incidents if incident.time >= since), None)
+        first = next(iter(_incidents(status, progress)), None)
         # If no replica failed, the backend's reason is the cause, and any exception was a consequence.
         if status.reason and not any(_failed(replica) for replica in status.replicas):
             first = None if backend.reports_exits or not first or first.lost_a_peer else first
@@ -49,19 +48,28 @@ async def judge(
 
     may_hold_master = [one.name for one in status.replicas if one.decides and (not one.ranks or 0 in one.ranks)]
     if status.state is JobState.SUCCEEDED:
-        # Fetch the result now, because the log may be gone by the time that a worker resumes.
-        for name in [name for name in may_hold_master if name in progress.unread][:_MAX_EXAMINED]:
+        for name in [] if read_all else [one.name for one in status.replicas if one.decides][:_MAX_EXAMINED]:
             with contextlib.suppress(BackendError):
-                output.find_result_in_tail(name, await backend.tail(ref, name))
+                output.examine(name, lines := await backend.tail(ref, name))
+                # Fetch the result now, because the log may be gone by the time that a worker resumes.
+                if name in may_hold_master and name in progress.unread:
+                    output.find_result_in_tail(name, lines)
+        warnings = warnings_of(status, progress, _incidents(status, progress))
     return Verdict(
         job=ref,
         state=status.state,
         message=message,
         result_at=progress.result_at or ({} if read_all else dict.fromkeys(may_hold_master)),
         has_result=bool(progress.result_at),
-        summary=_summary(ref, status, progress, first),
+        summary={**_summary(ref, status, progress, first), "warnings": warnings},
         size=status.elastic.size if status.elastic and status.state is JobState.PREEMPTED else None,
     )
+
+
+def _incidents(status: BackendStatus, progress: Progress) -> list[Incident]:
+    # A job that its queue suspended has run before, and errors from that run do not count now.
+    since = status.submitted_at.timestamp() - _CLOCK_SKEW_SECONDS if status.submitted_at else 0
+    return [incident for incident in progress.incidents if incident.time >= since]
 
 
 def _failed(replica: ReplicaStatus) -> bool:

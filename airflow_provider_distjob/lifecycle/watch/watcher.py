@@ -73,6 +73,8 @@ class JobWatcher:
                 self._progress_store.note_change()
             if worker_continues and drained == "unfinished":
                 return verdict.model_copy(update={"problem": WatchProblem.LOG_UNFINISHED})
+            for warning in verdict.summary["warnings"]:
+                self._log.warning("%s", warning)
             return verdict
         finally:
             for task in (tasks := [listener, *self._resize_guards.values()]):

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_distjob.frameworks.layout import Address, Process, RoleReplica
+from airflow_provider_distjob.runtime.agent.child import ChildProcess
 from airflow_provider_distjob.runtime.agent.node import SETTLE_SECONDS, STOPPED_EXIT_CODE, TICK_SECONDS, NodeAgent
-from airflow_provider_distjob.runtime.agent.output import ChildProcess
 from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree, owner_mark
 from airflow_provider_distjob.runtime.elastic import rendezvous, rounds
 from airflow_provider_distjob.runtime.elastic.rounds import Membership, NodeReport
@@ -117,7 +117,7 @@ class ElasticNodeAgent(NodeAgent):
     def _has_ranks_yet_to_join(self) -> bool:
         role = self._layout.role(self._elastic.role)
         launched = sum(role.replicas * role.processes for child in self._ranks if child.process.collects_ranks)
-        direct = [child for child in self._ranks if child.process.rank is not None]
+        direct = [child for child in self._ranks if child.process.rank is not None and child.exit_code is None]
         return sum(child.ranks_joined for child in self._ranks) < launched or not all(c.ranks_joined for c in direct)
 
     def _announce_size(self) -> None:

@@ -10,16 +10,22 @@ import socket
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 
+from airflow_provider_distjob.frameworks.commands import commands_of
 from airflow_provider_distjob.frameworks.layout import Process, RoleReplica
-from airflow_provider_distjob.runtime.agent.output import ChildProcess, NodeLog
+from airflow_provider_distjob.frameworks.pytorch import NODE_VARIABLE
+from airflow_provider_distjob.runtime.agent.child import ChildProcess
+from airflow_provider_distjob.runtime.agent.output import NodeLog
 from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree
+from airflow_provider_distjob.runtime.agent.shell_scripts import always_launches
 from airflow_provider_distjob.runtime.elastic.rendezvous import start_barrier
 from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 from airflow_provider_distjob.runtime.ranks import log_forwarding
-from airflow_provider_distjob.runtime.ranks.labelling import UNFINISHED_LINE_SECONDS, identity
+from airflow_provider_distjob.runtime.ranks.identity import RankIdentity
+from airflow_provider_distjob.runtime.ranks.labelling import UNFINISHED_LINE_SECONDS, file_identity
 
 TICK_SECONDS = 0.05
 SETTLE_SECONDS = 1.0
@@ -50,6 +56,7 @@ class NodeAgent:
         self._is_at_barrier = True
         self._stopped_code = STOPPED_EXIT_CODE
         self._stopping = False
+        self._pipes: list[str] = []
         self._must_warn_supervisor = self._supervised = supervised
         if supervised:
             # Standard input is a socket to the supervisor. A byte on it asks the node to stop, and it closes when the
@@ -105,11 +112,14 @@ class NodeAgent:
         return sorted(failed, key=lambda child: child.ended_at)
 
     def _start(self, child: ChildProcess, owner: str | None = None) -> None:
-        identity_env = {environment.ROLE: self._replica.role.name, environment.INDEX: str(self._replica.number)}
-        env = {**os.environ, **child.process.env, **identity_env, environment.OWNER: owner or self._owner}
-        read_end, write_end = os.pipe()
-        if child.process.rank is None:
-            env[environment.LAUNCHER_OUTPUT] = identity(write_end)
+        child.owner = owner or f"{self._owner}{self._children.index(child)}/"
+        env = self._environment(child)
+        is_spare_copy = NODE_VARIABLE in env and int(env.get("LOCAL_RANK", "0")) > 0 and child.process.rank is not None
+        if is_spare_copy and always_launches(commands_of(child.process.argv), int(env["LOCAL_WORLD_SIZE"])):
+            child.withdraw()
+            return
+        read_end, write_end = self._open_pipe(env)
+        env[environment.OUTPUT_IDENTITY] = file_identity(write_end)
         if child.process.collects_ranks:
             server = log_forwarding.listen()
             env[environment.COLLECTOR] = "{} {}".format(*server.getsockname())
@@ -131,6 +141,31 @@ class NodeAgent:
         finally:
             os.close(write_end)
 
+    def _environment(self, child: ChildProcess) -> dict[str, str]:
+        role, number = self._replica
+        env = {
+            **self._plan.definition.default_variables(role),
+            **os.environ,
+            **child.process.env,
+            environment.ROLE: role.name,
+            environment.INDEX: str(number),
+            environment.OWNER: child.owner,
+        }
+        is_rank = child.process.rank is not None or env.get("RANK") == "-1"
+        return {**env, environment.RANK: str(RankIdentity.from_standard_variables(env)) if is_rank else ""}
+
+    def _open_pipe(self, env: dict[str, str]) -> tuple[int, int]:
+        """A named pipe, which any process of the child can open to send a message."""
+        path = os.path.join(env[environment.SCRATCH], f"output-{uuid.uuid4().hex}")
+        try:
+            os.makedirs(env[environment.SCRATCH], exist_ok=True)
+            os.mkfifo(path, 0o600)
+        except OSError:
+            return os.pipe()  # Some shared folders cannot hold one. Messages then travel in standard output.
+        self._pipes.append(path)
+        env[environment.OUTPUT] = path
+        return os.open(path, os.O_RDONLY | os.O_NONBLOCK), os.open(path, os.O_WRONLY)
+
     def _pump(self, timeout: float) -> bool:
         """Forward what the processes have printed, and note which have ended. Returns whether there was any output."""
         events = self._selector.select(timeout)
@@ -141,6 +176,8 @@ class NodeAgent:
                 self._read(key.fd, key.data)
         self._flush(after=UNFINISHED_LINE_SECONDS)
         self._reap()
+        for child in self._children:
+            child.check_exit()
         return bool(events)
 
     def _pump_for(self, seconds: float) -> None:
@@ -157,6 +194,8 @@ class NodeAgent:
     def _read(self, descriptor: int, source: ChildProcess | log_forwarding.RankConnection | None) -> None:
         try:
             data = os.read(descriptor, 65536)
+        except BlockingIOError:
+            return  # A named pipe looked closed, and a process has opened it since.
         except (ConnectionError, TimeoutError):
             data = b""
         if isinstance(source, log_forwarding.RankConnection):
@@ -187,8 +226,8 @@ class NodeAgent:
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 for child in self._children:
                     if child.popen and child.popen.pid == ended[0] and child.exit_code is None:
-                        child.exit_code = child.popen.returncode = os.waitstatus_to_exitcode(ended[1])
-                        child.ended_at, child.stopped = time.time(), self._stopping or self._stop_requested
+                        child.popen.returncode = os.waitstatus_to_exitcode(ended[1])
+                        child.note_exit(child.popen.returncode, stopped=self._stopping or self._stop_requested)
 
     def _stop(self) -> None:
         self._stop_processes()
@@ -210,6 +249,8 @@ class NodeAgent:
             if is_quiet and all(child.exit_code is not None for child in self._children):
                 break
         self._flush()
+        while self._pipes:
+            Path(self._pipes.pop()).unlink(missing_ok=True)
         # Close the listeners, since an elastic job starts a launcher for every size and each gets a new one.
         for key in list(self._selector.get_map().values()):
             if isinstance(key.fileobj, socket.socket):

@@ -12,6 +12,7 @@ from airflow_provider_distjob.runtime.protocol import environment
 
 PROC = "/proc"
 _START_TIME = 19
+_CPU_TIMES = slice(11, 15)  # The process's own, and those of the children that it has waited for.
 _SHELLS = (b"sh", b"bash", b"dash", b"ash", b"zsh", b"ksh")
 
 
@@ -27,6 +28,7 @@ class _ProcessInfo(NamedTuple):
     group: int
     marked: bool
     program: bytes
+    cpu_seconds: float
 
     @property
     def identity(self) -> tuple[int, bytes]:
@@ -72,6 +74,15 @@ class ProcessTree:
                 _signal(entry, signal.SIGTERM)
         return bool(members)
 
+    def cpu_seconds(self) -> float:
+        return sum(entry.cpu_seconds for entry in self._members().values())
+
+    def kill_member(self, pid: int) -> bool:
+        """Kill one process. Returns False if it has ended, or is not in this tree."""
+        if entry := self._members().get(pid):
+            _signal(entry, signal.SIGKILL)
+        return entry is not None
+
     def kill(self, timeout: float = 10) -> None:
         deadline = time.monotonic() + timeout
         while self.stop_step(force=True) and time.monotonic() < deadline:
@@ -111,7 +122,8 @@ def _read_proc(mark: bytes) -> Iterator[_ProcessInfo]:
         if fields and (fields[0] != b"Z" or int(fields[17]) > 1):
             marked = b"\0" + mark in b"\0" + _read(f"{PROC}/{pid}/environ")
             program = _read(f"{PROC}/{pid}/cmdline").partition(b"\0")[0]
-            yield _ProcessInfo(pid, fields[_START_TIME], int(fields[1]), int(fields[2]), marked, program)
+            cpu_seconds = sum(map(int, fields[_CPU_TIMES])) / os.sysconf("SC_CLK_TCK")
+            yield _ProcessInfo(pid, fields[_START_TIME], int(fields[1]), int(fields[2]), marked, program, cpu_seconds)
 
 
 def _read_stat(pid: int) -> list[bytes]:
@@ -128,12 +140,15 @@ def _read(path: str) -> bytes:
 
 
 def _read_ps(mark: bytes) -> Iterator[_ProcessInfo]:
-    names = ("pid", "ppid", "pgid", "state", "lstart", "command")
+    names = ("pid", "ppid", "pgid", "state", "time", "lstart", "command")
     command = ["/bin/ps", "axeww", *(word for name in names for word in ("-o", f"{name}="))]
     # In the C locale, a start time is always five words.
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env={"LC_ALL": "C"}) as ps:
-        rows = [row.split(None, 9) for row in ps.communicate()[0].splitlines()]
-    for pid, parent, group, state, *started, words in (row for row in rows if len(row) == 10):
+        rows = [row.split(None, 10) for row in ps.communicate()[0].splitlines()]
+    for pid, parent, group, state, cpu_time, *started, words in (row for row in rows if len(row) == 11):
         if pid.isdigit() and int(pid) != ps.pid and not state.startswith(b"Z"):
             marked = b" " + mark in words
-            yield _ProcessInfo(int(pid), b" ".join(started), int(parent), int(group), marked, words.split()[0])
+            # The time is 01:02:03 on Linux and 62:03.45 on macOS. Days, which come before a dash, are left out.
+            parts = reversed(cpu_time.rpartition(b"-")[2].split(b":"))
+            seconds = sum(float(part) * 60**place for place, part in enumerate(parts))
+            yield _ProcessInfo(int(pid), b" ".join(started), int(parent), int(group), marked, words.split()[0], seconds)

@@ -1,10 +1,11 @@
 """Runs the node agent for one process that the backend has placed and given its variables, as Azure ML does.
 
-Usage: ``python -m airflow_provider_distjob.runtime.agent.single_process GRACE_PERIOD COMMAND...``
+Usage: ``python -m airflow_provider_distjob.runtime.agent.single_process FRAMEWORK GRACE_PERIOD COMMAND...``
 """
 
 import os
 import sys
+import tempfile
 
 from airflow_provider_distjob.frameworks.layout import Process, RolePlan, RoleReplica
 from airflow_provider_distjob.runtime.agent.node import NodeAgent
@@ -13,13 +14,16 @@ from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 
 
-def main(grace_period: str, *argv: str) -> int:
+def main(framework: str, grace_period: str, *argv: str) -> int:
     rank = int(os.environ.get("RANK", "-1"))
-    replica = RoleReplica(RolePlan(os.environ[environment.ROLE], 1, 1, argv), int(os.environ[environment.INDEX]))
-    plan = Plan([replica.role], sys.executable, "", {}, "", os.environ[environment.NONCE], float(grace_period))
+    role = RolePlan(os.environ[environment.ROLE], 1, int(os.environ["LOCAL_WORLD_SIZE"]), argv)
+    replica = RoleReplica(role, int(os.environ[environment.INDEX]))
+    plan = Plan([role], sys.executable, "", {}, framework, os.environ[environment.NONCE], float(grace_period))
     # The mark includes the rank, so that stopping this process spares the other ranks on the same node.
     owner = owner_mark(plan.nonce, f"{replica.name}.{rank}")
-    return NodeAgent(plan, replica, [Process(argv, {}, None if rank < 0 else rank)], owner, supervised=False).run()
+    with tempfile.TemporaryDirectory() as scratch:
+        process = Process(argv, {environment.SCRATCH: scratch}, None if rank < 0 else rank)
+        return NodeAgent(plan, replica, [process], owner, supervised=False).run()
 
 
 if __name__ == "__main__":

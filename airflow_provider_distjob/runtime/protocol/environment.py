@@ -41,11 +41,21 @@ STACK_INTERVAL = "DISTJOB_STACK_INTERVAL"
 OWNER = "DISTJOB_OWNER"
 """A mark that every process of a node inherits, by which they are all found when the node stops."""
 
-LAUNCHER_OUTPUT = "DISTJOB_LAUNCHER_OUTPUT"
-"""Identifies the pipe that a launcher such as torchrun shares with the ranks it starts."""
+OUTPUT = "DISTJOB_OUTPUT"
+"""The path of the pipe to the node agent. Messages go there, so they arrive wherever standard output is redirected."""
+
+OUTPUT_IDENTITY = "DISTJOB_OUTPUT_IDENTITY"
+"""The device and inode of that pipe, which a launcher such as torchrun shares with the ranks it starts."""
+
+RANK = "DISTJOB_RANK"
+"""The rank, world size and local rank, separated by spaces. Users' code is free to change the standard variables."""
 
 INSIDE_RANK = "DISTJOB_INSIDE_RANK"
-"""Set by a rank's Python process, so that Python processes which it starts do not take themselves for the rank."""
+"""The id of a rank's own Python process, so that Python processes which it starts do not take themselves for it."""
+
+EXIT_TIMEOUT = "DISTJOB_EXIT_TIMEOUT"
+"""Set by users: for how many seconds a rank or an actor that has done its work may hang before it is killed."""
+DEFAULT_EXIT_TIMEOUT = 60
 
 SECRET_NAMES = "DISTJOB_SECRET_NAMES"
 """The variables that hold secrets, separated by spaces."""

@@ -1,18 +1,18 @@
 """Cuts a stream of bytes into lines, in bounded memory."""
 
-from collections.abc import Callable
-
 from airflow_provider_distjob.runtime.protocol.messages import MAX_FRAME_BYTES
 
 MAX_LINE_BYTES = 16 * 1024
 
 
+class PartOfLine(bytes):
+    """A line that was cut before its end. Its last byte is an ending that the splitter added."""
+
+
 class LineSplitter:
     """Each line keeps its ending: a newline, or a lone carriage return where a progress bar redraws itself."""
 
-    def __init__(self, mask: Callable[[bytes], bytes] = bytes) -> None:
-        """``mask`` is applied to a long line before it is cut, since half of a secret would not be recognised."""
-        self._mask = mask
+    def __init__(self) -> None:
         self._rest = b""
         self._redrawing = False
 
@@ -26,8 +26,6 @@ class LineSplitter:
         self._rest = lines.pop() if lines and not lines[-1].endswith(b"\n") else b""
         if lines:
             self._redrawing = lines[-1].endswith(b"\r")
-        if len(self._rest) > MAX_LINE_BYTES + MAX_FRAME_BYTES:
-            self._rest = self._mask(self._rest)
         # The remainder is kept long enough to hold any message frame that has begun, so that none is cut in two.
         while len(self._rest) > MAX_LINE_BYTES + MAX_FRAME_BYTES:
             lines.append(self._take(character_start(self._rest, MAX_LINE_BYTES)))
@@ -41,7 +39,7 @@ class LineSplitter:
         line, self._rest = self._rest[:count], self._rest[count:]
         if line.endswith(b"\r"):
             return line
-        return line + (b"\r" if self._redrawing and len(line) < MAX_FRAME_BYTES else b"\n")
+        return PartOfLine(line + (b"\r" if self._redrawing and len(line) < MAX_FRAME_BYTES else b"\n"))
 
 
 def character_start(data: bytes, position: int) -> int:

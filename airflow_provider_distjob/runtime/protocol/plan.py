@@ -38,6 +38,7 @@ class Plan(Layout):
     rendezvous_address: Address | None = None
     """The address of the rendezvous server on the leader node. None if the nodes do not wait for each other."""
     elastic: ElasticPlan | None = None
+    job_id: str = ""
 
     @property
     def definition(self) -> FrameworkDefinition:

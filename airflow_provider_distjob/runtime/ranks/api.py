@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import json
-import os
 import sys
 import tempfile
 import threading
@@ -15,7 +14,7 @@ from typing import Any
 from airflow_provider_distjob.runtime.protocol import environment, messages
 from airflow_provider_distjob.runtime.protocol.jsonable import TooManyValuesError, to_jsonable
 from airflow_provider_distjob.runtime.protocol.redaction import job_redactor
-from airflow_provider_distjob.runtime.ranks import log_forwarding, mpi_variables
+from airflow_provider_distjob.runtime.ranks import identity, log_forwarding, mpi_variables
 
 MAX_RESULT_BYTES = 1024 * 1024
 _REPORTED = threading.Event()
@@ -23,22 +22,22 @@ _REPORTED = threading.Event()
 
 def rank() -> int:
     """This process's number in the whole job, from 0. It is -1 in a role that only serves the ranks."""
-    return int(os.environ.get("RANK", "0"))
+    return identity.current().rank
 
 
 def world_size() -> int:
     """The number of ranks in the whole job."""
-    return int(os.environ.get("WORLD_SIZE", "1"))
+    return identity.current().world_size
 
 
 def local_rank() -> int:
     """This process's number on its node, which is also the number of its GPU."""
-    return int(os.environ.get("LOCAL_RANK", "0"))
+    return identity.current().local_rank
 
 
 def role() -> str:
     """The role of this process's node, such as ``"worker"``, ``"chief"`` or ``"ps"``."""
-    return "worker" if mpi_variables.is_mpi_rank() else os.environ.get(environment.ROLE, "worker")
+    return "worker" if mpi_variables.is_mpi_rank() else identity.job_variable(environment.ROLE) or "worker"
 
 
 def is_master() -> bool:
@@ -51,7 +50,7 @@ def checkpoint_dir() -> Path:
 
     Outside a job it is a new temporary folder.
     """
-    folder = Path(os.environ.get(environment.CHECKPOINT_DIR) or _scratch_folder())
+    folder = Path(identity.job_variable(environment.CHECKPOINT_DIR) or _scratch_folder())
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
@@ -87,12 +86,10 @@ def set_result(value: Any) -> None:
 
 def send(kind: str, **body: Any) -> None:
     """Send a message as this rank. Outside a job nobody listens, so nothing is written."""
-    nonce = os.environ.get(environment.NONCE)
-    if nonce:
+    if nonce := identity.job_variable(environment.NONCE):
         body = {name: job_redactor()(value) for name, value in body.items()}
-        sender = {"rank": rank() if rank() >= 0 else None, "worker": os.environ.get(environment.WORKER)}
-        for frame in messages.encode(nonce, kind, {**sender, "time": time.time(), **body}):
-            os.write(log_forwarding.descriptor(), frame)
+        sender = {"rank": rank() if rank() >= 0 else None, "worker": identity.job_variable(environment.WORKER)}
+        log_forwarding.write_frames(messages.encode(nonce, kind, {**sender, "time": time.time(), **body}))
 
 
 @functools.cache

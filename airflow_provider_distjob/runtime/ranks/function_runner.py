@@ -5,14 +5,10 @@ Usage: ``python -m airflow_provider_distjob.runtime.ranks.function_runner``, wit
 
 from __future__ import annotations
 
-import atexit
-import contextlib
 import faulthandler
-import gc
 import importlib
 import importlib.util
 import inspect
-import io
 import json
 import logging
 import os
@@ -27,15 +23,14 @@ from airflow_provider_distjob.exceptions import DistJobError
 from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.errors import describe_exception, describe_stack
 from airflow_provider_distjob.runtime.protocol.placeholders import filled
-from airflow_provider_distjob.runtime.ranks import api, mpi_variables
-from airflow_provider_distjob.runtime.ranks.script_hooks import close_process_group, has_process_group
+from airflow_provider_distjob.runtime.ranks import api, shutdown
+from airflow_provider_distjob.runtime.ranks.process_group import has_process_group
 
 MODULE = "distjob_function"
 CALL_FILE = "distjob_call.json"
 
 _POLL_SECONDS = 0.1
 _SLOW_UNWINDING_SECONDS = 0.3
-_SHUTDOWN_SECONDS = 10
 _JOIN_SECONDS = 30
 _SEEN_AT = "_distjob_seen_at"
 _exceptions_by_thread: Any = getattr(sys, "_current_exceptions", dict)  # New in Python 3.10.
@@ -89,11 +84,8 @@ class FunctionRunner:
             raise ModuleNotFoundError(f"{MODULE} is not on PYTHONPATH, which something in the job has replaced")
         self._source_path = found.origin
         self._call = json.loads(Path(found.origin).with_name(CALL_FILE).read_bytes())
-        self._exit_code = 1
 
     def run(self) -> int:
-        # Exit handlers run in reverse order, so this one runs after those of the user's function.
-        atexit.register(self._exit)
         faulthandler.enable()
         _enable_info_logging()
         monitor = _Monitor(self)
@@ -101,17 +93,15 @@ class FunctionRunner:
         try:
             self._call_function()
         except BaseException as error:
-            described = self.describe(error)
+            described, exit_code = self.describe(error), 1
             api.send("error", **described, time=monitor.raised_at(error))
             print(described["detail"], file=sys.stderr, flush=True)
-            # A thread that never ends must not keep a failed rank alive.
-            _in_background(self._exit, after=_SHUTDOWN_SECONDS)
         else:
-            self._exit_code = 0
-            _in_background(close_process_group).join(_SHUTDOWN_SECONDS)
-        finally:
-            monitor.finished.set()
-        return self._exit_code
+            exit_code = 0
+        monitor.finished.set()
+        monitor.join()
+        shutdown.begin(exit_code)
+        return exit_code
 
     def describe(self, error: BaseException) -> dict[str, str]:
         return {part: self.with_user_paths(text) for part, text in describe_exception(error).items()}
@@ -127,7 +117,7 @@ class FunctionRunner:
         function = getattr(importlib.import_module(MODULE), self._call["name"])
         _announce_start()
         if environment.SIZE_FILE in os.environ:
-            _in_background(_announce_when_joined)
+            threading.Thread(target=_announce_when_joined, daemon=True).start()
         try:
             value = function(*filled(self._call["arguments"]), **filled(self._call["keywords"]))
             if inspect.iscoroutine(value):
@@ -152,17 +142,6 @@ class FunctionRunner:
         pool = Pool(PoolSettings(**self._call["pool"]), MODULE, self._call["name"], self._call["keywords"])
         api.send("result", value=pool.run())
 
-    def _exit(self) -> None:
-        """Skip the interpreter's teardown, in which native threads can abort a rank that has finished its work."""
-        # mpirun fails a rank that has not called MPI_Finalize, which is part of that teardown.
-        if mpi_variables.is_mpi_rank() and not self._exit_code:
-            return
-        for item in gc.get_objects():
-            if type(item) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-                with contextlib.suppress(OSError, ValueError):
-                    item.flush()
-        os._exit(self._exit_code)
-
 
 def _announce_start() -> None:
     if environment.READY_DIR in os.environ and api.rank() >= 0:
@@ -177,8 +156,11 @@ def _announce_when_joined() -> None:
     """
     scratch, began, has_joined = Path(os.environ[environment.SCRATCH]), time.monotonic(), False
     scratch.mkdir(parents=True, exist_ok=True)
-    formed_group, reported = scratch / "formed-group", scratch / "reported"
+    formed_group, reported, modules = scratch / "formed-group", scratch / "reported", len(sys.modules)
     while True:
+        # A rank that is still loading its libraries is not at work, however long that takes on a busy machine.
+        if len(sys.modules) != modules:
+            began, modules = time.monotonic(), len(sys.modules)
         has_group, has_reported = has_process_group(), api.has_reported()
         if has_group or has_reported:
             (formed_group if has_group else reported).touch()
@@ -197,13 +179,6 @@ def _enable_info_logging() -> None:
     logging.getLogger(MODULE).setLevel(logging.INFO)
     if logging.lastResort:
         logging.lastResort.setLevel(logging.INFO)
-
-
-def _in_background(action: Any, after: float = 0) -> threading.Thread:
-    timer = threading.Timer(after, action)
-    timer.daemon = True
-    timer.start()
-    return timer
 
 
 if __name__ == "__main__":

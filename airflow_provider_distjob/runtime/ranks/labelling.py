@@ -9,19 +9,24 @@ import time
 from collections.abc import Callable
 
 from airflow_provider_distjob.runtime.protocol import environment, messages
-from airflow_provider_distjob.runtime.protocol.lines import LineSplitter
+from airflow_provider_distjob.runtime.protocol.lines import LineSplitter, PartOfLine
 from airflow_provider_distjob.runtime.protocol.redaction import job_redactor
 
 UNFINISHED_LINE_SECONDS = 2.0
 
 
 class Labeller:
+    """All output of a job passes through here on its way to the log, so this is where its secrets are masked."""
+
     def __init__(self, nonce: str, rank: int | None, write: Callable[[list[bytes]], None]) -> None:
-        self._tag = b"" if rank is None else messages.rank_tag(nonce, rank)
+        self.rank = rank
+        self._nonce = nonce
         self._marker = messages.marker(nonce)
+        self._any_tag = messages.rank_tag(nonce, 0).partition(b" ")[0]
         self._write = write
-        self._splitter = LineSplitter(self._masked)
+        self._splitter = LineSplitter()
         self._held_since = time.monotonic()
+        self._possible_secret = b""
 
     def take(self, data: bytes) -> None:
         was_holding = self._splitter.held_bytes
@@ -31,39 +36,44 @@ class Labeller:
         self._forward(lines)
 
     def flush(self, after: float = 0) -> None:
-        """Forward an unfinished line, if it has been held for at least ``after`` seconds."""
+        """Forward an unfinished line that has been held for ``after`` seconds. With 0, the output has ended."""
         if time.monotonic() - self._held_since >= after:
-            self._forward(self._splitter.flush())
+            lines = self._splitter.flush()
+            self._forward(lines if after else [bytes(line) for line in lines])
+        if self._possible_secret and not after:
+            self._forward([b"\n"])
 
     def _forward(self, lines: list[bytes]) -> None:
-        if lines:
-            self._write([self._labelled(line) for line in lines])
+        tag = b"" if self.rank is None else messages.rank_tag(self._nonce, self.rank)
+        # A line that has a tag comes from a launcher's rank, whose own labeller has dealt with it.
+        labelled = [line if line.startswith(self._any_tag) else self._labelled(line, tag) for line in lines]
+        if labelled := list(filter(None, labelled)):
+            self._write(labelled)
 
-    def _labelled(self, line: bytes) -> bytes:
-        if line.endswith(b"\r"):
-            line = line[:-1] + messages.REDRAW_ENDING
-        return self._tag + self._masked(line)
-
-    def _masked(self, line: bytes) -> bytes:
+    def _labelled(self, line: bytes, tag: bytes) -> bytes:
         # A message frame is left alone: it was masked before its checksum was computed.
-        text, marker, frame = line.partition(self._marker)
-        redacted: bytes = job_redactor()(text)
-        return redacted + marker + frame
+        text, marker, frame = line[:-1].partition(self._marker)
+        text, self._possible_secret = self._possible_secret + text, b""
+        if marker or isinstance(line, PartOfLine):
+            text, self._possible_secret = job_redactor().split_unfinished(text)
+            if not text and not marker:
+                return b""
+        masked: bytes = job_redactor()(text)
+        return tag + masked + marker + frame + (messages.REDRAW_ENDING if line.endswith(b"\r") else b"\n")
 
 
-def identity(descriptor: int) -> str:
+def file_identity(descriptor: int) -> str:
     details = os.fstat(descriptor)
     return f"{details.st_dev}:{details.st_ino}"
 
 
-def label_output_shared_by_launcher() -> None:
-    """Label this rank's lines if torchrun started it. Its ranks all share one pipe, where their lines would mix."""
+def label_output_shared_by_launcher(rank: int) -> None:
+    """Label the lines of a rank that a launcher started. Its ranks all share one pipe, where their lines would mix."""
     try:
-        shared = [one for one in (1, 2) if identity(one) == os.environ[environment.LAUNCHER_OUTPUT]]
-        rank = int(os.environ["RANK"])
-    except (KeyError, OSError, ValueError):
+        shared = [one for one in (1, 2) if file_identity(one) == os.environ[environment.OUTPUT_IDENTITY]]
+    except (KeyError, OSError):
         return
-    if not shared or "TORCHELASTIC_RUN_ID" not in os.environ:
+    if not shared:
         return
     read_end, write_end = os.pipe()
     # Fork twice, so that the user's code finds no child process that it did not start.

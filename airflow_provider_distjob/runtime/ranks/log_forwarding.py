@@ -6,6 +6,7 @@ Usage, to run a command whose output goes this way: ``python -c "from <this modu
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -16,6 +17,7 @@ from collections.abc import Callable
 
 from airflow_provider_distjob.frameworks.layout import LOOPBACK
 from airflow_provider_distjob.runtime.protocol import environment, sockets
+from airflow_provider_distjob.runtime.ranks import identity
 from airflow_provider_distjob.runtime.ranks.labelling import Labeller
 
 
@@ -48,27 +50,39 @@ class RankConnection:
         self.connection.close()
 
 
-def descriptor() -> int:
-    """The file descriptor to which this process writes its messages."""
-    connection = _connect(os.getpid()) if os.environ.get(environment.COLLECTOR) and "RANK" in os.environ else None
-    return connection.fileno() if connection else 1
+def write_frames(frames: list[bytes]) -> None:
+    """Write a message to the launcher's agent if there is one, else to this node's agent, else to standard output."""
+    connection = _connect(os.getpid())
+    with contextlib.ExitStack() as stack:
+        target = connection.fileno() if connection else 1
+        if not connection and (pipe := identity.job_variable(environment.OUTPUT)):
+            # The pipe is out of reach from another container or as another user.
+            with contextlib.suppress(OSError):
+                target = os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)
+                stack.callback(os.close, target)
+                os.set_blocking(target, True)
+        for frame in frames:
+            os.write(target, frame)
 
 
 @functools.cache
 def _connect(_pid: int) -> socket.socket | None:
-    host, port = os.environ[environment.COLLECTOR].split()
+    collector = identity.job_variable(environment.COLLECTOR)
+    if not collector or not identity.job_variable(environment.RANK):
+        return None
+    host, port = collector.split()
     try:
         connection = sockets.connect(host, int(port), timeout=30)
-        connection.sendall(f"{os.environ[environment.NONCE]} {os.environ['RANK']}\n".encode())
+        connection.sendall(f"{identity.job_variable(environment.NONCE)} {identity.current().rank}\n".encode())
     except OSError:
         return None
     return connection
 
 
 def main() -> None:
-    if (target := descriptor()) != 1:
-        os.dup2(target, 1)
-        os.dup2(target, 2)
+    if connection := _connect(os.getpid()):
+        os.dup2(connection.fileno(), 1)
+        os.dup2(connection.fileno(), 2)
     os.environ.pop(environment.INSIDE_RANK, None)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores SIGPIPE, and the command would inherit that.
     try:

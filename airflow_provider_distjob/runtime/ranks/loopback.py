@@ -4,10 +4,10 @@ PyTorch's rendezvous store listens on every interface, with no authentication, w
 The only way to narrow that is to hand it a socket that is already bound.
 """
 
-import importlib.machinery
 import os
-import sys
 from typing import Any
+
+from airflow_provider_distjob.runtime.ranks.import_hooks import after_import
 
 
 def _bind_stores_to_loopback(distributed: Any) -> None:
@@ -34,22 +34,6 @@ def _bind_stores_to_loopback(distributed: Any) -> None:
     store.__init__ = init
 
 
-class _AfterImport:
-    """An import hook that patches ``torch.distributed`` right after it is imported, if it ever is."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == "torch.distributed" else None
-        if spec:
-            run_module = spec.loader.exec_module
-
-            def run_and_bind(module: Any) -> None:
-                run_module(module)
-                _bind_stores_to_loopback(module)
-
-            spec.loader.exec_module = run_and_bind
-        return spec
-
-
 def keep_torch_on_loopback() -> None:
     if os.environ.get("MASTER_ADDR") == "127.0.0.1":
-        sys.meta_path.insert(0, _AfterImport())
+        after_import("torch.distributed", _bind_stores_to_loopback)

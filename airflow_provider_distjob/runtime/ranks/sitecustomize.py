@@ -8,17 +8,34 @@ import sys
 
 def _prepare() -> None:
     from airflow_provider_distjob.runtime.protocol import redaction
-    from airflow_provider_distjob.runtime.ranks import labelling, loopback, mpi_variables, script_hooks
+    from airflow_provider_distjob.runtime.ranks import (
+        identity,
+        labelling,
+        launcher_hooks,
+        loopback,
+        mpi_variables,
+        process_group,
+        script_hooks,
+    )
 
     redaction.job_redactor()  # Read the secrets now, before the job can remove them from its environment.
     mpi_variables.copy_to_standard_names()
+    is_launched = identity.settle() and "DISTJOB_HOSTS" not in os.environ
+    is_rank = identity.claim_rank()
     loopback.keep_torch_on_loopback()
-    labelling.label_output_shared_by_launcher()
-    script_hooks.install_if_rank()
+    launcher_hooks.install()
+    process_group.report_use_of_torch(is_rank=is_rank)
+    if is_launched:
+        labelling.label_output_shared_by_launcher(identity.current().rank)
+    if is_rank:
+        script_hooks.install(is_launched=is_launched)
 
 
 def _prepare_ray_worker() -> None:
     """Give a Ray worker process the home folder, variables and secrets that its driver has."""
+    # On a cluster that the job started, the worker has inherited what belongs to the driver's process alone.
+    for name in ("DISTJOB_RANK", "DISTJOB_OUTPUT"):
+        os.environ.pop(name, None)
     if "DISTJOB_REAL_HOME" in os.environ:
         os.environ["HOME"] = os.environ["DISTJOB_REAL_HOME"]
     shipped = os.path.join(os.path.dirname(__file__), "distjob_env.json")

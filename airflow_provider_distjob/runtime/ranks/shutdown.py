@@ -1,0 +1,54 @@
+"""Prepares a rank for Python's own shutdown, which joins its threads, runs exit handlers and finalizes objects."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import io
+import logging
+import os
+import threading
+
+from airflow_provider_distjob.runtime.ranks import api, mpi_variables
+
+_FAILED_MPI_RANK_SECONDS = 10
+
+_is_failed_mpi_rank = threading.Event()
+
+
+def install() -> None:
+    """Call this before the user's code runs. Exit handlers run in reverse order, so ours comes after theirs."""
+    atexit.register(_after_exit_handlers)
+
+
+def begin(exit_code: int) -> None:
+    """Say that the rank's work is over. From here on, the node agent kills the rank if it hangs."""
+    flush_open_files()
+    api.send("exiting", code=exit_code, pid=os.getpid())
+    # No agent is the parent of an MPI rank. A successful one must also wait in MPI_Finalize for the others.
+    if exit_code and mpi_variables.is_mpi_rank():
+        _is_failed_mpi_rank.set()
+        timer = threading.Timer(_FAILED_MPI_RANK_SECONDS, _exit_now)
+        timer.daemon = True
+        timer.start()
+
+
+def flush_open_files() -> None:
+    """Python does not promise to close a file that is still referenced at exit, and a killed rank closes none."""
+    for kinds in (logging.Handler,), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+        # isinstance would read __class__, which runs code in the lazy proxies that some libraries use.
+        for item in [one for one in gc.get_objects() if issubclass(type(one), kinds)]:
+            with contextlib.suppress(Exception):
+                item.flush()
+
+
+def _after_exit_handlers() -> None:
+    # MPI_Finalize comes next. In a failed rank it would wait for ever for the ranks that are waiting for this one.
+    if _is_failed_mpi_rank.is_set():
+        _exit_now()
+
+
+def _exit_now() -> None:
+    flush_open_files()
+    os._exit(1)
