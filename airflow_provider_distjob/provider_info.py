@@ -44,7 +44,8 @@ def get_provider_info() -> dict[str, Any]:
                     "placeholders": {"host": "http://ray-head:8265"},
                 },
                 "conn-fields": {
-                    "headers": _text_field(
+                    # Airflow masks an extra by its name. The password format only hides what is typed into the form.
+                    "secret_headers": _text_field(
                         "Headers", "A JSON object of headers, for a proxy in front of Ray.", format="password"
                     ),
                     "verify": _text_field("Verify TLS", "true (default), false, or the path of a CA file."),

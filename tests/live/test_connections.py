@@ -1,4 +1,6 @@
+import http.server
 import json
+import threading
 
 import pytest
 
@@ -21,3 +23,46 @@ def test_the_test_button_says_what_it_reached_or_what_is_wrong(airflow, site):
     assert (good["status"], good["message"][:8]) == (True, "Reached "), good
     assert not bad["status"]
     assert any(word in bad["message"] for word in ("/proc/x", "token", "subscription_id")), bad
+
+
+@pytest.fixture
+def proxy():
+    """The address of a proxy in front of Ray, which lets in only the requests that have its key."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            is_let_in = (self.headers["X-Key"], self.headers["Authorization"]) == (
+                "planted-key",
+                "Bearer planted-token",
+            )
+            self.send_response(200 if is_let_in else 403)
+            self.end_headers()
+            self.wfile.write(b'{"ray_version": "2"}')
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_rays_headers_are_masked_and_survive_saving_the_form_again(airflow, proxy):
+    (form,) = (one for one in airflow.api.get("/ui/connections/hook_meta").json() if "Ray" in one["hook_name"])
+    (field,) = (name for name, one in form["extra_fields"].items() if one["schema"].get("format") == "password")
+    headers = {"X-Key": "planted-key"}
+
+    def save_twice_and_test(conn_id, extra):
+        fields = {"conn_type": "distjob_ray", "host": proxy, "password": "planted-token", "extra": json.dumps(extra)}
+        airflow.call("POST", "/connections", connection_id=conn_id, **fields)
+        shown = airflow.call("PATCH", f"/connections/{conn_id}", **airflow.call("GET", f"/connections/{conn_id}"))
+        return airflow.call("POST", "/connections/test", **shown)
+
+    for conn_id, value in {"masked_text": json.dumps(headers), "masked_object": headers}.items():
+        assert save_twice_and_test(conn_id, {field: value}) == {"status": True, "message": f"Reached Ray 2 at {proxy}."}
+    listed = airflow.request("GET", "/connections?connection_id_pattern=masked_")
+    assert listed.json()["total_entries"] == 2
+    assert "planted" not in listed.text
+    assert not save_twice_and_test("wrong_key", {field: {"X-Key": "another"}})["status"]
+
+    as_released = save_twice_and_test("as_released", {"headers": json.dumps(headers)})
+    assert as_released["status"]
+    assert f"Move its value to the extra {field}" in as_released["message"]

@@ -45,6 +45,7 @@ class RayBackend(Backend[RayRequest]):
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._address = endpoint.address
+        self._warnings = endpoint.warnings
         self._client = RayClient(endpoint)
         self._began = time.monotonic()
         self._snapshots: dict[str, _RaySnapshot] = {}
@@ -54,7 +55,7 @@ class RayBackend(Backend[RayRequest]):
         await self._client.close()
 
     async def check(self, spec: JobSpec, *, offline: bool = False) -> Placement:
-        notes = await asyncio.to_thread(validation.check, spec)
+        notes = [*self._warnings, *await asyncio.to_thread(validation.check, spec)]
         return Placement({} if offline else {"session": str((await self._version()).get("session_name", ""))}, notes)
 
     async def address(self) -> str:
@@ -158,7 +159,8 @@ class RayBackend(Backend[RayRequest]):
         return readable_refs(filter(None, texts), lambda text: JobRef.from_dict(json.loads(text)))
 
     async def describe(self) -> str:
-        return f"Ray {(await self._version())['ray_version']} at {self._address}"
+        reached = f"Ray {(await self._version())['ray_version']} at {self._address}"
+        return ". ".join([reached, *self._warnings]).rstrip(".")
 
     async def _version(self) -> Any:
         return await self._client.json("GET", "/api/version")

@@ -13,6 +13,10 @@ from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.spec import fields
 
 _NOT_THERE = {404: b"does not exist", 500: b"A file is not found"}
+_UNMASKED_HEADERS = (
+    "The connection {} has the extra headers, which Airflow's UI and API show in clear text. "
+    "Move its value to the extra secret_headers (the form's Headers field), which they mask."
+)
 
 
 class Endpoint:
@@ -21,17 +25,22 @@ class Endpoint:
     def __init__(self, conn_id: str | None, given: Mapping[str, Any]) -> None:
         self.conn_id = conn_id
         self.address = _address(conn_id, given)
-        try:
-            headers = given.get("headers") or {}
-            headers = json.loads(headers) if isinstance(headers, str) else headers
-            self.headers = {str(name): str(value) for name, value in headers.items()}
-        except (ValueError, AttributeError):
-            raise InvalidJobError(f"The connection {conn_id}: headers must be a JSON object.") from None
+        self.headers = _headers(conn_id, given, "secret_headers" if given.get("secret_headers") else "headers")
+        self.warnings = [_UNMASKED_HEADERS.format(conn_id)] if given.get("headers") else []
         if token := given.get("password"):
             # A proxy in front of Ray may need the usual header for itself.
             is_taken = "authorization" in map(str.lower, self.headers)
             self.headers["X-Ray-Authorization" if is_taken else "Authorization"] = f"Bearer {token}"
         self.tls = _tls(conn_id, str(given.get("verify") if given.get("verify") not in (None, "") else True))
+
+
+def _headers(conn_id: str | None, given: Mapping[str, Any], extra: str) -> dict[str, str]:
+    value = given.get(extra) or {}
+    try:
+        headers = json.loads(value) if isinstance(value, str) else value
+        return {str(name): str(text) for name, text in headers.items()}
+    except (ValueError, AttributeError):
+        raise InvalidJobError(f"The connection {conn_id}: {extra} must be a JSON object.") from None
 
 
 def _address(conn_id: str | None, given: Mapping[str, Any]) -> str:
