@@ -99,6 +99,22 @@ def test_no_process_outlives_a_driver_that_is_killed(site, run):
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
+def test_the_death_of_a_nodes_actor_fails_the_job_with_rays_reason(site, run):
+    def kill_the_actor(_):
+        actors = site.cluster.listed("actors")
+        (pid,) = (one["pid"] for one in actors if (one["class_name"], one["state"]) == ("DistJobNode", "ALIVE"))
+        psutil.Process(pid).kill()
+
+    killed = when_running(site, kill_the_actor)
+    site.task(command="sleep 600")
+    message = run().failure(JobFailedError)
+    killed.result()
+    assert "the Ray actor of worker-0 died: " in message
+    assert "Worker exit type: SYSTEM_ERROR" in message
+    assert_nothing_left(site)
+
+
 def test_a_lost_node_is_a_preemption(site, run):
     # Both nodes start before the job does, while the machine is least busy.
     spot_nodes = {site.add_node(num_cpus=1, labels={"pool": "spot"}) for _ in range(2)}

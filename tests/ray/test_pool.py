@@ -81,7 +81,9 @@ def test_items_that_raise_hang_or_kill_their_actor_are_collected(site, run):
     items = [*range(20), "raises", 21, "kills", 23, 24, "flaky", "hangs", *range(27, 40)]
     pool(site, actor=troublesome, items=items, batch_size=2, on_error="collect", max_item_retries=1, item_timeout=2)
     outcome = run()
-    errors = {20: "ValueError: bad item", 22: "its actor died", 26: "it passed the item_timeout of 2 s"}
+    death = outcome.value()[22]["error"]
+    assert death.startswith("its actor died: The actor is dead because its worker process has died")
+    errors = {20: "ValueError: bad item", 22: death, 26: "it passed the item_timeout of 2 s"}
     assert outcome.value() == [
         {"error": errors[index], "index": index} if index in errors else item for index, item in enumerate(items)
     ]
@@ -171,7 +173,7 @@ def test_it_waits_for_a_node_grows_into_another_and_survives_losing_one(site, ru
     outcome = run()
     remaining_node = changed.result()
     assert outcome.value() == [remaining_node] * 6
-    assert outcome.logged("its node was lost")
+    assert outcome.logged("its node was lost: .*(node has died|unavailable)")
 
 
 @pytest.mark.ray

@@ -1,85 +1,77 @@
-"""One actor of a pool: it builds the user's object once, and calls it for each item or batch."""
+"""One actor of a pool: the calls that the driver makes, and what SIGTERM does to them."""
 
 from __future__ import annotations
 
-import asyncio
-import functools
-import gc
-import importlib
-import inspect
-import math
-import time
+import contextlib
+import os
+import signal
+import types
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 
-from airflow_provider_distjob.runtime.protocol.errors import describe_exception
-from airflow_provider_distjob.runtime.protocol.jsonable import to_jsonable
+from airflow_provider_distjob.runtime.pool import actor_process
+from airflow_provider_distjob.runtime.pool.agent_connection import Invitation
+from airflow_provider_distjob.runtime.pool.processor import ChunkResult, ItemProcessor
 
-_PLAIN = frozenset({int, str, bool, type(None)})
+_T = TypeVar("_T")
 
 
-class ChunkResult(NamedTuple):
-    """The results of a chunk's first items, or of all of them."""
-
-    results: list[Any]
-    seconds: float
-    error: dict[str, str] | None = None
-    """The error of the call that came after those results, if it failed."""
+class ActorPlace(NamedTuple):
+    node_id: str
+    host: str
+    pid: int
+    connection_error: str
+    """Why the actor could not connect to the driver. Empty if it could."""
 
 
 class PoolActor:
-    def __init__(self, batch_size: int | None) -> None:
+    def __init__(self, batch_size: int | None, module: str) -> None:
         self._batch_size = batch_size
+        self._module = module
+        self._is_in_user_code = self._is_terminated = self._is_finalized = False
 
-    def node(self) -> str:
-        return ray.get_runtime_context().get_node_id()
+    def start(self, invitation: Invitation, variables: dict[str, str]) -> ActorPlace:
+        actor_process.prepare(self._module, variables)
+        self._processor = ItemProcessor(self._batch_size, self._module)
+        self._exit_on_sigterm: Any = signal.signal(signal.SIGTERM, self._on_sigterm)
+        os.register_at_fork(after_in_child=self._restore_default_sigterm)
+        node_id, host = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
+        return ActorPlace(node_id, host, os.getpid(), actor_process.start_agent(invitation))
 
-    def build(self, module: str, name: str, keywords: dict[str, Any]) -> dict[str, str] | None:
-        """Import and construct the user's callable. Returns the error, if there is one."""
-        try:
-            target = getattr(importlib.import_module(module), name)
-            call: Any = target(**keywords) if inspect.isclass(target) else functools.partial(target, **keywords)
-        except (Exception, SystemExit) as error:
-            return describe_exception(error)
-        is_async = inspect.iscoroutinefunction(type(call).__call__ if inspect.isclass(target) else target)
-        loop = asyncio.new_event_loop() if is_async else None
-        self._call: Callable[[Any], Any] = (lambda item: loop.run_until_complete(call(item))) if loop else call
-        gc.freeze()  # Otherwise the garbage collector would walk every imported object once in a few thousand results.
-        return None
+    def build(self, name: str, keywords: dict[str, Any]) -> dict[str, str] | None:
+        return self._interruptibly(self._processor.build, name, keywords)
 
     def work(self, items: list[Any], budget: float) -> ChunkResult:
-        """Process items until ``budget`` seconds have passed, so that the driver can share out the rest again.
+        return self._interruptibly(self._processor.work, items, budget)
 
-        It also stops at an error. The driver retries the item, because a failed call may have changed this copy.
-        """
-        results: list[Any] = []
-        size, began = self._batch_size or 1, time.perf_counter()
-        while len(results) < len(items) and not (results and time.perf_counter() - began > budget):
+    def finalize(self) -> None:
+        """Clean up as Python does at exit. Nothing but the exit itself may follow."""
+        self._is_finalized = True
+        actor_process.run_exit_steps(self._module, self._processor.release)
+
+    def _interruptibly(self, method: Callable[..., _T], *arguments: Any) -> _T:
+        """SIGTERM first unwinds the user's code, so that its ``finally`` blocks run before the actor exits."""
+        with contextlib.suppress(SystemExit):
+            self._is_in_user_code = True
             try:
-                results += self._apply(items[len(results) : len(results) + size])
-            except Exception as error:
-                return ChunkResult(results, time.perf_counter() - began, describe_exception(error))
-        return ChunkResult(results, time.perf_counter() - began)
+                answer = method(*arguments)
+            finally:
+                self._is_in_user_code = False
+        if self._is_terminated:
+            self._on_sigterm(signal.SIGTERM, None)
+        return answer
 
-    def _apply(self, batch: list[Any]) -> list[Any]:
-        if self._batch_size is None:
-            return [_as_json(self._call(batch[0]))]
-        values = _as_json(self._call(list(batch)))
-        if not isinstance(values, list) or len(values) != len(batch):
-            got = f"{len(values)} result(s)" if isinstance(values, list) else f"a {type(values).__name__}"
-            raise ValueError(f"A batch of {len(batch)} item(s) gave {got}. Return a list with one result for each.")
-        return values
+    def _on_sigterm(self, number: int, frame: types.FrameType | None) -> None:
+        self._is_terminated = True
+        if self._is_in_user_code:
+            raise SystemExit(128 + number)
+        if not self._is_finalized:
+            self.finalize()
+            self._exit_on_sigterm(number, frame)
 
-
-def _as_json(value: Any, depth: int = 0) -> Any:
-    """A fast path for small, plain results, for which it is several times as fast as ``to_jsonable``."""
-    kind = type(value)
-    if kind in _PLAIN or (kind is float and math.isfinite(value)):
-        return value
-    if kind in (list, tuple) and depth < 4:
-        return [_as_json(part, depth + 1) for part in value]
-    if kind is dict and depth < 4 and all(type(key) is str for key in value):
-        return {key: _as_json(part, depth + 1) for key, part in value.items()}
-    return to_jsonable(value, "its result")
+    def _restore_default_sigterm(self) -> None:
+        """A forked child is not the actor, and must not clean up for it."""
+        if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)

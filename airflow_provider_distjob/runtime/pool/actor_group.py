@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 import os
 import time
 from dataclasses import dataclass, field
@@ -12,14 +13,21 @@ import ray
 
 from airflow_provider_distjob.exceptions import JobFailedError, NoResourcesAvailableError
 from airflow_provider_distjob.runtime.elastic.size_file import read_size
-from airflow_provider_distjob.runtime.pool.actor import PoolActor
+from airflow_provider_distjob.runtime.pool import actor_process
+from airflow_provider_distjob.runtime.pool.actor import ActorPlace, PoolActor
+from airflow_provider_distjob.runtime.pool.actor_exit import LAST_OUTPUT_SECONDS, ActorExit, given_exit_timeout
+from airflow_provider_distjob.runtime.pool.agent_connection import AgentConnection, AgentServer, log
 from airflow_provider_distjob.runtime.pool.settings import PoolSettings
 from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.ranks import api
+from airflow_provider_distjob.runtime.ray.deaths import death_reason, is_node_loss
 from airflow_provider_distjob.sizing import Stage, create_named_ray_actor_pool_stage_adapter, ray_capacity
 from airflow_provider_distjob.sizing.core import Amounts, size_pool, slots
 
 _DEATHS_WHILE_BUILDING = 3
+_FINISH_CALL_SECONDS = 2
+"""How long an actor that is no longer needed may go on with its call before it gets SIGTERM."""
+_SLOW_EXIT_SECONDS = 3
 
 
 @dataclass(eq=False)
@@ -27,6 +35,9 @@ class ActorState:
     actor: Any
     starting: Any
     """The pending start-up call: first the one that waits for a node, then the one that builds. None once ready."""
+    agent: AgentConnection
+    is_connected: bool = False
+    label: str = ""
     node_id: str = ""
     calls: collections.deque[Any] = field(default_factory=collections.deque)
     """The calls in flight, each with its chunk. The actor is working on the first."""
@@ -38,7 +49,12 @@ class ActorGroup:
     def __init__(self, settings: PoolSettings, module: str, name: str, keywords: dict[str, Any]) -> None:
         self.workers: list[ActorState] = []
         self._settings = settings
-        self._target = (module, name, keywords)
+        self._module = module
+        self._target = (name, keywords)
+        self._agents = AgentServer(ray.util.get_node_ip_address())
+        self._runtime_env = actor_process.runtime_env()
+        self._exit_timeout = given_exit_timeout()
+        self._exits: list[ActorExit] = []
         self._stage = Stage(
             name,
             settings.cpus,
@@ -93,18 +109,18 @@ class ActorGroup:
             explanation = sizing.explanation
             if not settings.num_workers:
                 explanation = explanation.replace("by num_workers.", "by max_workers.", 1)
-            print(f"{growth}{explanation}" + (f" {waiting} more wait for capacity." if waiting else ""))
+            log(f"{growth}{explanation}" + (f" {waiting} more wait for capacity." if waiting else ""))
         excluded = next((node.name for node in all_nodes if node not in nodes), None)
         self.workers += [self._start(excluded) for _ in range(count - len(self.workers))]
         self._check_resource_timeout(placed, sizing.explanation)
         self._announce(size["revision"], slots(nodes, need, reserved)[0] if any(need) else 0, need)
 
     def _shrink_to(self, count: int) -> int:
-        """Mark the surplus actors as leaving. Each is killed only when it has no call in flight, so no work is lost."""
+        """Mark the surplus actors as leaving. Each exits only when it has no call in flight, so no work is lost."""
         for number, worker in enumerate(sorted(self.workers, key=lambda one: (bool(one.starting), not one.node_id))):
             worker.is_leaving = number >= count
             if worker.is_leaving and not worker.calls:
-                self.kill(worker)
+                self.retire(worker)
         return count
 
     def _announce(self, revision: int, room: int, need: Amounts) -> None:
@@ -113,9 +129,10 @@ class ActorGroup:
             f"{unplaced} actor(s) of {need} wait for a place": unplaced,
             "its new actors are being built": any(worker.starting for worker in self.workers),
             "actors that are to leave are finishing their items": any(one.is_leaving for one in self.workers),
+            "actors that have left are cleaning up": self._exits,
         }
-        is_building = any(worker.starting and worker.node_id for worker in self.workers)
-        built = None if is_building else len([worker for worker in self.workers if worker.starting is None])
+        is_changing = self._exits or any(worker.starting and worker.node_id for worker in self.workers)
+        built = None if is_changing else len([worker for worker in self.workers if worker.starting is None])
         report = {"revision": revision, "workers": built, "room": room, "note": next(filter(notes.get, notes), "")}
         if report != self._announced:
             self._announced = report
@@ -125,14 +142,16 @@ class ActorGroup:
         try:
             answer = ray.get(worker.starting)
         except ray.exceptions.RayError as error:
-            self.kill(worker)
+            last_output = self.remove_dead(worker, error)
             if not is_node_loss(error):
                 self._deaths_while_building += 1
             if self._deaths_while_building >= _DEATHS_WHILE_BUILDING:
-                raise JobFailedError(f"The actor {self._stage.name} died each time it was built: {error}") from None
+                problem = f"The actor {self._stage.name} died each time it was built: {death_reason(error)}."
+                raise JobFailedError(f"{problem}\n{last_output}".rstrip()) from None
+            log(f"An actor is replaced, since it died while it was built: {death_reason(error)}.")
             return
         if not worker.node_id:
-            worker.node_id, worker.starting = answer, worker.actor.build.remote(*self._target)
+            self._note_placed(worker, answer)
         elif answer:
             raise JobFailedError(
                 f"The actor {self._stage.name} cannot be built: {answer['summary']}\n{answer['detail']}"
@@ -140,9 +159,62 @@ class ActorGroup:
         else:
             worker.starting, self._deaths_while_building = None, 0
 
-    def kill(self, worker: ActorState) -> None:
+    def _note_placed(self, worker: ActorState, place: ActorPlace) -> None:
+        worker.label = f"{self._stage.name} pid={place.pid}"
+        if place.host != worker.agent.invitation.host:
+            worker.label += f", ip={place.host}"
+        if place.connection_error:
+            log(
+                f"The actor {worker.label} cannot connect to the driver at {place.connection_error}. Its last lines "
+                "may be lost, and it cannot clean up if it is stopped while busy. Open all ports between Ray's nodes."
+            )
+        else:
+            worker.is_connected = True
+            worker.agent.open(worker.label)
+        worker.node_id, worker.starting = place.node_id, worker.actor.build.remote(*self._target)
+
+    def remove_dead(self, worker: ActorState, error: Exception) -> str:
+        """Returns the actor's last lines, for an error message. After a crash they hold its stack."""
+        if worker.is_connected and not is_node_loss(error):
+            worker.agent.has_ended.wait(LAST_OUTPUT_SECONDS)
+        self._kill(worker)
+        return worker.agent.last_lines and f"The actor's last output:\n{worker.agent.last_lines}"
+
+    def retire(self, worker: ActorState, interrupt_after: float = _FINISH_CALL_SECONDS) -> None:
+        """Start the actor's exit, which ``advance_exits`` carries on."""
+        if not worker.node_id:
+            self._kill(worker)  # It has run none of the user's code.
+            return
+        leaving = ActorExit(
+            worker.actor, worker.label, worker.agent if worker.is_connected else None, self._exit_timeout
+        )
+        if last_call := worker.calls[-1][0] if worker.calls else worker.starting:
+            leaving.interrupt(last_call, interrupt_after)
+        self.workers.remove(worker)
+        self._exits.append(leaving)
+
+    def advance_exits(self) -> None:
+        self._exits = [leaving for leaving in self._exits if not leaving.advance()]
+
+    def close(self, *, is_cancelled: bool) -> None:
+        """End every actor, and wait for that. A cancel sets no limit here, since it has the job's grace period."""
+        if is_cancelled:
+            self._exit_timeout = math.inf
+        for worker in list(self.workers):
+            self.retire(worker, 0 if is_cancelled else _FINISH_CALL_SECONDS)
+        explain_at = time.monotonic() + _SLOW_EXIT_SECONDS
+        while self._exits:
+            if time.monotonic() > explain_at:
+                explain_at, names = math.inf, "; ".join(leaving.label for leaving in self._exits[:5])
+                limit = " They are killed when the grace_period ends." if is_cancelled else ""
+                log(f"Waiting for {len(self._exits)} actor(s) to exit: {names}.{limit}")
+            self.advance_exits()
+            time.sleep(0.02)
+
+    def _kill(self, worker: ActorState) -> None:
         self.workers.remove(worker)
         ray.kill(worker.actor)
+        worker.agent.close()
 
     def _start(self, excluded_node: str | None) -> ActorState:
         settings = self._settings
@@ -150,24 +222,21 @@ class ActorGroup:
             num_cpus=settings.cpus,
             num_gpus=settings.gpus,
             memory=settings.memory or None,
+            runtime_env=self._runtime_env,
             scheduling_strategy="SPREAD" if settings.num_workers_per_node else "DEFAULT",
             **({"label_selector": {"ray.io/node-id": f"!{excluded_node}"}} if excluded_node else {}),
-        ).remote(settings.batch_size)
-        return ActorState(actor, actor.node.remote())
+        ).remote(settings.batch_size, self._module)
+        agent = self._agents.invite()
+        return ActorState(actor, actor.start.remote(agent.invitation, actor_process.variables_from_driver()), agent)
 
     def _check_resource_timeout(self, placed: int, explanation: str) -> None:
         if placed >= self._min_workers:
             # ``min_workers`` applies only at the start. After that the pool continues with any number of actors.
             self._min_workers, self._short_since = 1, None
-        elif self._short_since is None:
+        elif self._short_since is None or self._exits:
             self._short_since = time.monotonic()
         elif time.monotonic() - self._short_since > self._settings.resource_timeout:
             raise NoResourcesAvailableError(
                 f"{placed} of the {self._min_workers} actor(s) that the pool needs found a place within the "
                 f"resource_timeout of {self._settings.resource_timeout:g} s. {explanation}"
             )
-
-
-def is_node_loss(error: Exception) -> bool:
-    is_unreachable = isinstance(error, ray.exceptions.ActorUnavailableError) or getattr(error, "preempted", False)
-    return is_unreachable or "node has died" in str(error) or "node was terminated" in str(error)

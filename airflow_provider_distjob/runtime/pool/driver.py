@@ -7,18 +7,21 @@ import json
 import logging
 import math
 import reprlib
+import sys
 import time
 from typing import Any
 
 import ray
 
 from airflow_provider_distjob.exceptions import JobFailedError
-from airflow_provider_distjob.runtime.pool.actor import ChunkResult
-from airflow_provider_distjob.runtime.pool.actor_group import ActorGroup, ActorState, is_node_loss
+from airflow_provider_distjob.runtime.pool.actor_group import ActorGroup, ActorState
+from airflow_provider_distjob.runtime.pool.agent_connection import log
 from airflow_provider_distjob.runtime.pool.chunks import TARGET_SECONDS, Chunk, Chunks
 from airflow_provider_distjob.runtime.pool.files import Items, Results, ResultsFile
+from airflow_provider_distjob.runtime.pool.processor import ChunkResult
 from airflow_provider_distjob.runtime.pool.settings import PoolSettings
 from airflow_provider_distjob.runtime.ranks import api
+from airflow_provider_distjob.runtime.ray.deaths import death_reason, is_node_loss
 
 _BUDGET_SECONDS = 2 * TARGET_SECONDS
 _RESIZE_SECONDS = 2
@@ -38,7 +41,7 @@ class Pool:
         self._skipped = self._done = self._results.count
         remaining = items.after(self._skipped)
         self._chunks = Chunks(remaining, self._skipped, self._total, settings.batch_size or 1, items.bytes_each)
-        self._actors = ActorGroup(settings, module, name, keywords)
+        self._target = (module, name, keywords)
         self._failed = 0
         self._began: float | None = None
 
@@ -48,11 +51,12 @@ class Pool:
         if self._done < self._total:
             ray.init(ignore_reinit_error=True, logging_level=logging.ERROR)
             gc.freeze()  # Keep the garbage collector from walking every imported object again and again.
+            self._actors = ActorGroup(self._settings, *self._target)
             try:
                 self._work()
             finally:
-                for worker in list(self._actors.workers):
-                    self._actors.kill(worker)
+                # Ray turns SIGTERM into SystemExit.
+                self._actors.close(is_cancelled=sys.exc_info()[0] is SystemExit)
         return self._results.finish()
 
     def _work(self) -> None:
@@ -68,6 +72,7 @@ class Pool:
             self._feed()
             self._collect_results()
             self._end_overdue_calls()
+            self._actors.advance_exits()
         self._show_progress()
 
     def _feed(self) -> None:
@@ -85,7 +90,7 @@ class Pool:
         if self._settings.gpus and not chunks.waiting and len(ready) > 1:
             for worker in ready:
                 if not worker.calls and time.monotonic() - worker.busy_since > 60:
-                    self._actors.kill(worker)
+                    self._actors.retire(worker)
 
     def _collect_results(self) -> None:
         workers = self._actors.workers
@@ -104,7 +109,11 @@ class Pool:
             try:
                 done = ray.get(call)
             except ray.exceptions.RayError as error:
-                self._replace(worker, "its actor died", node_was_lost=is_node_loss(error))
+                last_output = self._actors.remove_dead(worker, error)
+                cause = "its node was lost" if is_node_loss(error) else "its actor died"
+                self._reassign(
+                    worker, f"{cause}: {death_reason(error)}", last_output, node_was_lost=is_node_loss(error)
+                )
             else:
                 worker.busy_since = time.monotonic()
                 self._accept(worker.calls.popleft()[1], done)
@@ -137,22 +146,22 @@ class Pool:
             is_late = worker.calls and time.monotonic() - worker.busy_since > limit + _BUDGET_SECONDS
             # Check once more, since it may be the driver that was slow and not the actor.
             if is_late and not ray.wait([worker.calls[0][0]], timeout=0)[0]:
-                self._replace(worker, f"it passed the item_timeout of {limit:g} s", node_was_lost=False)
+                self._actors.retire(worker, interrupt_after=0)
+                self._reassign(worker, f"it passed the item_timeout of {limit:g} s")
 
-    def _replace(self, worker: ActorState, cause: str, *, node_was_lost: bool) -> None:
-        self._actors.kill(worker)
+    def _reassign(self, worker: ActorState, cause: str, detail: str = "", *, node_was_lost: bool = False) -> None:
+        """Share out the chunks of an actor that is gone."""
         suspect, *queued = (chunk for _, chunk in worker.calls)
         for chunk in queued:
             self._chunks.put_back(chunk)
         if node_was_lost and suspect.nodes_lost < _MAX_NODES_LOST:
             suspect.nodes_lost += 1
             self._chunks.put_back(suspect)
-            cause = "its node was lost"
         else:
-            self._retry(suspect, cause)
+            self._retry(suspect, cause, detail)
         last = suspect.start + len(suspect.items) - 1
         span = f"{suspect.start} to {last}" if last > suspect.start else suspect.start
-        print(f"An actor is replaced, at item {span}: {cause}.")
+        log(f"An actor is replaced, at item {span}: {cause}.")
 
     def _give_up(self, index: int, item: Any, summary: str, detail: str) -> dict[str, Any]:
         tries = self._settings.max_item_retries + 1
@@ -161,7 +170,7 @@ class Pool:
             raise JobFailedError(f"{message}\n{detail}".rstrip())
         self._failed += 1
         if self._failed <= _MAX_ERRORS_SHOWN:
-            print(message)
+            log(message)
         return {"error": summary, "index": index}
 
     def _show_progress(self) -> None:

@@ -40,16 +40,20 @@ def main(argv: list[str]) -> int:
         os.execvp(argv[0], argv)
     # The path must be short, since Ray puts Unix sockets in it.
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder:
-        real_home, rank = os.path.expanduser("~"), os.environ.pop("RANK")
+        real_home = os.path.expanduser("~")
+        # Ray's own Python processes must not take themselves for the job's rank.
+        rank = {name: os.environ.pop(name) for name in ("RANK", environment.RANK) if name in os.environ}
         os.environ.pop("RAY_ADDRESS", None)
         os.environ.update(loopback_only_environment(Path(folder)), **{environment.REAL_HOME: real_home})
         os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+        # Ray lowers its workers' priority to protect a cluster's services. A job's ranks run at the usual one.
+        os.environ.setdefault("RAY_worker_niceness", "0")
         import ray
 
         cpus = int(os.environ[CPUS_VARIABLE]) if CPUS_VARIABLE in os.environ else None
         ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
         try:
-            driver_env = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address, "HOME": real_home, "RANK": rank}
+            driver_env = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address, "HOME": real_home, **rank}
             return _run(argv, {**os.environ, **driver_env})
         finally:
             ray.shutdown()

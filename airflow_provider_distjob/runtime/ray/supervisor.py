@@ -26,6 +26,7 @@ from airflow_provider_distjob.frameworks.layout import Address, RoleReplica
 from airflow_provider_distjob.runtime.agent.node import TICK_SECONDS
 from airflow_provider_distjob.runtime.protocol import ray_files
 from airflow_provider_distjob.runtime.protocol.plan import Plan
+from airflow_provider_distjob.runtime.ray.deaths import death_reason
 from airflow_provider_distjob.runtime.ray.node_actor import LIBRARY, DistJobNode, NodeUpdate
 from airflow_provider_distjob.runtime.supervisor.base import NODE_EXIT_SECONDS, JobEnding, Supervisor
 from airflow_provider_distjob.sizing import ray_capacity
@@ -51,7 +52,8 @@ class _NodeHandle:
     node_id: str = ""
     ready_ranks: int = 0
     ports: list[int] = field(default_factory=list)
-    is_lost: bool = False
+    death: str = ""
+    """Ray's reason, once the actor has died."""
     has_started: bool = False
     is_leaving: bool = False
     size: dict[str, Any] | None = None
@@ -104,8 +106,8 @@ class RaySupervisor(Supervisor):
         if not self._request and self._signalled:
             self._request = JobEnding("cancelled", "it was stopped on Ray")
         for name, node in self._nodes.items():
-            if node.is_lost and name not in self._unsettled:
-                return JobEnding("failed", f"the Ray actor of {name} died")
+            if node.death and name not in self._unsettled:
+                return JobEnding("failed", f"the Ray actor of {name} died: {node.death}")
         return self._request
 
     def _advance_start(self) -> None:
@@ -256,8 +258,8 @@ class RaySupervisor(Supervisor):
                 self._replicas[name]["has_output"] = True
                 self._record_node(name, 127, warned=False, stopped=False)
                 continue
-            except ray.exceptions.RayError:
-                node.is_lost = True
+            except ray.exceptions.RayError as error:
+                node.death = death_reason(error)
                 if name in self._unsettled:
                     self._record_node(name, 1, warned=False, stopped=False)
                 continue
@@ -297,7 +299,7 @@ class RaySupervisor(Supervisor):
         if ending.state == "failed":
             ending = self._preemption() or ending
         with contextlib.suppress(ray.exceptions.RayError):
-            ray.get([node.actor.end.remote() for node in handles if not node.is_lost], timeout=3)
+            ray.get([node.actor.end.remote() for node in handles if not node.death], timeout=3)
         for group in self._groups():
             ray.util.remove_placement_group(group)
         return ending
@@ -307,7 +309,7 @@ class RaySupervisor(Supervisor):
 
     def _preemption(self) -> JobEnding | None:
         """Find out whether a lost node caused the failure. Ranks fail well before Ray declares a node dead."""
-        silent = {name: one for name, one in self._nodes.items() if one.is_lost or one.call is not None}
+        silent = {name: one for name, one in self._nodes.items() if one.death or one.call is not None}
         wait_until = time.monotonic() + _NODE_DEATH_SECONDS
         while silent and time.monotonic() < wait_until:
             alive = {node.name for node in ray_capacity.live_nodes()}

@@ -1,0 +1,128 @@
+"""Makes a Ray worker look to the user's code like the process of a function job, at its start and at its end."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import gc
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import types
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from airflow_provider_distjob.runtime.agent.node import module_command
+from airflow_provider_distjob.runtime.pool.agent_connection import Invitation
+from airflow_provider_distjob.runtime.protocol import environment, ray_files, sockets
+from airflow_provider_distjob.runtime.protocol.plan import Plan
+from airflow_provider_distjob.runtime.ranks import identity, shutdown
+from airflow_provider_distjob.runtime.ray.node_actor import LIBRARY
+
+_CONNECT_SECONDS = 10
+_SET_FOR_THE_DRIVER = (
+    *("RANK", "workers", "gpus"),
+    *(environment.ROLE, environment.INDEX, environment.RANK, environment.ON_RAY),
+)
+_READ_AT_START_UP = ("PYTHON", "LD_", "MALLOC_", "LC_", "LANG", "TZ")
+
+
+def variables_from_driver() -> dict[str, str]:
+    """The driver's variables that do not reach a Ray worker in any other way."""
+    return {name: os.environ[name] for name in _SET_FOR_THE_DRIVER if name in os.environ}
+
+
+def runtime_env() -> dict[str, Any]:
+    """What has to be in place before an actor's interpreter starts. A private Ray inherits it from the job."""
+    if environment.ON_RAY not in os.environ:
+        return {}
+    # Ray shows these variables to everyone who can see the cluster, so the job's other ones are not among them.
+    envs = json.loads((LIBRARY / ray_files.ENV_FILE).read_bytes())["workers"]
+    variables = {name: value for name, value in envs.items() if name.startswith(_READ_AT_START_UP)}
+    python = Plan.from_json((LIBRARY / ray_files.PLAN_FILE).read_text()).python
+    return {"env_vars": variables, **({"py_executable": python} if os.path.isabs(python) else {})}
+
+
+def prepare(module: str, variables: dict[str, str]) -> None:
+    """Undo what Ray changes in a worker, and add what a job sets up for its function."""
+    os.environ.update(variables)
+    identity.settle()
+    identity.claim_rank()
+    if environment.ON_RAY in os.environ:
+        # Ray leaves this unset for an actor with no GPU, which would then see the GPUs of other jobs.
+        os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
+        os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
+
+    # An argument parser would reject Ray's flags, and a child process that is spawned would run Ray's script again.
+    ray_folder = os.path.dirname(os.path.abspath(sys.argv[0]))
+    sys.argv[:] = [__file__]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    first = [os.getcwd(), str(LIBRARY)]
+    sys.path[:] = [*first, *(folder for folder in sys.path if folder not in (*first, ray_folder))]
+
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)  # Reading the input of the whole cluster would wait for ever.
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    asyncio.set_event_loop_policy(None)  # Ray installs uvloop's.
+    logging.getLogger(module).setLevel(logging.INFO)
+    if logging.lastResort:
+        logging.lastResort.setLevel(logging.INFO)
+
+
+def start_agent(invitation: Invitation) -> str:
+    """Send this process's output to the driver from now on. If that is not possible, returns why."""
+    try:
+        driver = sockets.connect(invitation.host, invitation.port, _CONNECT_SECONDS)
+        driver.sendall(invitation.token)
+    except OSError as error:
+        return f"{invitation.host}:{invitation.port}: {error}"
+    owner = f"{os.environ.get(environment.OWNER, '')}{uuid.uuid4().hex}/"
+    (output, own_output), (lifeline, own_lifeline) = os.pipe(), os.pipe()
+    with driver:
+        passed = [driver.fileno(), output, lifeline]
+        command = [*module_command(LIBRARY, "pool.actor_agent"), str(os.getpid()), owner, *map(str, passed)]
+        subprocess.run(command, pass_fds=passed, start_new_session=True, check=True)
+    for stream in (1, 2):
+        os.dup2(own_output, stream)
+    for descriptor in (output, own_output, lifeline):
+        os.close(descriptor)
+    os.environ[environment.OWNER] = owner
+    held = [own_lifeline]
+    os.register_at_fork(after_in_child=lambda: os.close(held.pop()) if held else None)
+    return ""
+
+
+def run_exit_steps(module: str, release: Callable[[], None]) -> None:
+    """Take the steps with which Python exits, in its order, while the process is still a live actor.
+
+    Leaving them to the interpreter is too late. Before it gets to them, Ray kills the actor's child processes and hands
+    its GPUs to someone else. ``release`` lets go of the user's object, as a function does when it returns.
+    """
+    gc.unfreeze()
+    # A collection sorts the objects that survive it, owners first. In a reference cycle, a ``__del__`` then runs before
+    # the file that it writes to is closed.
+    gc.collect()
+    release()
+    _collect_garbage()
+    threading._shutdown()  # type: ignore[attr-defined]
+    # Ray's handler must wait for the real exit, since it disconnects the actor.
+    atexit.unregister(ray.shutdown)
+    atexit._run_exitfuncs()
+    atexit.register(ray.shutdown, _exiting_interpreter=True)
+    sys.modules.pop(module, None)
+    _collect_garbage()
+
+
+def _collect_garbage() -> None:
+    # In a reference cycle, a file may be closed before the buffer in front of it, whose content would then be lost.
+    shutdown.flush_open_files()
+    gc.collect()
