@@ -1,0 +1,178 @@
+"""Scripts written for Trainer, Accelerate, Lightning and FSDP2 train as one job, with no line for this package."""
+
+import os
+import re
+import runpy
+import shutil
+import subprocess
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+from airflow_provider_distjob.exceptions import JobFailedError
+from tests.support.dag_runs import run_through_airflow
+from tests.support.sites import FRAMEWORKS, assert_nothing_left
+
+EXAMPLES = Path(__file__).parents[2] / "dags_examples"
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+TWO_BY_TWO = {"num_nodes": 2, "processes_per_node": 2}
+# Every script takes 12 steps and saves after each 4. This runs in each rank as its sitecustomize. It prints a digest of
+# the weights after each step, and in the first try it kills rank 3 before step 6.
+OBSERVER = """
+import hashlib, os, pathlib, signal
+
+if "RANK" in os.environ:
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    killed = pathlib.Path(os.environ["DISTJOB_CHECKPOINT_DIR"], "killed")
+    attempt, steps = 1 + killed.exists(), []
+
+    def observe(optimizer, *_):
+        weights = [one for group in optimizer.param_groups for one in group["params"]]
+        if not any(group["lr"] for group in optimizer.param_groups):
+            return  # A distributed checkpoint takes such a step to create the optimizer's state.
+        if (attempt, len(steps), os.environ["RANK"]) == (1, 5, "3"):
+            killed.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        whole = [getattr(one, "full_tensor", one.detach)().detach().numpy() for one in weights]
+        steps.append(hashlib.sha256(b"".join(one.tobytes() for one in whole)).hexdigest()[:12])
+        print(f"\\ntry {attempt} weights {steps[-1]}")
+
+    register_optimizer_step_post_hook(observe)
+"""
+
+
+@pytest.fixture
+def code(tmp_path):
+    shutil.copytree(EXAMPLES / "trainers", tmp_path / "src")
+    (tmp_path / "src/observer").mkdir()
+    (tmp_path / "src/observer/sitecustomize.py").write_text(OBSERVER)
+    return tmp_path / "src"
+
+
+@pytest.fixture
+def model_cache(python_of):
+    """The variables of a job that finds the model in a cache, since the pods of the test cluster have no network."""
+    env = {"HF_HOME": str(FRAMEWORKS / "hub"), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    download = (
+        f"import huggingface_hub as h; h.snapshot_download({MODEL!r}, allow_patterns=['*.json', '*.safetensors'])"
+    )
+    subprocess.run([python_of("trainers"), "-c", download], env={**os.environ, **env}, check=True)
+    return {**env, "HF_HUB_OFFLINE": "1"}
+
+
+def assert_trained_as_one_and_resumed(site, outcome, task_id):
+    def weights(attempt, rank):
+        return re.findall(rf"^try {attempt} weights (\w+)$", "\n".join(outcome.printed(f"rank {rank}")), re.MULTILINE)
+
+    assert (outcome.states[task_id, -1], outcome.tries[task_id, -1]) == ("success", 2), outcome.errors
+    assert re.search(r"failed: rank 3 \(worker-1.*\) failed first, killed by SIGKILL", str(outcome.errors[0]))
+    assert [weights(2, rank) for rank in range(1, 4)] == 3 * [weights(2, 0)]
+    # The retry takes steps 5 to 12, and its first one comes out as step 5 did in the first try.
+    assert (len(set(weights(2, 0))), weights(2, 0)[0]) == (8, weights(1, 0)[4])
+    assert outcome.xcom("job_summary", task_id)["warnings"] == []
+    assert_nothing_left(site)
+
+
+@pytest.mark.ci_sites("local")
+def test_the_trainer_example_trains_as_one_job_and_resumes(site, database, python_of, code, model_cache):
+    dag = runpy.run_path(str(EXAMPLES / "finetune_transformers.py"))["dag"]
+    dag.relative_fileloc, (task,) = "finetune_transformers.py", dag.tasks
+    task.job, task.checkpoint_root, task.retry_delay = site.described(), site.checkpoint_root, timedelta(0)
+    task.code, task.envs = str(code), {"PYTHONPATH": "observer", **model_cache}
+    outcome = run_through_airflow(dag, conn_id=site.conn_id, python=python_of("trainers"))
+    assert_trained_as_one_and_resumed(site, outcome, "finetune")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        pytest.param(
+            "accelerate launch train_accelerate.py", id="accelerate", marks=pytest.mark.ci_sites("kubernetes")
+        ),
+        pytest.param(
+            "python train_lightning.py --num_nodes $NNODES --devices $NPROC_PER_NODE",
+            id="lightning",
+            marks=pytest.mark.ci_sites("local"),
+        ),
+        pytest.param(
+            "python -m torch.distributed.run train_fsdp.py", id="fsdp", marks=pytest.mark.ci_sites("kubernetes")
+        ),
+    ],
+)
+def test_a_script_trains_as_one_job_and_resumes(site, run, python_of, code, command):
+    site.task(
+        command=f'{command} "$DISTJOB_CHECKPOINT_DIR"',
+        code=str(code),
+        python=python_of("trainers"),
+        envs={"PYTHONPATH": "observer"},
+        retries=1,
+        **TWO_BY_TWO,
+    )
+    assert_trained_as_one_and_resumed(site, run(), "job")
+
+
+@pytest.mark.extended
+def test_a_trainer_on_cpus_that_is_not_told_so_is_warned_of(local_site, run, python_of, code, model_cache):
+    command = "python train_transformers.py --output_dir $DISTJOB_CHECKPOINT_DIR/$RANK --max_steps 1 --save_strategy no"
+    command = f"mkdir $DISTJOB_CHECKPOINT_DIR/$RANK; {command}"
+    local_site.task(command=command, code=str(code), python=python_of("trainers"), envs=model_cache, num_nodes=2)
+    outcome = run()
+    (warning,) = outcome.xcom("job_summary")["warnings"]
+    assert ("use_cpu=True" in warning, outcome.logged("never formed"), outcome.errors) == (True, [warning], [])
+
+
+@pytest.mark.extended
+def test_lightning_says_what_to_set_when_its_devices_do_not_match_the_job(local_site, run, python_of, code):
+    command = "python train_lightning.py $DISTJOB_CHECKPOINT_DIR"
+    local_site.task(command=command, code=str(code), python=python_of("trainers"), processes_per_node=2)
+    assert "You set `devices=1` and `num_nodes=1` in Lightning" in run().failure(JobFailedError)
+
+
+ADD_UP = """
+import os, signal, sys
+import torch, torch.distributed as dist
+from airflow_provider_distjob import runtime
+
+dist.init_process_group("gloo")
+total = torch.tensor(runtime.rank())
+dist.all_reduce(total)
+print("I am", runtime.rank())
+dist.barrier()
+if "kill" in sys.argv and runtime.rank() == 3:
+    os.kill(os.getpid(), signal.SIGKILL)
+dist.barrier()
+runtime.set_result([dist.get_world_size(), total])
+"""
+ONE_MACHINE = "distributed_type: MULTI_GPU\nnum_machines: 1\nnum_processes: 8\ncompute_environment: LOCAL_MACHINE\n"
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("environment", "command"),
+    [
+        ("trainers", "accelerate launch --config_file one_machine.yaml add_up.py"),
+        ("trainers", 'launcher="python -m accelerate.commands.launch --cpu"; $launcher add_up.py'),
+        ("deepspeed", "deepspeed add_up.py"),
+        ("deepspeed", "launcher=deepspeed; $launcher add_up.py kill"),
+        (
+            "trainers",
+            "uv run --no-project --offline --no-cache --python python python -m torch.distributed.run add_up.py",
+        ),
+    ],
+    ids=["accelerate config", "accelerate hidden", "deepspeed", "deepspeed hidden", "uv"],
+)
+def test_a_launcher_finds_its_peers_with_no_flags(site, run, python_of, code, environment, command):
+    (code / "add_up.py").write_text(ADD_UP)
+    (code / "one_machine.yaml").write_text(ONE_MACHINE)
+    command = command.replace("uv run", f"{shutil.which('uv')} run")
+    envs = {"DS_ACCELERATOR": "cpu", "TORCH_EXTENSIONS_DIR": "/tmp/torch-extensions"}
+    site.task(command=command, code=str(code), python=python_of(environment), envs=envs, **TWO_BY_TWO)
+    outcome = run()
+    assert sorted(outcome.logged(r"\] I am")) == [f"[rank {rank}] I am {rank}" for rank in range(4)]
+    if "kill" in command:
+        assert re.search(r"rank 3 \(worker-1.*\) failed first, killed by SIGKILL", outcome.failure(JobFailedError))
+    else:
+        assert outcome.value() == [4, 6]
+    assert_nothing_left(site)
