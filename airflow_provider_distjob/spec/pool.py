@@ -41,7 +41,9 @@ def _items(value: Any) -> list[Any] | str:
             raise ValueError("must be a list or a path. Pass the upstream task's output itself, not a template")
         return path
     try:
-        plain = to_jsonable(value, "items")
+        # The items of a pandas Series are its values, whatever its index.
+        is_series = hasattr(type(value), "iloc") and hasattr(type(value), "tolist")
+        plain = to_jsonable(value.tolist() if is_series else value, "items", name_fields=False)
     except NotJsonError as error:
         raise ValueError(str(error).rstrip(".")) from None
     if not isinstance(plain, list):
