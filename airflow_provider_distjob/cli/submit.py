@@ -36,6 +36,8 @@ async def render(args: Namespace) -> None:
         raise InvalidJobError("--code is for a job file. A task has its own.")
     task = _task_of_dag(*args.task) if args.task else _task_of_file(args.job_file, args.code)
     spec, conn_id = await asyncio.to_thread(spec_and_conn_id, task, args.params, is_dry_run=True)
+    for warning in spec.function.warnings if spec.function else ():
+        print(warning, file=sys.stderr)
     documents = await client.dry_run(spec, args.conn_id if args.is_conn_id_given else conn_id, console_services())
     if args.output == "json":
         show(documents, args.output)

@@ -16,6 +16,7 @@ from airflow_provider_distjob._airflow.non_retryable import no_retry_if_invalid
 from airflow_provider_distjob._airflow.services import TaskStateStore
 from airflow_provider_distjob._airflow.settings import TaskSettings, checkpoint_root_or_default, conn_id_or_default
 from airflow_provider_distjob.builders.base import Duration, Items, Number, Switch, Table, Text
+from airflow_provider_distjob.builders.job import canonical_keys
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.services import TaskKey
@@ -108,7 +109,7 @@ class JobOperator(LifecycleOperator):
         return Path(self.dag.fileloc).absolute().parent
 
     def _resolve(self, job: Mapping[str, Any], settings: TaskSettings, **rest: Any) -> JobSpec:
-        return resolve(
+        spec = resolve(
             job,
             code=settings.code,
             base_folder=self._dag_folder,
@@ -118,15 +119,21 @@ class JobOperator(LifecycleOperator):
             grace_period=settings.grace_period,
             **rest,
         )
+        for warning in spec.function.warnings if spec.function else ():
+            self.log.warning("%s", warning)
+        return spec
 
-    def _module_locations(self, settings: TaskSettings) -> dict[str, Any]:
-        """The folders from which the DAG imports its own modules, and the folder that is shipped with the job."""
+    def _shipping_options(self, settings: TaskSettings, job: Mapping[str, Any]) -> dict[str, Any]:
+        """The folders from which the DAG imports its modules, the one that is shipped, and the job's own variables."""
         folders, relative = [self._dag_folder], Path(self.dag.relative_fileloc or "")
         if relative.parts and not relative.is_absolute():
             # Airflow also puts the root of the DAG's bundle on the import path.
             folders += Path(self.dag.fileloc).absolute().parents[len(relative.parts) - 1 : len(relative.parts)]
         code = self._dag_folder / Path(settings.code).expanduser() if settings.code else None
-        return {"project_folders": folders, "code": code}
+        own = canonical_keys(job, ["envs", "secret_envs"], "The job")
+        tables = [self.envs, self.secret_envs, own.get("envs"), own.get("secret_envs")]
+        envs = [str(name) for table in tables if isinstance(table, Mapping) for name in table]
+        return {"project_folders": folders, "code": code, "envs": envs}
 
     def _advance(self, context: Context, event: Verdict | None, *, is_starting: bool = False) -> Any:
         with no_retry_if_invalid():

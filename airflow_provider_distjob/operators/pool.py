@@ -113,8 +113,8 @@ class RayActorPoolOperator(JobOperator):
 
     def _build_spec(self, settings: TaskSettings, context: Context) -> JobSpec:
         pool = self._pool_options(context)
-        shipped = ship_actor(self.actor, self.actor_kwargs, pool, **self._module_locations(settings))
         job = {"kind": "ray", "name": self.task_id, "runtime_env": self.runtime_env}
+        shipped = ship_actor(self.actor, self.actor_kwargs, pool, **self._shipping_options(settings, job))
         shortcuts = {"envs": self.envs, "secret_envs": self.secret_envs}
         return self._resolve(job, settings, shortcuts=shortcuts, function=shipped)
 

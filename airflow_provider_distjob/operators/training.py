@@ -120,9 +120,9 @@ class DistributedTrainingOperator(JobOperator):
             shortcuts["name"] = self.task_id
         function = None
         if self.python_callable is not None:
-            folders = self._module_locations(settings)
+            options = self._shipping_options(settings, job)
             function = ship_function(
-                self.python_callable, self.op_args or (), self.op_kwargs, context=context, **folders
+                self.python_callable, self.op_args or (), self.op_kwargs, context=context, **options
             )
         elif self.op_args or self.op_kwargs:
             raise InvalidJobError(

@@ -21,6 +21,8 @@ class ShippedFunction(Value):
     name: str
     source: str
     file: str
+    warnings: list[str] = []
+    """The statements of that file whose effect does not reach the job."""
     arguments: list[Any] = []
     keywords: dict[str, Any] = {}
     pool: dict[str, Any] | None = None

@@ -1,7 +1,11 @@
 """Each case is a DAG file whose function `job` is cut out, then run by a Python that can import only the library."""
 
+import collections
 import importlib.util
 import json
+import os
+import random
+import re
 import subprocess
 import sys
 import textwrap
@@ -31,9 +35,10 @@ def ship(tmp_path, monkeypatch):
     sys.modules.pop("beside_the_dag", None)
 
 
-def call(shipped):
+def call(shipped, env=None):
     program = f"{shipped.source}\nprint(__import__('json').dumps({shipped.name}()))"
-    return json.loads(subprocess.run([sys.executable, "-I", "-S", "-c", program], stdout=subprocess.PIPE).stdout)
+    job = subprocess.run([sys.executable, "-I", "-S", "-c", program], stdout=subprocess.PIPE, env=env)
+    return json.loads(job.stdout)
 
 
 TRAVELS = {
@@ -282,3 +287,131 @@ def test_an_argument_that_is_not_json_is_named(ship):
 def test_keyword_parameters_get_the_plain_part_of_the_context(ship):
     context = {"ds": "2026-01-01", "ti": object(), "params": {"a": 1}}
     assert ship("def job(ds, **rest): ...", "mine", context=context).keywords == {"params": {"a": 1}}
+
+
+def test_a_named_tuple_arrives_as_a_list_that_unpacks_the_same_way(ship):
+    assert ship("def job(size): ...", collections.namedtuple("Size", "width height")(3, 4)).arguments == [[3, 4]]
+
+
+FROM_AIRFLOW = """\
+import os, random, logging, json, time, types
+from airflow.sdk import conf, DAG
+from airflow_provider_distjob import runtime
+BOX = types.SimpleNamespace()
+def setting(): return conf.get("no", "such", fallback="hidden-value")
+"""
+
+
+@pytest.fixture
+def ship_after_header(ship, monkeypatch):
+    """The source starts at line 6. What it does to this process is undone."""
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(random, "seed", lambda _: None)
+    monkeypatch.setattr(json, "LIMIT", None, raising=False)
+    return lambda source, **options: ship(FROM_AIRFLOW + source, **options)
+
+
+@pytest.mark.parametrize(
+    ("source", "line", "complaint"),
+    [
+        ("BOX.a = setting()\ndef job(): BOX", 6, "it uses BOX, and this line changes that, but it uses conf"),
+        ("def fill(b): b.a = setting()\nx = fill(BOX)\ndef job(): BOX", 7, "it uses BOX, and this line changes"),
+        ("random.seed(setting())\ndef job(): random.random()", 6, "it relies on what this line sets"),
+        ("json.LIMIT = setting()\ndef job(): json.LIMIT", 6, "it relies on what this line sets"),
+        ("N = setting()\ndef job(n=N): ...\nN = 2", 7, "the value that N had before line 8"),
+        ("N = runtime.rank() + len(setting())\ndef job(): N", 6, "N, which depends on the rank"),
+        ("L = [BOX]\nfor n in (1, 2):\n    L.append(n)\n    def job(): L", 8, "changes on each turn"),
+    ],
+)
+def test_an_effect_that_cannot_travel_and_decides_the_result_is_refused(ship_after_header, source, line, complaint):
+    with pytest.raises(InvalidJobError, match=rf"\(line {line} of .*dag\.py\)") as refusal:
+        ship_after_header(source)
+    assert complaint in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("source", "warning"),
+    [
+        ("os.chdir('.')\ndef job(): ...", "calls os.chdir, which runs on the Airflow worker and not in the job"),
+        ("os.environ['A_TOKEN'] = setting()\ndef job(): os.environ['A_TOKEN']", "Pass the variable in envs"),
+        ("os.environ['A'] = (TEXT := setting())\ndef job(): ...", "Pass the variable in envs"),
+        ("os.environ['RANK'] = '0'\ndef job(): ...", "sets RANK, but the job's own value stands"),
+        ("random.seed(setting())\ndef job(): ...", "changes the process but does not run in the job"),
+        ("import beside_the_dag\ndef job(): ...", "imports beside_the_dag, which the job does not"),
+        ("BOX.at = time.time()\ndef job(): BOX", "where time.time gives another value"),
+        ("def job(): open(__file__)", "uses __file__, which is a path on the Airflow worker"),
+        ("class A: text = setting()\ndef job(): __import__('pickle').load", "defines A, which the job will not find"),
+    ],
+)
+def test_another_effect_that_stays_behind_is_a_warning(ship_after_header, source, warning):
+    shipped = ship_after_header(source)
+    [only] = shipped.warnings
+    assert only.startswith("job: line 6 of dag.py ")
+    assert warning in only
+    assert "hidden-value" not in shipped.source
+
+
+def test_the_jobs_own_variables_outrank_the_files(ship_after_header, monkeypatch):
+    source = """\
+os.environ.update(RANK="0", GIVEN="file", OTHER="file")
+def job(): return [os.environ[name] for name in ("RANK", "GIVEN", "OTHER")]
+"""
+    shipped = ship_after_header(source, envs=["GIVEN"])
+    assert call(shipped, {"RANK": "3", "GIVEN": "task", "OTHER": "image"}) == ["3", "task", "file"]
+
+
+@pytest.mark.parametrize("inherited", ["base", "base more"])
+def test_a_variable_is_extended_once_even_if_the_job_inherits_it(ship_after_header, inherited):
+    os.environ["FLAGS"] = "base"
+    shipped = ship_after_header("os.environ['FLAGS'] += ' more'\ndef job(): return os.environ['FLAGS']")
+    assert call(shipped, {"FLAGS": inherited}) == "base more"
+
+
+def test_data_that_a_helper_fills_from_the_rank_is_computed_in_the_job(ship_after_header):
+    source = """\
+PLACE = {}
+def fill(table): table["rank"] = os.getenv("RANK")
+fill(PLACE)
+def job(): return PLACE
+"""
+    assert call(ship_after_header(source), {"RANK": "3"}) == {"rank": "3"}
+
+
+def test_an_ordinary_dag_file_sends_only_what_the_function_needs_and_has_no_warning(ship):
+    source = """
+        import dataclasses, logging
+        from datetime import datetime, timedelta
+        from airflow.providers.standard.operators.bash import BashOperator
+        from airflow.sdk import BaseOperator, Param, chain, conf, dag, task, task_group
+        log = logging.getLogger(__name__)
+        TOKEN = conf.get("no", "such", fallback="hidden-value")
+        DEFAULTS = {"retries": 1}
+        DEFAULTS.update(retry_delay=timedelta(1))
+        @dataclasses.dataclass
+        class Config:
+            epochs: int = 2
+        CONFIG = Config()
+        class Notify(BaseOperator): ...
+        def alert(context):
+            return TOKEN
+        @dag(start_date=datetime(2026, 1, 1), default_args=DEFAULTS, params={"a": Param(1)}, on_failure_callback=alert)
+        def pipeline():
+            global job
+            @task.distributed_job
+            def job(config=None):
+                import pickle
+                log.info("Training")
+                return pickle.loads(pickle.dumps(CONFIG)).epochs
+            @task_group
+            def report(value):
+                BashOperator(task_id="show", bash_command=f"echo {CONFIG.epochs}")
+            steps = []
+            for name in "ab":
+                steps.append(job.override(task_id=name)(CONFIG))
+            print("Built", steps)
+            chain(*steps, report(CONFIG), Notify(task_id="notify"))
+        pipeline()
+    """
+    shipped = ship(source)
+    assert (call(shipped), shipped.warnings) == (2, [])
+    assert not re.search("hidden-value|airflow|DEFAULTS|Operator|alert", shipped.source)

@@ -1,7 +1,7 @@
 """Packs a function or an actor class together with its arguments."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +26,15 @@ def ship_function(
     context: Mapping[str, Any] | None = None,
     project_folders: Sequence[Path] = (),
     code: Path | None = None,
+    envs: Collection[str] = (),
 ) -> ShippedFunction:
     """Extract a function, and check that its arguments fit and are JSON.
 
     :param context: Airflow's context, from which parameters such as ``ds`` are filled.
     :param project_folders: where the DAG's own modules are. The job finds those only inside ``code``.
+    :param envs: the names of the variables that the task gives its job. The DAG file's values do not replace these.
     """
-    name, source, file = extract_function(function, ModuleRules(project_folders, code))
+    name, source, file, warnings = extract_function(function, ModuleRules(project_folders, code), envs)
     signature = inspect.signature(function)
     try:
         given = signature.bind_partial(*args, **(kwargs or {})).arguments
@@ -43,7 +45,7 @@ def ship_function(
 
     for key, value in from_context.items():
         try:
-            to_jsonable(value, key)
+            _argument(value, key)
         except NotJsonError:
             raise InvalidJobError(
                 f"{name} takes {key!r} from Airflow's context, which is not JSON and cannot travel to the job. "
@@ -55,11 +57,12 @@ def ship_function(
             name=name,
             source=source,
             file=file,
+            warnings=warnings,
             arguments=[
-                to_jsonable(value, positional[index] if index < len(positional) else f"number {index + 1}")
+                _argument(value, positional[index] if index < len(positional) else f"number {index + 1}")
                 for index, value in enumerate(args)
             ],
-            keywords={key: to_jsonable(value, key) for key, value in {**(kwargs or {}), **from_context}.items()},
+            keywords={key: _argument(value, key) for key, value in {**(kwargs or {}), **from_context}.items()},
         )
     except NotJsonError as error:
         raise InvalidJobError(f"{name} cannot be sent its argument: {error}") from None
@@ -72,6 +75,7 @@ def ship_actor(
     *,
     project_folders: Sequence[Path] = (),
     code: Path | None = None,
+    envs: Collection[str] = (),
 ) -> ShippedFunction:
     """Extract a pool's actor. ``kwargs`` go to a class's constructor, or to each call of a function."""
     rules, kwargs = ModuleRules(project_folders, code), {} if kwargs is None else kwargs
@@ -79,15 +83,20 @@ def ship_actor(
         raise InvalidJobError(f"actor_kwargs is of type {type(kwargs).__name__}, but must be a dict.")
     if inspect.isclass(actor) and not any("__call__" in vars(base) for base in actor.__mro__):
         raise InvalidJobError(f"actor is the class {actor.__name__}, which needs a method __call__(self, item).")
-    name, source, file = (
-        extract_class(actor, rules) if inspect.isclass(actor) else extract_function(actor, rules, "actor")
+    name, source, file, warnings = (
+        extract_class(actor, rules, envs) if inspect.isclass(actor) else extract_function(actor, rules, envs, "actor")
     )
     try:
         inspect.signature(actor).bind(*([] if inspect.isclass(actor) else ["item"]), **kwargs)
-        keywords = to_jsonable(kwargs, "actor_kwargs")
+        keywords = _argument(kwargs, "actor_kwargs")
     except TypeError as error:
         raise InvalidJobError(f"actor_kwargs does not fit {name}{inspect.signature(actor)}: {error}") from None
-    return ShippedFunction(name=name, source=source, file=file, keywords=keywords, pool=pool)
+    return ShippedFunction(name=name, source=source, file=file, warnings=warnings, keywords=keywords, pool=pool)
+
+
+def _argument(value: Any, name: str) -> Any:
+    """Code that is given a named tuple unpacks or indexes it, which works on a list and not on a dict."""
+    return to_jsonable(value, name, name_fields=False)
 
 
 def _from_context(signature: inspect.Signature, given: set[str], context: Mapping[str, Any]) -> dict[str, Any]:

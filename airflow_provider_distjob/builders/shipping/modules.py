@@ -1,9 +1,11 @@
 """Decides which modules a job can import."""
 
 import importlib.util
+import inspect
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 _PACKAGE = __name__.partition(".")[0]
 _SHIPPED = (f"{_PACKAGE}.runtime", f"{_PACKAGE}.sizing", f"{_PACKAGE}.exceptions")
@@ -16,10 +18,39 @@ def is_airflow_only(module: str) -> bool:
     return module.partition(".")[0] in ("airflow", _PACKAGE)
 
 
+def is_airflow_object(value: Any) -> bool:
+    """Whether a value is one of Airflow's modules, classes or functions, or an instance of such a class."""
+    if inspect.ismodule(value):
+        return is_airflow_only(value.__name__)
+    kinds = [value] if inspect.isfunction(value) else (value if inspect.isclass(value) else type(value)).__mro__
+    return any(is_airflow_only(str(kind.__module__)) for kind in kinds)
+
+
+def builds_on_airflow(name: str) -> bool:
+    """Whether a loaded module, or a name in one, is Airflow's or comes from a module that imports Airflow."""
+    if is_airflow_only(name):
+        return True
+    if name.partition(".")[0] in (_PACKAGE, *sys.stdlib_module_names):
+        return False
+    parent, _, member = name.rpartition(".")
+    module = sys.modules.get(name)
+    if module is None:
+        value = getattr(sys.modules.get(parent), "__dict__", {}).get(member)
+        module = sys.modules.get(value.__module__ if inspect.isfunction(value) or inspect.isclass(value) else parent)
+    return any(map(is_airflow_object, list(getattr(module, "__dict__", {}).values())))
+
+
+def is_installed(path: Path) -> bool:
+    return "site-packages" in path.parts or path.is_relative_to(sys.base_prefix + "/lib")
+
+
 class ModuleRules:
     def __init__(self, project_folders: Sequence[Path], code: Path | None) -> None:
         self._project_folders = [folder.resolve() for folder in project_folders]
         self._code = code
+
+    def is_in_code(self, top: str) -> bool:
+        return self._code is not None and _has_module(self._code, top)
 
     def why_not_importable(self, module: str) -> str | None:
         """Say why the job could not import a module. None if there is no known reason."""
@@ -28,7 +59,7 @@ class ModuleRules:
                 f"{module} belongs to Airflow's side, which the job lacks. Use it in another task, and pass the value"
             )
         top = module.partition(".")[0]
-        if top == _PACKAGE or (self._code and _has_module(self._code, top)):
+        if top == _PACKAGE or self.is_in_code(top):
             return None
         if folder := self._project_folder_of(top):
             return (
@@ -46,8 +77,7 @@ class ModuleRules:
             return next((folder for folder in self._project_folders if _has_module(folder, top)), None)
         places = found.submodule_search_locations or ([found.origin] if found.has_location and found.origin else [])
         for place in map(Path, places):
-            installed = "site-packages" in place.parts or place.is_relative_to(sys.base_prefix + "/lib")
-            if not installed and any(place.resolve().is_relative_to(folder) for folder in self._project_folders):
+            if not is_installed(place) and any(map(place.resolve().is_relative_to, self._project_folders)):
                 return place.parent
         return None
 

@@ -2,13 +2,12 @@
 
 import ast
 import symtable
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 Import = ast.Import | ast.ImportFrom
+Comprehension = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 FUTURE = "from __future__ import annotations"
-
-_OWN_SCOPE = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 def first_line(statement: ast.stmt) -> int:
@@ -27,15 +26,20 @@ def find_definition(node: ast.AST, name: str, line: int) -> list[Definition | as
     return []
 
 
-def statements(body: Sequence[ast.stmt], target: ast.stmt) -> Iterator[ast.stmt]:
-    """The statements of a scope. Blocks that contain ``target``, such as ``with DAG(...)``, are flattened."""
-    for statement in body:
-        opens = not isinstance(statement, Definition | ast.ClassDef) and any(n is target for n in ast.walk(statement))
-        if opens:
-            inner = [child for child in ast.iter_child_nodes(statement) if isinstance(child, ast.stmt)]
-            yield from statements(inner, target)
-        else:
-            yield statement
+def contains(node: ast.AST, target: ast.AST) -> bool:
+    return any(child is target for child in ast.walk(node))
+
+
+def is_compound(statement: ast.stmt) -> bool:
+    return hasattr(statement, "body") or isinstance(statement, ast.Match)
+
+
+def walk_scope(node: ast.AST) -> Iterator[ast.AST]:
+    """Like ``ast.walk``, but it does not enter functions and classes."""
+    yield node
+    if not isinstance(node, Definition | ast.ClassDef | ast.Lambda):
+        for child in ast.iter_child_nodes(node):
+            yield from walk_scope(child)
 
 
 def imported_name(alias: ast.alias) -> str:
@@ -43,16 +47,44 @@ def imported_name(alias: ast.alias) -> str:
 
 
 def bound_names(node: ast.AST) -> set[str]:
-    """The names that a statement binds in its own scope."""
-    if isinstance(node, Definition | ast.ClassDef):
-        return {node.name}
-    if isinstance(node, Import):
-        return {imported_name(alias) for alias in node.names}
-    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-        return {node.id}
-    if isinstance(node, _OWN_SCOPE):
-        return set()
-    return set().union(*map(bound_names, ast.iter_child_nodes(node)))
+    """The names that a statement binds or deletes in its own scope."""
+    match node:
+        case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.ClassDef(name):
+            return {name}
+        case ast.Import(aliases) | ast.ImportFrom(names=aliases):
+            return {imported_name(alias) for alias in aliases}
+        case ast.Name(name, ast.Store() | ast.Del()):
+            return {name}
+        case ast.Lambda():
+            return set()
+        case ast.comprehension(ifs=conditions):
+            return set().union(*map(bound_names, conditions))
+    inner: set[str] = set().union(*map(bound_names, ast.iter_child_nodes(node)))
+    return inner | {captured} if (captured := captured_name(node)) else inner
+
+
+def captured_name(node: ast.AST) -> str | None:
+    """The name that an ``except`` clause or a ``case`` pattern binds."""
+    match node:
+        case ast.ExceptHandler(name=name) | ast.MatchAs(name=name) | ast.MatchStar(name) | ast.MatchMapping(rest=name):
+            return name
+    return None
+
+
+def parameters(function: Definition | ast.Lambda) -> list[str]:
+    arguments = function.args
+    every = [*arguments.posonlyargs, *arguments.args, arguments.vararg, *arguments.kwonlyargs, arguments.kwarg]
+    return [argument.arg for argument in every if argument]
+
+
+def declared(body: Sequence[ast.AST], kind: type[ast.Global | ast.Nonlocal]) -> set[str]:
+    return {name for part in body for node in walk_scope(part) if isinstance(node, kind) for name in node.names}
+
+
+def local_names(function: Definition | ast.Lambda) -> set[str]:
+    body: Sequence[ast.AST] = [function.body] if isinstance(function, ast.Lambda) else function.body
+    bound = {*parameters(function)}.union(*map(bound_names, body))
+    return bound - declared(body, ast.Global) - declared(body, ast.Nonlocal)
 
 
 def root_name(node: ast.expr) -> str | None:
@@ -62,42 +94,65 @@ def root_name(node: ast.expr) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
-def free_names(source: str) -> set[str]:
-    """The names that source reads from the scopes around it, except in annotations."""
-    names = set()
-    tables = [symtable.symtable(f"{FUTURE}\n{source}", "<job>", "exec")]
+def names(node: ast.AST) -> set[str]:
+    return {child.id for child in ast.walk(node) if isinstance(child, ast.Name)}
+
+
+def words(nodes: Iterable[ast.AST]) -> set[str]:
+    """Every name, attribute and string in some code."""
+    found = set()
+    for node in (child for parent in nodes for child in ast.walk(parent)):
+        match node:
+            case ast.Name(word) | ast.Attribute(attr=word) | ast.Constant(str(word)):
+                found.add(word)
+            case ast.alias(word) | ast.ImportFrom(str(word)):
+                found.update(word.split("."))
+    return found
+
+
+def deferred_names(statement: ast.stmt) -> dict[str, bool]:
+    """The outer names that a statement's functions use when they are called, and whether each is declared global."""
+    found: dict[str, bool] = {}
+    tables = [(symtable.symtable(f"{FUTURE}\n{ast.unparse(statement)}", "<job>", "exec"), False)]
     while tables:
-        table = tables.pop()
-        tables += table.get_children()
-        names |= {s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced()}
-    return names
+        table, is_deferred = tables.pop()
+        is_deferred |= table.get_type() == "function" and table.get_name() not in ("listcomp", "setcomp", "dictcomp")
+        tables += [(child, is_deferred) for child in table.get_children()]
+        for symbol in table.get_symbols() if is_deferred else ():
+            if symbol.is_declared_global() or (symbol.is_global() and symbol.is_referenced()):
+                found[symbol.get_name()] = found.get(symbol.get_name(), False) or symbol.is_declared_global()
+    return found
 
 
-def annotation_names(statement: ast.stmt) -> set[str]:
-    annotations = [getattr(node, part, None) for node in ast.walk(statement) for part in ("annotation", "returns")]
-    return {node.id for found in filter(None, annotations) for node in ast.walk(found) if isinstance(node, ast.Name)}
+def source_lines(lines: Sequence[str], statement: ast.stmt, replacements: Mapping[ast.expr, str]) -> list[str]:
+    """A statement's lines, moved to the left margin, with some expressions replaced.
 
-
-def source_lines(lines: Sequence[str], statement: ast.stmt) -> list[str]:
-    """A statement's lines, moved to the left margin. The text inside a string of several lines stays as it is."""
-    start, end = first_line(statement), statement.end_lineno or statement.lineno
-    if lines[statement.lineno - 1][: statement.col_offset].strip() or (
-        lines[end - 1].encode()[statement.end_col_offset :].lstrip().startswith(b";")
-    ):
-        return ast.unparse(statement).split("\n")
+    The number of lines and the text inside a string of several lines stay as they are.
+    """
+    start, margin = first_line(statement), statement.col_offset
+    own = [line.encode() for line in lines[start - 1 : statement.end_lineno]]
+    own[-1] = own[-1][: statement.end_col_offset]
+    inner = [node for node in ast.walk(statement) if isinstance(node, ast.expr) and node in replacements]
+    for node in sorted(inner, key=lambda node: (node.lineno, node.col_offset), reverse=True):
+        first, last = node.lineno - start, (node.end_lineno or node.lineno) - start
+        text = replacements[node] if first == last else "(" + replacements[node] + "\n" * (last - first) + ")"
+        own[first : last + 1] = (
+            own[first][: node.col_offset] + text.encode() + own[last][node.end_col_offset :]
+        ).split(b"\n")
     inside_strings = {
         number
         for node in ast.walk(statement)
         if isinstance(node, ast.Constant | ast.JoinedStr)
         for number in range(node.lineno + 1, (node.end_lineno or 0) + 1)
     }
-    return [
-        line if number in inside_strings else line[: statement.col_offset].lstrip() + line[statement.col_offset :]
-        for number, line in enumerate(lines[start - 1 : end], start)
+    rest = [
+        line if number in inside_strings else line[:margin].lstrip() + line[margin:]
+        for number, line in enumerate(own[1:], start + 1)
     ]
+    return [line.decode() for line in [own[0][margin:], *rest]]
 
 
 def loop_variables(tree: ast.AST, target: ast.stmt) -> set[str]:
     """The variables of the loops that ``target`` is inside."""
     loops = [node for node in ast.walk(tree) if isinstance(node, ast.For | ast.While)]
-    return {name for loop in loops if any(node is target for node in ast.walk(loop)) for name in bound_names(loop)}
+    return {name for loop in loops if contains(loop, target) for name in bound_names(loop)}

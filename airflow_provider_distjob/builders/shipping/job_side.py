@@ -1,0 +1,95 @@
+"""Functions that run in the job. A shipped module carries the source of those that it calls.
+
+Each one stands alone, imports what it needs and runs on Python 3.9. Its globals are those of the shipped module.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+
+def _distjob_annotation(text: str, *forms: Callable[[], Any]) -> Any:
+    """The first form of an annotation that can be evaluated here, or else its text."""
+    import contextlib
+
+    for form in forms:
+        with contextlib.suppress(Exception):
+            return form()
+    return text
+
+
+def _distjob_run(
+    source: str, line: int, skippable_as: str = "", keep: Sequence[str] = (), final: Mapping[str, str] | None = None
+) -> None:
+    """Run a statement of the DAG file as if it stood at ``line`` of the module.
+
+    :param skippable_as: if set, a failure is only reported, and this is what the report calls the statement.
+    :param keep: the environment variables that the statement may not change.
+    :param final: digests of variables' values on the worker. A job that inherited one does not extend it again.
+    """
+    import hashlib
+    import os
+    import sys
+
+    digests = {name: hashlib.sha256(os.fsencode(os.environ.get(name, ""))).hexdigest() for name in final or ()}
+    inherited = [name for name, digest in (final or {}).items() if digests[name] == digest]
+    kept = {name: os.environ.get(name) for name in [*keep, *inherited]}
+    caller = sys._getframe(1)
+    try:
+        flags = caller.f_code.co_flags & __import__("__future__").annotations.compiler_flag
+        exec(compile("\n" * (line - 1) + source, caller.f_code.co_filename, "exec", flags), globals())
+    except Exception as error:
+        if not skippable_as:
+            raise
+        print(f"[distjob] Skipped {skippable_as}, which failed here: {error!r}", file=sys.stderr)
+    for name, value in kept.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _distjob_on_demand(module_pattern: str, definitions: Mapping[str, Sequence[str]]) -> None:
+    """Let pickle find the DAG file's classes, under this module's name and under the name that Airflow gives the file.
+
+    :param definitions: for each name that the function does not use itself, the statements that define it. They run
+        when the name is first asked for, since they may import a library that the job lacks.
+    """
+    import importlib.util
+    import re
+    import sys
+
+    namespace, done = globals(), set()
+
+    def define(name: str) -> Any:
+        for source in definitions.get(name, ()):
+            if source not in done:
+                exec(source, namespace)
+                done.add(source)
+        if name not in namespace:
+            raise AttributeError(
+                f"{name} was not sent to the job. If the DAG file defines it, name it in the function."
+            )
+        return namespace[name]
+
+    class Alias:
+        def find_spec(self, name: str, *_: Any) -> Any:
+            loader: Any = self
+            return importlib.util.spec_from_loader(name, loader) if re.fullmatch(module_pattern, name) else None
+
+        def create_module(self, _: Any) -> None:
+            return None
+
+        def exec_module(self, module: Any) -> None:
+            sys.modules[module.__name__] = sys.modules[namespace["__name__"]]
+
+    namespace["__getattr__"] = define
+    sys.meta_path.append(Alias())
+
+
+def _distjob_define_all(names: Sequence[str]) -> None:
+    """Define every name that can be defined here, for code that looks names up in ``globals()``."""
+    import contextlib
+
+    for name in names:
+        with contextlib.suppress(Exception):
+            globals()["__getattr__"](name)
