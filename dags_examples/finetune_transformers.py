@@ -1,7 +1,7 @@
 """Fine-tunes a model from the Hugging Face Hub on 2 nodes of 2 processes, with a script that knows nothing of Airflow.
 
-Run it with `airflow dags test finetune_transformers`, after `pip install transformers accelerate`. On a cluster, the job
-also needs an image with those, and a `checkpoint_root`.
+Run it with `airflow dags test finetune_transformers`, after `pip install transformers accelerate`. On a cluster, the
+job also needs an image with those, and a `checkpoint_root`.
 """
 
 from datetime import timedelta
