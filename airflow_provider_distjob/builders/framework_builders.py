@@ -6,7 +6,7 @@ from airflow_provider_distjob.builders.base import Items, Number, Quantity, Swit
 
 
 class PyTorchJobBuilder(TrainingJobBuilder):
-    """A PyTorch job. Its command runs once per rank, or once per node if it starts with ``torchrun``."""
+    """A PyTorch job. Its command runs once per rank, or once per node if it has a launcher such as ``torchrun``."""
 
     _kind = "pytorch"
 

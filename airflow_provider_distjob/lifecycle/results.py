@@ -44,7 +44,7 @@ async def fetch_result(verdict: Verdict, services: Services, task: TaskKey | Non
             raise BackendError(f"{ref.submission} succeeded, and a retry will only fetch its result. {log_error}")
         raise JobFailedError(
             f"{ref.submission} finished, but its result is not in its log. "
-            "Part of the log was lost, or rank 0 redirected its standard output."
+            "Part of the log was lost, or rank 0 exited without returning."
         )
     return storable((found or {}).get("value"))
 

@@ -17,8 +17,8 @@ from tests.support.sites import FRAMEWORKS, assert_nothing_left
 EXAMPLES = Path(__file__).parents[2] / "dags_examples"
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TWO_BY_TWO = {"num_nodes": 2, "processes_per_node": 2}
-# Every script takes 12 steps and saves after each 4. This runs in each rank as its sitecustomize. It prints a digest and
-# the norm of the weights after each step, and in the first try it kills rank 3 before step 6.
+# Every script takes 12 steps and saves after each 4. This runs in each rank as its sitecustomize. It prints a digest
+# and the norm of the weights after each step, and in the first try it kills rank 3 before step 6.
 OBSERVER = """
 import hashlib, os, pathlib, signal
 
