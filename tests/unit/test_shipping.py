@@ -339,6 +339,7 @@ def test_an_effect_that_cannot_travel_and_decides_the_result_is_refused(ship_aft
         ("random.seed(setting())\ndef job(): ...", "changes the process but does not run in the job"),
         ("import beside_the_dag\ndef job(): ...", "imports beside_the_dag, which the job does not"),
         ("BOX.at = time.time()\ndef job(): BOX", "where time.time gives another value"),
+        ("os.environ['A'] = open(os.devnull).read()\ndef job(): ...", "reads a file that the job may not have"),
         ("def job(): open(__file__)", "uses __file__, which is a path on the Airflow worker"),
         ("class A: text = setting()\ndef job(): __import__('pickle').load", "defines A, which the job will not find"),
     ],
@@ -415,3 +416,11 @@ def test_an_ordinary_dag_file_sends_only_what_the_function_needs_and_has_no_warn
     shipped = ship(source)
     assert (call(shipped), shipped.warnings) == (2, [])
     assert not re.search("hidden-value|airflow|DEFAULTS|Operator|alert", shipped.source)
+
+
+def test_a_module_from_a_folder_of_the_worker_is_a_warning(ship, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("elsewhere")
+    (folder / "far_from_the_dag.py").touch()
+    shipped = ship(f"import sys\nsys.path.append({str(folder)!r})\nimport far_from_the_dag as far\ndef job(): far")
+    [warning] = shipped.warnings
+    assert "line 2 of dag.py changes sys.path, where a job on another machine may not find far_from_the_dag" in warning

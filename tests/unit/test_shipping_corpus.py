@@ -64,7 +64,9 @@ def compare(processes, tmp_path):
     return run_both_ways
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.slow] if "torch" in CASES[case] else []) for case in CASES]
+)
 def test_a_function_gives_what_a_direct_call_gives(compare, case):
     compare(case, sys.executable)
 

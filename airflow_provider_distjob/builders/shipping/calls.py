@@ -24,6 +24,11 @@ _RETURNS_SHARED_STATE = re.compile(r"getLogger|get_logger|getChild|getcontext")
 _WRITES_A_FILE = re.compile(r"mkdir|touch|write_text|write_bytes|write|unlink")
 
 
+def mutates(method: str) -> bool:
+    """Whether this is the name of a method by which the usual containers change."""
+    return bool(_MUTATING_METHOD.fullmatch(method))
+
+
 def estimate(
     effects: Effects, name: str, callee: References, receiver: References, arguments: list[References], is_command: bool
 ) -> References:
@@ -39,12 +44,12 @@ def estimate(
     if _ONLY_OUTPUT.fullmatch(name):
         return refs.NOTHING
     effects.library_calls |= libraries
-    if is_command and not is_builtin:
+    if is_command and (not is_builtin or name == "__import__"):
         effects.library_commands |= libraries or ({name} if _WRITES_A_FILE.fullmatch(name) else set())
 
     if any(map(_MUTATES_FIRST_ARGUMENT.fullmatch, libraries)):
         effects.mutate(refs.union(arguments[:1]), Mutation.CERTAIN)
-    elif _MUTATING_METHOD.fullmatch(name):
+    elif mutates(name):
         # For a library, `os.remove(path)` and `numpy.add(a, b)` only look like methods of a container.
         effects.mutate(frozenset(one for one in receiver if not _is_module(one)), Mutation.CERTAIN)
     elif not _COPIES.fullmatch(name):

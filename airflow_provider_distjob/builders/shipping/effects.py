@@ -1,5 +1,6 @@
 """What running a statement does to the file's variables and to libraries."""
 
+import ast
 import enum
 from dataclasses import dataclass, field
 
@@ -38,6 +39,9 @@ class Effects:
     """The variables that it binds whichever branch it takes, so that their earlier values no longer matter."""
     mutates: dict[Variable, Mutation] = field(default_factory=dict)
     binds_by_computed_name: bool = False
+    calls: set[ast.AST] = field(default_factory=set)
+    """The file's functions that it runs."""
+    calls_airflow: bool = False
     library_calls: set[str] = field(default_factory=set)
     library_commands: set[str] = field(default_factory=set)
     """The calls that are made for their effect: their result is thrown away, or they are decorators."""

@@ -103,6 +103,8 @@ def _warn_of_differences(selection: Selection) -> None:
                 f"runs again on each rank, where {changing[0]} gives another value. If the ranks must agree, pass "
                 "the value as an argument",
             )
+        if need is Need.OPTIONAL and ("builtins.open" in calls or "read_text" in syntax.words([statement.node])):
+            selection.warn(statement, "reads a file that the job may not have, and is then skipped there")
         if need is Need.REQUIRED and "__file__" in syntax.names(statement.node):
             selection.warn(
                 statement,

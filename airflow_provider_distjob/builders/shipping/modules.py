@@ -52,6 +52,11 @@ class ModuleRules:
     def is_in_code(self, top: str) -> bool:
         return self._code is not None and _has_module(self._code, top)
 
+    def is_only_on_this_machine(self, top: str) -> bool:
+        """Whether a loaded module is neither installed nor sent with the job."""
+        file = getattr(sys.modules.get(top), "__file__", None)
+        return bool(file) and top != _PACKAGE and not is_installed(Path(str(file))) and not self.is_in_code(top)
+
     def why_not_importable(self, module: str) -> str | None:
         """Say why the job could not import a module. None if there is no known reason."""
         if is_airflow_only(module):

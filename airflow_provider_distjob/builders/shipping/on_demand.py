@@ -13,6 +13,7 @@ from airflow_provider_distjob.builders.shipping.source_file import UNKNOWN, Vari
 from airflow_provider_distjob.builders.shipping.unpickling import DAG_MODULE_PREFIX
 
 _MAY_UNPICKLE = re.compile(r"\w*([lL]oad|[pP]ickle|restore|resume|deserialize)\w*|shelve|dill|joblib|from_pretrained")
+_UNPICKLERS = {"pickle", "cloudpickle", "dill", "joblib", "read_pickle", "weights_only"}
 _TEXT_FORMATS = {"json", "yaml", "toml", "tomllib"}
 
 
@@ -33,7 +34,7 @@ def on_demand_statements(
         if not error and not _disturbs(extended, selection):
             fragments = Assembler(extended, replacements).fragments(beyond=selection)
             definitions[variable.name] = [fragment.text for fragment in fragments]
-        elif looks_up_names or inspect.isclass(file.value(variable)):
+        elif looks_up_names or (inspect.isclass(file.value(variable)) and selection.words() & _UNPICKLERS):
             selection.warn(
                 selection.program.binders(variable)[-1],
                 f"defines {variable.name}, which the job will not find if it looks that name up, as pickle does. "

@@ -1,6 +1,7 @@
 """Answers which statements of a file give a variable its value."""
 
 import ast
+import functools
 import inspect
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -70,6 +71,28 @@ class Program:
             isinstance(node, syntax.Import) and {variable.name, "*"} & syntax.bound_names(node) for node in nodes
         )
 
+    def only_fills_a_cache(self, statement: Statement, variable: Variable) -> bool:
+        """Whether a statement seems to change a variable in passing, through a getter that the job calls as well."""
+        node, effects = statement.node, self.effects[statement]
+        is_command = isinstance(node, ast.Expr) and not effects.calls_airflow
+        if is_command or isinstance(node, syntax.Definition | ast.ClassDef) or syntax.assigns_to(node, variable.name):
+            return False
+        getters = effects.calls & self._functions_of_the_job
+        return any(variable.name in syntax.names(one) or "self" in syntax.names(one) for one in getters)
+
+    @functools.cached_property
+    def _functions_of_the_job(self) -> set[ast.AST]:
+        """The functions that the shipped function names, directly or through others."""
+        pending, seen = [self.file.target], {self.file.target}
+        while pending:
+            statement = pending.pop()
+            for name in syntax.names(statement.node):
+                binders = self.binders(self.file.variable(name, statement.depth))
+                found = {one for one in binders if name in syntax.bound_names(one.node) and one.header_names is None}
+                pending += found - seen
+                seen |= found
+        return {node for statement in seen for node in ast.walk(statement.node) if isinstance(node, syntax.Definition)}
+
     def is_pure(self, statement: Statement) -> bool:
         """Whether a statement gives the same result wherever it runs."""
         calls = self.effects[statement].library_calls
@@ -87,7 +110,7 @@ class Program:
             reads_environment = used & _ENVIRONMENT_NAMES or any(map(_is_environment, effects.library_calls))
             if used & _HARDWARE_NAMES or (reads_environment and (is_assigned or effects.words & self.job_variables)):
                 return True
-            if any(_is_of_machine_module(self.file.value(read)) for read in self._reads(statement)):
+            if any(_is_of_machine_module(self.file.value(read)) for read in effects.reads):
                 return True
         return False
 
@@ -106,10 +129,7 @@ class Program:
                     yield current, statement
                     if statement not in seen:
                         seen.add(statement)
-                        pending += [(read, statement.index) for read in self._reads(statement)]
-
-    def _reads(self, statement: Statement) -> set[Variable]:
-        return self.effects[statement].reads
+                        pending += [(read, statement.index) for read in effects.reads]
 
 
 def _is_environment(call: str) -> bool:

@@ -45,6 +45,8 @@ class CallFrame:
     variables: "dict[str, References]" = field(default_factory=dict)
     global_names: set[str] = field(default_factory=set)
     is_class: bool = False
+    bases: "References" = frozenset()
+    """The base classes, in a class body and in its methods."""
     returned: "References" = frozenset()
 
 

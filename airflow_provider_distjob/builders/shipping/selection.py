@@ -160,7 +160,14 @@ class Selection:
             errors = [self.attempt(self.add_statement, statement, need) for statement in computed]
             if all(errors):
                 raise self._no_source(variable)
+        self._add_history(variable, history, need)
+
+    def _add_history(self, variable: Variable, history: list[Statement], need: Need) -> None:
         for statement in history:
+            if self.program.only_fills_a_cache(statement, variable):
+                if error := self.attempt(self.add_statement, statement, Need.OPTIONAL):
+                    self.warn(statement, f"may change {variable.name} but does not run in the job: {error}")
+                continue
             if variable in self.program.effects[statement].binds:
                 self._add_binding(statement, variable, need)
             else:
@@ -247,14 +254,13 @@ class Selection:
 
     def _recompute(self, variable: Variable, at: int, need: Need) -> None:
         self.recomputed.add(variable)
-        history = [one for one in self.program.history(variable, at) if self.program.effects[one].writes(variable)]
-        for statement in history:
-            if variable in self.program.effects[statement].binds:
-                self._add_binding(statement, variable, need)
-            elif literals.is_mutable(self._file.value(variable)) or at < self._file.end:
-                self._add_mutation(statement, variable, need)
-            if statement.repeats_from is not None and history[0].index < statement.repeats_from:
-                self._refuse_repeated_change(statement, variable)
+        value, effects = self._file.value(variable), self.program.effects
+        can_change = at < self._file.end or literals.is_mutable(value)
+        history = self.program.history(variable, at)
+        writers = [
+            one for one in history if variable in effects[one].binds or (can_change and effects[one].writes(variable))
+        ]
+        self._add_history(variable, writers, need)
 
     def _is_part_of_an_object(self, variable: Variable) -> bool:
         """True after ``LAYERS = model.layers``, when a copy would not change with the object."""
@@ -292,5 +298,6 @@ class Selection:
         value = self._file.value(variable)
         kind = "" if value is UNKNOWN else f" (of type {type(value).__name__})"
         return UnshippableError(
-            f"it uses {variable.name}{kind}, which has no source to ship. Build it inside the function"
+            f"it uses {variable.name}{kind}, which has no source to ship. Build it inside the function, or pass "
+            "it as an argument"
         )

@@ -17,7 +17,8 @@ from airflow_provider_distjob.builders.shipping.source_file import Statement, Un
 _SETTING = re.compile(
     r"(\w+_)?seed(_\w+)?|set(?!up$)\w+|use(_\w+)?|(en|dis)able\w*|(un)?register\w*|add_safe_globals|install|configure|"
     r"(basic|dict|file)Config|(add|remove)(Handler|Filter|LevelName)|(filter|reset)warnings|simplefilter|"
-    r"captureWarnings|putenv|unsetenv|tzset|addsitedir|umask|field_size_limit|add_type|rc|switch_backend|freeze"
+    r"captureWarnings|putenv|unsetenv|tzset|addsitedir|umask|field_size_limit|add_type|rc|switch_backend|freeze|"
+    r"import_module|__import__"
 )
 _SEED = re.compile(r"(\w+_)?seed(_\w+)?")
 _DRAW = re.compile(
@@ -41,6 +42,11 @@ def add_settings(selection: Selection, rules: ModuleRules) -> None:
         settings = _settings(effects, own_libraries)
         seeds = {name for name in settings if _SEED.fullmatch(name.rpartition(".")[2])}
         is_seeded |= bool(seeds)
+        if "sys.path" in settings and (local := sorted(filter(rules.is_only_on_this_machine, libraries))):
+            selection.warn(
+                statement,
+                f"changes sys.path, where a job on another machine may not find {', '.join(local)}. Send it with code",
+            )
         if environment_variables(statement, effects):
             _add_environment_change(selection, statement, words)
         elif settings:

@@ -131,18 +131,15 @@ class SourceFile:
         )
 
     def _add_scope(self, body: Sequence[ast.stmt], depth: int, repeats_from: int | None) -> None:
-        """Add a scope's statements. The body of the next enclosing function goes where that is first called."""
+        """Add a scope's statements. The body of the next enclosing function follows the first statement that calls it."""
         factory = self.enclosing[depth] if depth < len(self.enclosing) else None
         waiting = None
         for node, loop_start, header_names in self._flatten(body, repeats_from):
-            if (
-                waiting
-                and not isinstance(node, syntax.Definition | ast.ClassDef)
-                and waiting.name in syntax.names(node)
-            ):
+            can_call = header_names is None and not isinstance(node, syntax.Definition | ast.ClassDef)
+            self.statements.append(Statement(node, depth, len(self.statements), loop_start, header_names))
+            if waiting and can_call and waiting.name in syntax.names(node):
                 self._add_factory(waiting, body, depth, repeats_from)
                 waiting = None
-            self.statements.append(Statement(node, depth, len(self.statements), loop_start, header_names))
             if node is factory:
                 waiting = factory
         if waiting:
@@ -167,6 +164,7 @@ class SourceFile:
         for node in body:
             if isinstance(node, syntax.Definition | ast.ClassDef):
                 yield node, repeats_from, None
+                yield from ((method, repeats_from, names) for method, names in self._method_around(node))
             elif syntax.contains(node, self.definition) or self._groups_tasks(node):
                 start = repeats_from
                 if start is None and isinstance(node, ast.For | ast.While):
@@ -175,10 +173,15 @@ class SourceFile:
                 header += [case.pattern for case in getattr(node, "cases", ())]
                 yield node, start, set().union(*map(syntax.bound_names, header))
                 yield from self._flatten(self._branch_taken(node), start)
-            elif isinstance(node, ast.If) and _is_main_guard(node.test):
-                yield from self._flatten(node.orelse, repeats_from)
-            else:
+            elif not _runs_only_as_script(node):
                 yield node, repeats_from, None
+
+    def _method_around(self, node: ast.AST) -> Iterator[tuple[ast.stmt, set[str] | None]]:
+        """In a class, the method that is the definition or encloses it. It is sent, or opened, without its class."""
+        if isinstance(node, ast.ClassDef) and node is not self.definition:
+            inner = [one for one in [*self.enclosing, self.definition] if syntax.contains(node, one)]
+            if inner:
+                yield inner[0], None if inner[0] is self.definition else set()
 
     def _groups_tasks(self, node: ast.stmt) -> bool:
         if not isinstance(node, ast.With):
@@ -195,5 +198,5 @@ class SourceFile:
         return taken
 
 
-def _is_main_guard(test: ast.expr) -> bool:
-    return ast.unparse(test) in ("__name__ == '__main__'", "'__main__' == __name__")
+def _runs_only_as_script(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and not node.orelse and ast.unparse(node.test) == "__name__ == '__main__'"

@@ -94,6 +94,12 @@ def root_name(node: ast.expr) -> str | None:
     return node.id if isinstance(node, ast.Name) else None
 
 
+def assigns_to(statement: ast.stmt, name: str) -> bool:
+    """Whether a statement itself binds a name, or assigns to an attribute or item of it."""
+    parts = [node for node in walk_scope(statement) if isinstance(node, ast.Attribute | ast.Subscript)]
+    return name in bound_names(statement) | {root_name(part) for part in parts if not isinstance(part.ctx, ast.Load)}
+
+
 def names(node: ast.AST) -> set[str]:
     return {child.id for child in ast.walk(node) if isinstance(child, ast.Name)}
 

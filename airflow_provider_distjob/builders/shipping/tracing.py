@@ -5,6 +5,7 @@ Nothing is run. Every branch is taken once, and an expression stands for all the
 
 import ast
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 from airflow_provider_distjob.builders.shipping import calls, syntax
@@ -27,7 +28,7 @@ from airflow_provider_distjob.builders.shipping.source_file import SourceFile, S
 # Helpers that call each other could otherwise take exponential time.
 _MAX_CALLS_PER_STATEMENT = 500
 _MAX_CALL_DEPTH = 20
-_CALLS_ITS_ARGUMENT = {"map", "filter", "sorted", "sort", "min", "max", "reduce", "starmap", "submit", "apply", "run"}
+_CALLS_ITS_ARGUMENT = {"map", "filter", "sorted", "sort", "min", "max", "reduce", "starmap", "submit"}
 _SHARED_CONTAINERS = {Imported("os.environ"), Imported("sys.path")}
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 # The body of a function with one of these decorators runs while the DAG is built. That of a task does not.
@@ -48,11 +49,12 @@ class _Tracer:
         self._lists_subclasses = "__subclasses__" in syntax.words([file.tree])
         self._effects = Effects()
         self._stack: list[ast.AST] = []
-        self._calls = 0
+        self._calls: dict[object, References] = {}
+        self._locals_of = functools.cache(syntax.local_names)
         self._branches = 0
 
     def effects_of(self, statement: Statement) -> Effects:
-        self._effects, self._calls, frame = Effects(), 0, self._scopes[statement.depth]
+        self._effects, self._calls, frame = Effects(), {}, self._scopes[statement.depth]
         if statement.header_names is None:
             self._run(statement.node, frame)
         for name in statement.header_names or ():
@@ -103,7 +105,9 @@ class _Tracer:
                 self._store(self._evaluate(owner, frame), key, value)
             case ast.Subscript(owner, index):
                 self._evaluate(index, frame)
-                self._store(self._evaluate(owner, frame), _text_of(index), value)
+                owners = self._evaluate(owner, frame)
+                self._store(owners, _text_of(index), value)
+                self._call_methods("__setitem__", owners, [NOTHING, value], {})
 
     def _store(self, owners: References, key: str | None, value: References) -> None:
         if key is not None:
@@ -125,6 +129,11 @@ class _Tracer:
         match node:
             case ast.Expr(ast.Call() as call) | ast.Expr(ast.Await(ast.Call() as call)):
                 self._evaluate_call(call, frame, is_command=True)
+            case ast.Expr(ast.BinOp(operand) | ast.Subscript(operand) as value):
+                # An expression whose result is thrown away, such as `pipeline << step`, is there for its effect.
+                self._evaluate(value, frame)
+                owners = frozenset(one for one in self._evaluate(operand, frame) if isinstance(one, Owned))
+                self._effects.mutate(owners, Mutation.LIKELY)
             case ast.Assign(targets, value):
                 result = self._evaluate(value, frame)
                 for target in targets:
@@ -214,11 +223,11 @@ class _Tracer:
     def _define(self, node: syntax.Definition | ast.ClassDef, frame: CallFrame) -> None:
         decorators = [(decorator, self._callee(decorator, frame)) for decorator in node.decorator_list]
         value = self._define_class(node, frame) if isinstance(node, ast.ClassDef) else self._function(node, frame)
+        if node in self._file.enclosing or (node is self._file.definition and isinstance(node, syntax.Definition)):
+            # A factory's body is among the file's statements already, and a call of the job's function makes a task.
+            value = frozenset({AIRFLOW})
         if frame.is_class:
             self._methods.setdefault(node.name, set()).update(one for one in value if isinstance(one, Code))
-        if any(node is scope for scope in self._file.enclosing):
-            # Its body is among the file's statements already.
-            value = frozenset({AIRFLOW})
         for decorator, (name, callee, receiver) in reversed(decorators):
             result = self._call(name, callee, receiver, [value], {}, is_command=False)
             if isinstance(decorator, ast.Call):
@@ -232,7 +241,10 @@ class _Tracer:
 
     def _function(self, node: syntax.Definition | ast.Lambda, frame: CallFrame) -> References:
         outer = frame.parent if frame.is_class and frame.parent else frame
-        closure, positional = CallFrame(frame.depth, outer), [*node.args.posonlyargs, *node.args.args]
+        closure, positional = (
+            CallFrame(frame.depth, outer, bases=frame.bases),
+            [*node.args.posonlyargs, *node.args.args],
+        )
         defaults = [
             *zip(positional[len(positional) - len(node.args.defaults) :], node.args.defaults, strict=True),
             *zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True),
@@ -242,8 +254,10 @@ class _Tracer:
 
     def _define_class(self, node: ast.ClassDef, frame: CallFrame) -> References:
         bases = refs.union(self._evaluate(base, frame) for base in [*node.bases, *(k.value for k in node.keywords)])
-        body = CallFrame(frame.depth, frame, is_class=True)
+        body = CallFrame(frame.depth, frame, is_class=True, bases=bases)
         self._run_all(node.body, body)
+        if any(isinstance(getattr(member, "value", None), ast.Call) for member in node.body):
+            self._call_methods("__set_name__", NOTHING, [], {})
         self._effects.library_bases |= {one.name for one in bases if isinstance(one, Imported)}
         if self._lists_subclasses:
             self._effects.mutate(bases, Mutation.LIKELY)
@@ -303,7 +317,7 @@ class _Tracer:
             return self._load(name, self._scopes[0])
         found = refs.member(owners, name)
         for method in self._methods.get(name, ()):
-            if any("property" in ast.unparse(one) for one in getattr(method.node, "decorator_list", ())):
+            if _decorator_names(method) & {"property", "cached_property"}:
                 found |= self._enter(method, [owners], {})
         return found
 
@@ -351,7 +365,7 @@ class _Tracer:
             case "vars", [owners], _:
                 return owners
             case "super", _, _ if frame.variables:
-                return next(iter(frame.variables.values()))
+                return next(iter(frame.variables.values())) | frozenset(refs.ancestry(frame.bases))
             case "getattr", [owners, *_], [_, key, *_]:
                 return self._member(owners, key, frame) if key else refs.member(owners, "[]")
             case "setattr", [owners, _, value], [_, key, _]:
@@ -377,15 +391,18 @@ class _Tracer:
     ) -> References:
         given = [*arguments, *keywords.values()]
         own = frozenset(one for one in callee if isinstance(one, Code))
-        if not own and name == "__call__":
-            # A wrapper such as `functools.partial(helper, ...)` calls the function that it holds.
-            held = frozenset(refs.flattened(callee))
+        if not own and name in ("__call__", "start"):
+            # An object such as `functools.partial(helper, ...)` or a thread calls the function that it holds.
+            held = frozenset(refs.flattened(receiver))
             functions = frozenset(
                 one for one in held if isinstance(one, Code) and not isinstance(one.node, ast.ClassDef)
             )
             self._enter_all(functions, arguments, keywords)
         result = self._enter_all(own, arguments, keywords)
+        if any(map(_keeps_state, own)):
+            self._effects.mutate(callee - own, Mutation.LIKELY)
         if AIRFLOW in callee:
+            self._effects.calls_airflow = True
             # Airflow does not change its arguments, but the receiver may be data that came from it.
             calls.estimate(self._effects, name, NOTHING, receiver, [], is_command=False)
             return result | {AIRFLOW}
@@ -404,9 +421,13 @@ class _Tracer:
         """Follow every method of that name in the file, since the source does not tell an object's class."""
         if receiver and all(isinstance(one, Imported) for one in receiver):
             return NOTHING
-        results = []
-        for method in list(self._methods.get(name, ())):
-            is_static = "staticmethod" in syntax.words(getattr(method.node, "decorator_list", ()))
+        results, methods = [], list(self._methods.get(name, ()))
+        if name in (*_CONSTRUCTORS, "__init_subclass__"):
+            # Most classes have these, and they are called only on `super()` or on a class that is named.
+            inherited = refs.union(one.frame.variables.get(name, NOTHING) for one in refs.ancestry(receiver))
+            methods = [method for method in methods if method in inherited]
+        for method in methods:
+            is_static = "staticmethod" in _decorator_names(method)
             results.append(self._enter(method, arguments if is_static else [receiver, *arguments], keywords))
         return refs.union(results)
 
@@ -416,22 +437,30 @@ class _Tracer:
         return refs.union([self._enter(one, arguments, keywords) for one in callee if isinstance(one, Code)])
 
     def _enter(self, code: Code, arguments: list[References], keywords: Mapping[str, References]) -> References:
-        node = code.node
-        self._calls += 1
-        if node in self._stack or len(self._stack) > _MAX_CALL_DEPTH or self._calls > _MAX_CALLS_PER_STATEMENT:
+        call = (code, *arguments, *keywords.items())
+        if code.node in self._stack or len(self._stack) > _MAX_CALL_DEPTH:
             return NOTHING
+        if call not in self._calls and len(self._calls) < _MAX_CALLS_PER_STATEMENT:
+            self._calls[call] = NOTHING
+            self._calls[call] = self._run_body(code, arguments, keywords)
+        return self._calls.get(call, NOTHING)
+
+    def _run_body(self, code: Code, arguments: list[References], keywords: Mapping[str, References]) -> References:
+        node = code.node
         given = refs.union([*arguments, *keywords.values()])
         if isinstance(node, ast.ClassDef):
             return self._construct(code, arguments, keywords) | refs.holding(refs.uncertain(given))
         body: Sequence[ast.AST] = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
-        frame = CallFrame(code.frame.depth, code.frame, global_names=syntax.declared(body, ast.Global))
-        frame.variables = dict.fromkeys([*syntax.parameters(node), *syntax.local_names(node)], NOTHING)
+        frame = CallFrame(code.frame.depth, code.frame, bases=code.frame.bases)
+        frame.global_names = syntax.declared(body, ast.Global)
+        frame.variables = dict.fromkeys([*syntax.parameters(node), *self._locals_of(node)], NOTHING)
         frame.variables.update(code.frame.variables)
         positional = [argument.arg for argument in [*node.args.posonlyargs, *node.args.args]]
         frame.variables.update(zip(positional, arguments, strict=False))
         frame.variables.update({name: value for name, value in keywords.items() if name in frame.variables})
         for rest in filter(None, [node.args.vararg, node.args.kwarg]):
             frame.variables[rest.arg] = refs.holding(given)
+        self._effects.calls.add(node)
         self._stack.append(node)
         with self._branch():
             self._run_all(body, frame)
@@ -449,6 +478,27 @@ class _Tracer:
             for constructor in _CONSTRUCTORS:
                 self._enter_all(one.frame.variables.get(constructor, NOTHING), [instance, *arguments], keywords)
         return instance
+
+
+def _decorator_names(code: Code) -> set[str]:
+    return syntax.words(getattr(code.node, "decorator_list", ()))
+
+
+def _keeps_state(code: Code) -> bool:
+    """Whether a call may change what a function has closed over, or a default such as ``seen=[]``."""
+    if isinstance(code.node, ast.ClassDef):
+        return False
+    outer = code.frame.parent
+    remembered = {*code.frame.variables, *(outer.variables if outer else ())}
+    for node in ast.walk(code.node) if remembered else ():
+        match node:
+            case ast.Nonlocal():
+                return True
+            case ast.Subscript(ast.Name(name), ctx=ast.Store()) if name in remembered:
+                return True
+            case ast.Call(ast.Attribute(ast.Name(name), method)) if name in remembered and calls.mutates(method):
+                return True
+    return False
 
 
 def _text_of(node: ast.expr) -> str | None:

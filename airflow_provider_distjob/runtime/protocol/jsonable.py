@@ -74,8 +74,8 @@ def to_jsonable(
         if dataclasses.is_dataclass(item) and not isinstance(item, type):
             fields = {field.name: getattr(item, field.name) for field in dataclasses.fields(item)}
             item = {**fields, **item} if isinstance(item, Mapping) else fields
-        # One of SciPy's sparse arrays is a dict, which does not tell its shape.
-        if isinstance(item, Mapping) and not hasattr(type(item), "toarray"):
+        # A sparse array or an xarray dataset can be a mapping, whose items leave out its shape or coordinates.
+        if isinstance(item, Mapping) and not (hasattr(type(item), "toarray") or hasattr(type(item), "coords")):
             return labelled(item.items(), path, depth)
         if isinstance(item, Sequence) and not isinstance(item, (bytes, bytearray)):
             if name_fields and (pairs := _named_fields(item)):
@@ -160,7 +160,8 @@ def _unpacked(array: Any, path: str, name_fields: bool) -> Any:
         raise NotJsonError(
             f"{path} is empty and has the shape {shape}, which a list would lose. Use its tolist() if that is fine."
         )
-    names = [name for name in getattr(array, "names", None) or () if name is not None]
+    names = [name for name in array.names if name is not None] if hasattr(type(array), "names") else []
+    # A named tensor names its dimensions, and a pandas index its levels. An index of one level is only its values.
     if names and (len(names) > 1 or not hasattr(type(array), "nlevels")):
         raise NotJsonError(
             f"{path} has the names {names}, which a list would lose. Use its tolist() if that is fine, or make a dict."
