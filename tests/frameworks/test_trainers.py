@@ -123,8 +123,9 @@ def test_a_trainer_on_cpus_that_is_not_told_so_is_warned_of(local_site, run, pyt
     command = f"mkdir $DISTJOB_CHECKPOINT_DIR/$RANK; {command}"
     local_site.task(command=command, code=str(code), python=python_of("trainers"), envs=model_cache, num_nodes=2)
     outcome = run()
+    assert not outcome.errors
     (warning,) = outcome.xcom("job_summary")["warnings"]
-    assert ("use_cpu=True" in warning, outcome.logged("never formed"), outcome.errors) == (True, [warning], [])
+    assert ("use_cpu=True" in warning, outcome.logged("never formed")) == (True, [warning])
 
 
 @pytest.mark.extended

@@ -24,7 +24,7 @@ def _trained_alone(status: BackendStatus, largest_group: int | None) -> str:
             "trained apart. Look for a launcher flag such as --standalone or --nnodes=1."
         )
     return (
-        f"The job's {ranks} ranks imported torch but never formed a process group, so each one worked alone. "
+        f"The job's {ranks} ranks imported torch but never formed a process group to train in, so each worked alone. "
         "To train them as one, call torch.distributed.init_process_group(). On CPUs, Hugging Face's Trainer needs "
         "use_cpu=True, Accelerate needs cpu=True, and Lightning needs devices and num_nodes."
     )

@@ -25,7 +25,10 @@ def report_use_of_torch(*, is_rank: bool) -> None:
 
 def _form_and_report(init_process_group: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     returned = init_process_group(*args, **kwargs)
-    api.send("group", size=sys.modules["torch.distributed"].get_world_size())
+    # On CPUs, Accelerate and so Trainer open a group with no backend unless told otherwise, and then never use it.
+    caller = sys._getframe(2).f_globals.get("__name__")
+    if caller != "accelerate.state" or kwargs.get("backend"):
+        api.send("group", size=sys.modules["torch.distributed"].get_world_size())
     return returned
 
 
