@@ -131,7 +131,7 @@ class SourceFile:
         )
 
     def _add_scope(self, body: Sequence[ast.stmt], depth: int, repeats_from: int | None) -> None:
-        """Add a scope's statements. The body of the next enclosing function follows the first statement that calls it."""
+        """Add a scope's statements. The next enclosing function's body follows the first statement that calls it."""
         factory = self.enclosing[depth] if depth < len(self.enclosing) else None
         waiting = None
         for node, loop_start, header_names in self._flatten(body, repeats_from):
