@@ -11,10 +11,9 @@ import ray
 
 from airflow_provider_distjob.runtime.pool.actor_agent import LEFTOVER_SECONDS
 from airflow_provider_distjob.runtime.pool.agent_connection import AgentConnection, log
-from airflow_provider_distjob.runtime.protocol.environment import EXIT_TIMEOUT
+from airflow_provider_distjob.runtime.protocol.environment import DEFAULT_EXIT_TIMEOUT, EXIT_TIMEOUT
 from airflow_provider_distjob.runtime.ray.deaths import death_reason, is_node_loss
 
-_EXIT_SECONDS = 60
 _INTERRUPTED_EXIT_SECONDS = 10
 """This is shorter because an actor that is stuck in native code never reacts, and its replacement needs its GPUs."""
 LAST_OUTPUT_SECONDS = LEFTOVER_SECONDS + 3
@@ -61,7 +60,7 @@ class ActorExit:
                     return self._kill()
         if self._exiting is not None and (self._agent.has_ended.is_set() if self._agent else _is_done(self._exiting)):
             return True
-        default = _INTERRUPTED_EXIT_SECONDS if self._was_interrupted else _EXIT_SECONDS
+        default = _INTERRUPTED_EXIT_SECONDS if self._was_interrupted else DEFAULT_EXIT_TIMEOUT
         timeout = default if self._timeout is None else self._timeout
         if time.monotonic() - self._began < timeout:
             return False

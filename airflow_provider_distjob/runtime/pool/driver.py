@@ -167,7 +167,7 @@ class Pool:
         tries = self._settings.max_item_retries + 1
         message = f"Item {index} ({reprlib.repr(item)}) failed {tries} time(s): {summary}"
         if self._settings.on_error == "fail":
-            raise JobFailedError(f"{message}\n{detail}".rstrip())
+            raise JobFailedError(f"{message}\n{detail}".rstrip()) from None
         self._failed += 1
         if self._failed <= _MAX_ERRORS_SHOWN:
             log(message)
