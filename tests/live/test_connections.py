@@ -31,10 +31,8 @@ def proxy():
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            is_let_in = (self.headers["X-Key"], self.headers["Authorization"]) == (
-                "planted-key",
-                "Bearer planted-token",
-            )
+            has_key = self.headers.get("X-Key", "").startswith("planted-")
+            is_let_in = has_key and self.headers["Authorization"] == "Bearer the-token"
             self.send_response(200 if is_let_in else 403)
             self.end_headers()
             self.wfile.write(b'{"ray_version": "2"}')
@@ -48,21 +46,21 @@ def proxy():
 def test_rays_headers_are_masked_and_survive_saving_the_form_again(airflow, proxy):
     (form,) = (one for one in airflow.api.get("/ui/connections/hook_meta").json() if "Ray" in one["hook_name"])
     (field,) = (name for name, one in form["extra_fields"].items() if one["schema"].get("format") == "password")
-    headers = {"X-Key": "planted-key"}
 
     def save_twice_and_test(conn_id, extra):
-        fields = {"conn_type": "distjob_ray", "host": proxy, "password": "planted-token", "extra": json.dumps(extra)}
+        """Returns what the API shows of the connection, and the answer of the Test button."""
+        fields = {"conn_type": "distjob_ray", "host": proxy, "password": "the-token", "extra": json.dumps(extra)}
         airflow.call("POST", "/connections", connection_id=conn_id, **fields)
-        shown = airflow.call("PATCH", f"/connections/{conn_id}", **airflow.call("GET", f"/connections/{conn_id}"))
-        return airflow.call("POST", "/connections/test", **shown)
+        (listed,) = airflow.call("GET", f"/connections?connection_id_pattern={conn_id}")["connections"]
+        saved = airflow.call("PATCH", f"/connections/{conn_id}", **listed)
+        return json.loads(listed["extra"]), airflow.call("POST", "/connections/test", **saved)
 
-    for conn_id, value in {"masked_text": json.dumps(headers), "masked_object": headers}.items():
-        assert save_twice_and_test(conn_id, {field: value}) == {"status": True, "message": f"Reached Ray 2 at {proxy}."}
-    listed = airflow.request("GET", "/connections?connection_id_pattern=masked_")
-    assert listed.json()["total_entries"] == 2
-    assert "planted" not in listed.text
-    assert not save_twice_and_test("wrong_key", {field: {"X-Key": "another"}})["status"]
+    # Each key is different, since the server also masks by value any secret that it has used.
+    reached = {"status": True, "message": f"Reached Ray 2 at {proxy}."}
+    assert save_twice_and_test("as_text", {field: '{"X-Key": "planted-1"}'}) == ({field: "***"}, reached)
+    assert save_twice_and_test("as_object", {field: {"X-Key": "planted-2"}}) == ({field: {"X-Key": "***"}}, reached)
+    assert not save_twice_and_test("wrong_key", {field: {"X-Key": "another"}})[1]["status"]
 
-    as_released = save_twice_and_test("as_released", {"headers": json.dumps(headers)})
-    assert as_released["status"]
+    _, as_released = save_twice_and_test("as_released", {"headers": '{"X-Key": "planted-3"}'})
+    assert as_released["status"], as_released
     assert f"Move its value to the extra {field}" in as_released["message"]
