@@ -14,14 +14,15 @@ from types import ModuleType
 from typing import Any
 
 from airflow_provider_distjob.builders.shipping.modules import is_installed
-from airflow_provider_distjob.runtime.ranks.function_runner import MODULE
 
 DAG_MODULE_PREFIX = "unusual_prefix_"
+# Users' checkpoints hold this name, so it must be importable for as long as they are kept.
+_SHIPPED_MODULE = "distjob_function"
 
 
 class _ShippedModuleFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, *_: Any, **__: Any) -> importlib.machinery.ModuleSpec | None:
-        return importlib.machinery.ModuleSpec(name, self) if name == MODULE else None
+        return importlib.machinery.ModuleSpec(name, self) if name == _SHIPPED_MODULE else None
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__getattr__"] = _find_definition
