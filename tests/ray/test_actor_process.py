@@ -47,6 +47,7 @@ def look_around():
     import argparse
     import asyncio
 
+    import extra
     import shipped
 
     async def loop_type():
@@ -66,12 +67,12 @@ def look_around():
     signal.raise_signal(signal.SIGUSR1)
     signal.signal(signal.SIGUSR1, previous)
     names = ["COST", "HOME", "RANK", "PYTHONHASHSEED", "CUDA_VISIBLE_DEVICES", "DISTJOB_INDEX"]
-    child = "import os; from airflow_provider_distjob import runtime; print(os.environ['COST'], runtime.rank())"
+    child = "import os, extra; from airflow_provider_distjob import runtime; print(os.environ['COST'], runtime.rank())"
     return {
         "variables": {name: os.environ.get(name) for name in names},
         "secret": os.environ["TOKEN"][::-1],
         "hash": str(hash("text")),
-        "files": [shipped.NAME, Path("data.txt").read_text()],
+        "files": [shipped.NAME, extra.NAME, Path("data.txt").read_text()],
         "path starts in the working folder": sys.path[0] == os.getcwd(),
         "imports Ray's own scripts": any(os.path.exists(f"{one}/default_worker.py") for one in sys.path),
         "arguments": [len(sys.argv), vars(argparse.ArgumentParser().parse_args())],
@@ -147,8 +148,10 @@ def test_an_actor_sees_what_a_function_job_sees_and_exits_as_python_does(site, r
     (tmp_path / "code").mkdir()
     (tmp_path / "code/shipped.py").write_text("NAME = 1")
     (tmp_path / "code/data.txt").write_text("2")
+    elsewhere, _ = site.shared_folder()
+    (elsewhere / "extra.py").write_text("NAME = 3")
     monkeypatch.setenv("AIRFLOW_VAR_TOKEN", SECRET)
-    envs = {"COST": "$HOME ${X}", "PYTHONHASHSEED": "7"}
+    envs = {"COST": "$HOME ${X}", "PYTHONHASHSEED": "7", "PYTHONPATH": str(elsewhere)}
     given = {"code": str(tmp_path / "code"), "envs": envs, "secret_envs": {"TOKEN": "variable:token"}}
     given["python"] = str(Path(sys.executable).with_name("python3"))
     site.task("function", python_callable=look_around, **given)

@@ -44,7 +44,10 @@ def _prepare_ray_worker() -> None:
 
         with open(shipped) as file:
             given = json.load(file)
+        # The job's own PYTHONPATH must not replace Ray's, which leads to this package.
+        paths = [os.environ.get("PYTHONPATH"), given["workers"].get("PYTHONPATH")]
         os.environ.update({**given["workers"], **given["secrets"]} if given["workers"] else {})
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 def _run_shadowed_sitecustomize() -> None:
