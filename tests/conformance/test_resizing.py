@@ -36,6 +36,11 @@ def test_training_goes_2_4_2_and_learns_what_a_fixed_size_does(site, database):
     dag = example["resize_training"]()
     dag.relative_fileloc = EXAMPLE.name
     dag.get_task("train").job, dag.get_task("train").checkpoint_root = site.described(), site.checkpoint_root
+    if not site.checkpoint_root:
+        # The example keeps its size for a few seconds, in which a busy machine may take no step.
+        dag.get_task("keep_the_size").python_callable = lambda: eventually(
+            lambda: any(b'"workers":4}' in log.read_bytes() for log in site.root.rglob("*.log")), "a step on 4", 120
+        )
     outcome = run_through_airflow(dag, conn_id=site.conn_id, step_seconds=0.06 if not site.checkpoint_root else 0.15)
     assert (outcome.value("grow"), outcome.value("shrink")) == ({"before": 2, "after": 4}, {"before": 4, "after": 2})
     result = outcome.value("finish")
@@ -207,6 +212,29 @@ def test_a_resize_waits_for_the_process_group_whoever_forms_it(local_site, run):
     eventually((board / "forming-1").exists, "the first round forms its group")
     assert resize(ref, by=1) == {"before": 1, "after": 2}
     assert (board / "forming-2").exists()
+
+
+@pytest.mark.extended
+def test_a_resize_waits_for_a_rank_that_is_still_importing(local_site, run):
+    board, inside = local_site.shared_folder()
+
+    @task.distributed_job(**local_site.arguments(num_nodes=1, max_workers=2, wait_for_completion=False))
+    def job(board):
+        import importlib
+        import sys
+
+        sys.path.append(board)
+        for number in range(60):
+            importlib.import_module(f"slow_{number}")
+        Path(board, f"imported-{runtime.world_size()}").touch()
+        time.sleep(600)
+
+    for number in range(60):
+        (board / f"slow_{number}.py").write_text("import time; time.sleep(0.1)")
+    job(inside)
+    run()
+    assert resize(the_only_job(local_site), by=1) == {"before": 1, "after": 2}
+    assert (board / "imported-2").exists()
 
 
 def test_a_function_with_no_group_and_no_report_can_be_resized(local_site, run):
