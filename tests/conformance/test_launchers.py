@@ -6,30 +6,14 @@ import re
 import pytest
 
 from airflow_provider_distjob.exceptions import JobFailedError
+from tests.support.scripts import ADD_UP_RANKS
 from tests.support.sites import assert_nothing_left, script
 
 pytestmark = [pytest.mark.ci_sites("local"), pytest.mark.slow]
 
-TRAIN = """
-import os, signal, sys
-import torch, torch.distributed as dist
-from airflow_provider_distjob import runtime
-
-dist.init_process_group("gloo")
-total = torch.tensor(runtime.rank())
-dist.all_reduce(total)
-print("I am", runtime.rank())
-dist.barrier()
-if sys.argv[1:] == ["raise", str(runtime.rank())]:
-    raise ValueError("bad batch")
-if sys.argv[1:] == ["kill", str(runtime.rank())]:
-    os.kill(os.getpid(), signal.SIGKILL)
-dist.all_reduce(torch.ones(1))
-runtime.set_result([dist.get_world_size(), total])
-"""
 WRAPPED = "echo before; timeout 1h python -u -m torch.distributed.run train.py; echo after"
 FILES = {
-    "train.py": TRAIN,
+    "train.py": ADD_UP_RANKS,
     "train.sh": 'echo before\ntorchrun train.py "$@"\necho after\n',
     "launch.py": "import subprocess, sys\n"
     "subprocess.run(['torchrun', 'train.py', *sys.argv[1:]], check=True)\n"

@@ -12,6 +12,7 @@ import pytest
 
 from airflow_provider_distjob.exceptions import JobFailedError
 from tests.support.dag_runs import run_through_airflow
+from tests.support.scripts import ADD_UP_RANKS
 from tests.support.sites import FRAMEWORKS, assert_nothing_left
 
 EXAMPLES = Path(__file__).parents[2] / "dags_examples"
@@ -135,21 +136,6 @@ def test_lightning_says_what_to_set_when_its_devices_do_not_match_the_job(local_
     assert "You set `devices=1` and `num_nodes=1` in Lightning" in run().failure(JobFailedError)
 
 
-ADD_UP = """
-import os, signal, sys
-import torch, torch.distributed as dist
-from airflow_provider_distjob import runtime
-
-dist.init_process_group("gloo")
-total = torch.tensor(runtime.rank())
-dist.all_reduce(total)
-print("I am", runtime.rank())
-dist.barrier()
-if "kill" in sys.argv and runtime.rank() == 3:
-    os.kill(os.getpid(), signal.SIGKILL)
-dist.barrier()
-runtime.set_result([dist.get_world_size(), total])
-"""
 ONE_MACHINE = "distributed_type: MULTI_GPU\nnum_machines: 1\nnum_processes: 8\ncompute_environment: LOCAL_MACHINE\n"
 
 
@@ -160,7 +146,7 @@ ONE_MACHINE = "distributed_type: MULTI_GPU\nnum_machines: 1\nnum_processes: 8\nc
         ("trainers", "accelerate launch --config_file one_machine.yaml add_up.py"),
         ("trainers", 'launcher="python -m accelerate.commands.launch --cpu"; $launcher add_up.py'),
         ("deepspeed", "deepspeed add_up.py"),
-        ("deepspeed", "launcher=deepspeed; $launcher add_up.py kill"),
+        ("deepspeed", "launcher=deepspeed; $launcher add_up.py kill 3"),
         (
             "trainers",
             "uv run --no-project --offline --no-cache --python python python -m torch.distributed.run add_up.py",
@@ -169,7 +155,7 @@ ONE_MACHINE = "distributed_type: MULTI_GPU\nnum_machines: 1\nnum_processes: 8\nc
     ids=["accelerate config", "accelerate hidden", "deepspeed", "deepspeed hidden", "uv"],
 )
 def test_a_launcher_finds_its_peers_with_no_flags(site, run, python_of, code, environment, command):
-    (code / "add_up.py").write_text(ADD_UP)
+    (code / "add_up.py").write_text(ADD_UP_RANKS)
     (code / "one_machine.yaml").write_text(ONE_MACHINE)
     command = command.replace("uv run", f"{shutil.which('uv')} run")
     envs = {"DS_ACCELERATOR": "cpu", "TORCH_EXTENSIONS_DIR": "/tmp/torch-extensions"}
