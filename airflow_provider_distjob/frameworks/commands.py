@@ -20,7 +20,9 @@ _WRAPPER = re.compile(
     r"(exec|env|time|timeout|nice|ionice|nohup|setsid|stdbuf|taskset|numactl|sudo|nsys profile"
     r"|(uv|poetry|pdm|pipenv|hatch|pixi|conda|mamba|micromamba) run)( |$)"
 )
-_OPTIONS_THAT_NAME_A_PACKAGE = ("--with", "--extra", "--group", "--package", "--name", "-n", "--environment", "-e")
+# The options of "uv run" and the like whose value can be a launcher's name, as a package or a folder can.
+_NAMING_OPTION = re.compile(r"-[nep]$|--(with|extra|group|package|name|environment|prefix|project|directory|cwd)$")
+_ARITHMETIC = re.compile(r"\$\(\(([^()]*)\)\)")
 _NO_PROGRAM = re.compile(r"-|\w+=|\d[\d.,-]*[smhd]?$")
 
 
@@ -29,6 +31,8 @@ class Command(NamedTuple):
     """The program and its arguments."""
     always_runs: bool = True
     """False in a branch, a loop or a function, and after something that may have ended the script successfully."""
+    shell_text: str = ""
+    """The whole of it, with wrappers and assignments, if a shell expands it."""
 
     @property
     def program(self) -> str:
@@ -58,13 +62,13 @@ def commands_in_script(script: str) -> Iterator[Command]:
     depth, may_have_ended, previous = 0, False, ""
     for separator, words in _split(script):
         is_conditional = "||" in separator or ("&&" in separator and previous in ("[", "[[", "test"))
-        previous = words[0]
+        previous, text = words[0], " ".join(words)
         while words and (words[0] in (*_OPENING, *_CLOSING, *_KEYWORDS) or re.match(r"\w+=", words[0])):
             keyword = words.pop(0)
             depth += (keyword in _OPENING) - (keyword in _CLOSING)
         always_runs = not (depth or is_conditional or may_have_ended)
         for command in commands_of(words):
-            yield Command(command.words, always_runs and command.always_runs)
+            yield Command(command.words, always_runs and command.always_runs, command.shell_text or text)
         replaces_shell = words[:1] == ["exec"] and not re.match(r"\d*[<>]|$", "".join(words[1:2]))
         may_have_ended = may_have_ended or replaces_shell or words in (["exit"], ["exit", "0"])
 
@@ -77,7 +81,8 @@ def _unwrapped(words: list[str]) -> Iterator[list[str]]:
         return
     for start in range(len(wrapper[1].split()), len(words)):
         before = words[start - 1]
-        if not _NO_PROGRAM.match(words[start]) and before not in _OPTIONS_THAT_NAME_A_PACKAGE:
+        is_a_name = wrapper[1].endswith(" run") and _NAMING_OPTION.match(before)
+        if not _NO_PROGRAM.match(words[start]) and not is_a_name:
             yield from _unwrapped(words[start:])
             if not before.startswith("-") or before == "--" or "=" in before:
                 return
@@ -86,6 +91,7 @@ def _unwrapped(words: list[str]) -> Iterator[list[str]]:
 def _split(script: str) -> list[tuple[str, list[str]]]:
     """Each command's words, with the operator that comes before it."""
     script = _HERE_DOCUMENT.sub(r"\2", script).replace("\\\n", "")
+    script = _ARITHMETIC.sub(lambda found: "${" + "".join(found[1].split()) + "}", script)  # Keep it one word.
     lexer = shlex.shlex(re.sub(r"(?m)(^|\s)#.*$", "", script), posix=True, punctuation_chars=_BREAKS)
     lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
     commands: list[tuple[str, list[str]]] = [("", [])]

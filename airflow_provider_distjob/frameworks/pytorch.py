@@ -88,7 +88,10 @@ class PyTorch(FrameworkDefinition):
             "TORCHELASTIC_RESTART_COUNT": "0",
             "TORCHELASTIC_MAX_RESTARTS": "0",
         }
-        ranks = () if self.command_starts_ranks(role) else self.ranks(replica, roles)
+        launcher, ranks = find_launcher(role.argv), self.ranks(replica, roles)
+        # With one process on each node, Accelerate and the commands around it can go by a rank's variables.
+        if launcher and not (launcher.name == "accelerate" and len(ranks) == role.processes == 1):
+            ranks = ()
         return [
             Process(role.argv, {**rank_env, "RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local)}, rank)
             for local, rank in enumerate(ranks)

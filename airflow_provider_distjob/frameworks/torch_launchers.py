@@ -15,6 +15,7 @@ _MODULES = {
     "accelerate.commands.accelerate_cli": "accelerate",
 }
 _SWITCHES = {"standalone", "m", "module", "no-python", "run-path"}
+_READS_RANK = re.compile(r"\$(\{[^}]*\b)?(LOCAL_)?RANK\b")
 
 
 class _FlagNames(NamedTuple):
@@ -34,6 +35,7 @@ class TorchLauncher(NamedTuple):
     name: str
     flags: dict[str, str]
     """By name, with dashes for underscores."""
+    command: Command
 
     @classmethod
     def of(cls, command: Command) -> TorchLauncher | None:
@@ -46,9 +48,22 @@ class TorchLauncher(NamedTuple):
         name = {"torchrun": program, "deepspeed": program, "accelerate-launch": "accelerate"}.get(program)
         flags = _flags(arguments)
         # Accelerate with one process only sets some variables, and people put it before the command of each rank.
-        if name is None or flags.keys() & {"h", "help"} or flags.get("num-processes") == "1":
+        if name is None or flags.keys() & {"h", "help", "version"} or flags.get("num-processes") == "1":
             return None
-        return cls(name, flags)
+        return cls(name, flags, command)
+
+    @property
+    def belongs_to_a_rank(self) -> bool:
+        """True for ``CUDA_VISIBLE_DEVICES=$LOCAL_RANK accelerate launch a.py``, which every rank is meant to run."""
+        # Scripts that were written for Kubeflow or Slurm give $RANK as the node's number.
+        is_given_its_node = _FLAG_NAMES[self.name].node_rank in self.flags
+        return self.name != "torchrun" and not is_given_its_node and bool(_READS_RANK.search(self.command.shell_text))
+
+    def is_sure_to_start(self, processes: int) -> bool:
+        """Whether it always runs, and as the launcher of a node with that many processes."""
+        count = self.processes_per_node(1, processes)
+        covers_the_node = "standalone" not in self.flags if count is None else count >= processes
+        return self.command.always_runs and covers_the_node and not self.belongs_to_a_rank
 
     def processes_per_node(self, nodes: int, default: int) -> int | None:
         """None if it is known only when the launcher runs."""
@@ -89,7 +104,11 @@ class TorchLauncher(NamedTuple):
 
 
 def find_launcher(argv: Sequence[str]) -> TorchLauncher | None:
-    return next(filter(None, map(TorchLauncher.of, commands_of(argv))), None)
+    """The launcher for which a command runs once per node, if it has one."""
+    for launcher in filter(None, map(TorchLauncher.of, commands_of(argv))):
+        if launcher.name == "torchrun" or (launcher.command.always_runs and not launcher.belongs_to_a_rank):
+            return launcher
+    return None
 
 
 def _flags(arguments: list[str]) -> dict[str, str]:

@@ -18,6 +18,7 @@ FILES = {
     "launch.py": "import subprocess, sys\n"
     "subprocess.run(['torchrun', 'train.py', *sys.argv[1:]], check=True)\n"
     "print('after')\n",
+    "standalone.sh": "torchrun --standalone --nproc-per-node 2 train.py\n",
     # As written for Kubeflow, where RANK numbers the nodes.
     "kubeflow.sh": 'run="torchrun --node_rank=$RANK --master_addr=localhost"\n$run train.py\necho after\n',
 }
@@ -42,6 +43,8 @@ def train(site, run, tmp_path):
         pytest.param(WRAPPED, 2, 2, id="wrapped", marks=pytest.mark.extended),
         pytest.param("sh train.sh", 2, 2, id="script", marks=pytest.mark.extended),
         pytest.param("sh kubeflow.sh", 0, 2, id="variable", marks=pytest.mark.extended),
+        pytest.param("sh standalone.sh", 0, 0, id="standalone", marks=pytest.mark.extended),
+        pytest.param("PYTHONPATH=. torchrun train.py", 0, 0, id="own path", marks=pytest.mark.extended),
         pytest.param("python launch.py", 0, 2, id="subprocess"),
     ],
 )
@@ -73,8 +76,20 @@ def test_under_a_launcher_blame_names_the_rank(site, train, command, rank, cause
 @pytest.mark.extended
 def test_a_rank_may_run_a_torchrun_of_its_own(site, run):
     command = """launch="torchrun --standalone --nproc-per-node=1 --no-python"; $launch echo "seed $RANK" """
-    site.task(command=command, processes_per_node=2)
-    assert sorted(run().logged(r"\] seed")) == ["[rank 0] seed 0", "[rank 1] seed 1"]
+    site.task(command=command, num_nodes=2, processes_per_node=2)
+    assert sorted(run().logged(r"\] seed")) == [f"[rank {rank}] seed {rank}" for rank in range(4)]
+
+
+@pytest.mark.extended
+def test_a_failure_that_torchrun_recovers_from_is_forgotten(site, run):
+    source = """
+        import os
+        assert (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) != ("1", "0"), "first round"
+    """
+    site.task(command=["torchrun", "--max-restarts=1", "--no-python", *script(source)], processes_per_node=2)
+    outcome = run()
+    assert outcome.logged(r"^\[rank 1\] AssertionError: first round")
+    assert (outcome.errors, outcome.xcom("job_summary")["warnings"]) == ([], [])
 
 
 def test_ranks_get_all_that_torchrun_gives(site, run):

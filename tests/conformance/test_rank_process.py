@@ -61,6 +61,13 @@ def test_ranks_that_a_rank_starts_itself_keep_the_numbers_that_it_gives_them(sit
     assert run().logged(r"\] worker") == ["[rank 0] worker 0 0 True", "[rank 0] worker 1 1 False"]
 
 
+def test_ranks_that_a_shell_starts_keep_the_numbers_that_it_gives_them(site, run):
+    send = "from airflow_provider_distjob import runtime as r; print('is', r.rank()); r.set_result(r.rank())"
+    site.task(command=f'for i in 0 1 2; do RANK=$i WORLD_SIZE=3 python -c "{send}"; done')
+    outcome = run()
+    assert (outcome.value(), outcome.logged(r"\] is ")) == (0, [f"[rank {rank}] is {rank}" for rank in range(3)])
+
+
 @pytest.mark.parametrize("fails", [False, True], ids=["returns", "raises"])
 def test_a_function_ends_with_all_that_python_does_at_exit(site, run, fails):
     @task.distributed_job(**site.arguments())
@@ -97,8 +104,6 @@ def test_a_function_ends_with_all_that_python_does_at_exit(site, run, fails):
 @pytest.mark.slow
 def test_a_rank_that_hangs_or_crashes_at_exit_keeps_its_result_and_a_busy_one_gets_its_time(site, run):
     def job(how):
-        import atexit
-
         def upload():
             until = time.monotonic() + 7
             while time.monotonic() < until:
@@ -109,10 +114,14 @@ def test_a_rank_that_hangs_or_crashes_at_exit_keeps_its_result_and_a_busy_one_ge
             def __del__(self, sleep=time.sleep):
                 sleep(600)
 
+        class Crashes:
+            def __del__(self, abort=os.abort):
+                abort()
+
         actions = {
             "thread": threading.Thread(target=time.sleep, args=[600]).start,
             "finalizer": lambda: setattr(sys.modules["__main__"], "stuck", Stuck()),
-            "crash": lambda: atexit.register(os.abort),
+            "crash": lambda: setattr(sys.modules["__main__"], "crashes", Crashes()),
             "busy": threading.Thread(target=upload).start,
         }
         actions[how]()
@@ -127,6 +136,31 @@ def test_a_rank_that_hangs_or_crashes_at_exit_keeps_its_result_and_a_busy_one_ge
         assert (outcome.value(how), [text in one for one in warnings]) == (how, [True] if text else [])
     assert outcome.logged(r"\] uploaded")
     assert_nothing_left(site)
+
+
+def test_a_crash_in_a_thread_that_is_still_saving_fails_the_job(site, run):
+    @task.distributed_job(**site.arguments())
+    def job():
+        threading.Thread(target=lambda: (threading.main_thread().join(), os.abort())).start()
+
+    job()
+    assert "killed by SIGABRT" in run().failure(JobFailedError)
+
+
+def test_a_script_that_prints_an_exception_and_goes_on_is_left_alone(site, run):
+    source = """
+        import sys, time
+        try:
+            1 / 0
+        except ZeroDivisionError:
+            sys.excepthook(*sys.exc_info())
+        time.sleep(2)
+        print("went on")
+    """
+    site.task(command=script(source), envs={"DISTJOB_EXIT_TIMEOUT": "0.2"})
+    outcome = run()
+    assert outcome.logged(r"\] went on")
+    assert (outcome.errors, outcome.xcom("job_summary")["warnings"]) == ([], [])
 
 
 @pytest.mark.parametrize("rest", ["| tee train.log", "> out 2> err; echo done"], ids=["pipe", "later command"])

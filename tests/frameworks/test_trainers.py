@@ -145,6 +145,7 @@ ONE_MACHINE = "distributed_type: MULTI_GPU\nnum_machines: 1\nnum_processes: 8\nc
     [
         ("trainers", "accelerate launch --config_file one_machine.yaml add_up.py"),
         ("trainers", 'launcher="python -m accelerate.commands.launch --cpu"; $launcher add_up.py'),
+        ("trainers", "PYTHONPATH=. accelerate launch add_up.py"),
         ("deepspeed", "deepspeed add_up.py"),
         ("deepspeed", "launcher=deepspeed; $launcher add_up.py kill 3"),
         (
@@ -152,7 +153,14 @@ ONE_MACHINE = "distributed_type: MULTI_GPU\nnum_machines: 1\nnum_processes: 8\nc
             "uv run --no-project --offline --no-cache --python python python -m torch.distributed.run add_up.py",
         ),
     ],
-    ids=["accelerate config", "accelerate hidden", "deepspeed", "deepspeed hidden", "uv"],
+    ids=[
+        "accelerate config",
+        "accelerate hidden",
+        "accelerate with its own path",
+        "deepspeed",
+        "deepspeed hidden",
+        "uv",
+    ],
 )
 def test_a_launcher_finds_its_peers_with_no_flags(site, run, python_of, code, environment, command):
     (code / "add_up.py").write_text(ADD_UP_RANKS)
@@ -167,3 +175,28 @@ def test_a_launcher_finds_its_peers_with_no_flags(site, run, python_of, code, en
     else:
         assert outcome.value() == [4, 6]
     assert_nothing_left(site)
+
+
+@pytest.mark.extended
+def test_accelerate_with_one_process_on_each_node(site, run, python_of, code):
+    (code / "add_up.py").write_text(ADD_UP_RANKS)
+    command = 'echo "node $RANK"; accelerate launch add_up.py'
+    site.task(command=command, code=str(code), python=python_of("trainers"), num_nodes=2)
+    outcome = run()
+    assert (outcome.value(), outcome.xcom("job_summary")["warnings"]) == ([2, 1], [])
+    assert sorted(outcome.logged(r"\] node")) == ["[rank 0] node 0", "[rank 1] node 1"]
+
+
+@pytest.mark.extended
+def test_an_accelerate_that_reads_its_rank_runs_in_every_rank(site, run, python_of):
+    command = 'accelerate launch --no_python echo "shard $RANK"'
+    site.task(command=command, python=python_of("trainers"), processes_per_node=2)
+    assert sorted(run().logged(r"\] shard")) == ["[rank 0] shard 0", "[rank 1] shard 1"]
+
+
+@pytest.mark.extended
+def test_a_launcher_that_is_cut_off_from_the_job_is_warned_of(site, run, python_of):
+    command = "PYTHONPATH=. python -m accelerate.commands.launch --no_python true"
+    site.task(command=command, python=python_of("trainers"), processes_per_node=2)
+    (warning,) = run().xcom("job_summary")["warnings"]
+    assert "ran accelerate without the job's PYTHONPATH" in warning

@@ -5,7 +5,7 @@ import pytest
 from airflow_provider_distjob.frameworks import mpi, pytorch
 from airflow_provider_distjob.frameworks.commands import commands_of
 from airflow_provider_distjob.frameworks.layout import Address, Layout, RolePlan, RoleReplica
-from airflow_provider_distjob.runtime.agent.shell_scripts import always_launches
+from airflow_provider_distjob.runtime.agent.launcher_search import launchers_in
 
 
 def role_of(command):
@@ -32,6 +32,7 @@ def second_node(command):
         "python -m accelerate.commands.launch a.py",
         "deepspeed a.py --num_gpus 8",
         "uv run torchrun a.py",
+        "time -p torchrun a.py",
         "uv run --frozen --with deepspeed -- deepspeed a.py",
         "timeout -k 30 --signal TERM 1h nice -n 5 torchrun a.py",
         "conda run --no-capture-output -n lab accelerate launch a.py",
@@ -60,6 +61,11 @@ def test_a_launcher_runs_once_per_node(command):
         "python a.py -m torch.distributed.run",
         "accelerate env; deepspeed --help; python a.py",
         "accelerate launch --num_processes 1 a.py",
+        "deepspeed --version; conda run -p /envs/deepspeed python a.py",
+        "uv run --project deepspeed --directory torchrun python a.py",
+        'python a.py; if [ -n "$EVALUATE" ]; then accelerate launch evaluate.py; fi',
+        "CUDA_VISIBLE_DEVICES=$LOCAL_RANK accelerate launch a.py",
+        "deepspeed --num_gpus 1 --master_port $((29500 + RANK)) a.py",
         "packages=(deepspeed accelerate); python a.py",
         "cat <<'END' >notes\ntorchrun a.py\nEND\npython a.py",
     ],
@@ -117,6 +123,11 @@ def test_an_mpi_launcher_is_found_behind_a_wrapper_too():
         ('[ -n "$RANK" ] && exec python a.py\ntorchrun a.py', False),
         ('[ -n "$MANY" ] && torchrun a.py', False),
         ("many() {\n  torchrun a.py\n}\npython a.py", False),
+        ("torchrun --nnodes=1 --nproc_per_node=1 --master_port=$((29500 + RANK)) a.py", False),
+        ("torchrun --nproc_per_node=$GPUS a.py", True),
+        ("accelerate launch --config_file one.yaml a.py --shard $RANK", False),
+        ("accelerate launch --machine_rank $RANK a.py --log $RANK.txt", True),
+        ('[ -n "$MANY" ] && src/inner', False),
         ("bash train.sh", False),
         ("./program.py", False),
     ],
@@ -127,4 +138,5 @@ def test_a_script_is_started_once_only_if_it_is_sure_to_launch(script, is_certai
     (tmp_path / "src/inner").write_text("#!/usr/bin/env bash\ntorchrun a.py\n")
     (tmp_path / "program.py").write_text('#!/usr/bin/env python\n"""\n"""\ntorchrun = 1\n')
     (tmp_path / "train.sh").write_text(script)
-    assert always_launches(commands_of(["sh", "-c", "timeout 1h bash train.sh"]), 2) is is_certain
+    launchers = launchers_in(commands_of(["sh", "-c", "timeout 1h bash train.sh"]))
+    assert any(one.is_sure_to_start(2) for one in launchers) is is_certain

@@ -23,6 +23,7 @@ NONCE = "0123456789ab"
 # Nothing else in these tests has these letters, so a single one in the output is a leak.
 LETTERS = "QZÄ漢"
 CODES = ["\x1b[31m", "\x1b[0m", "\x1b[38;5;208m", "\x1b(B", "\x1b[2K", "\x1b]8;;http://a\x1b\\", "\x07", "\x00"]
+CODES += ["\x1b7", "\x1bM"]
 TIMEOUT = 1e-9  # An unfinished line has always been held for longer than this.
 
 

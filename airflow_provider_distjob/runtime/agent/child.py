@@ -26,6 +26,8 @@ class ChildProcess:
         self.ended_at = 0.0
         self.stopped = False
         self.ranks_joined = 0
+        self.awaited_launcher = ""
+        """The name of a launcher in the command that has yet to say that it is starting the node's ranks."""
         self.labeller = Labeller(nonce, process.rank, self.write)
         self._nonce = nonce
         self._output = output
@@ -61,7 +63,7 @@ class ChildProcess:
             body["last_lines"] = self.last_text_lines(LAST_LINES if rank is not None else 4 * LAST_LINES)
         if self._largest_group is not None:
             body["largest_group"] = self._largest_group
-        if warning := next((watch.warning for watch in self._exit_watches.values() if watch.warning), None):
+        if warning := self._warning():
             body["warning"] = warning
         launched = [
             {**failure, "stopped": False, "launched": True, "last_lines": self.last_text_lines(LAST_LINES, number)}
@@ -70,6 +72,14 @@ class ChildProcess:
         exits = [frame for one in (*launched, body) for frame in messages.encode(self._nonce, "exit", one)]
         # Repeat the result at the very end of the log, where log rotation cannot have removed it.
         self._output.write(b"".join([*self._result, *exits]))
+
+    def _warning(self) -> str:
+        if self.awaited_launcher and self.exit_code == 0:
+            return (
+                f"ran {self.awaited_launcher} without the job's PYTHONPATH, so it did not learn of the job's other "
+                "ranks and may have trained alone. Add to that variable, as in PYTHONPATH=.:$PYTHONPATH."
+            )
+        return next((watch.warning for watch in self._exit_watches.values() if watch.warning), "")
 
     def last_text_lines(self, count: int, rank: int | None = None) -> list[str]:
         lines = (line for line in map(self._decoder.parse, self._last_lines) if rank in (None, line.rank))
@@ -95,7 +105,10 @@ class ChildProcess:
         elif frame.kind == "joined":
             self.ranks_joined += 1
         elif frame.kind == "launching":
-            self.labeller.rank = None
+            self.labeller.rank, self.awaited_launcher = None, ""
+        elif frame.kind == "halted":
+            self._failed_ranks.clear()
+            self._exit_watches.clear()
         elif frame.kind == "withdrawn" and self.exit_code is None:
             self.withdraw()
         elif frame.kind in ("group", "rank_failed", "exiting") and (body := self._decoder.assemble(frame)):
@@ -107,4 +120,4 @@ class ChildProcess:
         elif kind == "rank_failed":
             self._failed_ranks.setdefault(body["rank"], {name: body[name] for name in ("rank", "time", "code")})
         elif not self.process.collects_ranks:
-            self._exit_watches[body["rank"]] = ExitWatch(self.owner, body["pid"], body["code"])
+            self._exit_watches[body["rank"]] = ExitWatch(self.owner, body["pid"], body["code"], body["finalizing"])

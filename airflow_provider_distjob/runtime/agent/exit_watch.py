@@ -17,10 +17,12 @@ _BUSY_SHARE = 0.02
 class ExitWatch:
     """A rank that still uses the CPU, as one that uploads a checkpoint does, gets more time."""
 
-    def __init__(self, owner: str, pid: int, code: int) -> None:
+    def __init__(self, owner: str, pid: int, code: int, is_finalizing: bool) -> None:
+        """``is_finalizing`` says that the rank's threads and exit handlers have finished too."""
         self.warning = ""
         self._tree = ProcessTree(owner)
-        self._pid = pid
+        self._process = self._tree.identify(pid)
+        self._is_finalizing = is_finalizing
         self._code = code
         timeout = float(os.environ.get(environment.EXIT_TIMEOUT, environment.DEFAULT_EXIT_TIMEOUT))
         self._period = min(timeout, _FAILED_RANK_SECONDS) if code else timeout
@@ -30,11 +32,15 @@ class ExitWatch:
 
     def kill_if_hung(self) -> None:
         now = time.monotonic()
-        if now - self._checked < self._period:
+        if self._process is None or now - self._checked < self._period:
+            return
+        if self._tree.identify(self._process[0]) != self._process:
+            self._process = None  # It has exited, and the shell that started it has gone on.
             return
         before, self._cpu_seconds, self._checked = self._cpu_seconds, self._tree.cpu_seconds(), now
         is_busy = self._cpu_seconds - before > _BUSY_SHARE * self._period
-        if (not is_busy or now - self._began > _MAX_PERIODS * self._period) and self._tree.kill_member(self._pid):
+        if not is_busy or now - self._began > _MAX_PERIODS * self._period:
+            self._tree.kill_member(self._process)
             self._was_killed = True
             self.warning = (
                 f"had not exited {now - self._began:.0f} s after its code ended, and was killed. A thread, an exit "
@@ -45,7 +51,7 @@ class ExitWatch:
         """The exit code that counts, given the real one of the rank or of a program that wraps it."""
         signal_number = -code if code < 0 else code - 128
         # Native libraries can crash as they are unloaded, when the work is done and the files are flushed.
-        if self._code == 0 and signal_number in (signal.SIGABRT, signal.SIGSEGV):
+        if self._code == 0 and self._is_finalizing and signal_number in (signal.SIGABRT, signal.SIGSEGV):
             self.warning = f"crashed with {signal.Signals(signal_number).name} as it exited, after its code had ended."
             return 0
         return self._code if self._was_killed and signal_number == signal.SIGKILL else code

@@ -17,9 +17,10 @@ from airflow_provider_distjob.frameworks.commands import commands_of
 from airflow_provider_distjob.frameworks.layout import Process, RoleReplica
 from airflow_provider_distjob.frameworks.pytorch import NODE_VARIABLE
 from airflow_provider_distjob.runtime.agent.child import ChildProcess
+from airflow_provider_distjob.runtime.agent.launcher_search import launchers_in
+from airflow_provider_distjob.runtime.agent.launcher_shims import path_with_shims
 from airflow_provider_distjob.runtime.agent.output import NodeLog
 from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree
-from airflow_provider_distjob.runtime.agent.shell_scripts import always_launches
 from airflow_provider_distjob.runtime.elastic.rendezvous import start_barrier
 from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.plan import Plan
@@ -114,9 +115,9 @@ class NodeAgent:
     def _start(self, child: ChildProcess, owner: str | None = None) -> None:
         child.owner = owner or f"{self._owner}{self._children.index(child)}/"
         env = self._environment(child)
-        is_spare_copy = NODE_VARIABLE in env and int(env.get("LOCAL_RANK", "0")) > 0 and child.process.rank is not None
-        if is_spare_copy and always_launches(commands_of(child.process.argv), int(env["LOCAL_WORLD_SIZE"])):
-            child.withdraw()
+        if NODE_VARIABLE in env:
+            _prepare_for_launchers(child, env)
+        if child.exit_code is not None:
             return
         read_end, write_end = self._open_pipe(env)
         env[environment.OUTPUT_IDENTITY] = file_identity(write_end)
@@ -256,6 +257,21 @@ class NodeAgent:
             if isinstance(key.fileobj, socket.socket):
                 self._selector.unregister(key.fileobj)
                 key.fileobj.close()
+
+
+def _prepare_for_launchers(child: ChildProcess, env: dict[str, str]) -> None:
+    """Adapt a PyTorch process to the launchers in its command, or withdraw it if another copy will run them."""
+    launchers, processes = list(launchers_in(commands_of(child.process.argv))), int(env["LOCAL_WORLD_SIZE"])
+    sure = next((one for one in launchers if one.is_sure_to_start(processes)), None)
+    if launchers and all(one.belongs_to_a_rank for one in launchers):
+        del env[NODE_VARIABLE]  # Without it, no launcher takes over the node.
+    elif sure and child.process.rank is not None and int(env["LOCAL_RANK"]) > 0:
+        child.withdraw()
+    elif launchers:
+        env["PATH"] = path_with_shims(launchers, env)
+        # torchrun finds its peers without our hooks, and the others do not.
+        if sure and sure.name != "torchrun" and int(env["WORLD_SIZE"]) > 1:
+            child.awaited_launcher = sure.name
 
 
 def module_command(library: Path, module: str) -> list[str]:

@@ -1,5 +1,7 @@
 """Finds and stops every process that a job started, on Linux and macOS."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import signal
@@ -77,11 +79,15 @@ class ProcessTree:
     def cpu_seconds(self) -> float:
         return sum(entry.cpu_seconds for entry in self._members().values())
 
-    def kill_member(self, pid: int) -> bool:
-        """Kill one process. Returns False if it has ended, or is not in this tree."""
-        if entry := self._members().get(pid):
-            _signal(entry, signal.SIGKILL)
-        return entry is not None
+    def identify(self, pid: int) -> tuple[int, bytes] | None:
+        """The id and start time of one process, or None if it has ended or is not in this tree."""
+        entry = self._members().get(pid)
+        return entry.identity if entry else None
+
+    def kill_member(self, identity: tuple[int, bytes]) -> None:
+        for entry in self._members().values():
+            if entry.identity == identity:
+                _signal(entry, signal.SIGKILL)
 
     def kill(self, timeout: float = 10) -> None:
         deadline = time.monotonic() + timeout

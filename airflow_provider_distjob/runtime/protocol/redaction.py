@@ -15,7 +15,7 @@ _MASK = b"***"
 _SHORTEST_MASKED = 5  # As in Airflow: masking anything shorter would garble ordinary output.
 # A colour or cursor code, a title or link, a character set, and any other control character but a tab or a line ending.
 _ESCAPE = (
-    rb"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[ -/]+[0-~]"
+    rb"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\x1b[ -/]+[0-~]|\x1b[78=>M]"
     rb"|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]"
 )
 _ESCAPES = re.compile(_ESCAPE)

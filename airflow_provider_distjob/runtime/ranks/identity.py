@@ -18,6 +18,10 @@ class RankIdentity(NamedTuple):
     def from_standard_variables(cls, env: Mapping[str, str]) -> RankIdentity:
         return cls(int(env.get("RANK", "0")), int(env.get("WORLD_SIZE", "1")), int(env.get("LOCAL_RANK", "0")))
 
+    @classmethod
+    def parse(cls, text: str) -> RankIdentity:
+        return cls(*map(int, text.split()))
+
     def __str__(self) -> str:
         return " ".join(map(str, self))
 
@@ -30,7 +34,11 @@ _at_start: dict[str, str] = {}
 
 def settle() -> bool:
     """Call this when Python starts. Returns True in a rank that a launcher started, and not the node agent."""
-    is_launched = not os.environ.get(environment.RANK) and os.environ.get("RANK", "").isdecimal()
+    inherited = os.environ.get(environment.RANK)
+    is_launched = os.environ.get("RANK", "").isdecimal()
+    if is_launched and inherited:
+        # A shell script can start more ranks than the job has, by giving each its variables.
+        is_launched = environment.INSIDE_RANK not in os.environ and _is_beyond(RankIdentity.parse(inherited))
     if is_launched:
         os.environ[environment.RANK] = str(RankIdentity.from_standard_variables(os.environ))
     _at_start.update({name: value for name, value in os.environ.items() if name.startswith("DISTJOB_")})
@@ -54,10 +62,16 @@ def job_variable(name: str) -> str | None:
 def current() -> RankIdentity:
     if not _at_start.get(environment.RANK):
         return RankIdentity.from_standard_variables(os.environ)
-    settled = RankIdentity(*map(int, _at_start[environment.RANK].split()))
+    settled = RankIdentity.parse(_at_start[environment.RANK])
     if _at_start.get(environment.INSIDE_RANK) == str(os.getpid()) or not os.environ.get("RANK", "").isdecimal():
         return settled
     # A child process counts as its rank, unless that rank has started more ranks, as torch.multiprocessing.spawn does.
-    own = RankIdentity.from_standard_variables(os.environ)
-    is_beyond_the_job = max(own.world_size, own.rank + 1) > settled.world_size
-    return own if is_beyond_the_job or os.environ.get(environment.RANK) == UNSETTLED else settled
+    if _is_beyond(settled) or os.environ.get(environment.RANK) == UNSETTLED:
+        return RankIdentity.from_standard_variables(os.environ)
+    return settled
+
+
+def _is_beyond(settled: RankIdentity) -> bool:
+    """Whether this process's variables describe a larger world than the job's."""
+    rank, world_size = os.environ["RANK"], os.environ.get("WORLD_SIZE", "1")
+    return world_size.isdecimal() and max(int(world_size), int(rank) + 1) > settled.world_size

@@ -25,6 +25,8 @@ from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.ranks import api, identity, import_hooks
 
 _WITHDRAWAL_SECONDS = 60
+_STANDALONE_ENDPOINT = "localhost:0"
+_DEEPSPEED_DEFAULT_PORT = 29500
 _VARIABLES_OF_A_RANK = ("RANK", "LOCAL_RANK", "ROLE_RANK", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
 _DEEPSPEED_SWITCHES = ("module", "no_python", "no_local_rank", "bind_cores_to_rank")
 _DEEPSPEED_OPTIONS = ("enable_each_rank_log", "bind_core_list")
@@ -57,9 +59,13 @@ def install() -> None:
 
 def _torchrun(node: _Node, launch_agent: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
     """torchrun reads the rendezvous from the ``PET_`` variables. Other launchers, and Accelerate, end up here too."""
-    is_on_its_own = config.max_nodes == 1 and not config.rdzv_endpoint.endswith(f":{node.master_port}")
+    has_own_port = not config.rdzv_endpoint.endswith(f":{node.master_port}")
+    is_on_its_own = config.rdzv_endpoint == _STANDALONE_ENDPOINT or (config.max_nodes == 1 and has_own_port)
     if is_on_its_own and config.nproc_per_node < node.processes and os.environ.get(environment.RANK):
-        return launch_agent(config, *args, **kwargs)  # It is not meant for the whole node, but is this rank's own work.
+        # It is not meant for the whole node, but is this rank's own work.
+        config.min_nodes = config.max_nodes = 1
+        config.rdzv_configs["rank"] = 0
+        return launch_agent(config, *args, **kwargs)
     if config.min_nodes > node.nodes:
         sys.exit(
             f"[distjob] torchrun would wait for {config.min_nodes} nodes, and the job has {node.nodes}. "
@@ -70,6 +76,7 @@ def _torchrun(node: _Node, launch_agent: Callable[..., Any], config: Any, *args:
         config.rdzv_configs["rank"] = node.number
         if config.rdzv_endpoint.partition(":")[0] in ("", "localhost", LOOPBACK):
             config.rdzv_endpoint = f"{node.master_address}:{node.master_port}"
+            config.rdzv_backend, config.run_id = "static", identity.job_variable(environment.JOB_ID)
     with _taking_over_the_node():
         return launch_agent(config, *args, **kwargs)
 
@@ -86,7 +93,8 @@ def _accelerate_without_torchrun(node: _Node, prepare: Callable[[Any], Any], arg
     command, env = prepare(args)
     os.environ.update(env)
     flags = [f"--nnodes={args.num_machines}", f"--node_rank={args.machine_rank}", "--no_python"]
-    sys.argv[1:] = [*flags, f"--nproc_per_node={args.num_processes // args.num_machines}", *command]
+    flags += [f"--nproc_per_node={args.num_processes // args.num_machines}", f"--master_port={args.main_process_port}"]
+    sys.argv[1:] = [*flags, *command]
     runpy.run_module("torch.distributed.run", run_name="__main__")
     sys.exit()
 
@@ -97,12 +105,17 @@ def _place_accelerate(node: _Node, args: Any) -> bool:
     if "num_processes" in flags and args.num_processes == 1:
         return False
     _withdraw_unless_first()
+    api.send("launching")
+    os.environ[environment.RANK] = identity.UNSETTLED
+    configured = args.num_machines, args.num_processes
     if "num_machines" not in flags:
         has_own_count = "num_processes" in flags or (node.processes == 1 and args.num_machines == node.nodes)
         args.num_processes = args.num_processes if has_own_count else node.nodes * node.processes
         args.num_machines = node.nodes
-    elif "num_processes" not in flags:
+    elif "num_processes" not in flags and (node.processes > 1 or args.num_processes % args.num_machines):
         args.num_processes = args.num_machines * node.processes
+    if (args.num_machines, args.num_processes) != configured and node.number == 0:
+        print(f"[distjob] Accelerate takes the job's {args.num_processes} processes on {args.num_machines} node(s).")
     if args.num_processes % args.num_machines:
         sys.exit(
             f"[distjob] accelerate's --num_processes={args.num_processes} counts the processes of all "
@@ -110,7 +123,10 @@ def _place_accelerate(node: _Node, args: Any) -> bool:
         )
     is_alone = args.num_machines == 1
     args.machine_rank = 0 if is_alone else node.number
-    args.main_process_ip, args.main_process_port = node.master_address, node.master_port
+    args.main_process_ip = node.master_address
+    # Launches that run side by side on one machine each need the port that they were given.
+    if not (is_alone and "main_process_port" in flags):
+        args.main_process_port = node.master_port
     args.rdzv_backend, args.same_network, args.deepspeed_multinode_launcher = "static", True, "standard"
     if is_alone and node.nodes > 1:
         os.environ.update(PET_NNODES="1", PET_NODE_RANK="0", PET_STANDALONE="1")
@@ -135,11 +151,12 @@ def _deepspeed(node: _Node, main: Callable[..., Any], args: list[str] | None = N
             return main(args)
         devices = _deepspeed_devices(node, options, runner)
         world = json.dumps({f"node-{number}": devices for number in range(node.nodes)})
+        has_own_port = node.nodes == 1 and options.master_port != _DEEPSPEED_DEFAULT_PORT
         sys.argv[1:] = [
             f"--world_info={base64.urlsafe_b64encode(world.encode()).decode()}",
             f"--node_rank={node.number}",
             f"--master_addr={node.master_address}",
-            f"--master_port={node.master_port}",
+            f"--master_port={options.master_port if has_own_port else node.master_port}",
             *(f"--{name}" for name in _DEEPSPEED_SWITCHES if getattr(options, name, False)),
             *(f"--{name}={getattr(options, name)}" for name in _DEEPSPEED_OPTIONS if vars(options).get(name)),
             options.user_script,
@@ -192,11 +209,18 @@ def _reporting_failed_ranks() -> Iterator[None]:
     """Only the launcher sees the exit code of a rank, and a rank that is killed cannot report anything itself."""
     popen: Any = subprocess.Popen
     start, poll, ranks = popen.__init__, popen.poll, dict[int, int]()
+    local_ranks_started = set[str]()
 
     def start_and_note(process: Any, *args: Any, **kwargs: Any) -> None:
+        env = kwargs.get("env") or {}
+        if env.get("LOCAL_RANK") in local_ranks_started:
+            # With --max-restarts all ranks start again, and the failure before that no longer counts.
+            local_ranks_started.clear()
+            api.send("halted")
         start(process, *args, **kwargs)
-        if (rank := (kwargs.get("env") or {}).get("RANK")) is not None:
-            ranks[process.pid] = int(rank)
+        if {"RANK", "LOCAL_RANK"} <= env.keys():
+            ranks[process.pid] = int(env["RANK"])
+            local_ranks_started.add(env["LOCAL_RANK"])
 
     def poll_and_report(process: Any) -> Any:
         code = poll(process)

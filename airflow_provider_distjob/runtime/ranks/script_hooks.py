@@ -5,6 +5,8 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import threading
+from traceback import walk_stack
 from types import TracebackType
 
 from airflow_provider_distjob.runtime.protocol.errors import describe_exception
@@ -16,8 +18,10 @@ def install(*, is_launched: bool) -> None:
     previous, pid = sys.excepthook, os.getpid()
 
     def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        atexit.unregister(_close_gloo_group)
-        is_reported = os.getpid() == pid and not _discards_errors()
+        is_uncaught = _has_main_program_ended()
+        if is_uncaught:
+            atexit.unregister(_close_gloo_group)
+        is_reported = is_uncaught and os.getpid() == pid and not _discards_errors()
         if is_reported:
             api.send("error", **describe_exception(error), launched=is_launched)
         previous(kind, error, traceback)
@@ -25,8 +29,15 @@ def install(*, is_launched: bool) -> None:
             shutdown.begin(1)
 
     sys.excepthook = hook
-    shutdown.install()
     atexit.register(_close_gloo_group)
+    shutdown.install()
+
+
+def _has_main_program_ended() -> bool:
+    """Libraries and users also call the hook, to print an exception that the program then outlives."""
+    *_, (outermost, _) = walk_stack(sys._getframe())
+    is_in_program = outermost.f_code.co_name in ("<module>", "_run_module_as_main")
+    return threading.current_thread() is threading.main_thread() and not is_in_program
 
 
 def _discards_errors() -> bool:

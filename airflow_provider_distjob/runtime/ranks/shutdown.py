@@ -14,7 +14,8 @@ from airflow_provider_distjob.runtime.ranks import api, mpi_variables
 
 _FAILED_MPI_RANK_SECONDS = 10
 
-_is_failed_mpi_rank = threading.Event()
+_exit_codes: dict[int, int] = {}
+"""By process id, since a forked child inherits it."""
 
 
 def install() -> None:
@@ -25,10 +26,10 @@ def install() -> None:
 def begin(exit_code: int) -> None:
     """Say that the rank's work is over. From here on, the node agent kills the rank if it hangs."""
     flush_open_files()
-    api.send("exiting", code=exit_code, pid=os.getpid())
+    _exit_codes[os.getpid()] = exit_code
+    api.send("exiting", code=exit_code, pid=os.getpid(), finalizing=False)
     # No agent is the parent of an MPI rank. A successful one must also wait in MPI_Finalize for the others.
     if exit_code and mpi_variables.is_mpi_rank():
-        _is_failed_mpi_rank.set()
         timer = threading.Timer(_FAILED_MPI_RANK_SECONDS, _exit_now)
         timer.daemon = True
         timer.start()
@@ -44,8 +45,11 @@ def flush_open_files() -> None:
 
 
 def _after_exit_handlers() -> None:
+    exit_code = _exit_codes.get(os.getpid())
+    if exit_code == 0:
+        api.send("exiting", code=0, pid=os.getpid(), finalizing=True)
     # MPI_Finalize comes next. In a failed rank it would wait for ever for the ranks that are waiting for this one.
-    if _is_failed_mpi_rank.is_set():
+    if exit_code and mpi_variables.is_mpi_rank():
         _exit_now()
 
 
