@@ -245,12 +245,13 @@ class Stuck:
 
 
 @pytest.mark.extended
-def test_an_actor_that_does_not_exit_is_killed_and_the_log_says_so(site, run):
+def test_an_actor_that_does_not_exit_is_killed_with_a_warning(site, run):
     pool(site, actor=Stuck, items=[1], envs={"DISTJOB_EXIT_TIMEOUT": "4"})
     outcome = run()
     ((pid, has_one_loop),) = outcome.value()
     assert has_one_loop
     assert outcome.logged(f"The actor Stuck pid={pid} was killed.* had not exited after 4 s")
+    assert ["what it had yet to write is lost" in one for one in outcome.xcom("job_summary")["warnings"]] == [True]
     eventually(lambda: not psutil.pid_exists(pid), "its process ends")
 
 

@@ -152,6 +152,8 @@ class LogProcessor:
             progress.drop_incidents(lambda one: one.replica == replica)
         elif kind == "recovered":
             progress.drop_incidents(lambda one: one.key == (replica, rank) and one.unconfirmed)
+        elif kind == "warning":
+            progress.add_warning(body["text"])
         elif kind == "exit":
             self._record_exit(replica, rank, body)
 

@@ -12,6 +12,7 @@ import ray
 from airflow_provider_distjob.runtime.pool.actor_agent import LEFTOVER_SECONDS
 from airflow_provider_distjob.runtime.pool.agent_connection import AgentConnection, log
 from airflow_provider_distjob.runtime.protocol.environment import DEFAULT_EXIT_TIMEOUT, EXIT_TIMEOUT
+from airflow_provider_distjob.runtime.ranks import api
 from airflow_provider_distjob.runtime.ray.deaths import death_reason, is_node_loss
 
 _INTERRUPTED_EXIT_SECONDS = 10
@@ -55,7 +56,7 @@ class ActorExit:
             except ray.exceptions.RayError as error:
                 # SIGTERM makes an actor finalize and exit by itself, so the call fails.
                 if not self._was_interrupted:
-                    log(f"The actor {self.label} died before it had cleaned up: {death_reason(error)}.")
+                    self._warn(f"died before it had cleaned up: {death_reason(error)}.")
                 if is_node_loss(error) and not self._was_interrupted:
                     return self._kill()
         if self._exiting is not None and (self._agent.has_ended.is_set() if self._agent else _is_done(self._exiting)):
@@ -72,8 +73,12 @@ class ActorExit:
             self._agent.close()
             self._agent.has_ended.wait(LAST_OUTPUT_SECONDS if why else 0)
         if why:
-            log(f"The actor {self.label} was killed, so what it had yet to write is lost: {why}.")
+            self._warn(f"was killed, so what it had yet to write is lost: {why}.")
         return True
+
+    def _warn(self, what_happened: str) -> None:
+        log(text := f"The actor {self.label} {what_happened}")
+        api.send("warning", text=text)
 
 
 def _is_done(call: Any) -> bool:
