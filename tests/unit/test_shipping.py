@@ -311,22 +311,202 @@ def ship_after_header(ship, monkeypatch):
     return lambda source, **options: ship(FROM_AIRFLOW + source, **options)
 
 
+def test_an_assignment_from_airflow_to_an_object_of_the_function_is_refused(ship_after_header):
+    with pytest.raises(InvalidJobError, match=r"\(line 6 of .*dag\.py\): it uses BOX, and this line changes that"):
+        ship_after_header("BOX.a = setting()\ndef job(): BOX")
+
+
+REGISTRY = """\
+from airflow.sdk import dag, task
+class Registry(dict):
+    def add(self, name, value): self[name] = value
+REG = Registry()
+@task
+def other(): ...
+"""
+# Each of these ran in an earlier release, or differs from one that did only in where the line stands.
+STILL_RUNS = {
+    "a schedule helper that seeds": (
+        REGISTRY + "def cron(name):\n    random.seed(name)\n    return f'{random.randint(0, 59)} * * * *'\n"
+        "@dag(schedule=cron('a'))\ndef pipeline():\n    global job\n    def job(): return random.randint(1, 1)\n"
+        "pipeline()",
+        "changes the process but does not run in the job",
+    ),
+    "a registry of tasks": (REGISTRY + "REG.add('a', other)\ndef job(): return 1 + len(REG)", "changes REG but"),
+    "a change in a DAG's block": ("with DAG('x') as d:\n    BOX.d = d\ndef job(): return BOX and 1", "changes BOX but"),
+    "a change in a factory": (
+        "def make():\n    BOX.a = setting()\n    def job(): return BOX and 1\n    return job\njob = make()",
+        "changes BOX but",
+    ),
+    "a change by a helper": ("def f(b): b.a = setting()\nx = f(BOX)\ndef job(): return BOX and 1", "changes BOX but"),
+    "a change through an alias": ("b = BOX\nb.a = setting()\ndef job(): return BOX and 1", "changes BOX but"),
+    "a seed from Airflow": ("random.seed(setting())\ndef job(): return random.randint(1, 1)", "changes the process"),
+    "a library's value from Airflow": ("json.LIMIT = setting()\ndef job(): return json and 1", "changes the process"),
+    "a name with two values": ("N = setting()\ndef job(n=N): return n\nN = 1", "the value that N had before line 8"),
+    "a parameter that is rebound": (
+        "def make(n):\n    B = types.SimpleNamespace(n=n)\n    n = n or 2\n    def job(): return B.n * n\n"
+        "    return job\njob = make(1)",
+        "the value that n had before",
+    ),
+    "a value from the rank and Airflow": (
+        "N = runtime.rank() + bool(setting())\ndef job(): return N",
+        "every rank gets the worker's value",
+    ),
+    "a change in the loop that defines it": (
+        "L = [BOX]\nfor n in (1, 2):\n    L.append(n)\n    def job(): return L and 1",
+        "changes L on each turn",
+    ),
+    "a decorator that cannot be sent": (
+        "def make(lock):\n    def note(f): return lock and f\n    @note\n    def job(): return 1\n    return job\n"
+        "job = make(object())",
+        "has the decorator note, which is not applied",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", STILL_RUNS)
+def test_a_line_that_may_only_serve_the_dag_is_a_warning_and_the_job_runs(ship_after_header, case):
+    source, warning = STILL_RUNS[case]
+    shipped = ship_after_header(source)
+    assert warning in " ".join(shipped.warnings)
+    assert call(shipped) == 1
+
+
 @pytest.mark.parametrize(
-    ("source", "line", "complaint"),
+    ("source", "warning"),
     [
-        ("BOX.a = setting()\ndef job(): BOX", 6, "it uses BOX, and this line changes that, but it uses conf"),
-        ("def fill(b): b.a = setting()\nx = fill(BOX)\ndef job(): BOX", 7, "it uses BOX, and this line changes"),
-        ("random.seed(setting())\ndef job(): random.random()", 6, "it relies on what this line sets"),
-        ("json.LIMIT = setting()\ndef job(): json.LIMIT", 6, "it relies on what this line sets"),
-        ("N = setting()\ndef job(n=N): ...\nN = 2", 7, "the value that N had before line 8"),
-        ("N = runtime.rank() + len(setting())\ndef job(): N", 6, "N, which depends on the rank"),
-        ("L = [BOX]\nfor n in (1, 2):\n    L.append(n)\n    def job(): L", 8, "changes on each turn"),
+        ("os.environ['A'] = os.environ['DB_PASS']", "reads DB_PASS, whose value on the Airflow worker is not sent"),
+        ("P = os.getenv('DB_PASS')\nos.environ['A'] = P", "reads DB_PASS"),
+        ("os.environ['A'] = os.environ['DB_PASS'] or setting()", "Pass the variable in envs or secret_envs"),
+        ("os.environ['A'] = setting()", "Pass the variable in envs or secret_envs"),
+        ("P = __import__('pathlib').Path(setting())\nos.environ['A'] = str(P)", "Pass the variable in envs"),
+        ("globals().update(P=setting())\nos.environ['A'] = P", "Pass the variable in envs"),
+        ("os.environ['AWS_SECRET_ACCESS_KEY'] = 'hidden-value'", "AWS_SECRET_ACCESS_KEY may be a secret"),
+        ("os.environ.setdefault('MYSQL_PWD', 'hidden-value')", "MYSQL_PWD may be a secret"),
+        ("os.environ.update(B='b', HF_TOKEN='hidden-value')", "HF_TOKEN may be a secret"),
+        ("def put(k, v): os.environ[k] = v\nput('API_KEY', 'hidden-value')", "API_KEY may be a secret"),
+        ("os.environ['AIRFLOW_VAR_B'] = 'hidden-value'", "AIRFLOW_VAR_B may be a secret or Airflow's own"),
+        ("os.environ['B'] = 'postgres://me:hidden-value@db'", "a URL with a password"),
+        ("logging.Formatter().api_key = json.LIMIT = 'hidden-value'", "may hold a secret (api_key)"),
+        ("C = {'seed': 1, 'x': setting()}\nrandom.seed(C['seed'])", "changes the process but does not run"),
+        ("C = {'seed': 1, 'password': 'hidden-value'}\nrandom.seed(C['seed'])", "may hold a secret (password)"),
     ],
 )
-def test_an_effect_that_cannot_travel_and_decides_the_result_is_refused(ship_after_header, source, line, complaint):
-    with pytest.raises(InvalidJobError, match=rf"\(line {line} of .*dag\.py\)") as refusal:
-        ship_after_header(source)
-    assert complaint in str(refusal.value)
+def test_a_setting_carries_no_secret(ship_after_header, source, warning):
+    os.environ["DB_PASS"] = "hidden-value"
+    shipped = ship_after_header(f"{source}\ndef job(): return os.getenv('A'), random.random()")
+    assert "hidden-value" not in shipped.source
+    assert warning in " ".join(shipped.warnings)
+
+
+def test_no_digest_of_a_variable_is_sent(ship_after_header):
+    os.environ["A"] = "hidden-value"
+    assert not re.search("[0-9a-f]{32}", ship_after_header("os.environ['A'] += '!'\ndef job(): ...").source)
+
+
+def test_a_literal_variable_is_sent_if_it_is_harmless_or_the_function_names_it(ship_after_header):
+    source = """\
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+os.environ["A_TOKEN"] = "a"
+def job(): return os.environ["A_TOKEN"], os.environ["tokenizers_parallelism".upper()]
+"""
+    shipped = ship_after_header(source)
+    assert (call(shipped, {}), shipped.warnings) == (["a", "false"], [])
+
+
+@pytest.mark.parametrize(
+    ("body", "is_sent"),
+    [
+        ("from torch.utils.data import DataLoader; DataLoader(x)", False),
+        ("import torch; torch.load(x)", False),
+        ("import torch; torch.load(x, weights_only=True)", False),
+        ("import pickle; pickle.dumps(json.loads(x))", False),
+        ("x.from_pretrained(x).load_state_dict(x).eval()", False),
+        ("eval('1 + 1')", False),
+        ("import torch; torch.load(x, weights_only=False)", True),
+        ("import numpy; numpy.load(x, allow_pickle=True)", True),
+        ("import pandas as pd; pd.read_pickle(x)", True),
+        ("import cloudpickle as p; p.loads(x)", True),
+        ("from joblib import load as read; read(x)", True),
+        ("globals()['Model']", True),
+        ("globals()[x]", True),
+    ],
+)
+def test_other_classes_are_sent_only_to_code_that_can_ask_for_them(ship_after_header, body, is_sent):
+    shipped = ship_after_header(f"class Model: ...\ndef job(x=None):\n    {body}")
+    assert ("class Model" in shipped.source) == is_sent
+
+
+@pytest.mark.parametrize("body", ["__import__('pickle').loads(x)", "eval(x)"])
+@pytest.mark.parametrize(
+    "use",
+    [
+        "DAG('x', on_failure_callback=[alert])",
+        "ARGS = {'on_retry_callback': functools.partial(alert)}\nwith DAG('x', default_args=ARGS): pass",
+        "def make(hook): return DAG('x', on_success_callback=hook)\nmake(direct)\nDAG('y', on_failure_callback=alert)",
+        "@task.distributed_job(on_failure_callback=alert)",
+    ],
+)
+def test_callbacks_and_what_they_use_are_not_sent(ship_after_header, use, body):
+    direct = "def direct(context): return 'hidden-value'" if "direct" in use else ""
+    source = f"""\
+import functools
+from airflow.sdk import task
+class Model: ...
+class Chat:
+    def post(self): return "hidden-value"
+def alert(context): Chat().post()
+{direct}
+{use}
+def job(x=None): {body}
+"""
+    shipped = ship_after_header(source)
+    assert "class Model" in shipped.source
+    assert not re.search("hidden-value|def alert", shipped.source)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "if True:\n    random.seed(0)\n    shutil.rmtree(FOLDER, ignore_errors=True)",
+        "try:\n    os.environ['A'] = 'a'\n    done = subprocess.run(['true', FOLDER])\nexcept OSError: pass",
+        "def set_up():\n    random.seed(0)\n    os.makedirs(FOLDER, exist_ok=True)\nset_up()",
+        "if True:\n    random.seed(0)\n    pathlib.Path(FOLDER).unlink(missing_ok=True)",
+        "if True:\n    random.seed(0)\n    io.StringIO(FOLDER).truncate()",
+        "OUT = subprocess.getoutput('echo ' + FOLDER)\nos.environ['A'] = OUT",
+        "try:\n    import not_installed\nexcept ImportError:\n    subprocess.run(['true', FOLDER])",
+        "shutil.rmtree(FOLDER, BOX)",
+    ],
+)
+def test_a_command_does_not_travel_with_a_setting(ship_after_header, tmp_path, source):
+    header = f"import io, pathlib, shutil, subprocess\nFOLDER = {str(tmp_path / 'scratch')!r}"
+    shipped = ship_after_header(f"{header}\n{source}\ndef job(): return BOX, random.random()")
+    assert "FOLDER" not in shipped.source
+    assert "on every rank" in " ".join(shipped.warnings)
+
+
+def test_a_command_that_the_function_needs_is_a_warning(ship_after_header):
+    [warning] = ship_after_header("import subprocess\nDONE = subprocess.run('true')\ndef job(): DONE").warnings
+    assert "every rank calls subprocess.run" in warning
+
+
+def test_eval_finds_only_imports_definitions_and_pure_assignments(ship_after_header):
+    source = """\
+import math, tempfile
+SIZES = {"a": [1]}
+NAMED = "named"
+UNRELATED = "unrelated-text"
+ROOT = types.SimpleNamespace(n=math.sqrt(4))
+SCRATCH = tempfile.TemporaryDirectory()
+def helper(): ...
+def job():
+    names = "math SIZES NAMED ROOT helper SCRATCH".split() + ["unrelated".upper()]
+    return [name for name in names if name in eval("globals"[:] + "()")]
+"""
+    shipped = ship_after_header(source)
+    assert call(shipped) == ["math", "SIZES", "NAMED", "ROOT", "helper"]
+    assert not re.search("unrelated-text|TemporaryDirectory", shipped.source)
+    assert re.search("UNRELATED, SCRATCH", " ".join(shipped.warnings))
 
 
 @pytest.mark.parametrize(
@@ -336,7 +516,6 @@ def test_an_effect_that_cannot_travel_and_decides_the_result_is_refused(ship_aft
         ("os.environ['A_TOKEN'] = setting()\ndef job(): os.environ['A_TOKEN']", "Pass the variable in envs"),
         ("os.environ['A'] = (TEXT := setting())\ndef job(): ...", "Pass the variable in envs"),
         ("os.environ['RANK'] = '0'\ndef job(): ...", "sets RANK, but the job's own value stands"),
-        ("random.seed(setting())\ndef job(): ...", "changes the process but does not run in the job"),
         ("import beside_the_dag\ndef job(): ...", "imports beside_the_dag, which the job does not"),
         ("BOX.at = time.time()\ndef job(): BOX", "where time.time gives another value"),
         ("os.environ['A'] = open(os.devnull).read()\ndef job(): ...", "reads a file that the job may not have"),

@@ -4,9 +4,10 @@ import ast
 import builtins
 import contextlib
 import copy
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 
 from airflow_provider_distjob.builders.shipping import syntax
+from airflow_provider_distjob.builders.shipping.source_file import Statement
 
 
 def names_in(statement: ast.stmt) -> set[str]:
@@ -25,17 +26,17 @@ class AnnotationRules:
     """The job may lack what an annotation names, or have an older Python in which it is not a valid expression."""
 
     def __init__(
-        self, statements: Sequence[ast.stmt], *, is_postponed: bool, sent: Collection[str], required: Collection[str]
+        self, statements: Collection[Statement], *, is_postponed: bool, sent: Collection[str], required: Collection[str]
     ) -> None:
         """``sent`` are the names of the shipped module, and ``required`` those of them that are sure to exist."""
         self._sent, self._required = {*sent, *vars(builtins)}, {*required, *vars(builtins)}
-        words = syntax.words(statements)
+        words = set().union(*(statement.words for statement in statements))
         # TorchScript and Triton parse a function's source, and accept no call in its signature.
         self._is_source_compiled = bool(words & {"jit", "to_torchscript"})
         # TorchScript accepts no quoted union either, so only postponing lets one through on Python 3.9.
         is_scripted = self._is_source_compiled and bool(words & {"script", "to_torchscript"})
         signatures = (
-            one for node in statements for one, owner in _evaluated(node) if isinstance(owner, syntax.Definition)
+            one for each in statements for one, owner in _evaluated(each.node) if isinstance(owner, syntax.Definition)
         )
         self.is_postponed = is_postponed or (is_scripted and any(map(_has_operator, signatures)))
 

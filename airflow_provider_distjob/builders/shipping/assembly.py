@@ -2,10 +2,8 @@
 
 import ast
 import functools
-import hashlib
 import inspect
-import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from airflow_provider_distjob.builders.shipping import annotations, job_side, syntax
@@ -32,7 +30,7 @@ class Assembler:
         self._file = selection.program.file
         self._replacements = replacements
         self._annotations = annotations.AnnotationRules(
-            [statement.node for statement in selection.statements],
+            selection.statements.keys(),
             is_postponed=self._file.postpones_annotations,
             sent=selection.variables.keys(),
             required=self._required_names(),
@@ -72,7 +70,8 @@ class Assembler:
         found = [assignment(variable, 1) for variable in values if variable not in selection.recomputed]
         # A statement that is sent for another reason may overwrite a value, or change it a second time.
         restored = {variable: writers[-1] for variable in values if (writers := self._writers_if_disturbed(variable))}
-        for statement, line in self._in_order():
+        order = self._in_order() if beyond is None else self._further(beyond, restored.values())
+        for statement, line in order:
             for text, need in self._texts(statement, beyond):
                 if beyond or need is Need.OPTIONAL or line != statement.line:
                     found.append(
@@ -85,6 +84,12 @@ class Assembler:
             for variable in [variable for variable, last in restored.items() if last is statement]:
                 found.append(Fragment(line, f"{variable.name} = {LiteralWriter().write(self._file.value(variable))}"))
         return found
+
+    def _further(self, beyond: Selection, others: Iterable[Statement]) -> list[tuple[Statement, int]]:
+        """The statements that ``beyond`` lacks. Each runs on its own, so its line need not follow the one before."""
+        statements = self._selection.statements.keys() - beyond.statements.keys()
+        statements |= {statement for statement, _ in self._selection.imports.keys() - beyond.imports.keys()}
+        return [(one, one.line) for one in sorted({*statements, *others}, key=lambda one: one.index)]
 
     def _is_rebuilt(self, variable: Variable) -> bool:
         """Whether the statements that are sent give plain data its final value, so that other objects can share it."""
@@ -144,8 +149,6 @@ class Assembler:
         elif statement in selection.statements and not (beyond and statement in beyond.statements):
             replacements = {**self._replacements, **self._annotations.replacements(node)}
             yield "\n".join(syntax.source_lines(self._file.lines, node, replacements)), selection.statements[statement]
-        elif statement in selection.environment and not beyond:
-            yield f"__import__('os').environ.update({selection.environment[statement]!r})", Need.REQUIRED
 
     def _call_to_run(self, statement: Statement, text: str, *, is_skippable: bool) -> str:
         arguments = [repr(text), str(statement.line)]
@@ -154,9 +157,8 @@ class Assembler:
         if variables := environment_variables(statement, self._program.effects[statement]):
             if "" in variables:
                 arguments.append(f"keep={sorted(self._program.job_variables)!r}")
-            extended = [name for name in sorted(variables & os.environ.keys()) if _extends(statement.node, name)]
-            if final := {name: hashlib.sha256(os.fsencode(os.environ[name])).hexdigest() for name in extended}:
-                arguments.append(f"final={final!r}")
+            if extended := [name for name in sorted(variables) if name and _extends(statement.node, name)]:
+                arguments.append(f"extends={extended!r}")
         return f"_distjob_run({', '.join(arguments)})"
 
     def _required_names(self) -> set[str]:

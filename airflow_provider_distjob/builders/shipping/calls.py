@@ -46,6 +46,8 @@ def estimate(
     effects.library_calls |= libraries
     if is_command and (not is_builtin or name == "__import__"):
         effects.library_commands |= libraries or ({name} if _WRITES_A_FILE.fullmatch(name) else set())
+    if is_command and not libraries and not mutates(name):
+        effects.method_commands.add(name)
 
     if any(map(_MUTATES_FIRST_ARGUMENT.fullmatch, libraries)):
         effects.mutate(refs.union(arguments[:1]), Mutation.CERTAIN)

@@ -9,10 +9,12 @@ from airflow_provider_distjob.builders.shipping.modules import ModuleRules, buil
 from airflow_provider_distjob.builders.shipping.source_file import SourceFile, UnshippableError
 
 
-def drop_task_decorators(file: SourceFile, rules: ModuleRules, *, is_wrapped: bool) -> list[ast.expr]:
+def drop_task_decorators(file: SourceFile, rules: ModuleRules, *, is_wrapped: bool, keeps_own: bool) -> list[ast.expr]:
     """Keep only the decorators, such as ``torch.no_grad()``, that got the function before Airflow did.
 
     Returns the decorators that were dropped although they may have nothing to do with Airflow.
+
+    :param keeps_own: whether to keep the file's own decorators that returned the function unchanged.
     """
     kept: list[ast.expr] = []
     doubtful, is_task = [], False
@@ -26,9 +28,10 @@ def drop_task_decorators(file: SourceFile, rules: ModuleRules, *, is_wrapped: bo
             # The task got the bare function, so this decorator either returned that, or made the task.
             imports = _imports_behind(file, decorator)
             is_task = any(builds_on_airflow(one) or rules.why_not_importable(one) for one in imports)
-            if not is_task and module != file.globals.get("__name__"):
+            if not is_task and not (keeps_own and module == file.globals.get("__name__")):
                 doubtful.append(decorator)
         if is_task or is_marker or decorator in doubtful:
+            file.dropped_decorators.append(decorator)
             for number in range(decorator.lineno, (decorator.end_lineno or 0) + 1):
                 file.lines[number - 1] = ""
         else:

@@ -45,6 +45,8 @@ class Effects:
     library_calls: set[str] = field(default_factory=set)
     library_commands: set[str] = field(default_factory=set)
     """The calls that are made for their effect: their result is thrown away, or they are decorators."""
+    method_commands: set[str] = field(default_factory=set)
+    """The methods of other objects that are called for their effect, apart from those of containers."""
     library_writes: set[str] = field(default_factory=set)
     library_bases: set[str] = field(default_factory=set)
     words: set[str] = field(default_factory=set)

@@ -1,11 +1,12 @@
 """Builds a module from one function or class and what it uses."""
 
 import ast
+import contextlib
 import inspect
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from airflow_provider_distjob.builders.shipping import syntax
+from airflow_provider_distjob.builders.shipping import hazards, syntax
 from airflow_provider_distjob.builders.shipping.assembly import Assembler
 from airflow_provider_distjob.builders.shipping.definition import drop_task_decorators, pin_defaults
 from airflow_provider_distjob.builders.shipping.modules import ModuleRules
@@ -59,9 +60,11 @@ def extract_class(cls: type, rules: ModuleRules, envs: Collection[str]) -> Extra
 def _extract(given: Any, target: Any, function: Any, rules: ModuleRules, envs: Collection[str]) -> Extract:
     """``given`` is what the task got, ``target`` is that without its wrappers, and ``function`` is it or a method."""
     name, path = function.__code__.co_name if target is function else target.__name__, function.__code__.co_filename
-    try:
+
+    def build(*, keeps_own_decorators: bool) -> Extract:
         file = SourceFile(target, function)
-        doubtful = drop_task_decorators(file, rules, is_wrapped=given is not target or inspect.isclass(target))
+        is_wrapped = given is not target or inspect.isclass(target)
+        doubtful = drop_task_decorators(file, rules, is_wrapped=is_wrapped, keeps_own=keeps_own_decorators)
         replacements = pin_defaults(file, function)
         selection = Selection(Program(file, [*_RANK_VARIABLES, *envs]), rules)
         for decorator in doubtful:
@@ -73,12 +76,18 @@ def _extract(given: Any, target: Any, function: Any, rules: ModuleRules, envs: C
             selection.add_annotations(file.target, Need.REQUIRED)
         add_settings(selection, rules)
         _warn_of_differences(selection)
-        first, last = on_demand_statements(selection, rules, replacements)
+        first, last = on_demand_statements(selection, replacements)
         source = Assembler(selection, replacements).module(first, last)
+        return Extract(entry, source, path, [f"{name}: {warning}." for warning in selection.warnings])
+
+    # The function can run without a decorator that returned it unchanged, so that is no reason to refuse it.
+    with contextlib.suppress(UnshippableError):
+        return build(keeps_own_decorators=True)
+    try:
+        return build(keeps_own_decorators=False)
     except UnshippableError as error:
         place = f" (line {error.line} of {path})" if error.line else ""
         raise InvalidJobError(f"{name} cannot be sent to the job{place}: {error}.") from None
-    return Extract(entry, source, path, [f"{name}: {warning}." for warning in selection.warnings])
 
 
 def _add_wrapper(selection: Selection, wrapper: Any, name: str) -> str:
@@ -103,7 +112,13 @@ def _warn_of_differences(selection: Selection) -> None:
                 f"runs again on each rank, where {changing[0]} gives another value. If the ranks must agree, pass "
                 "the value as an argument",
             )
-        if need is Need.OPTIONAL and ("builtins.open" in calls or "read_text" in syntax.words([statement.node])):
+        if external := hazards.external_calls(selection.program.effects[statement]):
+            selection.warn(
+                statement,
+                f"is needed by the function, so every rank calls {', '.join(external)}. If that should happen once, "
+                "move it to a statement of its own or to another task",
+            )
+        if need is Need.OPTIONAL and ("builtins.open" in calls or "read_text" in statement.words):
             selection.warn(statement, "reads a file that the job may not have, and is then skipped there")
         if need is Need.REQUIRED and "__file__" in syntax.names(statement.node):
             selection.warn(

@@ -18,21 +18,20 @@ def _distjob_annotation(text: str, *forms: Callable[[], Any]) -> Any:
 
 
 def _distjob_run(
-    source: str, line: int, skippable_as: str = "", keep: Sequence[str] = (), final: Mapping[str, str] | None = None
+    source: str, line: int, skippable_as: str = "", keep: Sequence[str] = (), extends: Sequence[str] = ()
 ) -> None:
     """Run a statement of the DAG file as if it stood at ``line`` of the module.
 
     :param skippable_as: if set, a failure is only reported, and this is what the report calls the statement.
     :param keep: the environment variables that the statement may not change.
-    :param final: digests of variables' values on the worker. A job that inherited one does not extend it again.
+    :param extends: the variables that it adds to. One that the job inherited with that addition stays as it is.
     """
-    import hashlib
     import os
     import sys
 
-    digests = {name: hashlib.sha256(os.fsencode(os.environ.get(name, ""))).hexdigest() for name in final or ()}
-    inherited = [name for name, digest in (final or {}).items() if digests[name] == digest]
-    kept = {name: os.environ.get(name) for name in [*keep, *inherited]}
+    at_start = globals().setdefault("_distjob_environment", dict(os.environ))
+    inherited = {name: value for name in extends if (value := os.environ.get(name)) and value == at_start.get(name)}
+    kept = {name: os.environ.get(name) for name in keep}
     caller = sys._getframe(1)
     try:
         flags = caller.f_code.co_flags & __import__("__future__").annotations.compiler_flag
@@ -41,6 +40,10 @@ def _distjob_run(
         if not skippable_as:
             raise
         print(f"[distjob] Skipped {skippable_as}, which failed here: {error!r}", file=sys.stderr)
+    for name, old in inherited.items():
+        before, found, after = os.environ.get(name, "").partition(old)
+        if found and before in old and after in old:
+            kept[name] = old
     for name, value in kept.items():
         if value is None:
             os.environ.pop(name, None)
@@ -48,11 +51,11 @@ def _distjob_run(
             os.environ[name] = value
 
 
-def _distjob_on_demand(module_pattern: str, definitions: Mapping[str, Sequence[str]]) -> None:
+def _distjob_on_demand(module_pattern: str, sources: Sequence[str], definitions: Mapping[str, Sequence[int]]) -> None:
     """Let pickle find the DAG file's classes, under this module's name and under the name that Airflow gives the file.
 
-    :param definitions: for each name that the function does not use itself, the statements that define it. They run
-        when the name is first asked for, since they may import a library that the job lacks.
+    :param definitions: for each name that the function does not use itself, which of ``sources`` define it. They
+        run when the name is first asked for, since they may import a library that the job lacks.
     """
     import importlib.util
     import re
@@ -61,10 +64,10 @@ def _distjob_on_demand(module_pattern: str, definitions: Mapping[str, Sequence[s
     namespace, done = globals(), set()
 
     def define(name: str) -> Any:
-        for source in definitions.get(name, ()):
-            if source not in done:
-                exec(source, namespace)
-                done.add(source)
+        for index in definitions.get(name, ()):
+            if index not in done:
+                exec(sources[index], namespace)
+                done.add(index)
         if name not in namespace:
             raise AttributeError(
                 f"{name} was not sent to the job. If the DAG file defines it, name it in the function."

@@ -25,7 +25,7 @@ def is_mutable(plain: Any) -> bool:
 
 
 def has_text(plain: Any) -> bool:
-    return any(type(part) in (str, bytes) for part in _parts(plain))
+    return any(type(part) in (str, bytes, pathlib.PosixPath, uuid.UUID) for part in _parts(plain))
 
 
 class LiteralWriter:

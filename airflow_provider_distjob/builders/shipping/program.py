@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from airflow_provider_distjob.builders.shipping import syntax
+from airflow_provider_distjob.builders.shipping import hazards, syntax
 from airflow_provider_distjob.builders.shipping.effects import Mutation
 from airflow_provider_distjob.builders.shipping.source_file import SourceFile, Statement, Variable
 from airflow_provider_distjob.builders.shipping.tracing import trace
@@ -19,7 +19,7 @@ _HARDWARE_NAMES = {"cpu_count", "gethostname", "sched_getaffinity"}
 _RANK_CALLS = {f"{_RUNTIME}.{name}" for name in ("rank", "local_rank", "world_size", "is_master")}
 _PURE_MODULES = {
     *("builtins", "bisect", "collections", "copy", "dataclasses", "functools", "heapq", "itertools", "math"),
-    *("operator", "re", "string"),
+    *("enum", "operator", "re", "string", "types", "typing"),
 }
 
 
@@ -29,6 +29,10 @@ class Program:
         self.file = file
         self.job_variables = frozenset(job_variables)
         self.effects = trace(file)
+        self._involving: dict[Variable, list[Statement]] = {}
+        for statement, effects in self.effects.items():
+            for variable in effects.binds | effects.mutates.keys():
+                self._involving.setdefault(variable, []).append(statement)
 
     def history(self, variable: Variable, at: int) -> list[Statement]:
         """The statements that make the object which a variable has at index ``at``, and those that change it.
@@ -36,7 +40,7 @@ class Program:
         That includes later changes, because whatever reads the variable may keep the object.
         """
         found: list[Statement] = []
-        for statement in self.file.statements:
+        for statement in self._involving.get(variable, ()):
             effects = self.effects[statement]
             if variable in effects.replaces and variable not in effects.reads:
                 if statement.index >= at:
@@ -48,10 +52,10 @@ class Program:
         return found
 
     def writers(self, variable: Variable) -> list[Statement]:
-        return [statement for statement, effects in self.effects.items() if effects.writes(variable)]
+        return [one for one in self._involving.get(variable, ()) if self.effects[one].writes(variable)]
 
     def binders(self, variable: Variable) -> list[Statement]:
-        return [statement for statement, effects in self.effects.items() if variable in effects.binds]
+        return [one for one in self._involving.get(variable, ()) if variable in self.effects[one].binds]
 
     def mutation(self, statement: Statement, variable: Variable) -> Mutation:
         """How sure it is that a statement changes a variable's object, given what kind of object that is."""
@@ -82,7 +86,17 @@ class Program:
 
     @functools.cached_property
     def _functions_of_the_job(self) -> set[ast.AST]:
-        """The functions that the shipped function names, directly or through others."""
+        nodes = (node for statement in self._named_by_the_job for node in ast.walk(statement.node))
+        return {node for node in nodes if isinstance(node, syntax.Definition)}
+
+    @functools.cached_property
+    def words_of_the_job(self) -> set[str]:
+        """The names, attributes and strings in the shipped function and in what it names."""
+        return {word for statement in self._named_by_the_job for word in statement.words}
+
+    @functools.cached_property
+    def _named_by_the_job(self) -> set[Statement]:
+        """The statements that define what the shipped function names, directly or through others."""
         pending, seen = [self.file.target], {self.file.target}
         while pending:
             statement = pending.pop()
@@ -91,11 +105,24 @@ class Program:
                 found = {one for one in binders if name in syntax.bound_names(one.node) and one.header_names is None}
                 pending += found - seen
                 seen |= found
-        return {node for statement in seen for node in ast.walk(statement.node) if isinstance(node, syntax.Definition)}
+        return seen
+
+    def why_not_unasked(self, statement: Statement) -> str | None:
+        """Say why a statement may be sent only to a function that needs it. None if there is no known reason."""
+        if calls := hazards.external_calls(self.effects[statement]):
+            return f"it would call {', '.join(calls)} on every rank. If the function relies on it, move it there"
+
+        def is_text(name: str) -> bool:
+            return isinstance(self.file.value(self.file.variable(name, statement.depth)), str | bytes)
+
+        labels = hazards.secret_labels(statement.node, is_text) - self.words_of_the_job
+        if labels and statement not in self._named_by_the_job:
+            return f"it may hold a secret ({', '.join(sorted(labels))}). Pass that in envs or secret_envs"
+        return None
 
     def is_pure(self, statement: Statement) -> bool:
         """Whether a statement gives the same result wherever it runs."""
-        calls = self.effects[statement].library_calls
+        calls = self.effects[statement].library_calls - {"logging.getLogger"}
         return "builtins.open" not in calls and all(call.partition(".")[0] in _PURE_MODULES for call in calls)
 
     def depends_on_machine(self, variable: Variable) -> bool:

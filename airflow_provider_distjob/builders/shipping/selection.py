@@ -15,11 +15,15 @@ from airflow_provider_distjob.builders.shipping.source_file import UNKNOWN, Stat
 
 # The shipped module has its own. Its name is how pickle finds its classes.
 _MODULE_ATTRIBUTES = {"__name__", "__spec__", "__loader__", "__builtins__", "__annotations__", "__cached__"}
+_FILE_ATTRIBUTES = {"__file__", "__doc__", "__package__"}
 
 
 class Need(enum.IntEnum):
     OPTIONAL = 1
-    """The code does not name it. If it fails in the job, as for want of a library, the job says so and goes on."""
+    """The code does not name it. If it fails in the job, as for want of a library, the job says so and goes on.
+
+    It is not sent if it may do harm or hold a secret, and no text that the worker computed is sent for it.
+    """
     REQUIRED = 2
 
 
@@ -35,8 +39,6 @@ class Selection:
         """The variables whose final value is written into the source."""
         self.recomputed: set[Variable] = set()
         """The plain variables whose earlier values are computed again in the job."""
-        self.environment: dict[Statement, dict[str, str]] = {}
-        """The values that a statement which cannot be sent gave to environment variables."""
         self.variables: dict[str, Variable] = {}
         """All scopes become one module, so a name can stand for only one variable."""
         self.warnings: dict[str, None] = {}
@@ -62,7 +64,7 @@ class Selection:
 
     def words(self) -> set[str]:
         """The names, attributes and strings of the code that is required."""
-        return syntax.words(one.node for one, need in self.statements.items() if need is Need.REQUIRED)
+        return {word for one, need in self.statements.items() if need is Need.REQUIRED for word in one.words}
 
     def libraries(self) -> set[str]:
         """The top-level modules that the required code imports."""
@@ -78,6 +80,8 @@ class Selection:
     def add_statement(self, statement: Statement, need: Need) -> None:
         if self.statements.get(statement, 0) >= need:
             return
+        if need is Need.OPTIONAL and (reason := self.program.why_not_unasked(statement)):
+            raise UnshippableError(reason, statement.line)
         self.statements[statement] = need
         try:
             self._add_what_it_uses(statement, need)
@@ -157,7 +161,7 @@ class Selection:
             )
         if not binders and value is not UNKNOWN:
             computed = [one for one, effects in self.program.effects.items() if effects.binds_by_computed_name]
-            errors = [self.attempt(self.add_statement, statement, need) for statement in computed]
+            errors = [self.attempt(self.add_statement, statement, Need.OPTIONAL) for statement in computed]
             if all(errors):
                 raise self._no_source(variable)
         self._add_history(variable, history, need)
@@ -168,12 +172,17 @@ class Selection:
                 if error := self.attempt(self.add_statement, statement, Need.OPTIONAL):
                     self.warn(statement, f"may change {variable.name} but does not run in the job: {error}")
                 continue
-            if variable in self.program.effects[statement].binds:
+            is_bound_by_helper = statement.header_names is None and not (
+                isinstance(statement.node, syntax.Import) or variable.name in syntax.bound_names(statement.node)
+            )
+            if variable in self.program.effects[statement].binds and (
+                statement is history[0] or not is_bound_by_helper
+            ):
                 self._add_binding(statement, variable, need)
             else:
                 self._add_mutation(statement, variable, need)
             if statement.repeats_from is not None and history[0].index < statement.repeats_from:
-                self._refuse_repeated_change(statement, variable)
+                self._warn_of_repeated_change(statement, variable)
 
     def _add_binding(self, statement: Statement, variable: Variable, need: Need) -> None:
         if statement.header_names is not None:
@@ -184,23 +193,27 @@ class Selection:
             self.add_statement(statement, need)
 
     def _add_mutation(self, statement: Statement, variable: Variable, need: Need) -> None:
-        evidence = self.program.mutation(statement, variable)
-        error = self.attempt(self.add_statement, statement, need if evidence >= Mutation.LIKELY else Need.OPTIONAL)
-        if not error or evidence < Mutation.LIKELY:
+        evidence, node = self.program.mutation(statement, variable), statement.node
+        is_own_method = isinstance(node, ast.Expr) and syntax.root_name(node.value) == variable.name
+        is_certain = evidence is Mutation.CERTAIN or variable in self.program.effects[statement].binds
+        error = self.attempt(self.add_statement, statement, need if is_certain or is_own_method else Need.OPTIONAL)
+        if not error or not (is_certain or evidence is Mutation.LIKELY):
             return
-        is_own_method = isinstance(statement.node, ast.Expr) and syntax.root_name(statement.node.value) == variable.name
-        if evidence is Mutation.CERTAIN or is_own_method:
+        # Only a plain assignment beside the object is surely meant for the job. Other changes often serve the DAG.
+        is_assignment = isinstance(node, ast.Assign | ast.AugAssign) and syntax.assigns_to(node, variable.name)
+        if is_assignment and statement.depth == variable.depth and self._file.stands_alone(statement):
             raise UnshippableError(f"it uses {variable.name}, and this line changes that, but {error}", statement.line)
-        self.warn(statement, f"may change {variable.name} but does not run in the job: {error}")
+        verb = "changes" if is_certain else "may change"
+        self.warn(statement, f"{verb} {variable.name} but does not run in the job: {error}")
 
-    def _refuse_repeated_change(self, statement: Statement, variable: Variable) -> None:
+    def _warn_of_repeated_change(self, statement: Statement, variable: Variable) -> None:
         effects = self.program.effects[statement]
         accumulates = variable in effects.binds and variable in effects.reads
-        if accumulates or effects.mutation_of(variable) is Mutation.CERTAIN:
-            raise UnshippableError(
-                f"it uses {variable.name}, which changes on each turn of the loop or factory that defines the task, "
-                "and the job would see one turn. Build it beforehand, or pass its values as arguments",
-                statement.line,
+        if statement in self.statements and (accumulates or effects.mutation_of(variable) is Mutation.CERTAIN):
+            self.warn(
+                statement,
+                f"changes {variable.name} on each turn of the loop or factory that defines the task, but the job sees "
+                "one turn. Build it beforehand, or pass its values as arguments",
             )
 
     def _add_earlier_value(self, variable: Variable, at: int, need: Need) -> bool:
@@ -215,11 +228,12 @@ class Selection:
         ]
         if rebindings:
             if error := self.attempt(self._recompute, variable, at, need):
-                raise UnshippableError(
-                    f"it uses the value that {variable.name} had before line {rebindings[0].line}, but {error}. "
-                    "Or give each value a name of its own"
+                self.warn(
+                    self._file.statements[at],
+                    f"uses the value that {variable.name} had before line {rebindings[0].line}, but in the job it "
+                    "gets the final value. Give each value a name of its own",
                 )
-            return True
+            return not error
         if not later or not is_mutable:
             return False
         history = [one for one in self.program.history(variable, at) if effects[one].writes(variable)]
@@ -236,9 +250,11 @@ class Selection:
 
     def _add_final_value(self, variable: Variable, need: Need) -> None:
         value, end = self._file.value(variable), self._file.end
-        if need is Need.OPTIONAL and literals.has_text(value) and self.program.binders(variable):
+        if need is Need.OPTIONAL and literals.has_text(value) and variable.name not in _FILE_ATTRIBUTES:
             # Text that the worker computed may be a secret, so it is sent only to code that names it.
             if variable not in self.values:
+                if not self.program.binders(variable):
+                    raise self._no_source(variable)
                 self._recompute(variable, end, need)
             return
         if self.program.depends_on_machine(variable) or self._is_part_of_an_object(variable):
@@ -246,10 +262,10 @@ class Selection:
             if not error:
                 return
             if self.program.depends_on_rank(variable):
-                reason = (
-                    f"it uses {variable.name}, which depends on the rank and so is computed in the job, but {error}"
+                self.warn(
+                    self.program.writers(variable)[-1],
+                    f"computes {variable.name} from the rank, but every rank gets the worker's value: {error}",
                 )
-                raise UnshippableError(reason, error.line)
         self.values[variable] = None
 
     def _recompute(self, variable: Variable, at: int, need: Need) -> None:

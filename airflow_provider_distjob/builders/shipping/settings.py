@@ -8,9 +8,10 @@ import os
 import re
 import sys
 
-from airflow_provider_distjob.builders.shipping import syntax
+from airflow_provider_distjob.builders.shipping import calls, hazards, syntax
 from airflow_provider_distjob.builders.shipping.effects import Effects
 from airflow_provider_distjob.builders.shipping.modules import ModuleRules, builds_on_airflow
+from airflow_provider_distjob.builders.shipping.program import Program
 from airflow_provider_distjob.builders.shipping.selection import Need, Selection
 from airflow_provider_distjob.builders.shipping.source_file import Statement, UnshippableError
 
@@ -26,7 +27,8 @@ _DRAW = re.compile(
 )
 # How a rank ends and where it works is the job's business.
 _NEVER_SENT = ("atexit.", "signal.", "os.chdir", "os.set", "airflow_provider_distjob.")
-_SECRET = re.compile(r"TOKEN|SECRET|PASSW|KEY|CREDENTIAL|AUTH|_UR[IL]$|DSN|CONN", re.IGNORECASE)
+_ON_EVERY_MACHINE = {"HOME", "PATH"}
+_USE_ENVS = "Pass the variable in envs or secret_envs"
 
 
 def add_settings(selection: Selection, rules: ModuleRules) -> None:
@@ -40,24 +42,22 @@ def add_settings(selection: Selection, rules: ModuleRules) -> None:
             _add_imports_with_effects(selection, statement, read_somewhere, libraries, words)
             continue
         settings = _settings(effects, own_libraries)
-        seeds = {name for name in settings if _SEED.fullmatch(name.rpartition(".")[2])}
-        is_seeded |= bool(seeds)
         if "sys.path" in settings and (local := sorted(filter(rules.is_only_on_this_machine, libraries))):
             selection.warn(
                 statement,
                 f"changes sys.path, where a job on another machine may not find {', '.join(local)}. Send it with code",
             )
         if environment_variables(statement, effects):
-            _add_environment_change(selection, statement, words)
-        elif settings:
-            is_read = bool(effects.library_writes and _assigned_keys(statement) & words)
-            is_used = any(name.partition(".")[0] in libraries for name in settings)
-            _add_setting(selection, statement, matters=is_used and (bool(seeds) or is_read))
-        elif is_seeded and any(map(_DRAW.fullmatch, effects.library_calls)):
-            # Each draw moves the generator on, which decides the numbers that the function gets.
-            _add_setting(selection, statement, matters=False)
+            _add_environment_change(selection, statement, own_libraries)
+        elif settings or (is_seeded and any(map(_DRAW.fullmatch, effects.library_calls))):
+            # Each draw moves a seeded generator on, which decides the numbers that the function gets.
+            if error := selection.attempt(_add_setting, selection, statement, own_libraries):
+                selection.warn(statement, f"changes the process but does not run in the job: {error}")
+            else:
+                is_seeded |= any(_SEED.fullmatch(name.rpartition(".")[2]) for name in settings)
         elif _is_bare_import_block(statement.node) and not {one.name for one in effects.binds} & read_somewhere:
-            selection.attempt(selection.add_statement, statement, Need.OPTIONAL)
+            if error := selection.attempt(_add_setting, selection, statement, own_libraries):
+                selection.warn(statement, f"imports a module that the job does not: {error}")
         elif statement not in selection.statements and (commands := _other_commands(statement, effects)):
             selection.warn(
                 statement,
@@ -105,15 +105,29 @@ def _assigned_keys(statement: Statement) -> set[str]:
     return set()
 
 
-def _add_setting(selection: Selection, statement: Statement, *, matters: bool) -> None:
-    """``matters`` means that the result would be wrong without it."""
-    if error := selection.attempt(selection.add_statement, statement, Need.REQUIRED if matters else Need.OPTIONAL):
-        if matters:
-            raise UnshippableError(f"it relies on what this line sets, but {error}", statement.line)
-        selection.warn(statement, f"changes the process but does not run in the job: {error}")
+def _add_setting(selection: Selection, statement: Statement, own_libraries: set[str]) -> None:
+    """A statement is sent whole or not at all, so one that does more than set things stays behind."""
+    effects = selection.program.effects[statement]
+    if statement not in selection.statements and not isinstance(statement.node, syntax.Definition | ast.ClassDef):
+        commands = (effects.library_commands | effects.method_commands) - _settings(effects, own_libraries)
+        if others := sorted(name for name in commands if not _serves_a_setting(name, effects)):
+            raise UnshippableError(
+                f"it would also call {', '.join(others)} on every rank. Put the setting in a statement of its own"
+            )
+    selection.add_statement(statement, Need.OPTIONAL)
 
 
-def _add_environment_change(selection: Selection, statement: Statement, words: set[str]) -> None:
+def _serves_a_setting(command: str, effects: Effects) -> bool:
+    """True for the likes of ``sys.path.append``, ``handler.setLevel`` and a draw, and for the file's own methods."""
+    owner, _, name = command.rpartition(".")
+    if not owner:
+        return bool(_SETTING.fullmatch(name)) or any(getattr(one, "name", "") == name for one in effects.calls)
+    is_container = owner in effects.library_writes and calls.mutates(name)
+    return is_container or owner in ("builtins", "functools") or bool(_DRAW.fullmatch(command))
+
+
+def _add_environment_change(selection: Selection, statement: Statement, own_libraries: set[str]) -> None:
+    """Send the statement, and never the value that it gave on the worker, which may be a secret under any name."""
     program = selection.program
     effects = program.effects[statement]
     variables = environment_variables(statement, effects)
@@ -125,19 +139,30 @@ def _add_environment_change(selection: Selection, statement: Statement, words: s
         )
         if variables <= program.job_variables:
             return
-    if not selection.attempt(selection.add_statement, statement, Need.OPTIONAL):
+    unused = variables - program.words_of_the_job
+    if statement not in selection.statements and (secrets := sorted(filter(hazards.is_secret_name, unused))):
+        problem = f"{', '.join(secrets)} may be a secret or Airflow's own, and the function does not name it"
+    elif error := selection.attempt(_add_setting, selection, statement, own_libraries):
+        problem = str(error).partition(". ")[0]
+    else:
+        if inherited := _read_from_the_worker(program, statement):
+            selection.warn(
+                statement,
+                f"reads {', '.join(inherited)}, whose value on the Airflow worker is not sent to the job. {_USE_ENVS}",
+            )
         return
-    # The value comes from Airflow. Like a constant, it is sent if the code names it, unless it looks like a secret.
-    named = (variables & words & os.environ.keys()) - program.job_variables
-    sent = {name for name in named if not _SECRET.search(name)}
-    if sent:
-        selection.environment[statement] = {name: os.environ[name] for name in sorted(sent)}
-    if sent != variables - {""} or not sent:
-        selection.warn(
-            statement,
-            "sets the environment from something that the job lacks, so only a job on this machine inherits it. "
-            "Pass the variable in envs or secret_envs",
-        )
+    selection.warn(
+        statement, f"sets the environment, which only a job on this machine inherits: {problem}. {_USE_ENVS}"
+    )
+
+
+def _read_from_the_worker(program: Program, statement: Statement) -> list[str]:
+    """The environment variables that a statement reads, and that neither the file nor the task sets."""
+    sources = [one for variable in program.effects[statement].reads for one in program.binders(variable)]
+    words = {word for one in [statement, *sources] for word in program.effects[one].words}
+    if not (read := (words & os.environ.keys()) - program.job_variables - _ON_EVERY_MACHINE):
+        return []
+    return sorted(read.difference(*(environment_variables(*pair) for pair in program.effects.items())))
 
 
 def _add_imports_with_effects(

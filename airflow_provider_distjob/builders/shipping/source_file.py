@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import importlib.util
 import inspect
 import sys
@@ -42,9 +43,13 @@ class Statement:
     header_names: set[str] | None = None
     """Set for the header of a block or function around the shipped function, which binds these and cannot be sent."""
 
-    @property
+    @functools.cached_property
     def line(self) -> int:
         return syntax.first_line(self.node)
+
+    @functools.cached_property
+    def words(self) -> set[str]:
+        return syntax.words([self.node])
 
 
 class SourceFile:
@@ -64,6 +69,7 @@ class SourceFile:
         if not nesting:
             raise UnshippableError("its file has changed since it was loaded. Run the task again")
         self.definition = nesting[-1]
+        self.dropped_decorators: list[ast.expr] = []
         self.enclosing = [scope for scope in nesting[:-1] if isinstance(scope, syntax.Definition)]
         self._locals = [syntax.local_names(scope) for scope in self.enclosing]
         self._cells: dict[str, Any] = {}
@@ -73,7 +79,7 @@ class SourceFile:
         self.target = next(statement for statement in self.statements if statement.node is self.definition)
         self.end = len(self.statements)
 
-    @property
+    @functools.cached_property
     def postpones_annotations(self) -> bool:
         imports = [node for node in self.tree.body if isinstance(node, ast.ImportFrom) and node.module == "__future__"]
         return "annotations" in syntax.words(imports)
@@ -106,6 +112,11 @@ class SourceFile:
             public = members.get("__all__", [name for name in members if not name.startswith("_")])
             aliases = [ast.alias(name) for name in public]
         return [(alias, f"{module}.{alias.name}") for alias in aliases]
+
+    def stands_alone(self, statement: Statement) -> bool:
+        """Whether a statement is directly in the body of its module or function, and not in a block."""
+        scope = self.enclosing[statement.depth - 1] if statement.depth else self.tree
+        return statement.node in scope.body
 
     def describe(self, line: int) -> str:
         return f"line {line} of {self.path.name}"
