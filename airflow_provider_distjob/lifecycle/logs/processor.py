@@ -123,7 +123,7 @@ class LogProcessor:
             self._progress.set_result(at, decoder.assemble(frame) if frame.parts <= SMALL_PARTS else None)
 
     def _forget_result(self, replica: str) -> None:
-        """Drop a result from before a resize or a restart. The ranks start again, and only the last round's result counts."""
+        """Drop a result from before a resize or a restart: only the result of the ranks' last round counts."""
         if replica in self._progress.result_at:
             self._progress.set_result({}, None)
 
