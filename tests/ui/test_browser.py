@@ -100,6 +100,18 @@ def test_the_tab_is_live_shows_text_as_text_and_needs_the_right_to_read_the_dag(
     assert httpx.get(f"{airflow.url}/distjob/..%2Fplugin.py", trust_env=False).status_code == 404
 
 
+def test_the_tab_shows_the_warnings_of_a_job_that_succeeded(page, airflow, local_site):
+    job = local_site.described(command=f"python -c \"raise ValueError('{MARKUP}')\" | cat")
+    task = airflow.trigger("last_try", local_site, job=job, deferrable=True)
+    task.reaches("success")
+    page.goto(f"/dags/last_try/runs/{task.run_id}/tasks/job/plugin/distjob")
+    tab = page.frame_locator("iframe")
+    expect(tab.locator("#warnings")).to_be_visible()
+    expect(tab.locator("#warnings p")).to_contain_text([f"Rank 0 failed with ValueError: {MARKUP}"])
+    expect(tab.locator("#ranks").get_by_role("columnheader")).to_have_text(["Rank", "Node", "State"])
+    shoot(page, "job-warning")
+
+
 @pytest.mark.extended
 def test_the_tab_shows_that_the_job_of_a_marked_task_has_ended(page, airflow, local_site):
     task = airflow.trigger("last_try", local_site, job=local_site.described(command="sleep 600"), deferrable=True)

@@ -138,8 +138,13 @@ function show(data) {
   select("#failure").hidden = !failure;
   select("#failure pre").textContent = failure || "";
 
+  const warnings = summary?.warnings ?? progress.warnings ?? [];
+  select("#warnings").hidden = !warnings.length;
+  select("#warnings div").replaceChildren(...warnings.map((text) => element("p", text)));
+
   const ranks = view.nodes.flatMap((node) => rankRows(node, progress.incidents));
   fill("#ranks", ranks.slice(0, MAX_RANKS));
+  select("#ranks").classList.toggle("without-hosts", !ranks.some(([, , host]) => host));
   const isTruncated = view.more_nodes || ranks.length > MAX_RANKS;
   select("#ranks p").textContent = isTruncated ? "There are more. The nodes that failed come first." : "";
   fill("#timeline", progress.timeline.map(([time, ...rest]) => [new Date(time * 1000).toLocaleString(), ...rest]));
