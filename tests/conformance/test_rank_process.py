@@ -43,6 +43,24 @@ def test_a_rank_stays_itself_when_its_variables_change(site, run):
     assert [" failed: rank 1 (" in str(error) for error in outcome.errors] == [True, True]
 
 
+def test_a_function_logs_at_info_until_it_sets_a_level(site, run):
+    @task.distributed_job(**site.arguments())
+    def job():
+        import logging
+
+        log = logging.getLogger(__name__)
+        logging.getLogger("library").info("said by a library")
+        for step, level in enumerate([None, None, "DEBUG", "WARNING"]):
+            if step:
+                logging.basicConfig(level=level, format="%(message)s", force=True)
+            log.debug("said %s at DEBUG", step)
+            log.info("said %s at INFO", step)
+
+    job()
+    said = ["0 at INFO", "1 at INFO", "2 at DEBUG", "2 at INFO"]
+    assert run().logged(r"\] said") == [f"[rank 0] said {text}" for text in said]
+
+
 def test_ranks_that_a_rank_starts_itself_keep_the_numbers_that_it_gives_them(site, run):
     source = """
         import multiprocessing, os

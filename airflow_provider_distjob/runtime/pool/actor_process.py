@@ -6,7 +6,6 @@ import asyncio
 import atexit
 import gc
 import json
-import logging
 import os
 import signal
 import subprocess
@@ -23,7 +22,7 @@ from airflow_provider_distjob.runtime.agent.node import module_command
 from airflow_provider_distjob.runtime.pool.agent_connection import Invitation
 from airflow_provider_distjob.runtime.protocol import environment, ray_files, sockets
 from airflow_provider_distjob.runtime.protocol.plan import Plan
-from airflow_provider_distjob.runtime.ranks import identity, shutdown
+from airflow_provider_distjob.runtime.ranks import identity, log_level, shutdown
 from airflow_provider_distjob.runtime.ray.node_actor import LIBRARY
 
 _CONNECT_SECONDS = 10
@@ -73,9 +72,7 @@ def prepare(module: str, variables: dict[str, str]) -> None:
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     signal.signal(signal.SIGINT, signal.default_int_handler)
     asyncio.set_event_loop_policy(None)  # Ray installs uvloop's.
-    logging.getLogger(module).setLevel(logging.INFO)
-    if logging.lastResort:
-        logging.lastResort.setLevel(logging.INFO)
+    log_level.default_to_info(module)
 
 
 def start_agent(invitation: Invitation) -> str:

@@ -10,7 +10,6 @@ import importlib
 import importlib.util
 import inspect
 import json
-import logging
 import os
 import sys
 import threading
@@ -23,7 +22,7 @@ from airflow_provider_distjob.exceptions import DistJobError
 from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.errors import describe_exception, describe_stack
 from airflow_provider_distjob.runtime.protocol.placeholders import filled
-from airflow_provider_distjob.runtime.ranks import api, shutdown
+from airflow_provider_distjob.runtime.ranks import api, log_level, shutdown
 from airflow_provider_distjob.runtime.ranks.process_group import has_process_group
 
 MODULE = "distjob_function"
@@ -87,7 +86,7 @@ class FunctionRunner:
 
     def run(self) -> int:
         faulthandler.enable()
-        _enable_info_logging()
+        log_level.default_to_info(MODULE)
         monitor = _Monitor(self)
         monitor.start()
         try:
@@ -172,13 +171,6 @@ def _announce_when_joined() -> None:
         if has_group:
             return
         time.sleep(1 if has_joined else _POLL_SECONDS)
-
-
-def _enable_info_logging() -> None:
-    """Show ``log.info`` as an ordinary task does. No handler is added, so the function can still set its own."""
-    logging.getLogger(MODULE).setLevel(logging.INFO)
-    if logging.lastResort:
-        logging.lastResort.setLevel(logging.INFO)
 
 
 if __name__ == "__main__":
