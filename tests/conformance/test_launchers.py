@@ -12,6 +12,7 @@ from tests.support.sites import assert_nothing_left, script
 pytestmark = [pytest.mark.ci_sites("local"), pytest.mark.slow]
 
 WRAPPED = "echo before; timeout 1h python -u -m torch.distributed.run train.py; echo after"
+FOUND_LATE = ("sh kubeflow.sh", "python launch.py")
 FILES = {
     "train.py": ADD_UP_RANKS,
     "train.sh": 'echo before\ntorchrun train.py "$@"\necho after\n',
@@ -53,8 +54,18 @@ def test_a_launcher_runs_once_per_node_wherever_it_stands(site, train, command, 
     assert outcome.value() == [4, 6]
     assert sorted(outcome.logged(r"\] I am")) == [f"[rank {rank}] I am {rank}" for rank in range(4)]
     assert (len(outcome.logged(r"\] before$")), len(outcome.logged(r"\] after$"))) == (before, after)
+    assert len(outcome.logged("has run once per rank")) == (2 if command in FOUND_LATE else 0)
     assert outcome.xcom("job_summary")["warnings"] == []
     assert_nothing_left(site)
+
+
+@pytest.mark.extended
+def test_a_hidden_launcher_with_its_own_count_is_started_once_per_node(site, run):
+    command = """echo before; launch="torchrun --nproc-per-node=2 --no-python"; $launch printenv RANK"""
+    site.task(command=command, num_nodes=2, processes_per_node=1)
+    outcome = run()
+    assert (len(outcome.logged(r"\] before$")), outcome.logged("has run once per rank")) == (2, [])
+    assert sorted(line[-1] for line in outcome.logged(r"\] \d$")) == list("0123")
 
 
 @pytest.mark.extended

@@ -109,6 +109,7 @@ def test_the_tab_shows_the_warnings_of_a_job_that_succeeded(page, airflow, local
     expect(tab.locator("#warnings")).to_be_visible()
     expect(tab.locator("#warnings p")).to_contain_text([f"Rank 0 failed with ValueError: {MARKUP}"])
     expect(tab.locator("#ranks").get_by_role("columnheader")).to_have_text(["Rank", "Node", "State"])
+    expect(tab.locator("#ranks td:last-child")).to_have_text(["failed, but its command succeeded"])
     shoot(page, "job-warning")
 
 

@@ -28,6 +28,7 @@ _DRAW = re.compile(
 # How a rank ends and where it works is the job's business.
 _NEVER_SENT = ("atexit.", "signal.", "os.chdir", "os.set", "airflow_provider_distjob.")
 _ON_EVERY_MACHINE = {"HOME", "PATH"}
+_ONLY_INHERITED = "Only a job on this machine inherits the variables that it sets."
 _USE_ENVS = "Pass the variable in envs or secret_envs"
 
 
@@ -151,9 +152,7 @@ def _add_environment_change(selection: Selection, statement: Statement, own_libr
                 f"reads {', '.join(inherited)}, whose value on the Airflow worker is not sent to the job. {_USE_ENVS}",
             )
         return
-    selection.warn(
-        statement, f"sets the environment, which only a job on this machine inherits: {problem}. {_USE_ENVS}"
-    )
+    selection.warn(statement, f"is not sent to the job: {problem}. {_ONLY_INHERITED} {_USE_ENVS}")
 
 
 def _read_from_the_worker(program: Program, statement: Statement) -> list[str]:

@@ -110,7 +110,10 @@ def failure_message(name: str, status: BackendStatus, first: Incident | None, fi
     unfinished = {rank for one in status.replicas if one.exit_code != 0 or one.stopped for rank in one.ranks}
     others = len(unfinished - finished_ranks - ({*replica.ranks} if first.rank is None else {first.rank}))
     aftermath = f"; {others} other {'ranks' if others > 1 else 'rank'} stopped after it" if others else ""
-    body = "\n".join(dict.fromkeys(filter(None, [first.summary, _hint(first, replica), first.detail])))
+    hint = _hint(first, replica)
+    # Without a heading, the rank's own lines would read as a part of the hint.
+    heading = "Its last output:" if hint and first.detail and not first.summary else ""
+    body = "\n".join(dict.fromkeys(filter(None, [first.summary, hint, heading, first.detail])))
     return f"{name} failed: {', '.join(facts)}{aftermath}.\n{textwrap.indent(body, '  ')}".rstrip()
 
 

@@ -96,7 +96,10 @@ def to_jsonable(
         for label, item in pairs:
             plain = convert(label, f"a key of {path}", depth + 1)
             if isinstance(plain, (list, dict)):
-                raise NotJsonError(f"{path} has the key {label!r}, and JSON keys are text. Use text or a number.")
+                raise NotJsonError(
+                    f"{path} has the key {label!r}, and JSON keys are text. Use text or a number, "
+                    'or for a pandas MultiIndex, reset_index().to_dict("records").'
+                )
             key = str(plain)
             if key in labels:
                 raise NotJsonError(

@@ -25,6 +25,10 @@ from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.ranks import api, identity, import_hooks
 
 _WITHDRAWAL_SECONDS = 60
+_FOUND_LATE = (
+    "[distjob] This launcher was found only when it started, so whatever came before it has run once per rank. "
+    "To run that once per node, set processes_per_node=1 and give the launcher its count of processes."
+)
 _STANDALONE_ENDPOINT = "localhost:0"
 _DEEPSPEED_DEFAULT_PORT = 29500
 _VARIABLES_OF_A_RANK = ("RANK", "LOCAL_RANK", "ROLE_RANK", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE")
@@ -183,6 +187,8 @@ def _deepspeed_devices(node: _Node, options: Any, runner: Any) -> list[str]:
 
 def _withdraw_unless_first() -> None:
     if api.local_rank() > 0 and NODE_VARIABLE in os.environ:
+        if api.local_rank() == 1:
+            print(_FOUND_LATE, file=sys.stderr, flush=True)
         # The node agent ends this copy of the command, so that what follows the launcher in it runs only once.
         api.send("withdrawn")
         time.sleep(_WITHDRAWAL_SECONDS)

@@ -100,14 +100,16 @@ function plot(metrics) {
 // The backend reports one state per node. The job's incidents say which of that node's ranks failed.
 function rankRows([node, span, host, state], incidents) {
   const [first, last = first] = span.split("-").map(Number);
-  if (first === last) return [[span, node, host, state]];
   const causes = incidents.filter((incident) => incident.replica === node && !incident.unconfirmed);
+  // A pipe or a later command can hide a rank's failure from its node.
+  const stateOf = (cause) => (cause && state === "finished" ? "failed, but its command succeeded" : state);
+  if (first === last) return [[span, node, host, stateOf(causes[0])]];
   const isBlamed = state.startsWith("failed") && causes.some((cause) => cause.rank !== null);
   return Array.from({ length: last - first + 1 }, (_, offset) => {
     const cause = causes.find(({ rank }) => rank === first + offset);
     let rankState = cause ? "failed" : "ended with its node";
     if (cause?.exit_code) rankState += ` with exit code ${cause.exit_code}`;
-    return [String(first + offset), node, host, isBlamed ? rankState : state];
+    return [String(first + offset), node, host, isBlamed ? rankState : stateOf(cause)];
   });
 }
 
