@@ -5,7 +5,8 @@ import itertools
 
 import pytest
 
-from airflow_provider_distjob.lifecycle.watch.blame import Incident, with_incident
+from airflow_provider_distjob.lifecycle.watch.blame import Incident, failure_message, with_incident
+from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
 GLOO = "RuntimeError: [/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:544] Connection closed by peer [10.0.0.2]:1"
 
@@ -57,3 +58,9 @@ def test_a_program_that_started_a_launcher_does_not_take_the_blame_from_its_rank
 def test_an_exception_that_its_command_outlived_is_the_cause_only_of_lost_peers():
     hidden, other = raised(0, 1, "ImportError: apex", exit_code=0), raised(2, 9, "ValueError: loss is NaN")
     assert (causes(hidden, other), causes(hidden, raised(2, 0.5, GLOO))) == ({other}, {hidden})
+
+
+def test_a_killed_ranks_output_is_set_apart_from_the_hint():
+    killed = Incident.of_exit("worker-0", 0, 1, -9, ["step 3"])
+    message = failure_message("fit", BackendStatus(state=JobState.FAILED), killed, set())
+    assert message.endswith("when memory runs out.\n  Its last output:\n  step 3")
