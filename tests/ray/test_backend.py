@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from airflow_provider_distjob import runtime, sizing
+from airflow_provider_distjob.backends.ray.backend import RayBackend
 from airflow_provider_distjob.backends.ray.client import RayClient
 from airflow_provider_distjob.exceptions import (
     BackendError,
@@ -204,16 +205,27 @@ def test_a_running_job_finds_a_request_to_stop_although_rays_own_stop_is_lost(si
     assert_nothing_left(site)
 
 
-def test_a_resize_leaves_no_ray_jobs_behind(site):
+def test_a_resize_leaves_no_ray_jobs_behind_even_if_they_end_late(site, monkeypatch):
+    create = RayBackend._create
+
+    async def create_slow(self, request):
+        # A busy cluster can take longer to run a job that does nothing than the resized job has left.
+        await create(self, {**request, "entrypoint": f"until [ -e {job.board}/finish ]; do sleep 1; done; sleep 15"})
+
     def holders():
         names = [job["submission_id"] or "" for job in site.cluster.call("GET", "/api/jobs/")]
         return [name for name in names if name.startswith(f"{job.ref.name}-size-")]
 
     job = Elastic(site, workers=1).submit()
+    monkeypatch.setattr(RayBackend, "_create", create_slow)
     resize(job.ref, by=1)
     assert holders()
     assert job.finish() == 2
-    eventually(lambda: not holders(), "they are deleted", timeout=60)
+    driver = f"/api/jobs/{job.ref.submission}"
+    eventually(lambda: site.cluster.call("GET", driver)["status"] == "SUCCEEDED", "the supervisor exits")
+    # Ray takes a few seconds to write back a record that was deleted too early.
+    time.sleep(5)
+    assert not holders()
 
 
 def test_free_capacity_is_read_afresh_each_time(site, monkeypatch):

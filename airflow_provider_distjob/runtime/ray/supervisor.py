@@ -40,7 +40,12 @@ _EXPLAIN_AFTER_SECONDS = 2
 _PARTLY_PLACED_SECONDS = (10, 20)
 _SIZE_POLL_SECONDS = 1
 _STOP_POLL_SECONDS = 3
-_CLEAN_UP_SECONDS = 10
+_CLEAN_UP_SECONDS = 900
+"""By default, Ray fails a job that stays pending this long. Neither the verdict nor the nodes wait for clean-up."""
+
+_JOB_MONITOR_SECONDS = 10
+"""Ray's job monitor notices that a job has ended within three of its passes, each a second or more."""
+
 _JOB_CONFIG = ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR")
 
 
@@ -173,10 +178,18 @@ class RaySupervisor(Supervisor):
 
     def delete_size_requests(self) -> None:
         """Call this only after the job has ended. Until then the stored ids are what keeps two resizes from racing."""
-        wait_until = time.monotonic() + _CLEAN_UP_SECONDS
         last_revision = self._size["revision"] if self._size else 0
-        for revision in range(1, last_revision + 1):
-            name = ray_files.size_request(self._name, revision)
+        names = [ray_files.size_request(self._name, revision) for revision in range(1, last_revision + 1)]
+        if not names:
+            return
+        self._delete_when_ended(names)
+        # If a record is deleted before Ray's job monitor has seen the job end, the monitor writes it back as failed.
+        time.sleep(_JOB_MONITOR_SECONDS)
+        self._delete_when_ended(names)
+
+    def _delete_when_ended(self, names: list[str]) -> None:
+        wait_until = time.monotonic() + _CLEAN_UP_SECONDS
+        for name in names:
             with contextlib.suppress(RuntimeError, OSError):
                 while not self._client.get_job_status(name).is_terminal() and time.monotonic() < wait_until:
                     time.sleep(0.5)
