@@ -15,6 +15,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.ranks import api, identity, import_hooks
 
 _WITHDRAWAL_SECONDS = 60
+_POLL_SECONDS = 0.1
 _FOUND_LATE = (
     "[distjob] This launcher was found only when it started, so whatever came before it has run once per rank. "
     "To run that once per node, set processes_per_node=1 and give the launcher its count of processes."
@@ -212,32 +214,54 @@ def _taking_over_the_node() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _reporting_failed_ranks() -> Iterator[None]:
-    """Only the launcher sees the exit code of a rank, and a rank that is killed cannot report anything itself."""
-    popen: Any = subprocess.Popen
-    start, poll, ranks = popen.__init__, popen.poll, dict[int, int]()
-    local_ranks_started = set[str]()
+    """Only the launcher can see the exit code of a rank, and a rank that is killed cannot report anything itself.
 
-    def start_and_note(process: Any, *args: Any, **kwargs: Any) -> None:
+    A thread waits for each rank, because a launcher polls them only now and then, and may exit at the first failure
+    that it finds, which need not be the first that happened.
+    """
+    popen: Any = subprocess.Popen
+    start = popen.__init__
+    waiters: dict[str, tuple[Any, threading.Thread]] = {}
+
+    def finish_reports() -> None:
+        for process, thread in waiters.values():
+            if process.returncode is not None:
+                thread.join()
+        waiters.clear()
+
+    def start_and_watch(process: Any, *args: Any, **kwargs: Any) -> None:
         env = kwargs.get("env") or {}
-        if env.get("LOCAL_RANK") in local_ranks_started:
+        if env.get("LOCAL_RANK") in waiters:
             # With --max-restarts all ranks start again, and the failure before that no longer counts.
-            local_ranks_started.clear()
+            finish_reports()
             api.send("halted")
         start(process, *args, **kwargs)
         if {"RANK", "LOCAL_RANK"} <= env.keys():
-            ranks[process.pid] = int(env["RANK"])
-            local_ranks_started.add(env["LOCAL_RANK"])
+            thread = threading.Thread(target=_report_failure, args=(process, int(env["RANK"])), daemon=True)
+            thread.start()
+            waiters[env["LOCAL_RANK"]] = process, thread
 
-    def poll_and_report(process: Any) -> Any:
-        code = poll(process)
-        rank = None if code is None else ranks.pop(process.pid, None)
-        # SIGTERM is how a launcher stops the other ranks.
-        if rank is not None and code not in (0, -signal.SIGTERM, 128 + signal.SIGTERM):
-            api.send("rank_failed", rank=rank, code=code)
-        return code
-
-    popen.__init__, popen.poll = start_and_note, poll_and_report
+    popen.__init__ = start_and_watch
     try:
         yield
     finally:
-        popen.__init__, popen.poll = start, poll
+        popen.__init__ = start
+        finish_reports()
+
+
+def _report_failure(process: subprocess.Popen[bytes], rank: int) -> None:
+    code = _wait_without_reaping(process)
+    # SIGTERM is how a launcher stops the other ranks.
+    if code not in (0, -signal.SIGTERM, 128 + signal.SIGTERM):
+        api.send("rank_failed", rank=rank, code=code)
+
+
+def _wait_without_reaping(process: subprocess.Popen[bytes]) -> int:
+    """torchrun fails if it signals a rank that another thread has just reaped."""
+    # The launcher may reap the rank first, and on macOS there is no waitid before Python 3.13.
+    with contextlib.suppress(ChildProcessError):
+        if hasattr(os, "waitid") and (ended := os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)):
+            return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+    while process.returncode is None:
+        time.sleep(_POLL_SECONDS)
+    return process.returncode
