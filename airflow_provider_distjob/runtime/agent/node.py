@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import resource
 import selectors
 import signal
 import socket
@@ -40,6 +41,8 @@ RUN_MODULE = (
 )
 STOPPED_EXIT_CODE = 128 + signal.SIGTERM
 _CANNOT_START = 127
+_PIPE_BYTES = 16 * resource.getpagesize()
+"""What a pipe holds, so one read gets all that a process wrote before it ended."""
 
 
 class NodeAgent:
@@ -169,15 +172,18 @@ class NodeAgent:
 
     def _pump(self, timeout: float) -> bool:
         """Forward what the processes have printed, and note which have ended. Returns whether there was any output."""
-        events = self._selector.select(timeout)
+        # Reap before reading, because a process's last message can change what its exit code means.
+        exits = self._reap()
+        events = self._selector.select(0 if exits else timeout)
         for key, _ in events:
             if isinstance(key.fileobj, socket.socket):
                 self._accept(key.fileobj, key.data)
             else:
                 self._read(key.fd, key.data)
         self._flush(after=UNFINISHED_LINE_SECONDS)
-        self._reap()
         for child in self._children:
+            if child in exits and child.exit_code is None:
+                child.note_exit(exits[child], stopped=self._stopping or self._stop_requested)
             child.check_exit()
         return bool(events)
 
@@ -194,7 +200,7 @@ class NodeAgent:
 
     def _read(self, descriptor: int, source: ChildProcess | log_forwarding.RankConnection | None) -> None:
         try:
-            data = os.read(descriptor, 65536)
+            data = os.read(descriptor, _PIPE_BYTES)
         except BlockingIOError:
             return  # A named pipe looked closed, and a process has opened it since.
         except (ConnectionError, TimeoutError):
@@ -221,14 +227,16 @@ class NodeAgent:
             if labeller:
                 labeller.flush(after)
 
-    def _reap(self) -> None:
+    def _reap(self) -> dict[ChildProcess, int]:
+        """The exit code of each process that has ended since the last call."""
+        exits = {}
         # Reap every child, not just the ranks, because a container's first process inherits all orphans.
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 for child in self._children:
                     if child.popen and child.popen.pid == ended[0] and child.exit_code is None:
-                        child.popen.returncode = os.waitstatus_to_exitcode(ended[1])
-                        child.note_exit(child.popen.returncode, stopped=self._stopping or self._stop_requested)
+                        exits[child] = child.popen.returncode = os.waitstatus_to_exitcode(ended[1])
+        return exits
 
     def _stop(self) -> None:
         self._stop_processes()
