@@ -13,13 +13,15 @@ from airflow_provider_distjob.backends.api import Backend, BackendStatus, Capabi
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec import JobRef, JobState, ReplicaStatus
 
-# The shell ends its own process group when the job is cancelled, or when another node has failed.
+# The shell signals its own process group when the job is cancelled, or when a node has failed. It does so repeatedly,
+# since the command may not have started yet, and it ignores the signal while it records the exit code.
 _RUN_NODE = """
 name=$1; shift
 trap : TERM
-(until [ -e stop.json ] || [ -e failed ] || [ -e $name.exit ]; do sleep 0.1; done; [ -e $name.exit ] || kill 0) &
+(trap '' TERM; until [ -e $name.exit ]; do if [ -e stop.json ] || [ -e failed ]; then kill 0; fi; sleep 0.1; done) &
 "$@" >$name.log 2>&1
 code=$?
+trap '' TERM
 [ $code = 0 ] || [ -e failed ] || echo $name >failed
 echo $code >$name.tmp && mv $name.tmp $name.exit
 """
