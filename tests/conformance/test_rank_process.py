@@ -104,7 +104,7 @@ def test_a_function_ends_with_all_that_python_does_at_exit(site, run, fails):
         log = logging.getLogger("buffered")
         log.addHandler(logging.handlers.MemoryHandler(100, target=logging.StreamHandler()))
         atexit.register(log.warning, "ended: logging")
-        threading.Timer(1, print, ["ended: thread"]).start()
+        threading.Thread(target=lambda: (threading.main_thread().join(), os.write(1, b"ended: thread\n"))).start()
         sys.kept_open = open(1, "w", closefd=False)  # noqa: SIM115
         sys.kept_open.write("ended: file\n")
         libc = ctypes.CDLL(None)
@@ -195,6 +195,13 @@ def test_a_result_arrives_when_output_is_redirected(site, run):
     site.task(command=f'echo "captured $(python -c "{send}")."')
     outcome = run()
     assert (outcome.value(), outcome.logged(r"\] captured")) == (7, ["[rank 0] captured 1."])
+
+
+def test_a_result_arrives_when_no_process_has_the_original_output_any_more(site, run):
+    send = "from airflow_provider_distjob import runtime; runtime.report(loss=0.5); runtime.set_result(7)"
+    site.task(command=f'exec >/dev/null 2>&1; sleep 1; python -c "{send}"')
+    outcome = run()
+    assert (outcome.value(), outcome.xcom("job_summary")["metrics"]) == (7, {"loss": 0.5})
 
 
 def test_a_users_own_lost_connection_is_blamed_when_it_comes_first(site, run):

@@ -87,6 +87,25 @@ def test_when_a_launcher_is_killed_the_whole_tree_ends_and_the_task_says_why(loc
     assert local_site.live_jobs() == set()
 
 
+def test_a_killed_rank_is_blamed_although_its_agent_learns_of_it_after_the_job_began_to_stop(local_site, run):
+    source = """
+        import os, signal, subprocess, sys, time
+        from airflow_provider_distjob import runtime
+
+        killed = runtime.checkpoint_dir() / "killed"
+        if runtime.rank() == 1:
+            subprocess.Popen(["sh", "-c", f"sleep 3; kill -CONT {os.getppid()}"])
+            os.kill(os.getppid(), signal.SIGSTOP)
+            killed.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        while not killed.exists():
+            time.sleep(0.05)
+        sys.exit("RuntimeError: Connection closed by peer")
+    """
+    local_site.task(command=script(source), num_nodes=2)
+    assert " failed: rank 1 (worker-1) failed first, killed by SIGKILL" in run().failure(JobFailedError)
+
+
 def test_ranks_end_with_their_supervisor_although_nobody_looks(local_site):
     ref = submit(local_site, "sleep 600", worker_count=2)
     local_site.process(local_site.saved_status(ref.name)["pid"]).kill()

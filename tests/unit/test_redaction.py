@@ -1,6 +1,7 @@
 """No part of a secret is shown or stored, however a job colours it or its output is cut."""
 
 import contextlib
+import math
 import os
 import types
 from unittest import mock
@@ -24,7 +25,6 @@ NONCE = "0123456789ab"
 LETTERS = "QZÄ漢"
 CODES = ["\x1b[31m", "\x1b[0m", "\x1b[38;5;208m", "\x1b(B", "\x1b[2K", "\x1b]8;;http://a\x1b\\", "\x07", "\x00"]
 CODES += ["\x1b7", "\x1bM"]
-TIMEOUT = 1e-9  # An unfinished line has always been held for longer than this.
 
 
 @contextlib.contextmanager
@@ -74,7 +74,7 @@ def test_a_secret_is_masked_whatever_its_escape_codes_and_wherever_it_is_cut(sec
             child.labeller.take(piece)
             between = data.draw(st.sampled_from(["nothing", "a pause", "a message"]))
             if between == "a pause":
-                child.labeller.flush(after=TIMEOUT)
+                child.labeller.flush_if_stale(math.inf)
             elif between == "a message":
                 child.labeller.take(messages.encode(NONCE, "joined", {})[0])
         child.labeller.take(ending.encode())
@@ -110,6 +110,6 @@ def test_text_that_only_begins_like_a_secret_is_shown_in_the_end_and_other_text_
     with job_with("QQZZQ"):
         child, log = failed_rank()
         child.labeller.take(b"\x1b[1mbold\x1b[0m\nloading QQ")
-        child.labeller.flush(after=TIMEOUT)
+        child.labeller.flush_if_stale(math.inf)
         assert b"".join(log).replace(messages.rank_tag(NONCE, 0), b"") == b"\x1b[1mbold\x1b[0m\nloading \n"
         assert shown_and_stored(log_of(child, log))[0] == "boldloadingQQ"

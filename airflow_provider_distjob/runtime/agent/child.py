@@ -10,6 +10,7 @@ from typing import Any
 from airflow_provider_distjob.frameworks.layout import Process
 from airflow_provider_distjob.runtime.agent.exit_watch import ExitWatch
 from airflow_provider_distjob.runtime.agent.output import NodeLog
+from airflow_provider_distjob.runtime.agent.output_pipe import OutputPipe
 from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree
 from airflow_provider_distjob.runtime.protocol import messages
 from airflow_provider_distjob.runtime.ranks.labelling import Labeller
@@ -21,6 +22,7 @@ class ChildProcess:
     def __init__(self, process: Process, nonce: str, output: NodeLog) -> None:
         self.process = process
         self.owner = ""
+        self.pipe = OutputPipe()
         self.popen: subprocess.Popen[bytes] | None = None
         self.exit_code: int | None = None
         self.ended_at = 0.0

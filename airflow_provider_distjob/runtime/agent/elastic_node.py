@@ -81,6 +81,7 @@ class ElasticNodeAgent(NodeAgent):
         owner = f"{self._owner}hosts/"
         if self._host_update:
             ProcessTree(owner).kill()
+            self._host_update.pipe.remove()
             self._children.remove(self._host_update)
         self._host_update = self._start_child(process, owner)
 
@@ -131,6 +132,8 @@ class ElasticNodeAgent(NodeAgent):
             self._client.report = self._client.report._replace(state=rounds.LEFT)
         self._pump_for(_FINAL_OUTPUT_SECONDS if self._stop_requested or has_succeeded else SETTLE_SECONDS)
         self._announce_size()
+        if self._host_update:
+            self._host_update.pipe.remove()
         self._children = self._ranks
         self._stop()
         # The leader exits last: the other nodes must learn the outcome, and a backend takes its exit for the job's.

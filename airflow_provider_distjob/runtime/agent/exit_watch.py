@@ -14,6 +14,11 @@ _MAX_PERIODS = 30
 _BUSY_SHARE = 0.02
 
 
+def signal_of(code: int) -> int:
+    """The signal that an exit code stands for, as Python or a shell reports it. For other codes it is negative."""
+    return -code if code < 0 else code - 128
+
+
 class ExitWatch:
     """A rank that still uses the CPU, as one that uploads a checkpoint does, gets more time."""
 
@@ -49,7 +54,7 @@ class ExitWatch:
 
     def exit_code(self, code: int) -> int:
         """The exit code that counts, given the real one of the rank or of a program that wraps it."""
-        signal_number = -code if code < 0 else code - 128
+        signal_number = signal_of(code)
         # Native libraries can crash as they are unloaded, when the work is done and the files are flushed.
         if self._code == 0 and self._is_finalizing and signal_number in (signal.SIGABRT, signal.SIGSEGV):
             self.warning = f"crashed with {signal.Signals(signal_number).name} as it exited, after its code had ended."

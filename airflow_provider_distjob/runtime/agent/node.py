@@ -11,13 +11,13 @@ import socket
 import subprocess
 import sys
 import time
-import uuid
 from pathlib import Path
 
 from airflow_provider_distjob.frameworks.commands import commands_of
 from airflow_provider_distjob.frameworks.layout import Process, RoleReplica
 from airflow_provider_distjob.frameworks.pytorch import NODE_VARIABLE
 from airflow_provider_distjob.runtime.agent.child import ChildProcess
+from airflow_provider_distjob.runtime.agent.exit_watch import signal_of
 from airflow_provider_distjob.runtime.agent.launcher_search import launchers_in
 from airflow_provider_distjob.runtime.agent.launcher_shims import path_with_shims
 from airflow_provider_distjob.runtime.agent.output import NodeLog
@@ -27,7 +27,7 @@ from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 from airflow_provider_distjob.runtime.ranks import log_forwarding
 from airflow_provider_distjob.runtime.ranks.identity import RankIdentity
-from airflow_provider_distjob.runtime.ranks.labelling import UNFINISHED_LINE_SECONDS, file_identity
+from airflow_provider_distjob.runtime.ranks.labelling import Labeller, file_identity
 
 TICK_SECONDS = 0.05
 SETTLE_SECONDS = 1.0
@@ -41,6 +41,8 @@ RUN_MODULE = (
 )
 STOPPED_EXIT_CODE = 128 + signal.SIGTERM
 _CANNOT_START = 127
+_CRASH_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
+"""SIGABRT is not among them, because libraries for collectives abort when another node has stopped."""
 _PIPE_BYTES = 16 * resource.getpagesize()
 """What a pipe holds, so one read gets all that a process wrote before it ended."""
 
@@ -60,7 +62,6 @@ class NodeAgent:
         self._is_at_barrier = True
         self._stopped_code = STOPPED_EXIT_CODE
         self._stopping = False
-        self._pipes: list[str] = []
         self._must_warn_supervisor = self._supervised = supervised
         if supervised:
             # Standard input is a socket to the supervisor. A byte on it asks the node to stop, and it closes when the
@@ -80,6 +81,9 @@ class NodeAgent:
             if any(time.time() - child.ended_at > SETTLE_SECONDS for child in self._failures()):
                 break
             self._pump(TICK_SECONDS)
+        # If this agent was held up, the job may be stopping because of a crash here that it has yet to notice.
+        self._pump(0)
+        self._warn_of_failure()
         self._stop()
         return self._exit_code()
 
@@ -122,7 +126,9 @@ class NodeAgent:
             _prepare_for_launchers(child, env)
         if child.exit_code is not None:
             return
-        read_end, write_end = self._open_pipe(env)
+        read_end, write_end = child.pipe.open(Path(env[environment.SCRATCH]))
+        if child.pipe.path:
+            env[environment.OUTPUT] = str(child.pipe.path)
         env[environment.OUTPUT_IDENTITY] = file_identity(write_end)
         if child.process.collects_ranks:
             server = log_forwarding.listen()
@@ -158,34 +164,28 @@ class NodeAgent:
         is_rank = child.process.rank is not None or env.get("RANK") == "-1"
         return {**env, environment.RANK: str(RankIdentity.from_standard_variables(env)) if is_rank else ""}
 
-    def _open_pipe(self, env: dict[str, str]) -> tuple[int, int]:
-        """A named pipe, which any process of the child can open to send a message."""
-        path = os.path.join(env[environment.SCRATCH], f"output-{uuid.uuid4().hex}")
-        try:
-            os.makedirs(env[environment.SCRATCH], exist_ok=True)
-            os.mkfifo(path, 0o600)
-        except OSError:
-            return os.pipe()  # Some shared folders cannot hold one. Messages then travel in standard output.
-        self._pipes.append(path)
-        env[environment.OUTPUT] = path
-        return os.open(path, os.O_RDONLY | os.O_NONBLOCK), os.open(path, os.O_WRONLY)
-
     def _pump(self, timeout: float) -> bool:
         """Forward what the processes have printed, and note which have ended. Returns whether there was any output."""
         # Reap before reading, because a process's last message can change what its exit code means.
         exits = self._reap()
         events = self._selector.select(0 if exits else timeout)
+        read_at = time.monotonic()
         for key, _ in events:
             if isinstance(key.fileobj, socket.socket):
                 self._accept(key.fileobj, key.data)
             else:
                 self._read(key.fd, key.data)
-        self._flush(after=UNFINISHED_LINE_SECONDS)
+        for labeller in self._labellers():
+            labeller.flush_if_stale(read_at)
         for child in self._children:
             if child in exits and child.exit_code is None:
-                child.note_exit(exits[child], stopped=self._stopping or self._stop_requested)
+                child.note_exit(exits[child], stopped=self._was_stopped(exits[child]))
             child.check_exit()
         return bool(events)
+
+    def _was_stopped(self, code: int) -> bool:
+        """Whether an exit is due to a stop. The signal that asks the agent to stop may reach its processes too."""
+        return self._stopping or (self._stop_requested and signal_of(code) not in _CRASH_SIGNALS)
 
     def _pump_for(self, seconds: float) -> None:
         until = time.monotonic() + seconds
@@ -214,7 +214,7 @@ class NodeAgent:
             source.labeller.take(data)
         elif data:
             self._stop_requested = True
-        else:
+        elif not (source and source.pipe.keep_open()):
             self._selector.unregister(descriptor)
             if source:
                 os.close(descriptor)
@@ -222,10 +222,9 @@ class NodeAgent:
                 self._output.write(b"[distjob] The job's supervisor is gone, so this node stops.\n")
                 self._stop_requested = True
 
-    def _flush(self, after: float = 0) -> None:
-        for labeller in [*(one.labeller for one in self._children), *(one.labeller for one in self._rank_connections)]:
-            if labeller:
-                labeller.flush(after)
+    def _labellers(self) -> list[Labeller]:
+        of_connections = [one.labeller for one in self._rank_connections if one.labeller]
+        return [*(child.labeller for child in self._children), *of_connections]
 
     def _reap(self) -> dict[ChildProcess, int]:
         """The exit code of each process that has ended since the last call."""
@@ -257,9 +256,10 @@ class NodeAgent:
             is_quiet = not self._pump(TICK_SECONDS if self._rank_connections else 0) and not self._rank_connections
             if is_quiet and all(child.exit_code is not None for child in self._children):
                 break
-        self._flush()
-        while self._pipes:
-            Path(self._pipes.pop()).unlink(missing_ok=True)
+        for labeller in self._labellers():
+            labeller.flush()
+        for child in self._children:
+            child.pipe.remove()
         # Close the listeners, since an elastic job starts a launcher for every size and each gets a new one.
         for key in list(self._selector.get_map().values()):
             if isinstance(key.fileobj, socket.socket):

@@ -9,6 +9,7 @@ import secrets
 import socket
 import sys
 import threading
+import time
 from typing import NamedTuple
 
 from airflow_provider_distjob.runtime.protocol import environment, messages, sockets
@@ -76,11 +77,14 @@ class AgentConnection:
         labeller = Labeller(self._nonce, None, self._write)
         with contextlib.suppress(OSError):
             while True:
+                data = b""
                 with contextlib.suppress(socket.timeout):
                     if not (data := connection.recv(65536)):
                         break
+                read_at = time.monotonic()
+                if data:
                     labeller.take(data)
-                labeller.flush(after=UNFINISHED_LINE_SECONDS)
+                labeller.flush_if_stale(read_at)
         labeller.flush()
         self.has_ended.set()
 

@@ -35,12 +35,18 @@ class Labeller:
             self._held_since = time.monotonic()
         self._forward(lines)
 
-    def flush(self, after: float = 0) -> None:
-        """Forward an unfinished line that has been held for ``after`` seconds. With 0, the output has ended."""
-        if time.monotonic() - self._held_since >= after:
-            lines = self._splitter.flush()
-            self._forward(lines if after else [bytes(line) for line in lines])
-        if self._possible_secret and not after:
+    def flush_if_stale(self, read_at: float) -> None:
+        """Forward an unfinished line that was already old at ``read_at``, when the input was last checked.
+
+        The time since then may have gone into waiting for the log, with the rest of the line ready to be read.
+        """
+        if read_at - self._held_since >= UNFINISHED_LINE_SECONDS:
+            self._forward(self._splitter.flush())
+
+    def flush(self) -> None:
+        """Forward all that is held, now that the output has ended."""
+        self._forward([bytes(line) for line in self._splitter.flush()])
+        if self._possible_secret:
             self._forward([b"\n"])
 
     def _forward(self, lines: list[bytes]) -> None:
@@ -102,9 +108,11 @@ def _relay(source: int, target: int, rank: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     labeller = Labeller(os.environ[environment.NONCE], rank, write)
     while True:
-        if select.select([source], [], [], UNFINISHED_LINE_SECONDS)[0]:
+        is_ready = select.select([source], [], [], UNFINISHED_LINE_SECONDS)[0]
+        read_at = time.monotonic()
+        if is_ready:
             data = os.read(source, 65536)
             if not data:
                 return labeller.flush()
             labeller.take(data)
-        labeller.flush(after=UNFINISHED_LINE_SECONDS)
+        labeller.flush_if_stale(read_at)
