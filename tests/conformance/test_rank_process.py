@@ -99,12 +99,17 @@ def test_a_function_ends_with_all_that_python_does_at_exit(site, run, fails):
             def __del__(self, write=os.write):
                 write(1, b"ended: __del__\n")
 
+        def outlast_the_main_thread():
+            threading.main_thread().join()
+            time.sleep(1)
+            os.write(1, b"ended: thread\n")
+
         sys.modules["__main__"].resource = resource = Resource()
         weakref.finalize(resource, print, "ended: weakref")
         log = logging.getLogger("buffered")
         log.addHandler(logging.handlers.MemoryHandler(100, target=logging.StreamHandler()))
         atexit.register(log.warning, "ended: logging")
-        threading.Thread(target=lambda: (threading.main_thread().join(), os.write(1, b"ended: thread\n"))).start()
+        threading.Thread(target=outlast_the_main_thread).start()
         sys.kept_open = open(1, "w", closefd=False)  # noqa: SIM115
         sys.kept_open.write("ended: file\n")
         libc = ctypes.CDLL(None)
