@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Self
 
+from airflow_provider_distjob.runtime.protocol.exit_codes import signal_of
 from airflow_provider_distjob.spec.base import Value
 from airflow_provider_distjob.spec.status import BackendStatus, ReplicaStatus
 
@@ -135,10 +136,10 @@ def _describe_exit(code: int | None) -> str:
 def _hint(first: Incident, replica: ReplicaStatus) -> str:
     if first.lost_a_peer:
         return "It lost its connection to another rank, which may have left early or skipped a collective call."
-    if first.exit_code in (-signal.SIGBUS, 128 + signal.SIGBUS) or _SHARED_MEMORY.search(first.summary):
+    if signal_of(first.exit_code) == signal.SIGBUS or _SHARED_MEMORY.search(first.summary):
         return "This points to a full /dev/shm, through which data loaders pass batches. On a cluster, raise shm_size."
     if first.exit_code == 2 and "can't open file" in first.detail:
         return "A job starts in a folder of its own. Ship your files with code, or give their full path."
-    if first.exit_code in (-signal.SIGKILL, 128 + signal.SIGKILL) and not replica.reason:
+    if signal_of(first.exit_code) == signal.SIGKILL and not replica.reason:
         return "SIGKILL comes from a person, or from the kernel when memory runs out."
     return ""

@@ -8,15 +8,11 @@ import time
 
 from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree
 from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol.exit_codes import signal_of
 
 _FAILED_RANK_SECONDS = 10  # The other ranks hold their GPUs until a failed one has exited.
 _MAX_PERIODS = 30
 _BUSY_SHARE = 0.02
-
-
-def signal_of(code: int) -> int:
-    """The signal that an exit code stands for, as Python or a shell reports it. For other codes it is negative."""
-    return -code if code < 0 else code - 128
 
 
 class ExitWatch:

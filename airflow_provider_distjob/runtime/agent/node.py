@@ -17,13 +17,13 @@ from airflow_provider_distjob.frameworks.commands import commands_of
 from airflow_provider_distjob.frameworks.layout import Process, RoleReplica
 from airflow_provider_distjob.frameworks.pytorch import NODE_VARIABLE
 from airflow_provider_distjob.runtime.agent.child import ChildProcess
-from airflow_provider_distjob.runtime.agent.exit_watch import signal_of
 from airflow_provider_distjob.runtime.agent.launcher_search import launchers_in
 from airflow_provider_distjob.runtime.agent.launcher_shims import path_with_shims
 from airflow_provider_distjob.runtime.agent.output import NodeLog
 from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree
 from airflow_provider_distjob.runtime.elastic.rendezvous import start_barrier
 from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol.exit_codes import signal_of
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 from airflow_provider_distjob.runtime.ranks import log_forwarding
 from airflow_provider_distjob.runtime.ranks.identity import RankIdentity

@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 from airflow_provider_distjob.frameworks.layout import LOOPBACK
 from airflow_provider_distjob.frameworks.pytorch import NODE_VARIABLE
 from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol.exit_codes import signal_of
 from airflow_provider_distjob.runtime.ranks import api, identity, import_hooks
 
 _WITHDRAWAL_SECONDS = 60
@@ -252,7 +253,7 @@ def _reporting_failed_ranks() -> Iterator[None]:
 def _report_failure(process: subprocess.Popen[bytes], rank: int) -> None:
     code = _wait_without_reaping(process)
     # SIGTERM is how a launcher stops the other ranks.
-    if code not in (0, -signal.SIGTERM, 128 + signal.SIGTERM):
+    if code and signal_of(code) != signal.SIGTERM:
         api.send("rank_failed", rank=rank, code=code)
 
 
