@@ -19,6 +19,8 @@ from airflow_provider_distjob.spec.tuning import Tuning
 DEFAULT_CACHE_DIR = "~/.cache/distjob"
 NODE_CHECKPOINT_ROOT = "/tmp/distjob-checkpoints"
 """Where a machine of a cluster has the checkpoint folders that are on no shared storage."""
+DEFAULT_WAIT_SECONDS = 15 * 60
+"""How long an elastic job with no ``queue_timeout`` keeps its other nodes idle while it has too few."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,8 @@ class Submission:
         cache_bytes = int(tuning.cache_gb * 1e9)
         return Setup(cache_dir, cache_bytes, spec.limits.startup_timeout, self._requirements, spec.staged_code, upload)
 
-    def plan(self, python: str, library: str, cache_dir: str = DEFAULT_CACHE_DIR) -> Plan:
+    def plan(self, python: str, library: str, cache_dir: str = DEFAULT_CACHE_DIR, *, heals: bool = True) -> Plan:
+        """``heals`` says whether the backend replaces the lost nodes of an elastic job."""
         spec = self.spec
         roles = spec.role_plans(python)
         framework, ref = spec.framework.value, self.ref
@@ -71,7 +74,13 @@ class Submission:
             return plan
         others, restarts = spec.workers - role.replicas, spec.definition.resize_mode is ResizeMode.RESTART
         elastic = ElasticPlan(role.name, others, spec.size.leader_replica, restarts, bool(spec.function))
-        return replace(plan, elastic=elastic)
+        if heals:
+            elastic = elastic._replace(
+                max_losses=max(0, spec.max_preemptions - ref.generation),
+                node_seconds=Tuning.of(spec.options.envs).node_timeout,
+                wait_seconds=spec.limits.queue_timeout or DEFAULT_WAIT_SECONDS,
+            )
+        return replace(plan, elastic=elastic._replace(min_workers=spec.size.min_nodes))
 
     @property
     def limits(self) -> dict[str, float]:

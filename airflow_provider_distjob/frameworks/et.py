@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,14 +27,15 @@ class ElasticHorovod(MPI):
     def host_update(self, before: Layout, after: Layout, script: Mapping[str, Any] | None) -> Process:
         worker = after.role("worker")
         old, new = ([address.host for address in layout.addresses["worker"]] for layout in (before, after))
-        changed = new[len(old) :] or old[len(new) :]
+        leaving = list((Counter(old) - Counter(new)).elements())
+        changed = list((Counter(new) - Counter(old)).elements()) or leaving
         if LOOPBACK in changed:
             changed = ["localhost"] * len(changed)
         env = {
             **(script["envs"] if script else {}),
             **self.processes(RoleReplica(after.role("launcher"), 0), after)[0].env,
             "DISTJOB_CHANGED": ",".join(f"{host}:{worker.processes}" for host in changed),
-            "DISTJOB_LEAVING": " ".join(old[len(new) :]),
+            "DISTJOB_LEAVING": " ".join(leaving),
         }
         return Process(["/bin/sh", f"{after.library}/mpi.sh", "rehost", script["script"] if script else ""], env, None)
 

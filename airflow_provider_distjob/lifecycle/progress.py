@@ -9,8 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from airflow_provider_distjob.lifecycle.watch.blame import Incident, with_incident
 from airflow_provider_distjob.lifecycle.watch.view import JobTabView
-from airflow_provider_distjob.spec.base import Stored
+from airflow_provider_distjob.spec.base import Stored, Value
 from airflow_provider_distjob.spec.size import ElasticState, Resize
+from airflow_provider_distjob.spec.status import BackendStatus
 
 MAX_METRICS = 32
 MAX_POINTS = 200
@@ -39,6 +40,31 @@ class Series(BaseModel):
         self.count += 1
         if len(self.points) > MAX_POINTS:
             self.points, self.stride = self.points[::2], 2 * self.stride
+
+
+class MembershipSeen(Value):
+    """What the nodes of an elastic job have said of its latest round. Their logs are read in no particular order."""
+
+    began_at: float = 0
+    master: str | None = None
+    """The node whose result counts."""
+    ranks: dict[str, tuple[int, int] | None] = {}
+    """The first rank and the number of ranks of each member, if they are known."""
+    event_times: list[float] = []
+    losses: int = 0
+    given_up: str = ""
+    """Why the nodes have ended the job, if it was for no rank's own failure."""
+
+    def applied_to(self, status: BackendStatus) -> BackendStatus:
+        """The status with the ranks that the nodes have now. A backend knows only those that they began with."""
+        if not any(self.ranks.values()):
+            return status
+        spans = {one.name: self.ranks.get(one.name) or (0, 0) for one in status.replicas}
+        replicas = [
+            one.model_copy(update={"ranks": tuple(range(spans[one.name][0], sum(spans[one.name])))})
+            for one in status.replicas
+        ]
+        return status.model_copy(update={"replicas": tuple(replicas)})
 
 
 class Progress(Stored):
@@ -74,6 +100,7 @@ class Progress(Stored):
     metrics: dict[str, Series] = {}
     timeline: list[tuple[float, str, str]] = []
     """The time, state and reason of each change."""
+    membership: MembershipSeen = MembershipSeen.model_construct()
 
     def for_submission(self, try_id: str, submission: str) -> Self:
         """A new try starts with empty progress. A new generation keeps only the metrics and the timeline."""
@@ -143,6 +170,32 @@ class Progress(Stored):
     def note_group(self, size: int) -> None:
         self.largest_group = max(self.largest_group or 0, size)
 
+    def note_round(self, replica: str, began_at: float, master: str, ranks: Sequence[int] | None) -> None:
+        seen = self.membership
+        if began_at < seen.began_at or (began_at == seen.began_at and replica in seen.ranks):
+            return
+        known = seen.ranks if began_at == seen.began_at else {}
+        span = (ranks[0], ranks[1]) if ranks else None
+        self.membership = seen.model_copy(
+            update={"began_at": began_at, "master": master, "ranks": {**known, replica: span}}
+        )
+        if self.result_at and master not in self.result_at:
+            self.set_result({}, None)
+
+    def add_job_event(self, at: float, kind: str, text: str, losses: int) -> bool:
+        """Add an event that the job has reported to the timeline. Returns False if another node has reported it."""
+        seen = self.membership
+        if at in seen.event_times or (len(seen.event_times) == MAX_TIMELINE and at < seen.event_times[0]):
+            return False
+        times = sorted([*seen.event_times, at])[-MAX_TIMELINE:]
+        given_up = text if kind == "given up" else seen.given_up
+        self.membership = seen.model_copy(
+            update={"event_times": times, "losses": max(seen.losses, losses), "given_up": given_up}
+        )
+        place = next((n for n in range(len(self.timeline), 0, -1) if self.timeline[n - 1][0] <= at), len(self.timeline))
+        self._insert_event(place, (at, kind, text[: 5 * _MAX_TEXT]))
+        return True
+
     def set_view(self, view: JobTabView) -> bool:
         """Replace the view. Returns whether it has changed."""
         has_changed, self.view = view != self.view, view
@@ -169,7 +222,10 @@ class Progress(Stored):
         event = (state, reason[: 5 * _MAX_TEXT])
         if self.timeline and self.timeline[-1][1:] == event:
             return False
-        self.timeline.append((at.timestamp() if at else time.time(), *event))
+        self._insert_event(len(self.timeline), (at.timestamp() if at else time.time(), *event))
+        return True
+
+    def _insert_event(self, place: int, event: tuple[float, str, str]) -> None:
+        self.timeline.insert(place, event)
         if len(self.timeline) > MAX_TIMELINE:
             del self.timeline[MAX_TIMELINE // 4]
-        return True

@@ -95,4 +95,6 @@ class Verdict(Stored):
         return self.state is not None and self.state.is_finished
 
     def error(self) -> exceptions.DistJobError:
+        if self.summary.get("limit") == "max_preemptions":
+            return exceptions.JobPreemptedError(self.message)
         return _ERRORS.get(self.state, exceptions.JobFailedError)(self.message)

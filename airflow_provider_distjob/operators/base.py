@@ -123,6 +123,7 @@ class JobOperator(LifecycleOperator):
             checkpoint_root=checkpoint_root_or_default(settings.checkpoint_root),
             limits=settings.limits,
             grace_period=settings.grace_period,
+            max_preemptions=settings.max_preemptions,
             **rest,
         )
         for warning in spec.function.warnings if spec.function else ():

@@ -60,6 +60,7 @@ class JobSpec(Value):
     checkpoint_root: str | None = None
     limits: Limits = Limits.model_construct()
     grace_period: float = 30
+    max_preemptions: int = 3
     is_auto: bool = False
     """True while ``num_nodes="auto"`` has yet to be replaced by a number."""
     size: ElasticState | None = None

@@ -57,7 +57,7 @@ class ElasticState(Stored):
     min_nodes: int = Field(alias="least")
     max_nodes: int = Field(alias="most")
     leader_replica: str | None = Field(default=None, alias="speaker")
-    """The node in whose log the job reports its actual size. If None, only the backend knows that."""
+    """The job's first node. If None, the job does not report its actual size, and only the backend knows that."""
     is_pool: bool = False
     """True if the workers are a pool's actors, which the backend cannot count."""
     accepts_script: bool = Field(default=False, alias="takes_notice")
@@ -109,3 +109,5 @@ class ElasticStatus(Value):
     reason: str = ""
     """What the new workers are waiting for."""
     hopeless: bool = False
+    reporter: str | None = None
+    """A node that is running, in whose log the job reports its actual size. None stands for the leader."""

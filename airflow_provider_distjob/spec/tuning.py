@@ -1,4 +1,4 @@
-"""The variables in a job's ``envs`` that tune its package cache and its checkpoint uploads."""
+"""The variables in a job's ``envs`` that tune its package cache, its checkpoint uploads and its patience."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -24,6 +24,7 @@ class Tuning(Value):
     checkpoints_kept: fields.PositiveCount = 3
     checkpoint_quiet_seconds: fields.Seconds = 10
     store_timeout: fields.Seconds = 300
+    node_timeout: fields.Seconds = 30
 
     @classmethod
     def of(cls, envs: Mapping[str, str]) -> "Tuning":

@@ -218,6 +218,9 @@ class KubernetesSite(Site):
     def stop_from_outside(self, name):
         self.kubectl("delete", "pod", self.pods(name)[0]["metadata"]["name"], "--wait=false")
 
+    def give_notice(self, ref, entry):
+        evict(self, ref.submission, int(entry["node"]))
+
     def delete_from_outside(self, name):
         self.kubectl("delete", "jobs", "-l", f"distjob/job={name}", "--wait=false")
 
@@ -231,8 +234,8 @@ class KubernetesSite(Site):
         self.kubectl("delete", f"namespace/{self.namespace}", f"pv/{self.namespace}", "--wait=false")
 
 
-def evict(site, name):
-    pod = site.pods(name)[-1]["metadata"]["name"]
+def evict(site, name, number=-1):
+    pod = site.pods(name)[number]["metadata"]["name"]
     path = f"/api/v1/namespaces/{site.namespace}/pods/{pod}/eviction"
     site.kubectl("create", "--raw", path, "-f", "-", given=item("policy/v1", "Eviction", pod))
 

@@ -43,8 +43,11 @@ class Elastic:
         path = self.board / "starts"
         return [int(word) for word in path.read_text().split()] if path.exists() else []
 
-    def finish(self):
+    def tell_to_finish(self):
         (self.board / "finish").touch()
+
+    def finish(self):
+        self.tell_to_finish()
         return self.site.hook.wait(self.ref)
 
 

@@ -64,6 +64,27 @@ class Site(abc.ABC):
         """A context in which jobs can reach the test's own servers, and have no shared volume."""
         return contextlib.nullcontext()
 
+    def kill_node(self, ref, *entries):
+        """Kill all processes of each node. An entry has the node's number as `node`."""
+        agents = [self._agent(ref, entry) for entry in entries]
+        for process in [one for agent in agents for one in (agent, *agent.children(recursive=True))]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def give_notice(self, ref, entry):
+        self._agent(ref, entry).terminate()
+
+    def _agent(self, ref, entry):
+        """The job's id is random, so this finds only a process that the test has had started."""
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                words = process.cmdline()
+                is_agent = "python" in process.name() and any(word.endswith("agent.main") for word in words)
+                is_ours = is_agent and process.environ().get("DISTJOB_JOB_ID") == ref.submission
+                if is_ours and f"worker-{entry['node']}" in words:
+                    return process
+        return cannot_run("the job's nodes are not on this machine")
+
     def has_started(self, name):
         """Whether every node of a live job has."""
         return True

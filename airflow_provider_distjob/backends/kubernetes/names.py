@@ -15,6 +15,8 @@ JOB_LABEL = "distjob/job"
 ROLE_LABEL = "distjob/role"
 DECIDES_LABEL = "distjob/decides"
 INDEX_ANNOTATION = "batch.kubernetes.io/job-completion-index"
+FAILURE_ANNOTATIONS = tuple(f"batch.kubernetes.io/job-index-{kind}failure-count" for kind in ("", "ignored-"))
+"""Together they count the pods that have had this pod's index before."""
 KUBEFLOW_INDEX_LABEL = "training.kubeflow.org/replica-index"
 VOLCANO_INDEX_LABEL = "volcano.sh/task-index"
 ET_INDEX_LABEL = "replica-index"

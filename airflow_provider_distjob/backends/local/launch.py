@@ -116,7 +116,7 @@ def _write_folder(root_folder: RootFolder, folder: JobFolder, request: LocalRequ
         log_dir.mkdir(parents=True, exist_ok=True)
         shared[environment.LOG_DIR] = str(log_dir)
     if spec.size:
-        shared[environment.SIZE_FILE] = str(folder.size)
+        shared.update({environment.SIZE_FILE: str(folder.size), environment.NODES_FILE: str(folder.nodes)})
     if options.runtime_env:
         shared["RAY_JOB_CONFIG_JSON_ENV_VAR"] = json.dumps({"runtime_env": options.runtime_env, "metadata": {}})
     shared["PYTHONPATH"] = _with_library(request.plan.library, shared.get("PYTHONPATH"))

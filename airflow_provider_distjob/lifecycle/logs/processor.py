@@ -53,7 +53,7 @@ class LogProcessor:
                 self._show(replica, rank, text, "bar" if is_redraw(raw) else None)
             if frame and frame.kind in _RESULT_KINDS:
                 here = {replica.name: self._progress.cursors.get(replica.name)}
-                self._record_result(decoder, frame, self._progress.result_at if frame.part else here)
+                self._record_result(replica.name, decoder, frame, self._progress.result_at if frame.part else here)
             elif frame and (body := decoder.assemble(frame)):
                 body = self._safe(body)
                 if frame.kind == "report":
@@ -84,7 +84,7 @@ class LogProcessor:
         decoder = Decoder(self._nonce)
         for frame in (decoder.parse(raw).frame for raw in last_lines):
             if frame and frame.kind in _RESULT_KINDS:
-                self._record_result(decoder, frame, {replica: None})
+                self._record_result(replica, decoder, frame, {replica: None})
             elif frame and frame.kind == "halted":
                 self._forget_result(replica)
 
@@ -120,7 +120,9 @@ class LogProcessor:
             self._shown_at[label, throttled_as] = now
             self._log.info("[%s] %s", label, text)
 
-    def _record_result(self, decoder: Decoder, frame: Frame, at: dict[str, str | None]) -> None:
+    def _record_result(self, replica: str, decoder: Decoder, frame: Frame, at: dict[str, str | None]) -> None:
+        if self._progress.membership.master not in (None, replica):
+            return  # Rank 0 has moved on from this node.
         if frame.kind == "result" or not self._progress.result_at:
             self._progress.set_result(at, decoder.assemble(frame) if frame.parts <= SMALL_PARTS else None)
 
@@ -154,6 +156,11 @@ class LogProcessor:
             progress.drop_incidents(lambda one: one.replica == replica)
         elif kind == "recovered":
             progress.drop_incidents(lambda one: one.key == (replica, rank) and one.unconfirmed)
+        elif kind == "round":
+            progress.note_round(replica, body["time"], body["master"], body["ranks"])
+        elif kind == "event":
+            if progress.add_job_event(body["time"], body["kind"], body["text"], body["losses"]):
+                self._log.info("%s: %s.", body["kind"].capitalize(), body["text"].rstrip("."))
         elif kind == "warning":
             progress.add_warning(body["text"])
         elif kind == "exit":

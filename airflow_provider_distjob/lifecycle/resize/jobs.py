@@ -124,13 +124,13 @@ class _ResizeAttempts:
             )
         if failed:
             self._resizer.log_once(f"Trying again ({len(failed)} of {request.tries - 1}), since {failed[-1].reason}")
-        return await self._begin(size)
+        return await self._begin(elastic)
 
-    async def _begin(self, size: ElasticState) -> Sizes | None:
-        request, name = self._request, self._ref.submission
+    async def _begin(self, elastic: ElasticStatus) -> Sizes | None:
+        size, request, name = elastic.size, self._request, self._ref.submission
         self._give_up_if_late()
         is_auto = request.workers == "auto"
-        reported = await self._resizer.size_reported_by_job(size) if size.workers is None or is_auto else {}
+        reported = await self._resizer.size_reported_by_job(elastic) if size.workers is None or is_auto else {}
         before = size.workers or reported.get("workers")
         if not before:
             self._idle_since = self._idle_since or time.monotonic()
@@ -183,7 +183,7 @@ class _ResizeAttempts:
         own_resizes = [one for one in elastic.size.changes if one.asker == self._request.asker] if elastic else []
         if elastic and own_resizes and own_resizes[-1].state != "undone":
             last = own_resizes[-1]
-            reported = {} if last.state == "done" else await self._resizer.size_reported_by_job(elastic.size)
+            reported = {} if last.state == "done" else await self._resizer.size_reported_by_job(elastic)
             if last.state == "done" or reported.get("workers") == last.after:
                 return {"before": last.before, "after": last.after}
             what = "its new workers never joined" if last.after > last.before else "it had not yet let go of any"

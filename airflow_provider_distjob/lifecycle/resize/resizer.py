@@ -39,11 +39,11 @@ class Resizer:
         if isinstance(backend := self._backend, Resizable):
             await retry_transient(lambda: backend.resize(self._ref, size), self._log, "resize the job")
 
-    async def size_reported_by_job(self, size: ElasticState) -> dict[str, Any]:
-        """The last size message in the log of the job's leader, or an empty dict."""
-        if not (leader := size.leader_replica):
+    async def size_reported_by_job(self, elastic: ElasticStatus) -> dict[str, Any]:
+        """The last size message in the job's log, or an empty dict."""
+        if not (replica := elastic.reporter or elastic.size.leader_replica):
             return {}
-        lines = await retry_transient(lambda: self._backend.tail(self._ref, leader), self._log, "read the log")
+        lines = await retry_transient(lambda: self._backend.tail(self._ref, replica), self._log, "read the log")
         decoder = Decoder(self._ref.nonce)
         frames = (decoder.parse(line).frame for line in reversed(lines) if b":size:" in line)
         return next((decoder.assemble(frame) or {} for frame in frames if frame and frame.kind == "size"), {})
@@ -54,7 +54,7 @@ class Resizer:
         if change is None:
             return
         await self.store(size)
-        reported = await self.size_reported_by_job(size)
+        reported = await self.size_reported_by_job(elastic)
         problem = reported.get("problem") if reported.get("revision") == size.revision else None
         waits_for = self._waits_for(elastic, reported)
         if waits_for is None and not problem:
@@ -74,7 +74,7 @@ class Resizer:
         if (elastic.present or 0) > size.workers:
             unsettled: str | None = f"{(elastic.present or 0) - size.workers} node(s) are still leaving"
         elif size.changes[-1].state == "undone":
-            unsettled = self._waits_for(elastic, await self.size_reported_by_job(size))
+            unsettled = self._waits_for(elastic, await self.size_reported_by_job(elastic))
         else:
             unsettled = None if elastic.present is not None or size.is_pool else "the job has not taken it in"
         if unsettled:

@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
 
     def raise_if_failed(self) -> None:
         if self.state is not JobState.SUCCEEDED:
-            raise Verdict(state=self.state, message=self.summary["message"]).error()
+            raise Verdict(state=self.state, message=self.summary["message"], summary=self.summary).error()
 
 
 async def conclude(

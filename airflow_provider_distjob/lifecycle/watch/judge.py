@@ -13,6 +13,7 @@ from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.lifecycle.verdict import Verdict
 from airflow_provider_distjob.lifecycle.watch.blame import DETAIL_LINES, Incident, duration, failure_message
 from airflow_provider_distjob.lifecycle.watch.warnings import warnings_of
+from airflow_provider_distjob.runtime.protocol.exit_codes import signal_of
 from airflow_provider_distjob.spec.job import Limits
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus, StopOrigin
@@ -36,40 +37,55 @@ async def judge(
     first, warnings = None, []
     if status.state is JobState.FAILED:
         await examine(backend, ref, status, output, progress)
+        status = progress.membership.applied_to(status)
         first = next(iter(_incidents(status, progress)), None)
         # If no replica failed, the backend's reason is the cause, and any exception was a consequence.
         if status.reason and not any(_failed(replica) for replica in status.replicas):
             first = None if backend.reports_exits or not first or first.lost_a_peer else first
         message = failure_message(ref.submission, status, first, output.finished_ranks)
+        if cause := progress.membership.given_up or (status.limit and status.reason):
+            # The other ranks' errors only follow from that.
+            first = next((one for one in _incidents(status, progress) if signal_of(one.exit_code)), None)
+            blame = failure_message(ref.submission, status, first, set()).partition("\n")[2] if first else ""
+            message = f"{ref.submission} failed: {cause.rstrip('.')}.\n{blame}".rstrip()
         if first and status.reason and not backend.reports_exits and not any(map(_failed, status.replicas)):
             message += f"\n  The backend says: {status.reason}"
     else:
         message = _message(ref, status, limits)
 
-    may_hold_master = [one.name for one in status.replicas if one.decides and (not one.ranks or 0 in one.ranks)]
     if status.state is JobState.SUCCEEDED:
-        for name in [] if read_all else [one.name for one in status.replicas if one.decides][:_MAX_EXAMINED]:
+        deciding = sorted((one for one in status.replicas if one.decides), key=lambda one: one.exit_code != 0)
+        for name in [] if read_all else [one.name for one in deciding[:_MAX_EXAMINED]]:
             with contextlib.suppress(BackendError):
                 output.examine(name, lines := await backend.tail(ref, name))
                 # Fetch the result now, because the log may be gone by the time that a worker resumes.
-                if name in may_hold_master and name in progress.unread:
+                if name in _may_hold_master(status, progress) and name in progress.unread:
                     output.find_result_in_tail(name, lines)
-        warnings = warnings_of(status, progress, _incidents(status, progress))
+        warnings = warnings_of(progress.membership.applied_to(status), progress, _incidents(status, progress))
     return Verdict(
         job=ref,
         state=status.state,
         message=message,
-        result_at=progress.result_at or ({} if read_all else dict.fromkeys(may_hold_master)),
+        result_at=progress.result_at or ({} if read_all else dict.fromkeys(_may_hold_master(status, progress))),
         has_result=bool(progress.result_at),
         summary={**_summary(ref, status, progress, first), "warnings": warnings},
         size=status.elastic.size if status.elastic and status.state is JobState.PREEMPTED else None,
     )
 
 
+def _may_hold_master(status: BackendStatus, progress: Progress) -> list[str]:
+    if master := progress.membership.master:
+        return [master]
+    return [one.name for one in status.replicas if one.decides and (not one.ranks or 0 in one.ranks)]
+
+
 def _incidents(status: BackendStatus, progress: Progress) -> list[Incident]:
     # A job that its queue suspended has run before, and errors from that run do not count now.
     since = status.submitted_at.timestamp() - _CLOCK_SKEW_SECONDS if status.submitted_at else 0
-    return [incident for incident in progress.incidents if incident.time >= since]
+    # Nor do those of a node that an elastic job has gone on without, unless nothing else has failed.
+    recent = [incident for incident in progress.incidents if incident.time >= since]
+    of_members = [one for one in recent if not progress.membership.master or one.replica in progress.membership.ranks]
+    return of_members if of_members or status.state is JobState.SUCCEEDED else recent
 
 
 def _failed(replica: ReplicaStatus) -> bool:
@@ -132,9 +148,11 @@ def _summary(ref: JobRef, status: BackendStatus, progress: Progress, first: Inci
         "name": ref.name,
         "backend": ref.backend,
         "state": status.state.value,
+        "limit": status.limit,
         "nodes": status.nodes,
         "resizes": [change.state for change in size.changes].count("done") if size else 0,
         "preemptions": ref.generation + 1 if status.state is JobState.PREEMPTED else ref.generation,
+        "node_losses": progress.membership.losses,
         "queue_seconds": between(status.submitted_at, status.placed_at or status.finished_at),
         "run_seconds": between(status.started_at, status.finished_at),
         "metrics": {name: series.last for name, series in progress.metrics.items()},

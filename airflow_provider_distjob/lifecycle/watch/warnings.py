@@ -15,7 +15,8 @@ def warnings_of(status: BackendStatus, progress: Progress, incidents: Sequence[I
 
 
 def _trained_alone(status: BackendStatus, largest_group: int | None) -> str:
-    ranks = sum(len(replica.ranks) or 1 for replica in status.replicas if replica.decides)
+    deciding = [replica for replica in status.replicas if replica.decides]
+    ranks = sum(len(replica.ranks) for replica in deciding) or len(deciding)
     if largest_group is None or largest_group >= ranks or ranks == 1:
         return ""
     if largest_group > 1:

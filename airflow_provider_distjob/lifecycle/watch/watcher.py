@@ -47,9 +47,10 @@ class JobWatcher:
         self._progress = progress_store.progress_for(ref.submission)
         self._redact = redact
         self._output = LogProcessor(ref.nonce, self._progress, redact, log, request.log_ranks)
-        self._streams = LogStreams(backend, ref, self._output, self._progress, services, progress_store.note_change)
+        self._streams = LogStreams(backend, ref, self._output, self._progress, services, self._on_output)
         self._reads_output = request.log_ranks != () or bool(request.limits.stall_timeout)
         self._status: BackendStatus | None = None
+        self._viewed_membership = self._progress.membership
         self._changed = asyncio.Event()
         self._watching_since = time.monotonic()
         self._stop_requested = False
@@ -126,8 +127,7 @@ class JobWatcher:
         self._status = status
         if not self._progress.view and status.submitted_at:
             self._progress.add_event("submitted", self._ref.submission, status.submitted_at)
-        if self._progress.set_view(JobTabView.of(status)):
-            self._progress_store.note_change()
+        self._update_view(status)
         is_as_before = last and (last.state, last.reason) == (status.state, status.reason)
         has_begun = status.state is JobState.RUNNING and not reason and not (last and last.state is status.state)
         at = status.started_at if has_begun else status.finished_at
@@ -138,6 +138,16 @@ class JobWatcher:
         if self._reads_output:
             self._streams.open(status.replicas)
         self._changed.set()
+
+    def _on_output(self) -> None:
+        self._progress_store.note_change()
+        if self._status and self._progress.membership is not self._viewed_membership:
+            self._update_view(self._status)
+
+    def _update_view(self, status: BackendStatus) -> None:
+        self._viewed_membership = membership = self._progress.membership
+        if self._progress.set_view(JobTabView.of(membership.applied_to(status))):
+            self._progress_store.note_change()
 
     def _redacted(self, status: BackendStatus) -> BackendStatus:
         """Mask secrets in the backend's reason, which can quote what the job printed."""
@@ -225,7 +235,11 @@ class JobWatcher:
                 self._watching_since = time.monotonic()
         due = self._next_limit()
         if due.seconds_left <= 0:
-            reason = limits.stall_report(status, self._output) if due.limit == limits.STALL else status.reason
+            reason = (
+                limits.stall_report(self._progress.membership.applied_to(status), self._output)
+                if due.limit == limits.STALL
+                else status.reason
+            )
             await self._backend.cancel(self._ref, Stop(ending=JobState.TIMED_OUT, reason=reason, limit=due.limit))
             self._stop_requested = True
             self._log.warning("%s has reached its %s, and is told to stop.", self._ref.submission, due.limit)

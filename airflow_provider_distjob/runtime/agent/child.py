@@ -122,12 +122,16 @@ class ChildProcess:
             self._exit_watches.clear()
         elif frame.kind == "withdrawn" and self.exit_code is None:
             self.withdraw()
-        elif frame.kind in ("group", "rank_failed", "exiting", "error") and (body := self._decoder.assemble(frame)):
+        elif frame.kind in ("group", "rank", "rank_failed", "exiting", "error") and (
+            body := self._decoder.assemble(frame)
+        ):
             self._take_message(frame.kind, body)
 
     def _take_message(self, kind: str, body: dict[str, Any]) -> None:
         if kind == "group":
             self._largest_group = max(self._largest_group or 0, body["size"])
+        elif kind == "rank":
+            self.labeller.rank = body["rank"]
         elif kind == "error":
             self.traceback = f"{self.traceback}\n{body.get('detail', '')}"[-_TRACEBACK_CHARACTERS:]
         elif kind == "rank_failed":

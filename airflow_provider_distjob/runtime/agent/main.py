@@ -21,7 +21,7 @@ def main(plan_file: str, name: str, *flags: str) -> int:
     if plan.setup and plan.processes(RoleReplica(replica.role, 0)):
         from airflow_provider_distjob.runtime.setup.node_setup import NodeSetup, members_of
 
-        agent.setup = NodeSetup(agent, plan, plan.setup, name, members_of)
+        agent.setup = NodeSetup(agent, plan, plan.setup, members_of)
     return agent.run()
 
 

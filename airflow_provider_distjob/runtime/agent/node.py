@@ -21,7 +21,7 @@ from airflow_provider_distjob.runtime.agent.launcher_shims import path_with_shim
 from airflow_provider_distjob.runtime.agent.output import NodeLog
 from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree
 from airflow_provider_distjob.runtime.agent.setup_hooks import SetupError, SetupHooks
-from airflow_provider_distjob.runtime.elastic.rendezvous import StartBarrier
+from airflow_provider_distjob.runtime.elastic.start_barrier import StartBarrier
 from airflow_provider_distjob.runtime.protocol import environment, messages
 from airflow_provider_distjob.runtime.protocol.exit_codes import signal_of
 from airflow_provider_distjob.runtime.protocol.plan import Plan
@@ -105,7 +105,7 @@ class NodeAgent:
     def _run(self) -> int:
         barrier = StartBarrier(*self.gang, self.setup.prepare(), self.wait)
         self.setup.follow(barrier.leader_setup())
-        self.setup.begin_round(self._plan, 1)
+        self.setup.begin_round(self._plan, self.gang[1].name, 1, keeps_ranks=False)
         with barrier.passed():
             self._note_started()
             self._children = [ChildProcess(one, self._plan.nonce, self.output) for one in self._processes]

@@ -31,6 +31,7 @@ class _ProcessInfo(NamedTuple):
     marked: bool
     program: bytes
     cpu_seconds: float
+    is_suspended: bool
 
     @property
     def identity(self) -> tuple[int, bytes]:
@@ -78,6 +79,10 @@ class ProcessTree:
 
     def cpu_seconds(self) -> float:
         return sum(entry.cpu_seconds for entry in self._members().values())
+
+    def suspended(self) -> list[tuple[int, bytes]]:
+        """The processes that a signal has stopped. One that a debugger holds is not among them."""
+        return [entry.identity for entry in self._members().values() if entry.is_suspended]
 
     def identify(self, pid: int) -> tuple[int, bytes] | None:
         """The id and start time of one process, or None if it has ended or is not in this tree."""
@@ -129,7 +134,8 @@ def _read_proc(mark: bytes) -> Iterator[_ProcessInfo]:
             marked = b"\0" + mark in b"\0" + _read(f"{PROC}/{pid}/environ")
             program = _read(f"{PROC}/{pid}/cmdline").partition(b"\0")[0]
             cpu_seconds = sum(map(int, fields[_CPU_TIMES])) / os.sysconf("SC_CLK_TCK")
-            yield _ProcessInfo(pid, fields[_START_TIME], int(fields[1]), int(fields[2]), marked, program, cpu_seconds)
+            family = int(fields[1]), int(fields[2])
+            yield _ProcessInfo(pid, fields[_START_TIME], *family, marked, program, cpu_seconds, fields[0] == b"T")
 
 
 def _read_stat(pid: int) -> list[bytes]:
@@ -157,4 +163,5 @@ def _read_ps(mark: bytes) -> Iterator[_ProcessInfo]:
             # The time is 01:02:03 on Linux and 62:03.45 on macOS. Days, which come before a dash, are left out.
             parts = reversed(cpu_time.rpartition(b"-")[2].split(b":"))
             seconds = sum(float(part) * 60**place for place, part in enumerate(parts))
-            yield _ProcessInfo(int(pid), b" ".join(started), int(parent), int(group), marked, words.split()[0], seconds)
+            family, is_suspended = (int(parent), int(group)), state.startswith(b"T")
+            yield _ProcessInfo(int(pid), b" ".join(started), *family, marked, words.split()[0], seconds, is_suspended)

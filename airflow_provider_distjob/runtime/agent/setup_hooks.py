@@ -35,8 +35,14 @@ class SetupHooks:
     def follow(self, leader: Mapping[str, Any]) -> None:
         """Take over what the leader's ``prepare`` returned."""
 
-    def begin_round(self, layout: Plan, number: int) -> None:
-        """Called before ranks are started, and when the nodes of a job change under running ranks."""
+    def restore(self) -> None:
+        """Called before ranks are started that will join a round later."""
+
+    def begin_round(self, layout: Plan, place: str, number: int, *, keeps_ranks: bool) -> None:
+        """Called before ranks are started, and when the nodes of a job change under running ranks.
+
+        ``place`` is the name that this node has in ``layout``.
+        """
 
     def adapt(self, process: Process) -> Process:
         return process

@@ -1,1 +1,1 @@
-"""The rendezvous through which nodes start their ranks together, once or again for each new size."""
+"""The rendezvous through which nodes start their ranks together, and agree on who is in an elastic job."""

@@ -35,6 +35,19 @@ READY_DIR = "DISTJOB_READY_DIR"
 SIZE_FILE = "DISTJOB_SIZE_FILE"
 """Set in a job that can be resized."""
 
+NODES_FILE = "DISTJOB_NODES_FILE"
+NODE_ID = "DISTJOB_NODE_ID"
+"""With these two, a supervisor tells the agent of an elastic job's node where the nodes are, and which one it is."""
+
+EARLIER_NODES = "DISTJOB_EARLIER_NODES"
+"""Counts of the nodes that have had this node's name before, separated by spaces."""
+
+ALIVE_FILE = "DISTJOB_ALIVE_FILE"
+"""A file that the node agent makes again whenever it is deleted, to show that it is not frozen."""
+
+AGENT_LINK = "DISTJOB_AGENT_LINK"
+"""The port and token with which an ``ElasticLoop`` reaches its agent, and 1 if it joins a job that is training."""
+
 STACK_INTERVAL = "DISTJOB_STACK_INTERVAL"
 """How often, in seconds, a function's ranks send their stack. Set when the job has a stall limit."""
 

@@ -2,6 +2,29 @@
 
 from __future__ import annotations
 
+import signal
+
+SIGNALS = frozenset(signal.Signals)
+
+# With these, the node agents of an elastic job tell their backend what to do. Any of them exits with 0 only if the
+# job has succeeded, and with its rank's code if that rank has failed.
+JOB_FAILED = 113
+"""Another node has failed the job."""
+OUT_OF_TIME = 114
+"""The job has had too few nodes for too long."""
+OUT_OF_LOSSES = 115
+FOUND_NO_JOB = 116
+"""The node was late, and the others are gone."""
+REPLACE_NODE = (128 + signal.SIGKILL.value, 128 + signal.SIGTERM.value)
+"""The node was killed or told to stop, and the job goes on."""
+ENDED_WITH_JOB = (JOB_FAILED, OUT_OF_TIME, OUT_OF_LOSSES, FOUND_NO_JOB)
+RESERVED = (*ENDED_WITH_JOB, *REPLACE_NODE)
+
+REASONS = {
+    OUT_OF_TIME: "it had fewer nodes than min_workers for longer than it may wait",
+    OUT_OF_LOSSES: "it lost nodes more often than max_preemptions allows",
+}
+
 
 def signal_of(code: int | None) -> int | None:
     """The number of the signal that an exit code stands for, if any."""

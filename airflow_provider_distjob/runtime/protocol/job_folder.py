@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 VERSION = 1
+SIZE_FILE, NODES_FILE = "size.json", "nodes.json"
 
 
 class JobFolder:
@@ -28,7 +29,8 @@ class JobFolder:
         self.supervisor_log = path / "supervisor.log"
         self.reserve = path / "reserve"
         """Reserves disk space, so that the final status can be written even if the disk fills up."""
-        self.size = path / "size.json"
+        self.size = path / SIZE_FILE
+        self.nodes = path / NODES_FILE
 
     def size_revision(self, revision: int) -> Path:
         return self.path / f"size-{revision}.json"

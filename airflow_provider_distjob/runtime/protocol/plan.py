@@ -6,12 +6,15 @@ import dataclasses
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from airflow_provider_distjob.frameworks import definition_of
 from airflow_provider_distjob.frameworks.api import FrameworkDefinition
 from airflow_provider_distjob.frameworks.layout import Address, Layout, Process, RolePlan, RoleReplica, replicas_of
 from airflow_provider_distjob.runtime.protocol.setup import Setup, stop_seconds
+
+PATIENT_NODE_SECONDS = 360
+"""How long a job that cannot go on without a node waits for it. Kubernetes gives up on an unreachable node sooner."""
 
 
 class ElasticPlan(NamedTuple):
@@ -20,13 +23,22 @@ class ElasticPlan(NamedTuple):
     others: int
     """How many nodes of other roles count as workers, such as a master."""
     leader: str
-    """The name of the node that runs the rendezvous server."""
+    """The name of the node that coordinates the first round."""
     restarts: bool
     """Whether the processes are started again for each size. If not, a launcher follows its list of hosts."""
     announces_start: bool
     """Whether each rank says when it has joined the others, as a function's ranks do."""
     address: Address = Address("", 0)
-    """The address of the node that reads this plan, if it is in the role. A ``#`` stands for the node's number."""
+    """The address of the node that reads this plan. With a ``#`` for the number, that of any node in the role."""
+    contact: Address = Address("", 0)
+    """Where that node listens for the other nodes' agents. An empty host stands for the pod's address."""
+    min_workers: int = 1
+    max_losses: int | None = None
+    """How often the job may lose nodes and go on. None if its backend does not replace them, so that it may not."""
+    node_seconds: float = PATIENT_NODE_SECONDS
+    """After this long, a node that is silent or frozen is left out."""
+    wait_seconds: float = PATIENT_NODE_SECONDS
+    """How long the job may have too few nodes."""
 
 
 @dataclass(frozen=True)
@@ -61,8 +73,25 @@ class Plan(Layout):
         addresses = {role.name: [Address(*address_of(one)) for one in replicas_of([role])] for role in self.roles}
         return dataclasses.replace(self, addresses=addresses)
 
-    def with_own_address(self, address: Address) -> Plan:
-        return dataclasses.replace(self, elastic=self.elastic and self.elastic._replace(address=address))
+    def with_nodes(self, nodes: Sequence[tuple[str, Sequence[Any]]]) -> Plan:
+        """The plan for just these nodes, each given as its name and address, and numbered anew in this order."""
+        addresses: dict[str, list[Address]] = {}
+        for name, address in nodes:
+            addresses.setdefault(self.replica(name).role.name, []).append(Address(*address))
+        roles = [one for one in self.roles if one.name in addresses]
+        roles = [dataclasses.replace(one, replicas=len(addresses[one.name])) for one in roles]
+        return dataclasses.replace(self, roles=roles, addresses=addresses)
+
+    def with_own_address(self, address: Address, contact: Address) -> Plan:
+        elastic = self.elastic and self.elastic._replace(address=address, contact=contact)
+        return dataclasses.replace(self, elastic=elastic)
+
+    def address_of(self, name: str) -> Address:
+        """The address of the node that reads this plan, or of any node where the addresses follow a pattern."""
+        role, number = self.replica(name)
+        if self.elastic and (role.name == self.elastic.role or "#" not in self.elastic.address.host):
+            return Address(self.elastic.address.host.replace("#", str(number)), self.elastic.address.port)
+        return self.addresses[role.name][number]
 
     @property
     def replicas(self) -> list[RoleReplica]:
@@ -75,7 +104,7 @@ class Plan(Layout):
 
     @property
     def leader(self) -> str:
-        """The node that runs the rendezvous server. It is never removed."""
+        """The node at which the others meet when the job starts. A resize never removes it."""
         return self.elastic.leader if self.elastic else self.replicas[0].name
 
     @property
@@ -106,6 +135,7 @@ class Plan(Layout):
         data["addresses"] = {role: [Address(*pair) for pair in pairs] for role, pairs in data["addresses"].items()}
         data["rendezvous_address"] = data["rendezvous_address"] and Address(*data["rendezvous_address"])
         if elastic := data.get("elastic"):
-            data["elastic"] = ElasticPlan(*elastic)._replace(address=Address(*elastic[-1]))
+            elastic = ElasticPlan(*elastic)
+            data["elastic"] = elastic._replace(address=Address(*elastic.address), contact=Address(*elastic.contact))
         data["setup"] = data.get("setup") and Setup.from_dict(data["setup"])
         return cls(**data)

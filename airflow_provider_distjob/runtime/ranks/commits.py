@@ -34,6 +34,14 @@ def commit() -> None:
         _request("commit", rank=rank, pid=os.getpid(), world_size=world_size)
 
 
+def commit_for_all_ranks() -> None:
+    _request("commit_alone")
+
+
+def expect_commits_from_loop() -> None:
+    _request("expect_commits", is_loop=True)
+
+
 def commit_when_trainers_save() -> None:
     """Trainers save from all ranks at once, and one of their checkpoints is useless until its last file is there."""
     if not _uploaded_folder():

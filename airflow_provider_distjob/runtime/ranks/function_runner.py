@@ -24,6 +24,7 @@ from airflow_provider_distjob.runtime.protocol.errors import describe_exception,
 from airflow_provider_distjob.runtime.protocol.placeholders import filled
 from airflow_provider_distjob.runtime.ranks import api, log_level, shutdown
 from airflow_provider_distjob.runtime.ranks.process_group import has_process_group
+from airflow_provider_distjob.runtime.ranks.shutdown import StopRequested
 
 MODULE = "distjob_function"
 CALL_FILE = "distjob_call.json"
@@ -91,6 +92,8 @@ class FunctionRunner:
         monitor.start()
         try:
             self._call_function()
+        except StopRequested:
+            exit_code = StopRequested.EXIT_CODE
         except BaseException as error:
             described, exit_code = self.describe(error), 1
             api.send("error", **described, time=monitor.raised_at(error))

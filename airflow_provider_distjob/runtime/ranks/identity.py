@@ -30,10 +30,12 @@ UNSETTLED = ""
 """What a launcher puts in place of its own identity, so that each process that it starts takes the one it is given."""
 
 _at_start: dict[str, str] = {}
+_is_launched = False
 
 
 def settle() -> bool:
     """Call this when Python starts. Returns True in a rank that a launcher started, and not the node agent."""
+    global _is_launched
     inherited = os.environ.get(environment.RANK)
     is_launched = os.environ.get("RANK", "").isdecimal()
     if is_launched and inherited:
@@ -42,6 +44,7 @@ def settle() -> bool:
     if is_launched:
         os.environ[environment.RANK] = str(RankIdentity.from_standard_variables(os.environ))
     _at_start.update({name: value for name, value in os.environ.items() if name.startswith("DISTJOB_")})
+    _is_launched = is_launched
     return is_launched
 
 
@@ -52,6 +55,17 @@ def claim_rank() -> bool:
         return False
     _at_start[environment.INSIDE_RANK] = pid
     return True
+
+
+def change(new: RankIdentity) -> None:
+    """Take the place that a new membership gives this rank. Processes that it starts from now on get it too."""
+    _at_start[environment.RANK] = str(new)
+    os.environ.update({environment.RANK: str(new), "RANK": str(new.rank), "WORLD_SIZE": str(new.world_size)})
+
+
+def is_started_by_agent() -> bool:
+    """False in a rank that a launcher has started, or that another rank has."""
+    return not _is_launched and _at_start.get(environment.INSIDE_RANK) == str(os.getpid())
 
 
 def job_variable(name: str) -> str | None:

@@ -8,6 +8,7 @@ import gc
 import io
 import logging
 import os
+import signal
 import threading
 
 from airflow_provider_distjob.runtime.ranks import api, mpi_variables
@@ -16,6 +17,15 @@ _FAILED_MPI_RANK_SECONDS = 10
 
 _exit_codes: dict[int, int] = {}
 """By process id, since a forked child inherits it."""
+
+
+class StopRequested(SystemExit):
+    """Ends a rank that was told to stop, as SIGTERM would have, but with its ``finally`` blocks run."""
+
+    EXIT_CODE = 128 + signal.SIGTERM
+
+    def __init__(self) -> None:
+        super().__init__(self.EXIT_CODE)
 
 
 def install() -> None:

@@ -19,9 +19,10 @@ import ray
 
 from airflow_provider_distjob.frameworks.layout import LOOPBACK
 from airflow_provider_distjob.runtime.agent.commands import library_folder, module_command
+from airflow_provider_distjob.runtime.agent.freeze_watch import FreezeWatch
 from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree, owner_mark
 from airflow_provider_distjob.runtime.protocol import environment
-from airflow_provider_distjob.runtime.protocol.job_folder import write_json
+from airflow_provider_distjob.runtime.protocol.job_folder import NODES_FILE, SIZE_FILE, write_json
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 from airflow_provider_distjob.runtime.ray.gpu_mask import assigned_gpus
 from airflow_provider_distjob.runtime.supervisor.leases import Leases
@@ -55,12 +56,17 @@ class DistJobNode:
         self._control_socket, self._agent_end = socket.socketpair()
         self._output, self._agent_output = os.pipe()
         self._mark = ""
+        self._freeze_watch: FreezeWatch | None = None
 
     def place(self) -> NodeAddress:
         ports = [self._leases.take_port() for _ in range(2)]
         return NodeAddress(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), ports)
 
-    def start(self, plan_text: str, name: str, env: dict[str, str], folder: str | None, is_elastic: bool) -> None:
+    def start(
+        self, plan_text: str, name: str, env: dict[str, str], folder: str | None, files: dict[str, Any] | None
+    ) -> None:
+        """``files`` is None unless the job can be resized."""
+        self._write(files or {})
         plan = dataclasses.replace(Plan.from_json(plan_text), library=str(LIBRARY))
         plan_file = self._folder / "plan.json"
         plan_file.write_text(plan.to_json())
@@ -77,8 +83,13 @@ class DistJobNode:
             environment.READY_DIR: str(self._folder / "ready"),
             environment.STARTED_FILE: str(self._folder / "started"),
             environment.SCRATCH: str(self._folder),
-            **({environment.SIZE_FILE: str(self._folder / "size.json")} if is_elastic else {}),
         }
+        if files is not None:
+            agent_env[environment.SIZE_FILE] = str(self._folder / SIZE_FILE)
+            agent_env[environment.NODES_FILE] = str(self._folder / NODES_FILE)
+        if plan.elastic:
+            agent_env[environment.OWNER] = self._mark = owner_mark(plan.nonce, env[environment.NODE_ID])
+            self._freeze_watch = FreezeWatch(self._mark, plan.elastic.node_seconds, is_supervisor=True)
         self._node = subprocess.Popen(
             [*_THROUGH_A_SHELL, *module_command(LIBRARY, "agent.main"), str(plan_file), name, "--supervised"],
             env={**os.environ, **agent_env},
@@ -90,11 +101,11 @@ class DistJobNode:
         )
         self._agent_end.close()
 
-    def poll(self, stop: bool, size: dict[str, Any] | None) -> NodeUpdate:
+    def poll(self, stop: bool, files: dict[str, Any]) -> NodeUpdate:
         """Wait briefly for output. The exit code is returned only together with the last of the output."""
-        if size:
-            with contextlib.suppress(OSError):
-                write_json(self._folder / "size.json", size)
+        self._write(files)
+        if self._freeze_watch:
+            self._freeze_watch.kill_if_frozen()
         warned, output, wait_until = False, bytearray(), time.monotonic() + _POLL_SECONDS
         with contextlib.suppress(OSError):
             if stop:
@@ -118,3 +129,8 @@ class DistJobNode:
             ProcessTree(self._mark).kill()
         self._leases.release_ports(self._leases.ports)
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _write(self, files: dict[str, Any]) -> None:
+        for name, content in files.items():
+            with contextlib.suppress(OSError):
+                write_json(self._folder / name, content)

@@ -62,8 +62,8 @@ class _NodeHandle:
     has_started: bool = False
     has_started_ranks: bool = False
     is_leaving: bool = False
-    size: dict[str, Any] | None = None
-    """A new size that has yet to be passed to the actor."""
+    files: dict[str, Any] = field(default_factory=dict)
+    """What has yet to be passed to the actor, by the name of the file."""
 
 
 class RaySupervisor(Supervisor):
@@ -86,6 +86,7 @@ class RaySupervisor(Supervisor):
         self._next_size_poll_at = 0.0
         self._next_release_at = time.monotonic() + random.uniform(*_PARTLY_PLACED_SECONDS)
         self._nodes: dict[str, _NodeHandle] = {}
+        self._files: dict[str, Any] = {}
         self._node_logs: dict[str, SegmentedLog] = {}
         self._status["log_bytes"] = dict.fromkeys(self._replicas, 0)
         self._next_explanation_at = time.monotonic() + _EXPLAIN_AFTER_SECONDS
@@ -197,14 +198,16 @@ class RaySupervisor(Supervisor):
                     time.sleep(0.5)
                 self._client.delete_job(name)
 
-    def _publish_size(self, size: dict[str, Any]) -> None:
-        self._nodes[size["speaker"]].size = size
+    def _publish(self, file_name: str, content: dict[str, Any]) -> None:
+        self._files[file_name] = content
+        for node in self._nodes.values():
+            node.files[file_name] = content
 
     def _add_node(self, replica: RoleReplica) -> str:
         if replica.name not in self._bundles:
             self._request_placement_group([replica])
         if (node := self._nodes.get(replica.name)) is None:
-            if not self._is_placed(replica.name):
+            if ray.util.placement_group_table(self._bundles[replica.name][0])["state"] != "CREATED":
                 bundle = self._settings["roles"][replica.role.name]["bundle"]
                 amounts = ", ".join(f"{amount:g} {name}" for name, amount in bundle.items())
                 return f"{replica.name} waits for a Ray node with {amounts} free"
@@ -219,7 +222,8 @@ class RaySupervisor(Supervisor):
             return False
         if node:
             ray.kill(self._nodes.pop(name).actor)
-        if name in self._bundles:
+        # A node that shares its placement group can only be lost. Ray then places its bundle again.
+        if name in self._bundles and [group for group, _ in self._bundles.values()].count(self._bundles[name][0]) == 1:
             ray.util.remove_placement_group(self._bundles.pop(name)[0])
         return True
 
@@ -239,7 +243,8 @@ class RaySupervisor(Supervisor):
 
     def _start_nodes(self) -> None:
         replicas, placed = self._plan.replicas, self._plan.with_addresses(lambda replica: self._address(replica.name))
-        rendezvous_address = self._address(replicas[0].name, 1) if placed.has_rendezvous else None
+        has_one_address = placed.has_rendezvous and not placed.elastic
+        rendezvous_address = self._address(replicas[0].name, 1) if has_one_address else None
         self._plan = dataclasses.replace(placed, rendezvous_address=rendezvous_address)
         for replica in replicas:
             self._start_node(replica)
@@ -252,12 +257,16 @@ class RaySupervisor(Supervisor):
         # These variables make ``ray.init()`` in the job join this cluster, with this job's code.
         ray_env = {name: os.environ[name] for name in _JOB_CONFIG if name in os.environ}
         role_settings, node = self._settings["roles"][replica.role.name], self._nodes[replica.name]
-        plan = self._plan.with_own_address(self._address(replica.name))
-        env = {**ray_env, **role_settings["env"], **secrets}
+        plan = self._plan.with_own_address(self._address(replica.name), contact := self._address(replica.name, 1))
+        env = {
+            **ray_env,
+            **role_settings["env"],
+            **secrets,
+            **(self._enrol(replica.name, contact) if plan.elastic else {}),
+        }
         node.has_started = True
-        node.call = node.actor.start.remote(
-            plan.to_json(), replica.name, env, role_settings["working_dir"], bool(self._size)
-        )
+        files = self._files if self._size else None
+        node.call = node.actor.start.remote(plan.to_json(), replica.name, env, role_settings["working_dir"], files)
 
     def _collect_exits(self, *, stopped: bool) -> None:
         busy = {node.call: name for name, node in self._nodes.items() if node.call is not None}
@@ -275,19 +284,21 @@ class RaySupervisor(Supervisor):
                 continue
             except ray.exceptions.RayError as error:
                 node.death = death_reason(error)
-                if name in self._unsettled:
+                if not stopped and self._lose_node(name):
+                    self._write(name, f"[distjob] The Ray actor of this node died: {node.death}\n".encode())
+                elif name in self._unsettled:
                     self._record_node(name, 1, warned=False, stopped=False)
                 continue
             if not node.node_id:
                 node.node_id, self._replicas[name]["host"], node.ports = answer
                 continue
             update = answer or NodeUpdate(b"", None, False, 0)
-            self._replicas[name]["has_output"], node.ready_ranks = True, update.ready_ranks
-            node.has_started_ranks = update.has_started_ranks
+            self._replicas[name].update(has_output=True, is_started=True)
+            node.ready_ranks, node.has_started_ranks = update.ready_ranks, update.has_started_ranks
             self._write(name, update.output)
             self._record_node(name, update.exit_code, warned=update.warned, stopped=stopped)
             if update.exit_code is None:
-                node.call, node.size = node.actor.poll.remote(stopped or node.is_leaving, node.size), None
+                node.call, node.files = node.actor.poll.remote(stopped or node.is_leaving, node.files), {}
 
     def _write(self, replica: str, output: bytes) -> None:
         if replica not in self._node_logs:
@@ -308,11 +319,11 @@ class RaySupervisor(Supervisor):
     def _stop_nodes(self, ending: JobEnding) -> JobEnding:
         deadline = time.monotonic() + self._plan.stop_seconds + NODE_EXIT_SECONDS
         handles = self._nodes.values()
-        while self._plan.addresses and any(one.call is not None for one in handles) and time.monotonic() < deadline:
+        while any(one.has_started and one.call is not None for one in handles) and time.monotonic() < deadline:
             self._collect_exits(stopped=True)
             self._update()
             time.sleep(TICK_SECONDS)
-        if ending.state == "failed":
+        if ending.state == "failed" and not self._roster.is_started:
             ending = self._preemption() or ending
         with contextlib.suppress(ray.exceptions.RayError):
             ray.get([node.actor.end.remote() for node in handles if not node.death], timeout=3)

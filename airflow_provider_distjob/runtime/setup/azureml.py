@@ -29,7 +29,7 @@ def add_setup(agent: NodeAgent, plan: Plan, library: Path) -> None:
     address = Address(_first_host(), _PORTS[int(plan.nonce, 16) % len(_PORTS)]) if plan.has_rendezvous else None
     placed = dataclasses.replace(plan, library=str(library), rendezvous_address=address)
     members = [Member(one.name, int(one.role.decides), one.role.decides) for one in plan.replicas]
-    agent.gang, agent.setup = (placed, replica), NodeSetup(agent, placed, plan.setup, replica.name, lambda _: members)
+    agent.gang, agent.setup = (placed, replica), NodeSetup(agent, placed, plan.setup, lambda _: members)
 
 
 def _first_host() -> str:

@@ -41,13 +41,11 @@ class NodeSetup(SetupHooks):
         host: SetupHost,
         plan: Plan,
         setup: Setup,
-        name: str,
         members_of: Callable[[Plan], list[Member]],
     ) -> None:
         self._host = host
         self._plan = plan
         self._setup = setup
-        self._name = name
         self._members_of = members_of
         # The ranks do not inherit the stores' credentials.
         self._credentials = {one: os.environ.pop(one) for one in environment.STORES if one in os.environ}
@@ -57,6 +55,7 @@ class NodeSetup(SetupHooks):
         self._folder: Path | None = None
         self._python = plan.python
         self._attempt = ""
+        self._round = 0
         self._uploader: UploaderClient | None = None
         self._member: Member | None = None
         """This node, from the beginning of a round until its checkpoint folder has been dealt with."""
@@ -65,7 +64,7 @@ class NodeSetup(SetupHooks):
         staging = {name: value for name, value in self._credentials.items() if name == environment.STAGING_STORE}
         self._prepared = self._run_step(staging)
         installed = self._prepared.environment
-        attempt = os.urandom(4).hex() if self._plan.rendezvous_address else ""
+        attempt = os.urandom(4).hex() if self._plan.rendezvous_address or self._plan.elastic else ""
         return {"attempt": attempt, "versions": Environment(Path(installed)).versions if installed else None}
 
     def follow(self, leader: Mapping[str, Any]) -> None:
@@ -91,7 +90,17 @@ class NodeSetup(SetupHooks):
         env = {name: replaced.get(value, value) for name, value in process.env.items()}
         return dataclasses.replace(process, argv=[replaced.get(word, word) for word in process.argv], env=env)
 
-    def begin_round(self, layout: Plan, number: int) -> None:
+    def restore(self) -> None:
+        self._restore("restore", {})
+
+    def begin_round(self, layout: Plan, place: str, number: int, *, keeps_ranks: bool) -> None:
+        members = self._members_of(layout) if self._setup.checkpoints else []
+        follows_hosts = bool(layout.elastic and not layout.elastic.restarts)
+        arguments = {"node": place, "number": number, "attempt": self._attempt, "members": members}
+        self._restore("begin", {**arguments, "keeps_ranks": keeps_ranks, "counts_commits": not follows_hosts})
+        self._member, self._round = next((one for one in members if one.name == place), None), number
+
+    def _restore(self, action: str, arguments: Mapping[str, Any]) -> None:
         if not self._setup.checkpoints:
             return
         if self._uploader is None:
@@ -100,13 +109,9 @@ class NodeSetup(SetupHooks):
             command = module_command(library_folder(), "storage.server", self._prepared.store_python)
             env = {**os.environ, **self._credentials, environment.OWNER: owner_mark(self._plan.nonce, "uploader")}
             self._uploader.connect([*command, str(self._own_folder() / "plan.json"), folder], env, self._wait)
-        members, keeps_ranks = self._members_of(layout), bool(layout.elastic and not layout.elastic.restarts)
-        arguments = {"number": number, "attempt": self._attempt, "members": members, "keeps_ranks": keeps_ranks}
-        if problem := self._uploader.request(
-            "begin", self._saying("restored", self._wait), node=self._name, **arguments
-        ):
+        if problem := self._uploader.request(action, self._saying("restored", self._wait), **arguments):
             raise SetupError(f"The checkpoint folder cannot be restored: {problem}")
-        self._member, self._time_left = next(one for one in members if one.name == self._name), math.inf
+        self._time_left = math.inf
 
     def poll(self) -> None:
         if self._uploader and not self._uploader.has_died:
@@ -121,7 +126,7 @@ class NodeSetup(SetupHooks):
 
     def note_stop(self) -> None:
         if self._uploader and self._member:
-            self._uploader.request("stop", self._wait_while_stopping, node=self._name)
+            self._uploader.request("stop", self._wait_while_stopping, node=self._member.name, number=self._round)
 
     def finish_round(self, children: Sequence[ChildProcess]) -> None:
         if not self._uploader or not (member := self._member):
@@ -132,7 +137,7 @@ class NodeSetup(SetupHooks):
             # Only their launcher knows how this node's ranks have ended.
             exit_kind = max(exit_kind, ExitKind.INTERRUPTED)
         wait = self._saying("uploaded", self._wait_while_stopping)
-        problem = self._uploader.request("finish", wait, node=self._name, exit_kind=exit_kind)
+        problem = self._uploader.request("finish", wait, node=member.name, number=self._round, exit_kind=exit_kind)
         if problem and exit_kind is ExitKind.SUCCEEDED:
             raise SetupError(
                 f"The ranks have succeeded, but their last checkpoint cannot be uploaded: {problem} "

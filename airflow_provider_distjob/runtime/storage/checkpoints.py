@@ -122,7 +122,10 @@ class RoundWriter:
         members: Sequence[Member],
         machine: str,
         kept: int,
+        adds_to_newest: bool = False,
     ) -> None:
+        """``adds_to_newest`` is for a round that began with no restore, so that each folder lacks the others' files."""
+        self._adds_to_newest = adds_to_newest
         self.number = number
         self.members = members
         self._bucket = bucket
@@ -170,7 +173,11 @@ class RoundWriter:
             if not error.lacks_object:
                 raise
             return None  # Another machine has completed it, and has deleted the parts.
-        files, newest = manifests.merge(list(parts.values())), newest_checkpoint(self._bucket)
+        newest = newest_checkpoint(self._bucket)
+        if newest and self._adds_to_newest:
+            files = manifests.added_to(newest.files, list(parts.values()))
+        else:
+            files = manifests.merge(list(parts.values()))
         milliseconds = max(self._earliest, *(int(part.time * 1000) for part in parts.values()))
         key = f"checkpoints/{self._session:06}-{milliseconds:015}.json"
         made = None
@@ -196,7 +203,8 @@ class RoundWriter:
             if not error.lacks_object:
                 raise
             return  # A machine with a newer checkpoint is pruning.
-        used = {file.key for files in [*kept, *(part.files for part in parts.values())] for file in files.values()}
+        listings = [*kept, made.files, *(part.files for part in parts.values())]
+        used = {file.key for files in listings for file in files.values()}
 
         def is_garbage(key: str) -> bool:
             if key in used or not (found := _FILE_KEY.match(key)):

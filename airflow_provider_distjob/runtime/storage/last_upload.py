@@ -24,9 +24,9 @@ class LastUpload:
         self._machine = machine
         in_background(self._end_with_the_job)
 
-    def note_stop(self, node: str) -> None:
+    def note_stop(self, node: str, number: int) -> None:
         """Call this just before ranks are told to stop. A file that is being written now may be cut short."""
-        if current := self._machine.round:
+        if (current := self._machine.round) and current.writer.number == number:
             current.stopping.add(node)
             current.open_at_stop.update(self._machine.folder.open_for_writing())
 
@@ -38,11 +38,12 @@ class LastUpload:
         in_background(lambda: self._look_for_success(current, deadline))
         return current.job_succeeded.wait(_SUCCESS_SECONDS)
 
-    def finish(self, node: str, exit_kind: ExitKind) -> None:
+    def finish(self, node: str, number: int, exit_kind: ExitKind) -> None:
         """Returns once all that this node is responsible for is in the store. Raises if that has failed."""
         began = time.monotonic()
         with self._machine.lock:
-            if not (current := self._machine.round) or node not in current.nodes:
+            # The other nodes on this machine may have gone on to a round in which the name stands for one of them.
+            if not (current := self._machine.round) or current.writer.number != number or node not in current.nodes:
                 return
             current.exits[node] = exit_kind
             if exit_kind is ExitKind.SUCCEEDED:

@@ -47,6 +47,8 @@ class MachineRound:
         self.nodes: dict[str, Member] = {}
         self.commits = CommitCounter()
         self.expects_commits = False
+        self.is_loop = False
+        """True if the ranks are in an ``ElasticLoop``. Any of them can be lost, so the first commits for all."""
         self.unconfirmed: list[Label] = []
         """The labels that this machine has uploaded since it last made sure that the other machines follow."""
         self.stopping: set[str] = set()

@@ -108,6 +108,12 @@ def merge(parts: Sequence[Part]) -> dict[str, StoredFile]:
     }
 
 
+def added_to(earlier: Mapping[str, StoredFile], parts: Sequence[Part]) -> dict[str, StoredFile]:
+    """An earlier checkpoint with the parts' own changes. What a machine restored long ago may have been pruned."""
+    changes = [part._replace(files={path: part.files[path] for path in part.written}) for part in parts]
+    return merge([Part(0, 0, earlier, {path: file.modified for path, file in earlier.items()}, {}), *changes])
+
+
 def have_same_content(one: Mapping[str, StoredFile], other: Mapping[str, StoredFile]) -> bool:
     def content(files: Mapping[str, StoredFile]) -> dict[str, tuple[str, int, str]]:
         return {path: (file.sha256, file.mode, file.link) for path, file in files.items()}

@@ -77,16 +77,20 @@ class UploaderServer:
                     self._agents.append(connection)
             elif action == "begin":
                 uploader.begin(members=[Member(*one) for one in request.pop("members")], **request)
+            elif action == "restore":
+                uploader.restore()
+            elif action == "commit_alone":
+                uploader.commit_alone()
             elif action == "commit":
                 uploader.commit(**request)
             elif action == "expect_commits":
-                uploader.expect_commits()
+                uploader.expect_commits(**request)
             elif action == "stop":
                 uploader.last_upload.note_stop(**request)
             elif action == "ask_success":
                 problem = "" if uploader.last_upload.has_job_succeeded() else "The job has not succeeded."
             else:
-                uploader.last_upload.finish(request["node"], ExitKind(request["exit_kind"]))
+                uploader.last_upload.finish(request["node"], request["number"], ExitKind(request["exit_kind"]))
         except Exception as error:
             problem = str(error) or repr(error)
         self._send(connection, {"done": action, "problem": problem})

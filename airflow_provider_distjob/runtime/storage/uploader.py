@@ -5,6 +5,7 @@ One uploader serves all nodes of a job that share the folder. Each of its public
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -60,20 +61,33 @@ class Uploader:
         self._submission = submission
         self._name = os.urandom(4).hex()
         self._resumed_from: checkpoints.Checkpoint | None = None
+        self._has_restored = False
+        self._solo_commits = itertools.count(1)
         machine.queue.on_done = self._check_other_machines
         machine.queue.start()
         in_background(lambda: save_when_quiet(machine))
 
-    def begin(self, node: str, number: int, attempt: str, members: Sequence[Member], keeps_ranks: bool) -> None:
+    def restore(self) -> None:
+        """Fill the folder for a node that will join a running job, unless other nodes already use it."""
+        with self._machine.lock:
+            if not self._has_restored:
+                self._restore("", 0, has_ranks=False)
+
+    def begin(
+        self, node: str, number: int, attempt: str, members: Sequence[Member], keeps_ranks: bool, counts_commits: bool
+    ) -> None:
         """Add a node to a round. The first one of the round makes the folder equal to the newest checkpoint.
 
-        With ``keeps_ranks``, the job's ranks run on from one round to the next, so only its first round restores.
+        With ``keeps_ranks``, ranks run on from the last round, so only a machine that is new to the job restores.
         ``attempt`` is empty if the job's nodes have no leader to agree on one.
         """
         with self._machine.lock:
             if self._machine.round is None or self._machine.round.writer.number != number:
-                if self._machine.round is None or not keeps_ranks:
-                    self._restore(attempt, number, has_ranks=any(one.ranks for one in members if one.name == node))
+                if not (keeps_ranks and self._has_restored):
+                    has_ranks = any(one.ranks for one in members if one.name == node)
+                    self._restore("" if keeps_ranks else attempt, number, has_ranks=has_ranks)
+                if keeps_ranks:
+                    self._machine.queue.note_stored(())
                 writer = checkpoints.RoundWriter(
                     self._machine.bucket,
                     self._resumed_from,
@@ -83,8 +97,11 @@ class Uploader:
                     members=members,
                     machine=self._name,
                     kept=self._machine.settings.kept,
+                    adds_to_newest=keeps_ranks,
                 )
-                self._machine.round = MachineRound(writer, counts_commits=not keeps_ranks)
+                self._machine.round = MachineRound(writer, counts_commits=counts_commits)
+                # Only a loop keeps ranks that commit.
+                self._machine.round.is_loop = self._machine.round.expects_commits = keeps_ranks and counts_commits
             self._machine.round.nodes[node] = next(member for member in members if member.name == node)
 
     def commit(self, rank: int, pid: int, world_size: int) -> None:
@@ -92,6 +109,10 @@ class Uploader:
         with self._machine.lock:
             current = self._machine.round
             if not current or not current.counts_commits:
+                return
+            if current.is_loop:
+                if rank == 0:
+                    self.commit_alone()
                 return
             current.expects_commits = True
             commits = current.commits
@@ -111,11 +132,19 @@ class Uploader:
                         )
                     )
 
-    def expect_commits(self) -> None:
+    def commit_alone(self) -> None:
+        """Make a checkpoint of this machine's folder, in which a loop's first rank has saved all that it needs."""
+        with self._machine.lock:
+            if current := self._machine.round:
+                label = Label(COMMIT, next(self._solo_commits))
+                self._machine.upload_copy(current, label, Coverage.of(current.writer.members))
+
+    def expect_commits(self, is_loop: bool = False) -> None:
         """A trainer is about to save, and will commit. A pause in the middle of its first save is no quiet moment."""
         with self._machine.lock:
-            if self._machine.round:
-                self._machine.round.expects_commits = self._machine.round.counts_commits
+            if current := self._machine.round:
+                current.expects_commits = current.counts_commits
+                current.is_loop |= is_loop
 
     def _restore(self, attempt: str, round_number: int, *, has_ranks: bool) -> None:
         began = time.monotonic()
@@ -139,6 +168,7 @@ class Uploader:
             remedy = f"Delete {bucket.url}/{newest.key} to resume from the one before it."
             raise StoreError(f"The newest checkpoint is damaged. {error} {remedy}") from None
         self._machine.folder.note_restored(files)
+        self._has_restored = True
         # Commits do not wait for a machine without ranks, so what it has restored can be pruned before it uploads.
         self._machine.queue.note_stored(files.values() if has_ranks else ())
         if newest:

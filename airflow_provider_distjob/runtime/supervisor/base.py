@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import json
 import signal
 import time
@@ -10,10 +11,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from airflow_provider_distjob.frameworks.layout import RoleReplica
+from airflow_provider_distjob.frameworks.layout import Address, RoleReplica
 from airflow_provider_distjob.runtime.agent.node import SETTLE_SECONDS, TICK_SECONDS
-from airflow_provider_distjob.runtime.protocol.job_folder import write_json
+from airflow_provider_distjob.runtime.protocol import exit_codes
+from airflow_provider_distjob.runtime.protocol.job_folder import NODES_FILE, SIZE_FILE, write_json
 from airflow_provider_distjob.runtime.protocol.plan import Plan
+from airflow_provider_distjob.runtime.supervisor.roster import Roster
 
 NODE_EXIT_SECONDS = 5
 SUPERVISED_LIMITS = frozenset({"queue_timeout", "startup_timeout", "run_timeout", "execution_timeout"})
@@ -54,6 +57,7 @@ class Supervisor(abc.ABC):
         self._saved = ""
         self._replicas = {replica.name: _status_entry(plan, replica) for replica in plan.replicas}
         self._unsettled: set[str] = set()
+        self._roster = Roster()
         self._status: dict[str, Any] = {"state": "queued", "submitted_at": time.time()}
         if size:
             self._status["elastic"] = {"size": size}
@@ -99,8 +103,8 @@ class Supervisor(abc.ABC):
         """Read that revision of an elastic job's size, if it has been stored yet."""
 
     @abc.abstractmethod
-    def _publish_size(self, size: dict[str, Any]) -> None:
-        """Write the size to the file that the job's leader reads."""
+    def _publish(self, file_name: str, content: dict[str, Any]) -> None:
+        """Write a file that every node of an elastic job reads."""
 
     @abc.abstractmethod
     def _add_node(self, replica: RoleReplica) -> str:
@@ -112,7 +116,7 @@ class Supervisor(abc.ABC):
 
     def _apply_size(self, size: dict[str, Any]) -> None:
         while newer := self._stored_size(size["revision"] + 1):
-            self._publish_size(newer)
+            self._publish(SIZE_FILE, newer)
             self._size = size = newer
         elastic: dict[str, Any] = {"size": size}
         self._status["elastic"] = elastic
@@ -121,7 +125,7 @@ class Supervisor(abc.ABC):
         plan, waits = self._plan.resized(size["nodes"]), []
         wanted = {replica.name: replica for replica in plan.replicas}
         settled = {replica.name for replica in plan.resized(size["settled"]).replicas}
-        self._unsettled = {*wanted, *self._replicas} - settled
+        self._unsettled = ({*wanted, *self._replicas} - settled) | self._roster.replaced
         for name, entry in self._replicas.items():
             if entry.get("is_leaving") or (name not in wanted and not entry.get("is_gone")):
                 # A removed node stays in the list, so that its log can still be read.
@@ -129,24 +133,58 @@ class Supervisor(abc.ABC):
                 entry.update(ranks=[], decides=False, stopped=True, is_leaving=not is_gone, is_gone=is_gone)
         for name, replica in wanted.items():
             if self._replicas.get(name, {"is_gone": True}).get("is_gone"):
-                self._replicas[name] = _status_entry(plan, replica)
-            if not self._replicas[name].keys() & {"has_output", "exit_code", "is_leaving"}:
+                has_log = {"has_output": True} if "has_output" in self._replicas.get(name, {}) else {}
+                self._replicas[name] = {**_status_entry(plan, replica), **has_log}
+            is_unstarted = not self._replicas[name].keys() & {"is_started", "exit_code", "is_leaving"}
+            if is_unstarted and self._roster.may_start(name):
                 waits.append(self._add_node(replica))
         present = [entry for entry in self._replicas.values() if not entry.get("is_gone")]
-        running = [one for one in present if "has_output" in one and not one.keys() & {"exit_code", "is_leaving"}]
+        running = [one for one in present if "is_started" in one and not one.keys() & {"exit_code", "is_leaving"}]
         ended = [entry for entry in present if entry.get("exit_code") and not entry.get("is_leaving")]
         waits = [f"{entry['name']} ended with exit code {entry['exit_code']}" for entry in ended] or waits
         launchers = len(wanted) - size["nodes"]
         counts = {"running": len(running) - launchers, "present": len(present) - launchers}
-        elastic.update(**counts, reason=next(filter(None, waits), ""), hopeless=bool(ended))
+        reporter = self._roster.oldest(entry["name"] for entry in running)
+        elastic.update(**counts, reason=next(filter(None, waits), ""), hopeless=bool(ended), reporter=reporter)
+        self._roster.note_members(any(self._has_started_ranks(entry["name"]) for entry in running))
+
+    def _enrol(self, name: str, contact: Address) -> dict[str, str]:
+        """Tell the other nodes of an elastic job of one that is about to start. Returns the variables that it needs."""
+        env = self._roster.add(name, contact)
+        self._publish(NODES_FILE, self._roster.to_dict())
+        return env
+
+    def _lose_node(self, name: str) -> bool:
+        """Have a node replaced, if the job goes on without it. Returns whether it does."""
+        elastic = self._plan.elastic
+        if (
+            not elastic
+            or elastic.max_losses is None
+            or not self._roster.is_started
+            or self._status["state"] == "stopping"
+        ):
+            return False
+        if not self._replicas[name].get("is_leaving"):
+            self._roster.note_lost(name)
+            self._unsettled.add(name)
+            self._replicas[name]["is_leaving"] = True
+        self._roster.strike_off(name)
+        with contextlib.suppress(OSError):
+            self._publish(NODES_FILE, self._roster.to_dict())
+        return True
 
     def _record_node(self, name: str, code: int | None, *, warned: bool, stopped: bool) -> None:
         """Record a node's state. ``warned`` means that one of its ranks has failed and it is stopping the others."""
+        if code and not stopped and (code < 0 or code in exit_codes.REPLACE_NODE):
+            self._lose_node(name)
         is_joining_or_leaving = name in self._unsettled
         if (warned or (code and not stopped)) and not is_joining_or_leaving:
             self._failed_at.setdefault(name, time.time())
         if code is not None:
-            was_stopped = (stopped and name not in self._failed_at) or "is_leaving" in self._replicas[name]
+            is_bystander = bool(self._plan.elastic) and code in exit_codes.ENDED_WITH_JOB
+            was_stopped = (
+                (stopped and name not in self._failed_at) or is_bystander or "is_leaving" in self._replicas[name]
+            )
             self._replicas[name].update(exit_code=code, finished_at=time.time(), stopped=was_stopped)
 
     def _on_signal(self, number: int, _: object) -> None:
@@ -164,7 +202,7 @@ class Supervisor(abc.ABC):
                 return JobEnding("failed", f"its nodes could not be started: {error}")
             if self._status["state"] == "starting" and self._all_started():
                 self._status.update(state="running", started_at=time.time())
-            if self._size and self._status["state"] == "running":
+            if self._size and (self._status["state"] == "running" or self._roster.replaced):
                 # A problem with a resize fails the resize, not the job.
                 try:
                     self._apply_size(self._size)
@@ -174,6 +212,13 @@ class Supervisor(abc.ABC):
             time.sleep(TICK_SECONDS)
 
     def _all_started(self) -> bool:
+        if self._roster.replaced:
+            # The job may go on without some of its nodes.
+            has_ranks = (
+                self._ready_ranks() > 0 if self._announces_start else any(map(self._has_started_ranks, self._replicas))
+            )
+            self._status["reason"] = "" if has_ranks else self._status.get("reason", "")
+            return has_ranks
         if self._plan.setup:
             is_set_up = all(map(self._has_started_ranks, self._replicas))
             self._status["reason"] = "" if is_set_up else self._plan.setup.describe()
@@ -186,13 +231,31 @@ class Supervisor(abc.ABC):
     def _ending_from_exits(self) -> JobEnding | None:
         # Only the deciding nodes count, because a node that serves the ranks often crashes when they disconnect.
         deciding = [replica for replica in self._replicas.values() if replica["decides"]]
-        # In an elastic job the leader's exit is the job's, so that a node that is still joining holds nothing up.
-        if all(replica.get("exit_code") == 0 for replica in deciding[: 1 if self._plan.elastic else None]):
+        if (any if self._plan.elastic else all)(replica.get("exit_code") == 0 for replica in deciding):
             return JobEnding("succeeded")
+        if ending := self._elastic_ending():
+            return ending
         all_ended = all("exit_code" in replica for replica in self._replicas.values())
         if self._failed_at and (all_ended or time.time() - min(self._failed_at.values()) > SETTLE_SECONDS):
             return JobEnding("failed")
         return None
+
+    def _elastic_ending(self) -> JobEnding | None:
+        """What the job's nodes have decided, or what follows from none being left to decide."""
+        if not (elastic := self._plan.elastic):
+            return None
+        codes = {replica.get("exit_code") for replica in self._replicas.values()}
+        if exit_codes.OUT_OF_LOSSES in codes or self._roster.total_losses > (elastic.max_losses or 0):
+            return JobEnding("failed", exit_codes.REASONS[exit_codes.OUT_OF_LOSSES], "max_preemptions")
+        if exit_codes.OUT_OF_TIME in codes or self._roster.seconds_without_members > elastic.wait_seconds:
+            return JobEnding("preempted", exit_codes.REASONS[exit_codes.OUT_OF_TIME])
+        has_failed_alone = self._roster.seconds_without_members and codes - {
+            None,
+            0,
+            *exit_codes.REPLACE_NODE,
+            -signal.SIGKILL,
+        }
+        return JobEnding("failed") if exit_codes.JOB_FAILED in codes or has_failed_alone else None
 
     def _ending_from_limits(self) -> JobEnding | None:
         phase_limit, since = {

@@ -21,6 +21,7 @@ from typing import Any
 
 from airflow_provider_distjob.frameworks.layout import LOOPBACK, Address, RoleReplica
 from airflow_provider_distjob.runtime.agent.commands import module_command
+from airflow_provider_distjob.runtime.agent.freeze_watch import FreezeWatch
 from airflow_provider_distjob.runtime.agent.node import TICK_SECONDS
 from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree, owner_mark
 from airflow_provider_distjob.runtime.protocol import environment
@@ -66,8 +67,9 @@ class LocalSupervisor(Supervisor):
         self._nodes: dict[str, subprocess.Popen[bytes]] = {}
         self._control_sockets: dict[str, socket.socket] = {}
         self._gpus: dict[str, list[str]] = {}
-        self._node_ports: dict[str, int] = {}
-        """The port of each node of an elastic job, which is free again when the node leaves."""
+        self._node_ports: dict[str, list[int]] = {}
+        """The ports of each node of an elastic job, which are free again when the node leaves."""
+        self._freeze_watches: dict[str, FreezeWatch] = {}
         self._orphaned: dict[str, ProcessTree] = {}
         """The processes of each node whose agent was killed. Any other agent stops its own ranks."""
         self._status["pid"] = os.getpid()
@@ -103,7 +105,8 @@ class LocalSupervisor(Supervisor):
                 self._status["reason"] = f"it needs {wanted} of this machine's GPUs, and other jobs hold too many"
                 return
         placed = self._plan.with_addresses(lambda _: (LOOPBACK, self._leases.take_port()))
-        rendezvous_address = Address(LOOPBACK, self._leases.take_port()) if self._plan.has_rendezvous else None
+        has_one_address = self._plan.has_rendezvous and not self._plan.elastic
+        rendezvous_address = Address(LOOPBACK, self._leases.take_port()) if has_one_address else None
         self._plan = dataclasses.replace(placed, rendezvous_address=rendezvous_address)
         self._folder.plan.write_text(self._plan.to_json())
         self._status.update(state="starting", reason="", placed_at=time.time())
@@ -126,16 +129,24 @@ class LocalSupervisor(Supervisor):
     def _start_node(self, replica: RoleReplica, gpus: list[str] | None) -> None:
         env = {**os.environ, **self._settings.env_by_role[replica.role.name]}
         env[environment.OWNER] = owner_mark(self._plan.nonce, replica.name)
-        if self._plan.setup:
+        if self._plan.setup or self._plan.elastic:
+            self._folder.started(replica.name).unlink(missing_ok=True)
             env[environment.STARTED_FILE] = str(self._folder.started(replica.name))
         if gpus is not None:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         self._gpus[replica.name], plan_file = gpus or [], self._folder.plan
         if self._plan.elastic:
             plan_file = plan_file.with_name(f"plan-{replica.name}.json")
-            self._node_ports[replica.name] = port = self._node_ports.get(replica.name) or self._leases.take_port()
-            plan_file.write_text(self._plan.with_own_address(Address(LOOPBACK, port)).to_json())
-        ports_of_others = {port for name, port in self._node_ports.items() if name != replica.name}
+            if replica.name not in self._node_ports:
+                self._node_ports[replica.name] = [self._leases.take_port(), self._leases.take_port()]
+            address, contact = (Address(LOOPBACK, port) for port in self._node_ports[replica.name])
+            plan_file.write_text(self._plan.with_own_address(address, contact).to_json())
+            env.update(self._enrol(replica.name, contact))
+            env[environment.OWNER] = owner_mark(self._plan.nonce, env[environment.NODE_ID])
+            self._freeze_watches[replica.name] = FreezeWatch(
+                env[environment.OWNER], self._plan.elastic.node_seconds, is_supervisor=True
+            )
+        ports_of_others = {port for name, ports in self._node_ports.items() if name != replica.name for port in ports}
         ports = set(self._leases.ports) - ports_of_others
         self._control_sockets[replica.name], agent_end = socket.socketpair()
         with agent_end, self._folder.log(replica.name).open("ab") as log:
@@ -152,13 +163,13 @@ class LocalSupervisor(Supervisor):
                 pass_fds=[self._lock, *self._leases.descriptors(ports, gpus or [])],
             )
         self._nodes[replica.name] = node
-        self._replicas[replica.name].update(pid=node.pid, has_output=True)
+        self._replicas[replica.name].update(pid=node.pid, has_output=True, is_started=True)
 
     def _stored_size(self, revision: int) -> dict[str, Any] | None:
         return read_json(self._folder.size_revision(revision))
 
-    def _publish_size(self, size: dict[str, Any]) -> None:
-        write_json(self._folder.size, size)
+    def _publish(self, file_name: str, content: dict[str, Any]) -> None:
+        write_json(self._folder.path / file_name, content)
 
     def _add_node(self, replica: RoleReplica) -> str:
         count, in_use = self._settings.gpus_by_role.get(replica.role.name), {*itertools.chain(*self._gpus.values())}
@@ -179,7 +190,7 @@ class LocalSupervisor(Supervisor):
         if self._nodes.pop(name, None):
             self._control_sockets.pop(name).close()
         if name in self._node_ports:
-            self._leases.release_ports([self._node_ports.pop(name)])
+            self._leases.release_ports(self._node_ports.pop(name))
         self._leases.release_gpus(self._gpus.pop(name, []))
         return True
 
@@ -193,8 +204,10 @@ class LocalSupervisor(Supervisor):
         for name, node in self._nodes.items():
             if "exit_code" in self._replicas[name]:
                 continue
+            if name in self._freeze_watches:
+                self._freeze_watches[name].kill_if_frozen()
             code, warned = node.poll(), False
-            if code == -signal.SIGKILL:
+            if code and code < 0:
                 # Look up the agent's process group now, before the kernel can reuse that id for another process.
                 self._orphaned[name] = ProcessTree(owner_mark(self._plan.nonce, name), groups=[node.pid])
             with contextlib.suppress(OSError):

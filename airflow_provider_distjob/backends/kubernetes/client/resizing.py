@@ -17,6 +17,7 @@ from airflow_provider_distjob.backends.kubernetes.client.rest import (
     RefusedError,
 )
 from airflow_provider_distjob.backends.kubernetes.kinds.training_job import TrainingJobKind
+from airflow_provider_distjob.backends.kubernetes.status.elastic import reporter
 from airflow_provider_distjob.backends.kubernetes.status.views import JobView, PodView, conditions_of
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec.size import ElasticState, ElasticStatus
@@ -44,7 +45,7 @@ class ResizableJobObjects(JobObjects):
             await self._request_from_et_operator(item, job, size)
             # et-operator runs the host-change script, so the job itself must not.
             size = size.model_copy(update={"changes": ()})
-        await self._annotate_leader(size)
+        await self._annotate_pod(job, size)
 
     async def with_controller_status(self, elastic: ElasticStatus, job: JobView) -> ElasticStatus:
         """Add et-operator's progress, which it reports only on its ScaleIn or ScaleOut object."""
@@ -78,16 +79,15 @@ class ResizableJobObjects(JobObjects):
         with contextlib.suppress(RefusedError):
             await self._client.call("patch", POD_GROUPS, self._namespace, group, patch)
 
-    async def _annotate_leader(self, size: ElasticState) -> None:
-        """Annotate the leader's pod with the size. The kubelet copies that annotation into the job's size file."""
-        if not size.leader_replica:
-            return
-        selector = f"{self._selector},{names.ROLE_LABEL}={size.leader_replica.rpartition('-')[0]}"
-        async for item in self._client.items(PODS, self._namespace, labelSelector=selector):
+    async def _annotate_pod(self, job: JobView, size: ElasticState) -> None:
+        """Annotate one pod with the size. The kubelet copies that into its size file, and its agent tells the rest."""
+        items = [item async for item in self._client.items(PODS, self._namespace, labelSelector=self._selector)]
+        pods = list(map(PodView.of, items))
+        replica = reporter(job, pods)
+        for item, pod in zip(items, pods, strict=True):
             known = json.loads(item["metadata"].get("annotations", {}).get(names.SIZE_ANNOTATION, "{}"))
-            if PodView.of(item).replica == size.leader_replica and known.get("revision", 0) < size.revision:
-                name = item["metadata"]["name"]
-                await self._client.call("patch", PODS, self._namespace, name, _size_patch(item, size))
+            if pod.replica == replica and not pod.has_ended and known.get("revision", 0) < size.revision:
+                await self._client.call("patch", PODS, self._namespace, pod.name, _size_patch(item, size))
 
     async def _request_from_et_operator(self, item: Object, job: JobView, size: ElasticState) -> None:
         change, current = size.pending, (item.get("status") or {}).get("currentWorkers")

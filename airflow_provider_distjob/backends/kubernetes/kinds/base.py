@@ -94,6 +94,8 @@ class ResourceKind(abc.ABC):
     """Whether the resource has a deadline field. If not, the deadline is set on each pod."""
     starts_our_script: ClassVar[bool] = True
     resizes: ClassVar[bool] = False
+    heals: ClassVar[bool] = False
+    """Whether an elastic job's lost pods are replaced, so that it goes on without them."""
     sets_node_rank: ClassVar[bool] = False
     sets_launchers_account: ClassVar[bool] = False
     makes_pod_group: ClassVar[bool] = False

@@ -4,6 +4,7 @@ from airflow_provider_distjob.backends.kubernetes import names
 from airflow_provider_distjob.backends.kubernetes.client.rest import JOBS, Object
 from airflow_provider_distjob.backends.kubernetes.kinds.base import ResourceKind, Workload, WorkloadInput
 from airflow_provider_distjob.backends.kubernetes.status.views import JobView
+from airflow_provider_distjob.runtime.protocol import exit_codes
 from airflow_provider_distjob.spec.fields import without_empty
 
 _LONGEST_LEAD_SECONDS = 30 * 24 * 60 * 60
@@ -13,6 +14,7 @@ class IndexedJobKind(ResourceKind):
     name = "Job"
     resource = JOBS
     resizes = True
+    heals = True
 
     def workloads(self, job: WorkloadInput) -> list[Workload]:
         workloads = [
@@ -20,9 +22,10 @@ class IndexedJobKind(ResourceKind):
             for role, template in job.pods
         ]
         if job.spec.size:
-            # A pod added to an elastic job must neither fail the Job by failing, nor keep it open by being pending.
+            # No one pod of an elastic job may fail the Job by failing, or keep it open by being pending.
             for workload in workloads:
-                workload.spec["backoffLimitPerIndex"] = workload.spec.pop("backoffLimit")
+                del workload.spec["backoffLimit"]
+                workload.spec.update(_replacing_lost_pods(job.spec.max_preemptions))
             workloads[0].spec["successPolicy"] = {"rules": [{"succeededIndexes": "0"}]}
         # The first Job owns the others and deletes them when it expires, so it must outlast any that are still working.
         ttl = job.ttl if job.spec.has_one_deciding_role else max(job.ttl, _LONGEST_LEAD_SECONDS)
@@ -37,6 +40,24 @@ class IndexedJobKind(ResourceKind):
 
     def view(self, item: Object) -> JobView:
         return JobView.of(item)
+
+
+def _replacing_lost_pods(max_preemptions: int) -> Object:
+    """The pods' agents count the losses. The limit here only ends a pod that keeps being killed before it joins."""
+    killed, stopped = exit_codes.REPLACE_NODE
+
+    def on_exit(action: str, operator: str, code: int) -> Object:
+        return {
+            "action": action,
+            "onExitCodes": {"containerName": names.CONTAINER, "operator": operator, "values": [code]},
+        }
+
+    rules = [
+        {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+        on_exit("Ignore", "In", stopped),
+        on_exit("FailIndex", "NotIn", killed),
+    ]
+    return {"backoffLimitPerIndex": max_preemptions + 1, "podFailurePolicy": {"rules": rules}}
 
 
 def _job(job: WorkloadInput, replicas: int, template: Object) -> Object:

@@ -29,7 +29,7 @@ class IndexedValue(NamedTuple):
 
 def plan_with_addresses(submission: Submission) -> Plan:
     spec, job, kind = submission.spec, submission.ref.submission, kind_of(submission.ref)
-    plan = submission.plan(spec.python or DEFAULT_PYTHON, names.FILES, f"{names.SCRATCH}/cache")
+    plan = submission.plan(spec.python or DEFAULT_PYTHON, names.FILES, f"{names.SCRATCH}/cache", heals=kind.heals)
     pods = sum(role.replicas for role in spec.roles)
     is_alone = pods == 1 and not plan.elastic
     ports = {role.name: role.port or PORT for role in spec.roles}
@@ -44,7 +44,10 @@ def plan_with_addresses(submission: Submission) -> Plan:
             raise InvalidJobError("An elastic job needs a command for every role, not an entry point. Give one.")
         own = Address(kind.host(job, elastic.role, "#") or "", plan.addresses[elastic.role][0].port)
         leader = plan.addresses[spec.master_role.name][0].host
-        return dataclasses.replace(plan.with_own_address(own), rendezvous_address=Address(leader, RENDEZVOUS_PORT))
+        return dataclasses.replace(
+            plan.with_own_address(own, Address("", RENDEZVOUS_PORT)),
+            rendezvous_address=Address(leader, RENDEZVOUS_PORT),
+        )
     # The rendezvous needs every pod, with Python in each. If pods share an image, all have Python or none has.
     alike = len({role.image for role in spec.roles}) == 1 or bool(spec.function) or plan.has_stages or plan.setup
     leader = plan.addresses[spec.roles[0].name][0].host

@@ -130,6 +130,7 @@ def _record(submission: Submission, plan: Plan, expendable: set[str], deadline_n
         fewest_pods=options.min_available,
         growing=plan.elastic and plan.elastic.role,
         fixed_workers=plan.elastic.others if plan.elastic else 0,
+        heals=bool(plan.elastic and kind.heals),
         controller_decides=not kind.starts_our_script,
         crashes_allowed=0,
         pod_group=_pod_group(submission),

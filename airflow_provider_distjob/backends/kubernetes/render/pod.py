@@ -28,6 +28,7 @@ HOME = "/distjob/home"
 USER_ID = 65532
 PASSWD = f"root:x:0:0::/root:/bin/sh\ndistjob:x:{USER_ID}:{USER_ID}::{HOME}:/bin/sh\n"
 _NODE_EXIT_SECONDS = 4
+_ALIVE_FILE = f"{names.SCRATCH}/.alive"
 # This probe tells a pod that still waits for its peers from one that trains. It never fails the pod, since the task
 # enforces the time limits.
 _STARTUP_PROBE = {
@@ -36,6 +37,13 @@ _STARTUP_PROBE = {
     "timeoutSeconds": 10,
     "failureThreshold": 10**8,
 }
+
+
+def _liveness_probe(node_seconds: float) -> dict[str, Any]:
+    """Kills a frozen pod, well after its job has left it out, so that it is replaced."""
+    period = math.ceil(node_seconds / 2)
+    timing = {"periodSeconds": period, "timeoutSeconds": 10, "failureThreshold": 4, "terminationGracePeriodSeconds": 1}
+    return {"exec": {"command": ["/bin/sh", "-c", f"rm {_ALIVE_FILE}"]}, **timing}
 
 
 def secret_key(env_name: str) -> str:
@@ -91,6 +99,7 @@ def template(
             "volumeMounts": mounts,
             # Only for plain Jobs. A controller's Service hides an unready pod, which could then never meet its peers.
             "startupProbe": argv and kind is PLAIN and _STARTUP_PROBE,
+            "livenessProbe": plan.elastic and kind.heals and _liveness_probe(plan.elastic.node_seconds),
             "securityContext": options.enable_rdma and {"capabilities": {"add": ["IPC_LOCK"]}},
         }
     )
@@ -220,6 +229,12 @@ def _env(submission: Submission, plan: Plan, role: Role, *, add_framework_env: b
     env: dict[str, dict[str, Any]] = {name: {"value": names.escaped(value)} for name, value in plain.items()}
     for name, field in {environment.INDEX: kind.index_field, environment.IP: "status.podIP"}.items():
         env[name] = {"valueFrom": {"fieldRef": {"fieldPath": field}}}
+    if plan.elastic and kind.heals:
+        counts = [f"{environment.EARLIER_NODES}_{number}" for number in range(len(names.FAILURE_ANNOTATIONS))]
+        for name, key in zip(counts, names.FAILURE_ANNOTATIONS, strict=True):
+            env[name] = {"valueFrom": {"fieldRef": {"fieldPath": f"metadata.annotations['{key}']"}}}
+        env[environment.EARLIER_NODES] = {"value": " ".join(f"$({name})" for name in counts)}
+        env[environment.ALIVE_FILE] = {"value": _ALIVE_FILE}
     variables = framework_env(plan, plan.role(role.name)) if add_framework_env else {}
     for name, value in variables.items():
         if isinstance(value, str):

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from airflow_provider_distjob.backends.kubernetes.status import disruptions, elastic, outcomes, pending
+from airflow_provider_distjob.backends.kubernetes.status import disruptions, elastic, healing, outcomes, pending
 from airflow_provider_distjob.backends.kubernetes.status.views import EventView, JobView, PodView, RoleRecord
+from airflow_provider_distjob.runtime.protocol import exit_codes
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus, Stop
 
 
@@ -30,15 +31,21 @@ def status_of(
     fields, holder = _common_fields(jobs, current), elastic.size_holder(jobs)
     if holder and holder.size:
         fields["elastic"] = elastic.report(holder, holder.size, current, source, now)
-        current = elastic.members(holder, holder.size, current)
-        pods = list(current.values())
-    if holder and holder.size and holder.size.leader_replica:
-        own = elastic.ending(jobs, current, now)
-    elif jobs[0].controller:
-        own = outcomes.of_resource(jobs[0], pods, current, now)
+    if holder and holder.size and holder.record.heals:
+        fields.update(healing.start_times(pods))
+        own = healing.ending(jobs, holder, holder.size, current, now)
+        own = own or disruptions.preemption(jobs, pods, suspended_pods, evictions, None)
     else:
-        own = outcomes.of_jobs(jobs, list(current.values()), now)
-    own = disruptions.preemption(jobs, pods, suspended_pods, evictions, own) or own
+        if holder and holder.size:
+            current = elastic.members(holder, holder.size, current)
+            pods = list(current.values())
+        if holder and holder.size and holder.size.leader_replica:
+            own = elastic.ending(jobs, current, now)
+        elif jobs[0].controller:
+            own = outcomes.of_resource(jobs[0], pods, current, now)
+        else:
+            own = outcomes.of_jobs(jobs, list(current.values()), now)
+        own = disruptions.preemption(jobs, pods, suspended_pods, evictions, own) or own
     requested = next((stop for job in jobs if (stop := job.stop)), None)
     stop = own if own and own.ending is JobState.SUCCEEDED else requested or own
     if stop and stop.ending is JobState.SUCCEEDED:
@@ -116,6 +123,8 @@ def _common_fields(jobs: Sequence[JobView], pods: dict[str, PodView]) -> dict[st
         for index in sorted({*range(role.replicas), *extra}):
             name = f"{role.name}-{index}"
             replicas.append(_replica(role, name, index, pods.get(name), index in completed))
+            if size and (pod := pods.get(name)) and (pod.exit_code in exit_codes.ENDED_WITH_JOB):
+                replicas[-1] = replicas[-1].model_copy(update={"stopped": True})
             if size and role.name == record.growing and index >= role.replicas:
                 # A removed node stays in the list, so that its log can still be read.
                 replicas[-1] = replicas[-1].model_copy(update={"ranks": (), "decides": False, "stopped": True})

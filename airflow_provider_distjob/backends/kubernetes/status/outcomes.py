@@ -185,7 +185,7 @@ def unsuccessful_outcome(jobs: Sequence[JobView], pods: Sequence[PodView], now: 
     failed = [pod for pod in pods if has_failed(pod)]
     failed_at = first_failure_at(pods)
     for pod in pods:
-        if loss := _eviction_reason(pod, failed_at, now):
+        if loss := eviction_reason(pod, failed_at, now):
             return Stop(ending=JobState.PREEMPTED, reason=f"{pod.replica} {loss}")
     for failure in failures:
         # The Job records the disruption even after the pod is gone.
@@ -202,10 +202,10 @@ def unsuccessful_outcome(jobs: Sequence[JobView], pods: Sequence[PodView], now: 
         if jobs[0].controller and not failed:
             cause = failures[0].message or failures[0].reason
             return Stop(ending=JobState.FAILED, reason=f"its controller says: {cause}")
-    return Stop(ending=JobState.FAILED, reason=_cause_not_in_logs(failed)) if failed or failures else None
+    return Stop(ending=JobState.FAILED, reason=cause_not_in_logs(failed)) if failed or failures else None
 
 
-def _cause_not_in_logs(failed: Sequence[PodView]) -> str:
+def cause_not_in_logs(failed: Sequence[PodView]) -> str:
     """Why the job failed, in the cases where no log will say."""
     if not failed:
         return "a pod failed or was deleted, and is gone"
@@ -229,7 +229,7 @@ def exit_reason(pod: PodView) -> str:
     return ", ".join(filter(None, words))
 
 
-def _eviction_reason(pod: PodView, failed_at: float, now: float) -> str | None:
+def eviction_reason(pod: PodView, failed_at: float, now: float) -> str | None:
     """How the cluster took a pod away, unless the job had already failed by itself."""
     if pod.exit_code == 0 or (pod.exit and pod.exit.reason == "OOMKilled"):
         return None

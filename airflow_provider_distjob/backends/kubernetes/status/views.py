@@ -51,6 +51,8 @@ class JobRecord(Stored):
     """The role that is resized, if the job is elastic."""
     fixed_workers: int = 0
     """How many nodes of other roles count as workers, such as a master."""
+    heals: bool = False
+    """Whether it is an elastic job that goes on without a lost pod, and gets a new one."""
     pod_group: str | None = None
     """The name of the Volcano PodGroup that was made for the job."""
 
@@ -234,6 +236,7 @@ class PodView:
     delete_due_at: float | None
     other_failure: tuple[str, int] | None = None
     """The name and the exit code of another container of the pod that has failed."""
+    is_replacement: bool = False
     gone: bool = False
 
     @classmethod
@@ -300,6 +303,7 @@ class PodView:
             delete_asked_at=delete_due_at and delete_due_at - meta.get("deletionGracePeriodSeconds", 0),
             delete_due_at=delete_due_at,
             other_failure=_first_failure(one for one in status.get("containerStatuses", []) if one is not own),
+            is_replacement=any(meta.get("annotations", {}).get(key, "0") != "0" for key in names.FAILURE_ANNOTATIONS),
         )
 
     @property

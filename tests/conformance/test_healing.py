@@ -1,0 +1,205 @@
+"""Elastic jobs that lose nodes. No task watches while the faults happen, unless a test is about what the task shows."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from airflow_provider_distjob.exceptions import JobFailedError, JobPreemptedError
+from tests.support.loop_job import NODE_TIMEOUT, LoopJob, assert_undisturbed
+from tests.support.resizing import Elastic, resize, the_only_job
+from tests.support.sites import assert_nothing_left, beside_the_job
+from tests.support.waiting import eventually
+
+pytestmark = [pytest.mark.slow, pytest.mark.ci_sites("local")]
+
+
+@pytest.fixture(params=["local", "kubernetes", "ray"])
+def site(request):
+    return request.getfixturevalue(f"{request.param}_site")
+
+
+def processes(entries):
+    return [entry["process"] for entry in entries]
+
+
+def timeline(outcome):
+    return [f"{kind}: {text}" for _, kind, text in outcome.xcom("job_progress")["timeline"]]
+
+
+@pytest.mark.ci_sites("local", "kubernetes", "ray")
+def test_a_loop_outlives_its_first_node_and_a_resize_in_the_same_processes(site):
+    job = LoopJob(site, workers=2).submit()
+    first, second = job.trains_on(2)
+    site.kill_node(job.ref, first)
+    assert processes(job.trains_on(1)) == [second["process"]]
+    _, replacement = job.trains_on(2)
+    assert resize(job.ref, "up", by=1) == {"before": 2, "after": 3}
+    assert processes(job.trains_on(3))[:2] == processes([second, replacement])
+    # Only the node that came last has the number 0 now, and that is the one which a resize keeps.
+    assert resize(job.ref, "down", workers=1) == {"before": 3, "after": 1}
+    assert processes(job.trains_on(1)) == [replacement["process"]]
+    assert_undisturbed(job.finish())
+    assert not job.has_read_a_checkpoint()
+    assert_nothing_left(site)
+
+
+def test_the_task_shows_who_left_and_takes_the_result_from_the_new_rank_0(site, run, deferrable):
+    job = LoopJob(site, workers=2)
+    site.task(job=job.options, num_nodes=2, deferrable=deferrable)
+
+    def kill_rank_0():
+        job.order(job.trains_on(2)[0], "rank SIGKILL")
+        job.trains_on(1)
+        job.trains_on(2)
+        job.tell_to_finish()
+
+    acting = beside_the_job(site, kill_rank_0)
+    outcome = run()
+    acting.result()
+    assert_undisturbed(outcome.value())
+    events = [text for text in timeline(outcome) if text.startswith(("node left", "regrouped"))]
+    assert [text.partition("; training paused for ")[0] for text in events] == [
+        "node left: worker-0: a rank was killed by SIGKILL",
+        "regrouped: from 2 to 1 workers",
+        "regrouped: from 1 to 2 workers",
+    ]
+    assert outcome.logged(r"\[rank 0\] finished as rank 0 on node 1")
+    assert outcome.logged(r"Node left: worker-0")
+    summary = outcome.xcom("job_summary")
+    assert (summary["node_losses"], summary["preemptions"], summary["warnings"]) == (1, 0, [])
+
+
+def test_two_of_three_nodes_are_lost_at_once_and_below_min_workers_the_job_saves_and_waits(local_site):
+    job = LoopJob(local_site, workers=3, min_workers=2, envs={"LOADERS": "1"}).submit()
+    *doomed, survivor = job.trains_on(3)
+    for entry in doomed:
+        local_site.kill_node(job.ref, entry)
+    eventually(lambda: list(local_site.root.rglob("elastic-loop.pt")), "the survivor saves")
+    assert processes(job.trains_on(3, without=processes(doomed)))[0] == survivor["process"]
+    assert_undisturbed(job.finish())
+    assert 1 not in {entry["world_size"] for entry in job.ledger()}
+    assert not job.has_read_a_checkpoint()
+
+
+@pytest.mark.parametrize(("workers", "whom"), [(3, "node"), (2, "node"), (2, "rank")])
+def test_a_frozen_first_node_is_left_out_and_commits_nothing_afterwards(local_site, workers, whom):
+    job = LoopJob(local_site, workers=workers, envs={"INTERVAL": "0.1"}).submit()
+    frozen, *others = job.trains_on(workers)
+    job.order(frozen, f"{whom} SIGSTOP")
+    frozen_at = time.time()
+    went_on = job.trains_on(workers - 1)
+    assert processes(went_on) == processes(others)
+    assert went_on[0]["time"] - frozen_at > NODE_TIMEOUT - 1
+    for process in local_site.processes():
+        if process.pid in (frozen["pid"], frozen["agent"]):
+            process.resume()
+    job.trains_on(workers, without=[frozen["process"]])
+    assert_undisturbed(job.finish())
+    its_updates = [one for one in job.ledger() if one["process"] == frozen["process"] and one["updated"]]
+    assert its_updates[-1]["time"] < went_on[0]["time"]
+
+
+def test_a_node_that_is_given_notice_leaves_between_two_steps(site):
+    job = LoopJob(site, workers=2).submit()
+    first, second = job.trains_on(2)
+    site.give_notice(job.ref, first)
+    assert processes(job.trains_on(1)) == [second["process"]]
+    assert_undisturbed(job.finish())
+    # It commits the last step that it begins, and the other node does none twice.
+    ledger = job.ledger()
+    begun = [entry for entry in ledger if entry["process"] == first["process"]]
+    assert begun[-1]["updated"]
+    assert not {one["step"] for one in begun} & {one["step"] for one in ledger if one["world_size"] == 1}
+
+
+def test_an_exception_fails_the_job_with_blame(site):
+    job = LoopJob(site, workers=2).submit()
+    job.order(job.trains_on(2)[1], "raise")
+    with pytest.raises(JobFailedError, match=r"rank 1 \(worker-1.*failed first.*\n  ValueError: loss is NaN"):
+        site.hook.wait(job.ref)
+    assert len(set(processes(job.ledger()))) == 2
+    assert_nothing_left(site)
+
+
+def test_one_loss_more_than_max_preemptions_ends_the_job(site, run):
+    job = LoopJob(site, workers=2)
+    site.task(job=job.options, num_nodes=2, max_preemptions=1)
+
+    def crash_twice():
+        job.order(first := job.trains_on(2)[1], "rank SIGSEGV")
+        job.order(job.trains_on(2, without=[first["process"]])[1], "rank SIGSEGV")
+
+    acting = beside_the_job(site, crash_twice)
+    message = run().failure(JobPreemptedError)
+    acting.result()
+    assert "it lost worker-1: a rank was killed by SIGSEGV. That is one loss more than max_preemptions" in message
+    assert_nothing_left(site)
+
+
+def test_after_a_total_loss_the_job_resumes_from_its_checkpoint(site, run):
+    job = LoopJob(site, workers=2, envs={"INTERVAL": "0.1"})
+    site.task(job=job.options, num_nodes=2)
+
+    def kill_all():
+        job.trains_on(2)
+        time.sleep(1)
+        doomed = job.trains_on(2)
+        site.kill_node(the_only_job(site), *doomed)
+        job.trains_on(2, without=processes(doomed))
+        job.tell_to_finish()
+
+    acting = beside_the_job(site, kill_all)
+    outcome = run()
+    acting.result()
+    assert_undisturbed(outcome.value())
+    assert outcome.logged(r"Resuming after step [1-9]")
+
+
+def test_a_rank_0_that_is_lost_after_the_last_step_does_not_take_the_result_with_it(local_site):
+    job = LoopJob(local_site, workers=2).submit()
+    job.trains_on(2)
+    (job.board / "die-at-the-end").touch()
+    result = job.finish()
+    assert_undisturbed(result)
+    assert len(set(processes(job.ledger()))) == 2
+    assert result["steps"] == job.ledger()[-1]["step"]
+
+
+def test_a_job_that_stays_below_min_workers_is_given_up(local_site, run, monkeypatch):
+    job = Elastic(local_site, min_workers=2, **local_site.little_room(monkeypatch))
+    local_site.task(job=job.options, num_nodes=2, queue_timeout=3, max_preemptions=1)
+
+    def lose_a_node_for_good():
+        eventually(job.starts, "its ranks run")
+        ref = the_only_job(local_site)
+        # A job that is waiting for GPUs takes those of the lost node.
+        rival = local_site.hook.submit(local_site.described(command="sleep 600", gpu_count=3, processes_per_node=1))
+        supervisor = local_site.process(local_site.saved_status(ref.submission)["pid"])
+        for _ in range(20):
+            node = local_site.saved_status(ref.submission)["replicas"][1].get("pid")
+            if node is None or supervisor.status() == "zombie":
+                break
+            os.kill(node, signal.SIGTERM)
+            time.sleep(1.5)
+        eventually(lambda: local_site.saved_status(ref.submission)["state"] == "preempted", "it gives up")
+        local_site.hook.cancel(rival)
+        job.tell_to_finish()
+
+    acting = beside_the_job(local_site, lose_a_node_for_good)
+    outcome = run()
+    acting.result()
+    assert (outcome.value(), outcome.xcom("job_summary")["preemptions"]) == (2, 1)
+    assert "waiting: for worker-1, up to 3 s, with min_workers of 2" in timeline(outcome)
+
+
+@pytest.mark.ci_sites("local", "kubernetes")
+def test_a_job_without_the_loop_restarts_its_ranks_when_its_first_node_is_lost(site):
+    job = Elastic(site, workers=2).submit()
+    eventually(job.starts, "its ranks run")
+    site.kill_node(job.ref, {"node": "0"})
+    eventually(lambda: len(job.starts()) > 1 and job.starts()[-1] == 2, "it runs on two again", timeout=120)
+    assert job.finish() == 2
+    assert site.hook.find(job.ref.name).generation == 0
+    assert_nothing_left(site)
