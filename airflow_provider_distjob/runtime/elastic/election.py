@@ -21,6 +21,7 @@ from airflow_provider_distjob.runtime.elastic.membership import (
     Membership,
     NodeReport,
     Observation,
+    WantedSize,
     name_of,
 )
 
@@ -60,6 +61,7 @@ class PeerStatus(NamedTuple):
     """The only node that it will follow in that term."""
     version: Sequence[int]
     has_lease: bool
+    struck_off: Sequence[str]
     size_report: Mapping[str, Any]
 
 
@@ -139,6 +141,7 @@ class Peer:
             self._promised_to,
             self.record.version,
             leads and self.has_lease,
+            sorted(self._struck_off & self.record.contacts.keys()),
             self.size_report if leads else {},
         )
 
@@ -163,6 +166,8 @@ class Peer:
         if node not in self._heard:
             self.note_replaced(node, now, is_certain=False)
         self._heard[node] = _Heard(message, now)
+        for other in status.struck_off:
+            self._note_dead(other, is_struck_off=True)
         if status.leader == self.id:
             self._followed_at[node] = now
         if node == self.leader == status.leader:
@@ -206,12 +211,22 @@ class Peer:
             wanted += [one.leader_contact for one in statuses if one.leader not in self.connected]
         return {tuple(one) for one in wanted if one} - {tuple(self._contact)}
 
+    def names_to_dial(self) -> list[str]:
+        """A new node looks for the first leader, which may be gone. So a coordinator looks for new nodes too."""
+        if self.leader == self.id:
+            return self.missing_names() if self.record.membership.round else []
+        return [] if self.leader or self.record.voters else [self._first_leader]
+
     def needs_connection_to(self, node: str) -> bool:
         return node in self.connected and (node == self.leader or not self._is_well_led())
 
     def missing_names(self) -> list[str]:
         here = {name_of(one) for one in {self.id, *self.connected} - self._dead}
-        return [name for name in self._coordinator.wanted_names(self.record.membership) if name not in here]
+        return [name for name in self._node_names() if name not in here]
+
+    def _node_names(self) -> list[str]:
+        size = max(self.record.membership.size, self.report.size, key=lambda one: one[0])
+        return self._coordinator.node_names(WantedSize(*size))
 
     def _note_dead(self, node: str, is_struck_off: bool) -> None:
         self.is_replaced |= node == self.id
@@ -265,7 +280,7 @@ class Peer:
             self._follow(best)
         elif places:
             has_senior = any(not self._is_gone(one) and seniority(one) < seniority(self.id) for one in places)
-            self.leader = self.id if self.leader == self.id or not has_senior else ""
+            self.leader = "" if has_senior else self.id
         else:
             self.leader = self.id if name_of(self.id) == self._first_leader else ""
 
@@ -301,7 +316,8 @@ class Peer:
         ]
         # When every name is accounted for, there is no other part of the job.
         by_name = {name_of(node): at for node, at in sorted(confirmed.items())}
-        names = {*map(name_of, self.record.voters), *self._coordinator.wanted_names(self.record.membership)}
+        voters = {*self.record.voters} - self._struck_off
+        names = {*map(name_of, voters), *self._node_names()}
         return max(min(times, default=-math.inf), min(by_name.get(name, -math.inf) for name in names))
 
     def _majority_at(self, voters: Sequence[str], confirmed: Mapping[str, float]) -> float:
@@ -356,4 +372,4 @@ class Peer:
         ):
             sets = sets[-1:]
         everyone = dict.fromkeys(one for voter_set in sets for one in voter_set)
-        return record._replace(voter_sets=sets, contacts={one: self._contact_of(one) for one in everyone})
+        return record._replace(voter_sets=sets, contacts={one: list(self._contact_of(one)) for one in everyone})

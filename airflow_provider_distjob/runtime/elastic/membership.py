@@ -61,6 +61,8 @@ class NodeReport(NamedTuple):
     """Why it can no longer take part in its round."""
     holds_state: bool = False
     """Whether its ranks have the job's model in memory."""
+    finished_round: int = 0
+    """The last round that its ranks have left together with all others, between two steps."""
     collective_error: str = ""
     problem: str = ""
     """Why the launcher on this node could not take up its new hosts."""
@@ -127,8 +129,8 @@ class Coordinator:
     def decide(self, current: Membership, seen: Observation) -> Membership:
         raise NotImplementedError
 
-    def wanted_names(self, current: Membership) -> list[str]:
-        """The nodes that the job should have."""
+    def node_names(self, size: WantedSize) -> list[str]:
+        """All nodes that the backend runs for the job."""
         raise NotImplementedError
 
     def size_report(self, current: Membership, seen: Observation) -> dict[str, Any]:

@@ -63,11 +63,13 @@ class RankLinks:
         self._wake = wake
         await asyncio.start_server(self._serve, sock=self._listener)
 
-    def added_to(self, report: NodeReport) -> NodeReport:
+    def added_to(self, report: NodeReport, membership: Membership) -> NodeReport:
         """The node's report, with what its ranks say while they run. This spares a regroup the agent's polling."""
         ranks = self.reports
         if len(ranks) < self._processes or report.state not in (STARTED, READY):
             return report
+        if report.id not in membership.members and any(one.holds_state for one in ranks):
+            return report  # They were left out, and the agent is about to stop them.
         states = {(one.round, one.state) for one in ranks}
         number, state = states.pop() if len(states) == 1 else (max(one.round for one in ranks), STARTED)
         error = next((one.collective_error for one in ranks if one.collective_error), "")
@@ -76,6 +78,7 @@ class RankLinks:
             round=number,
             state=state if state in (PAUSED, READY) else STARTED,
             holds_state=all(one.holds_state for one in ranks),
+            finished_round=min(one.finished_round for one in ranks),
             collective_error=error,
             departure=report.departure or (TOLD_TO_STOP if is_stopping else ""),
         )

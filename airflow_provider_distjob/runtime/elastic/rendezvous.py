@@ -141,7 +141,7 @@ class Rendezvous(threading.Thread):
             self._files_read_at = now
             self._exchange_files(now)
         report = self.report._replace(size=self._size)
-        peer.report = self._ranks.added_to(report) if self._ranks else report
+        peer.report = self._ranks.added_to(report, self.membership) if self._ranks else report
         peer.connected = {one.node for one in self._connections if one.node}
         peer.tick(now, time.time())
         if peer.has_lease or (peer.leader not in ("", peer.id) and not self.membership.round):
@@ -183,11 +183,8 @@ class Rendezvous(threading.Thread):
             connection.version = message.record.version if message.record else connection.version
 
     def _contacts_to_dial(self) -> set[tuple[Any, ...]]:
-        peer, names = self.peer, []
-        if peer.leader == peer.id and (self.membership.round or not self._has_usual_port):
-            names = peer.missing_names()
-        elif not peer.leader and not peer.record.voters:
-            names = [self._plan.leader]
+        peer = self.peer
+        names = peer.missing_names() if peer.leader == peer.id and not self._has_usual_port else peer.names_to_dial()
         wanted = peer.contacts_to_dial() | {tuple(contact) for name in names if (contact := self._contact_of(name))}
         # A task is named after the node that it has reached, which may have more than one address.
         return wanted | {one for one, task in self._dialling.items() if peer.needs_connection_to(task.get_name())}

@@ -69,6 +69,9 @@ class RoundCoordinator(Coordinator):
         self._failed_at = math.inf
         return self._while_running(current) if current.phase == RUN else self._while_halted(current)
 
+    def node_names(self, size: WantedSize) -> list[str]:
+        return self._names(size.nodes or self._plan.workers)
+
     def wanted_names(self, current: Membership) -> list[str]:
         return self._names(self._size(current).workers)
 
@@ -196,7 +199,7 @@ class RoundCoordinator(Coordinator):
         states = {one: self._state(current, one) for one in current.members if one not in self._seen.gone}
         reports = [self._seen.reports[one] for one in states if states[one] != STARTED]
         error = next((one.collective_error for one in reports if one.collective_error), "")
-        if error or current.has_loss or len(states) < len(current.members) or IDLE in states.values():
+        if error or not all(self._can_finish_step(current, one) for one in current.members):
             current = current._replace(is_broken=True)
         if not current.is_live:
             is_halted = {*states.values()} <= {IDLE}
@@ -215,6 +218,14 @@ class RoundCoordinator(Coordinator):
         if self._is_enough(current, chosen):
             return self._next_round(current, chosen, keeps_ranks=current.is_live)
         return self._waiting(current, chosen)
+
+    def _can_finish_step(self, current: Membership, node: str) -> bool:
+        state = self._state(current, node)
+        if node in self._seen.gone or state == IDLE:
+            return False
+        if state == PAUSED:
+            return self._seen.reports[node].finished_round == current.round
+        return node not in current.departed or (self._has_notice(node) and state == READY)
 
     def _after_collective_error(self, current: Membership, error: str, finished: Sequence[str]) -> Membership:
         if finished:

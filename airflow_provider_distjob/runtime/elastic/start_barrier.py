@@ -21,6 +21,7 @@ from airflow_provider_distjob.runtime.elastic.membership import (
     Membership,
     NodeReport,
     Observation,
+    WantedSize,
     name_of,
     node_id,
 )
@@ -43,7 +44,7 @@ class StageCoordinator(Coordinator):
         reports = {name_of(node): report for node, report in sorted(seen.reports.items())}
         if not current.round:
             current = current._replace(setup=current.setup or reports[self._plan.leader].setup)
-            if all(name in reports and reports[name].state == IDLE for name in self.wanted_names(current)):
+            if all(name in reports and reports[name].state == IDLE for name in self.node_names(WantedSize())):
                 first = min(role.stage for role in self._plan.roles)
                 return self._begin_stage(current._replace(round=1, phase=RUN), first, seen.now)
             return current
@@ -56,7 +57,7 @@ class StageCoordinator(Coordinator):
             return current
         return self._begin_stage(current, min(later), seen.now) if later else current._replace(phase=SUCCEEDED)
 
-    def wanted_names(self, current: Membership) -> list[str]:
+    def node_names(self, size: WantedSize) -> list[str]:
         return [replica.name for replica in self._plan.replicas]
 
     def _begin_stage(self, current: Membership, stage: int, now: float) -> Membership:

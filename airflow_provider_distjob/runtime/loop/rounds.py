@@ -145,7 +145,9 @@ class AgentRounds(FixedRounds):
         if group and error:
             group.abandon()
         self._last_group = group or self._last_group
-        if isinstance(error, CollectiveError):
+        if error is None:
+            self._report = self._report._replace(finished_round=self._round)
+        elif isinstance(error, CollectiveError):
             self._report = self._report._replace(collective_error=str(error).partition("\n")[0][:_MAX_ERROR] or "?")
 
     def check(self) -> None:

@@ -30,5 +30,6 @@ class RankReport(NamedTuple):
     state: str
     """One of a node's states: started while it joins a round, then ready, then paused."""
     holds_state: bool = False
+    finished_round: int = 0
     collective_error: str = ""
     is_stopping: bool = False

@@ -1,0 +1,40 @@
+"""The membership protocol of elastic jobs, through seeded sequences of faults. `make chaos` runs 2,000."""
+
+import math
+
+import pytest
+
+from airflow_provider_distjob.runtime.elastic import election
+from airflow_provider_distjob.runtime.elastic.election import Peer
+from airflow_provider_distjob.runtime.elastic.rounds import RoundCoordinator
+from tests.model.elastic_job import ElasticJob
+
+
+def first_violation(seed, count, **options):
+    for number in range(count):
+        job = ElasticJob(f"{seed} {number}", **options)
+        if broken := job.run():
+            return "\n".join([f"Sequence {number} of seed {seed} breaks: {broken}", *job.story])
+    return ""
+
+
+@pytest.mark.timeout(0)
+def test_no_sequence_of_faults_splits_an_elastic_job_or_keeps_it_from_healing(request):
+    count = max(100, request.config.getoption("--sequences") // 50)
+    assert first_violation(request.config.getoption("--seed"), count) == ""
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "replacement", "faults", "broken"),
+    [
+        (Peer, "_majority_at", lambda self, voters, confirmed: max(confirmed.values()), ["partition"], "commits after"),
+        (election, "_LEASE_SHARE", math.inf, ["partition"], "commits after|does not come back"),
+        (RoundCoordinator, "_can_finish_step", lambda *_: True, ["kill"], "does not come back"),
+        (Peer, "names_to_dial", lambda self: [] if self.record.voters else ["worker-0"], ["kill"], "does not come back"),
+    ],
+    ids=["no quorum", "leases never end", "no step is given up", "only the first node is looked for"],
+)
+def test_the_model_notices_a_missing_safeguard(monkeypatch, owner, name, replacement, faults, broken):
+    monkeypatch.setattr(owner, name, replacement)
+    found = first_violation(1, 300, faults=faults)
+    assert any(text in found for text in broken.split("|")), found
