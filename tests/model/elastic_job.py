@@ -16,7 +16,18 @@ from airflow_provider_distjob.runtime.elastic.rounds import RoundCoordinator
 from airflow_provider_distjob.runtime.protocol.plan import ElasticPlan, Plan
 
 TIMEOUT, TICK = 6, 0.2
-FAULTS = ("kill", "kill two", "kill leader", "kill rank", "notice", "freeze", "vanish", "partition", "cut one", "resize")
+FAULTS = (
+    "kill",
+    "kill two",
+    "kill leader",
+    "kill rank",
+    "notice",
+    "freeze",
+    "vanish",
+    "partition",
+    "cut one",
+    "resize",
+)
 
 
 class BrokenPromise(Exception):
@@ -81,7 +92,11 @@ class Node:
             state = states.PAUSED
         else:
             state = states.READY if self.joined == self.round else states.STARTED
-        changes = {"departure": self.departure, "holds_state": self.model is not None, "finished_round": self.finished_round}
+        changes = {
+            "departure": self.departure,
+            "holds_state": self.model is not None,
+            "finished_round": self.finished_round,
+        }
         self.peer.report = self.peer.report._replace(round=membership.round, state=state, **changes)
 
     def train(self, membership):
@@ -139,13 +154,24 @@ class ElasticJob:
         for _ in range(20 * TIMEOUT):
             commits = self.commits
             self.pass_time(1)
-            training = [one for one in self.live() if one.joined == self.newest_round and one.joined and not one.is_paused]
+            training = [
+                one for one in self.live() if one.joined == self.newest_round and one.joined and not one.is_paused
+            ]
             is_whole = {one.name for one in training} == {*self.names(self.size.workers)}
-            if is_whole and self.commits > commits and self.now > max(self.heals_at, *(one.frozen_until for one in training)):
+            if (
+                is_whole
+                and self.commits > commits
+                and self.now > max(self.heals_at, *(one.frozen_until for one in training))
+            ):
                 return
-            if not self.supervised and self.now > self.heals_at and not any(one.peer.record.voters for one in self.live()) and self.newest_round:
-                return  # Its task submits it again.
-        raise BrokenPromise("the job does not come back to its size")
+        if self.supervised or not self.needs_its_task():
+            raise BrokenPromise("the job does not come back to its size")
+
+    def needs_its_task(self):
+        """True after a total loss, and when half of the voters are lost, among them one that is never replaced."""
+        voters = {name_of(voter) for one in self.live() for voter in one.peer.record.voters}
+        has_quorum = any(one.peer.has_lease for one in self.live())
+        return not voters or (not has_quorum and not voters <= {one.name for one in self.live()})
 
     def live(self):
         return [one for one in self.nodes.values() if one.is_alive]
@@ -164,7 +190,11 @@ class ElasticJob:
         live, rng = self.live(), self.random
         if not live:
             return
-        node = rng.choice([one for one in live if one.peer.leader == one.id] or live) if rng.random() < 0.4 else rng.choice(live)
+        node = (
+            rng.choice([one for one in live if one.peer.leader == one.id] or live)
+            if rng.random() < 0.4
+            else rng.choice(live)
+        )
         self.story.append(f"{self.now:.1f}: {fault} {node.id}")
         if fault.startswith("kill") and fault != "kill rank":
             node = next((one for one in live if one.peer.leader == one.id), node) if fault == "kill leader" else node
@@ -228,7 +258,11 @@ class ElasticJob:
                 if (is_reachable and not sender.is_alive and not queue) or self.now - queue.heard_at > TIMEOUT / 4:
                     del self.links[sender, node]
                     self.links.pop((node, sender), None)
-        peer.connected = {sender.id for (sender, receiver), queue in self.links.items() if receiver is node and queue.heard_at > queue.opened_at}
+        peer.connected = {
+            sender.id
+            for (sender, receiver), queue in self.links.items()
+            if receiver is node and queue.heard_at > queue.opened_at
+        }
         node.act()
         if not node.is_alive:
             return
@@ -242,7 +276,10 @@ class ElasticJob:
             if sender is node:
                 message = peer.message_to(receiver.id, queue.version, node.now)
                 if message.record:
-                    message, queue.version = PeerMessage.from_json(json.loads(json.dumps(message))), message.record.version
+                    message, queue.version = (
+                        PeerMessage.from_json(json.loads(json.dumps(message))),
+                        message.record.version,
+                    )
                 queue.append(message)
 
     def dialled_by(self, node):

@@ -30,7 +30,13 @@ def test_no_sequence_of_faults_splits_an_elastic_job_or_keeps_it_from_healing(re
         (Peer, "_majority_at", lambda self, voters, confirmed: max(confirmed.values()), ["partition"], "commits after"),
         (election, "_LEASE_SHARE", math.inf, ["partition"], "commits after|does not come back"),
         (RoundCoordinator, "_can_finish_step", lambda *_: True, ["kill"], "does not come back"),
-        (Peer, "names_to_dial", lambda self: [] if self.record.voters else ["worker-0"], ["kill"], "does not come back"),
+        (
+            Peer,
+            "names_to_dial",
+            lambda self: [] if self.record.voters else ["worker-0"],
+            ["kill"],
+            "does not come back",
+        ),
     ],
     ids=["no quorum", "leases never end", "no step is given up", "only the first node is looked for"],
 )

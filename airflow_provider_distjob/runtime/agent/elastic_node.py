@@ -167,7 +167,7 @@ class ElasticNodeAgent(NodeAgent):
 
     def _master(self, membership: Membership) -> str:
         """The node in whose log the job's result will be."""
-        return next(name for name in map(name_of, membership.members) if self._plan.replica(name).role.decides)
+        return next((one for one in map(name_of, membership.members) if self._plan.replica(one).role.decides), "")
 
     def _start_standby(self, membership: Membership) -> None:
         """Start ranks that will wait in their loop until the coordinator takes them in."""
@@ -318,13 +318,15 @@ class ElasticNodeAgent(NodeAgent):
         wait_until = time.monotonic() + self._plan.grace_period + 5
         while awaited() and not self._stop_requested and time.monotonic() < wait_until:
             self._pump(TICK_SECONDS)
-        if self._replica.name == first and self._rendezvous.report.is_replacement and not self._supervised:
+        if self._replica.name == first != self._master(self._rendezvous.membership) and not self._supervised:
             # The result is in another pod's log, which is deleted unless that pod is known to have ended.
             self._pump_for(_STATUS_DELAY_SECONDS)
 
     def _final_code(self, membership: Membership) -> int:
         if membership.phase == states.SUCCEEDED:
-            return 0
+            # A node that was leaving anyway has not waited for the others, so it must not be the one to end the job.
+            is_leaver = self._stop_requested and self._id not in membership.members
+            return self._stopped_code if is_leaver else 0
         if membership.phase in _EXIT_CODES:
             return _EXIT_CODES[membership.phase]
         heals, has_failed = self._elastic.max_losses is not None, self._rendezvous.report.state == states.FAILED
