@@ -56,7 +56,7 @@ class ElasticNodeAgent(NodeAgent):
         self._links = RankLinks(plan, replica.role.processes)
         self._rendezvous = Rendezvous(plan, report, self._coordinator, self._links, supervised=supervised)
         self._log = MembershipLog(plan.nonce, self.output)
-        self._freeze_watch = FreezeWatch(self._owner, elastic.node_seconds)
+        self._freeze_watch = FreezeWatch(ProcessTree(self._owner), elastic.node_seconds)
         self._ranks: list[ChildProcess] = []
         self._round = 0
         """The round that the ranks are in. It is 0 while they get ready to join one, and while there are none."""

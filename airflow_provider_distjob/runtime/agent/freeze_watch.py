@@ -10,10 +10,10 @@ _LOOKS = 10
 
 
 class FreezeWatch:
-    def __init__(self, owner: str, seconds: float, *, is_supervisor: bool = False) -> None:
+    def __init__(self, tree: ProcessTree, seconds: float, *, is_supervisor: bool = False) -> None:
         """A supervisor waits a little longer, since an agent that is not frozen itself only restarts its ranks."""
         self._limit = _LOOKS + 2 * is_supervisor
-        self._tree = ProcessTree(owner)
+        self._tree = tree
         self._interval = seconds / _LOOKS
         self._looked_at = time.monotonic()
         self._looks: dict[tuple[int, bytes], int] = {}

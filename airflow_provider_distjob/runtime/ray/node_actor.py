@@ -72,7 +72,7 @@ class DistJobNode:
         plan_file.write_text(plan.to_json())
         (self._folder / "ready").mkdir()
         os.makedirs(env[environment.CHECKPOINT_DIR], exist_ok=True)
-        self._mark = owner_mark(plan.nonce, name)
+        self._mark = owner_mark(plan.nonce, env.get(environment.NODE_ID, name))
         python = plan.python if os.path.isabs(plan.python) else sys.executable
         agent_env = {
             "PATH": os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", os.defpath)]),
@@ -87,9 +87,6 @@ class DistJobNode:
         if files is not None:
             agent_env[environment.SIZE_FILE] = str(self._folder / SIZE_FILE)
             agent_env[environment.NODES_FILE] = str(self._folder / NODES_FILE)
-        if plan.elastic:
-            agent_env[environment.OWNER] = self._mark = owner_mark(plan.nonce, env[environment.NODE_ID])
-            self._freeze_watch = FreezeWatch(self._mark, plan.elastic.node_seconds, is_supervisor=True)
         self._node = subprocess.Popen(
             [*_THROUGH_A_SHELL, *module_command(LIBRARY, "agent.main"), str(plan_file), name, "--supervised"],
             env={**os.environ, **agent_env},
@@ -100,6 +97,9 @@ class DistJobNode:
             start_new_session=True,
         )
         self._agent_end.close()
+        if plan.elastic:
+            tree = ProcessTree(self._mark, groups=[self._node.pid])
+            self._freeze_watch = FreezeWatch(tree, plan.elastic.node_seconds, is_supervisor=True)
 
     def poll(self, stop: bool, files: dict[str, Any]) -> NodeUpdate:
         """Wait briefly for output. The exit code is returned only together with the last of the output."""

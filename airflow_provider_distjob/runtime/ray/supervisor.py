@@ -120,6 +120,8 @@ class RaySupervisor(Supervisor):
 
     def _advance_start(self) -> None:
         replicas = self._plan.replicas
+        if self._plan.addresses:
+            return
         if not self._bundles:
             # A placement group can be released only as a whole, so each node that may be removed gets its own.
             kept = len(self._plan.resized(self._size["least"]).replicas) if self._size else len(replicas)
@@ -132,7 +134,7 @@ class RaySupervisor(Supervisor):
             self._status.update(state="starting", reason="", placed_at=time.time())
             for replica in replicas:
                 self._make_actor(replica)
-        elif all(node.node_id for node in self._nodes.values()) and not self._plan.addresses:
+        elif all(node.node_id for node in self._nodes.values()):
             self._start_nodes()
 
     def _release_partial_placement(self) -> None:

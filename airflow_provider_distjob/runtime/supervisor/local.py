@@ -143,9 +143,8 @@ class LocalSupervisor(Supervisor):
             plan_file.write_text(self._plan.with_own_address(address, contact).to_json())
             env.update(self._enrol(replica.name, contact))
             env[environment.OWNER] = owner_mark(self._plan.nonce, env[environment.NODE_ID])
-            self._freeze_watches[replica.name] = FreezeWatch(
-                env[environment.OWNER], self._plan.elastic.node_seconds, is_supervisor=True
-            )
+            tree, seconds = ProcessTree(env[environment.OWNER]), self._plan.elastic.node_seconds
+            self._freeze_watches[replica.name] = FreezeWatch(tree, seconds, is_supervisor=True)
         ports_of_others = {port for name, ports in self._node_ports.items() if name != replica.name for port in ports}
         ports = set(self._leases.ports) - ports_of_others
         self._control_sockets[replica.name], agent_end = socket.socketpair()
