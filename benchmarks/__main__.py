@@ -119,6 +119,10 @@ BENCHMARKS = {
     "import": lambda folder: {"import": {**importing(folder), "unit": "s"}},
     "launch": lambda folder: {"launch": {**launching(folder), "unit": "s"}},
     "resize_pause": lambda folder: {"resize_pause": {**resizing(folder), "unit": "s"}},
+    **{
+        name: lambda folder, name=name: getattr(importlib.import_module("benchmarks.elastic"), name)(folder)
+        for name in ("live_pauses", "elastic_step", "goodput")
+    },
     "warm_requirements": setting_up("warm_requirements", "s", medians),
     "checkpoint_upload": setting_up("checkpoint_upload", "s", medians),
     "pools": lambda _: {name: pooling(name) for name in ("pool_noop", "pool_small", "pool_skewed")},
@@ -155,7 +159,7 @@ def main(names):
     heads = ("tenfold", "usual", "times as much") if is_growth else ("ours", "peer", "times better")
     print(f"{'':28}{heads[0]:>12}{heads[1]:>12}{'':14}{heads[2]:>13}")
     for name, row in results.items():
-        above, below = (row["ours"], row["peer"])[:: 1 if is_growth or row["unit"] == "items/s" else -1]
+        above, below = (row["ours"], row["peer"])[:: 1 if is_growth or row["unit"] in ("items/s", "share") else -1]
         ratio = above / below if below else math.inf
         print(f"{name:28}{row['ours']:12.3f}{row['peer']:12.3f} {row['unit']:13}{ratio:13.2f}")
     for name in (name for name, row in results.items() if "tuned" in row):
