@@ -10,7 +10,7 @@ from typing import Any
 from airflow.sdk import BaseHook
 
 from airflow_provider_distjob._airflow.services import AirflowServices
-from airflow_provider_distjob._airflow.settings import checkpoint_root_or_default, conn_id_or_default
+from airflow_provider_distjob._airflow.settings import TaskSettings, checkpoint_root_or_default, conn_id_or_default
 from airflow_provider_distjob.builders import load_job
 from airflow_provider_distjob.builders.base import JobBuilder
 from airflow_provider_distjob.builders.mxnet import MXJob
@@ -19,6 +19,7 @@ from airflow_provider_distjob.exceptions import DistJobError
 from airflow_provider_distjob.lifecycle import actions, client, stores
 from airflow_provider_distjob.lifecycle.connections import open_backend
 from airflow_provider_distjob.spec import JobRef, JobStatus
+from airflow_provider_distjob.spec.checking import check_options, refuse
 from airflow_provider_distjob.spec.scaling import JOB_SECONDS
 
 JobLike = JobRef | Mapping[str, Any] | str
@@ -52,14 +53,21 @@ class DistJobHook(BaseHook):
         code: str | os.PathLike[str] | None = None,
         python: str | None = None,
         checkpoint_root: str | None = None,
+        max_preemptions: int = 3,
     ) -> JobRef:
-        """Start a job, without waiting for it. Templates are not rendered."""
+        """Start a job, without waiting for it. Templates are not rendered.
+
+        ``max_preemptions`` is how often an elastic job may lose nodes and go on. No job is submitted again from here.
+        """
+        valid, problems = check_options(TaskSettings, {"max_preemptions": max_preemptions}, rendered=True)
+        refuse("The job", problems)
         resolved = resolve(
             job.build() if isinstance(job, (JobBuilder, MXJob)) else load_job(job),
             code=None if code is None else os.fspath(code),
             base_folder=Path.cwd(),
             python=python,
             checkpoint_root=checkpoint_root_or_default(checkpoint_root),
+            **valid,
         )
         return asyncio.run(client.submit(resolved, conn_id_or_default(self.conn_id), self._services))
 
