@@ -19,11 +19,6 @@ TORCHFT = "torchft==0.2.0"
 ENV = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 SECONDS_BETWEEN_KILLS = 30
 KILLS = 4
-# By default, torchrun waits 30 s for more nodes, and takes 15 s to miss one.
-TUNED_TORCHRUN = [
-    "--monitor-interval=0.1",
-    "--rdzv-conf=last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=2",
-]
 
 
 class Training(contextlib.AbstractContextManager):
@@ -45,7 +40,7 @@ class Training(contextlib.AbstractContextManager):
     def wait_for_steps(self, ranks, count=25):
         since = time.time()
         while len([one for one in self.steps() if one[0] > since and one[2] == ranks]) < count:
-            if time.time() - since > 300:
+            if time.time() - since > 120:
                 raise TimeoutError(f"{type(self).__name__} does not train on {ranks} ranks: see {self.folder}")
             time.sleep(0.5)
 
@@ -110,8 +105,9 @@ class Processes(Training):
 
 class UnderTorchrun(Processes):
     def start_node(self, number):
-        *flags, settings = TUNED_TORCHRUN
-        flags += ["--nnodes=2:3", "--max-restarts=100", "--local-addr=127.0.0.1", f"{settings},is_host={number == 0:d}"]
+        # By default, torchrun waits 30 s for more nodes before each start.
+        flags = [f"--rdzv-conf=last_call_timeout=1,is_host={number == 0:d}", "--monitor-interval=0.1"]
+        flags += ["--nnodes=2:3", "--max-restarts=100", "--local-addr=127.0.0.1"]
         flags += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{self.port}"]
         # With the agent's own store, ranks that are restarted may read the addresses of the ones before them.
         return self.start(
