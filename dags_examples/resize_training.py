@@ -1,11 +1,8 @@
-"""Trains a digit classifier on 2 workers, then on 4, then on 2 again, and skips no step.
+"""Trains a digit classifier on 2 workers, then on 4, then on 2 again, and restarts no process for that.
 
-Run it with `airflow dags test resize_training`. On a cluster, the job also needs an image and a `checkpoint_root`.
+Run it with `airflow dags test resize_training`. On a cluster, the job also needs an image.
 """
 
-import signal
-import sys
-import threading
 import time
 
 from airflow.sdk import Param, dag, task
@@ -14,13 +11,12 @@ from airflow_provider_distjob import runtime
 from airflow_provider_distjob.operators import ElasticScaleOperator
 from airflow_provider_distjob.sensors import DistributedJobSensor
 
-GLOBAL_BATCH = 96
-
 
 def train(steps, step_seconds):
     import torch
     from sklearn import datasets
     from torch import nn
+    from torch.utils.data import TensorDataset
 
     torch.manual_seed(0)
     digits = datasets.load_digits()
@@ -29,38 +25,13 @@ def train(steps, step_seconds):
     network = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
     optimizer = torch.optim.SGD(network.parameters(), lr=0.1, momentum=0.9)
 
-    # The function starts anew at each size, so everything that it needs is in the checkpoint.
-    checkpoint, sizes = runtime.checkpoint_dir() / "model.pt", []
-    if checkpoint.exists():
-        saved = torch.load(checkpoint)
-        network.load_state_dict(saved["network"])
-        optimizer.load_state_dict(saved["optimizer"])
-        sizes = saved["sizes"]
-        print(f"resuming after step {len(sizes)}, on {runtime.world_size()} workers")
-
-    # A resize counts as done once the ranks have met here.
-    torch.distributed.init_process_group("gloo")
-    # A resize or a preemption sends SIGTERM. Finish and save the current step first, so that no work is repeated.
-    stop_requested = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: stop_requested.set())
-    model = nn.parallel.DistributedDataParallel(network)
-    for step in range(len(sizes) + 1, steps + 1):
-        # A step's batch depends on its number alone, so the size of the job does not change what is learnt.
-        batch = training[torch.randperm(len(training), generator=torch.Generator().manual_seed(step))[:GLOBAL_BATCH]]
-        own = batch[runtime.rank() :: runtime.world_size()]
-        loss = nn.functional.cross_entropy(model(images[own]), labels[own], reduction="sum")
-        optimizer.zero_grad()
-        (loss * runtime.world_size() / GLOBAL_BATCH).backward()
-        optimizer.step()
-        sizes.append(runtime.world_size())
-        if runtime.is_master():
-            draft = checkpoint.with_suffix(".draft")
-            torch.save({"network": network.state_dict(), "optimizer": optimizer.state_dict(), "sizes": sizes}, draft)
-            draft.replace(checkpoint)
-            runtime.report(step=step, loss=loss / len(own), workers=runtime.world_size())
+    # The size of the job decides only how each step's 96 samples are shared, so it does not change what is learnt.
+    loop, sizes = runtime.ElasticLoop(network, optimizer, global_batch=96), []
+    for inputs, targets in loop.batches(TensorDataset(images[training], labels[training]), steps=steps):
+        if loop.step(nn.functional.cross_entropy(network(inputs), targets)) and runtime.is_master():
+            sizes.append(runtime.world_size())
+            runtime.report(step=loop.steps_done, loss=loop.loss, workers=runtime.world_size())
         time.sleep(step_seconds)
-        if stop_requested.is_set():
-            sys.exit(128 + signal.SIGTERM)  # Exit code 0 would say that training is complete.
 
     scores = network(images[held_out])
     return {

@@ -1,9 +1,13 @@
 """Elastic jobs that lose nodes. No task watches while the faults happen, unless a test is about what the task shows."""
 
+import contextlib
 import os
+import random
+import re
 import signal
 import time
 
+import psutil
 import pytest
 
 from airflow_provider_distjob.exceptions import JobFailedError, JobPreemptedError
@@ -93,7 +97,7 @@ def test_a_frozen_first_node_is_left_out_and_commits_nothing_afterwards(local_si
     assert processes(went_on) == processes(others)
     assert went_on[0]["time"] - frozen_at > NODE_TIMEOUT - 1
     for process in local_site.processes():
-        if process.pid in (frozen["pid"], frozen["agent"]):
+        with contextlib.suppress(psutil.NoSuchProcess):
             process.resume()
     job.trains_on(workers, without=[frozen["process"]])
     assert_undisturbed(job.finish())
@@ -203,3 +207,75 @@ def test_a_job_without_the_loop_restarts_its_ranks_when_its_first_node_is_lost(s
     assert job.finish() == 2
     assert site.hook.find(job.ref.name).generation == 0
     assert_nothing_left(site)
+
+
+@pytest.mark.timeout(900)
+def test_kills_at_random_moments_change_nothing(local_site, request):
+    """Some fall into the regroup that the one before has caused, and some on a node that is joining."""
+    rng = random.Random(request.config.getoption("--seed"))
+    job = LoopJob(local_site, workers=2, processes_per_node=2, envs={"INTERVAL": "1"})
+    job.ref = local_site.hook.submit(local_site.described(worker_count=2, **job.options), max_preemptions=1000)
+    job.trains_on(4)
+    for _ in range(request.config.getoption("--faults") or 4):
+        ranks = [one for one in local_site.processes() if one.status() != "zombie" and "-c" in one.cmdline()[:2]]
+        with contextlib.suppress(psutil.NoSuchProcess, IndexError):
+            rank = rng.choice(ranks)
+            rng.choice([rank, rank.parent()]).send_signal(rng.choice([signal.SIGKILL] * 3 + [signal.SIGTERM]))
+        time.sleep(rng.choice([0.01, 0.05, 0.2, 3, 6, 8]))
+    job.trains_on(4)
+    assert_undisturbed(job.finish())
+
+
+@pytest.mark.ci_sites("local")
+def test_a_new_rank_0_goes_on_saving_to_an_object_store_and_a_retry_resumes(connected_site, s3, run):
+    site = connected_site
+    job = LoopJob(site, workers=2, envs={"INTERVAL": "0.5"})
+    if site.job.get("pod_template"):
+        site.job["datas"] = {"shared": "/mnt/shared"}
+    site.task(job=job.options, num_nodes=2, checkpoint_root=s3.url, retries=1)
+
+    def lose_rank_0_and_then_fail():
+        first, second = job.trains_on(2)
+        site.kill_node(the_only_job(site), first)
+        step = job.trains_on(2, without=[first["process"]])[0]["step"]
+        time.sleep(3)
+        job.order(second, "raise")
+        eventually(job.has_read_a_checkpoint, "the next try resumes", timeout=120)
+        job.tell_to_finish()
+        return step
+
+    acting = beside_the_job(site, lose_rank_0_and_then_fail)
+    outcome = run()
+    assert_undisturbed(outcome.value())
+    (resumed,) = outcome.logged(r"Resuming after step")
+    assert int(re.search(r"step (\d+)", resumed)[1]) > acting.result()
+    assert list(s3.newest()) == ["elastic-loop.pt"]
+
+
+@pytest.mark.extended
+def test_a_frozen_pod_is_replaced(kubernetes_site):
+    job = LoopJob(kubernetes_site, workers=2).submit()
+    first, second = job.trains_on(2)
+    agent = kubernetes_site.agent(job.ref, second)
+    for process in (agent, *agent.children(recursive=True)):
+        process.suspend()
+    job.trains_on(1)
+    assert processes(job.trains_on(2))[0] == first["process"]
+    assert_undisturbed(job.finish())
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("is_drained", [False, True], ids=["killed", "drained"])
+def test_a_loop_outlives_a_ray_node_and_grows_back_on_the_next(ray_site, is_drained):
+    for _ in range(2):
+        ray_site.add_node(num_cpus=1, labels={"pool": "spot"})
+    job = LoopJob(ray_site, workers=2, node_selectors={"pool": "spot"}).submit()
+    first, second = job.trains_on(2)
+    (ray_site.cluster.drain_node if is_drained else ray_site.lose_node)(first["ray_node"])
+    assert processes(job.trains_on(1)) == [second["process"]]
+    if is_drained:
+        assert [one for one in job.ledger() if one["process"] == first["process"]][-1]["updated"]
+        ray_site.lose_node(first["ray_node"])
+    ray_site.add_node(num_cpus=1, labels={"pool": "spot"})
+    assert processes(job.trains_on(2))[0] == second["process"]
+    assert_undisturbed(job.finish())

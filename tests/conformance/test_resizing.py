@@ -43,12 +43,12 @@ def test_training_goes_2_4_2_and_learns_what_a_fixed_size_does(site, database):
         dag.get_task("keep_the_size").python_callable = lambda: eventually(
             lambda: any(b'"workers":4}' in log.read_bytes() for log in site.root.rglob("*.log")), "a step on 4", 120
         )
-    outcome = run_through_airflow(dag, conn_id=site.conn_id, step_seconds=0.06 if not site.checkpoint_root else 0.15)
+    outcome = run_through_airflow(dag, conn_id=site.conn_id, step_seconds=0.12 if not site.checkpoint_root else 0.15)
     assert (outcome.value("grow"), outcome.value("shrink")) == ({"before": 2, "after": 4}, {"before": 4, "after": 2})
     result = outcome.value("finish")
     assert len(result["workers_by_step"]) == 300
     assert [size for size, _ in itertools.groupby([2, *result["workers_by_step"]])] == [2, 4, 2]
-    assert outcome.logged(r"\[rank 0\] resuming after step \d+, on 2 workers")
+    assert outcome.logged(r"Regrouped: from 4 to 2 workers")
     assert_nothing_left(site)
 
     fixed = at_a_fixed_size()

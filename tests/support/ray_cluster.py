@@ -64,6 +64,9 @@ class RayCluster:
     def lose_node(self, node_id):
         self._order("lose", node_id)
 
+    def drain_node(self, node_id):
+        self._order("drain", node_id)
+
     def listed(self, kind):
         """Ray's own list of its "nodes" or "actors"."""
         return self.call("GET", f"/api/v0/{kind}?limit=10000")["data"]["result"]["result"]

@@ -32,10 +32,16 @@ def hold(dashboard_port, agent_port, tries):
     def lose(node_id):
         cluster.remove_node(nodes.pop(node_id), allow_graceful=False)
 
+    def drain(node_id):
+        from ray._raylet import GcsClient
+
+        preemption = 2
+        GcsClient(address=cluster.gcs_address).drain_node(node_id, preemption, "a spot node", 0)
+
     print("answer ready", flush=True)
     for command, *arguments in map(json.loads, sys.stdin):
         try:
-            print("answer", {"add": add, "lose": lose}[command](*arguments), flush=True)
+            print("answer", {"add": add, "lose": lose, "drain": drain}[command](*arguments), flush=True)
         except Exception as error:
             # If this process ended, the cluster would end too, and a task would keep waiting for it to come back.
             print("error", repr(error), flush=True)

@@ -66,15 +66,15 @@ class Site(abc.ABC):
 
     def kill_node(self, ref, *entries):
         """Kill all processes of each node. An entry has the node's number as `node`."""
-        agents = [self._agent(ref, entry) for entry in entries]
+        agents = [self.agent(ref, entry) for entry in entries]
         for process in [one for agent in agents for one in (agent, *agent.children(recursive=True))]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
 
     def give_notice(self, ref, entry):
-        self._agent(ref, entry).terminate()
+        self.agent(ref, entry).terminate()
 
-    def _agent(self, ref, entry):
+    def agent(self, ref, entry):
         """The job's id is random, so this finds only a process that the test has had started."""
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):

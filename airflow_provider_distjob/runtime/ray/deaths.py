@@ -1,4 +1,6 @@
-"""Reads why an actor died from the error that Ray raises for its calls."""
+"""Reads why an actor died from the error that Ray raises for its calls, and which nodes are about to."""
+
+from __future__ import annotations
 
 import textwrap
 
@@ -19,3 +21,11 @@ def death_reason(error: Exception) -> str:
 def is_node_loss(error: Exception) -> bool:
     is_unreachable = isinstance(error, ray.exceptions.ActorUnavailableError) or getattr(error, "preempted", False)
     return is_unreachable or "node has died" in str(error) or "node was terminated" in str(error)
+
+
+def draining_nodes() -> set[str]:
+    """The ids of the nodes that have been given notice. Ray has no public call for this, so a failure means none."""
+    try:
+        return set(ray._private.state.state.get_draining_nodes())
+    except Exception:
+        return set()

@@ -13,6 +13,7 @@ import random
 import sys
 import threading
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from airflow_provider_distjob.frameworks.layout import Address, RoleReplica
 from airflow_provider_distjob.runtime.agent.node import TICK_SECONDS
 from airflow_provider_distjob.runtime.protocol import ray_files
 from airflow_provider_distjob.runtime.protocol.plan import Plan
-from airflow_provider_distjob.runtime.ray.deaths import death_reason
+from airflow_provider_distjob.runtime.ray.deaths import death_reason, draining_nodes
 from airflow_provider_distjob.runtime.ray.node_actor import LIBRARY, DistJobNode, NodeUpdate
 from airflow_provider_distjob.runtime.ray.retention import prune
 from airflow_provider_distjob.runtime.ray.segmented_log import SegmentedLog
@@ -79,6 +80,7 @@ class RaySupervisor(Supervisor):
         self._logs = logs
         self._client = client
         self._request: JobEnding | None = None
+        self._draining: Collection[str] = ()
         self._has_polled = threading.Event()
         threading.Thread(target=self._poll_stop_requests, daemon=True).start()
         self._bundles: dict[str, tuple[Any, int]] = {}
@@ -99,6 +101,8 @@ class RaySupervisor(Supervisor):
         while not self._request:
             self._read_stop_request()
             self._has_polled.set()
+            if self._plan.elastic:
+                self._draining = draining_nodes()
             time.sleep(_STOP_POLL_SECONDS)
 
     def _read_stop_request(self) -> None:
@@ -209,7 +213,9 @@ class RaySupervisor(Supervisor):
         if replica.name not in self._bundles:
             self._request_placement_group([replica])
         if (node := self._nodes.get(replica.name)) is None:
-            if ray.util.placement_group_table(self._bundles[replica.name][0])["state"] != "CREATED":
+            group, index = self._bundles[replica.name]
+            table = ray.util.placement_group_table(group)
+            if table["state"] != "CREATED" or table["bundles_to_node_id"][index] in self._draining:
                 bundle = self._settings["roles"][replica.role.name]["bundle"]
                 amounts = ", ".join(f"{amount:g} {name}" for name, amount in bundle.items())
                 return f"{replica.name} waits for a Ray node with {amounts} free"
@@ -300,7 +306,8 @@ class RaySupervisor(Supervisor):
             self._write(name, update.output)
             self._record_node(name, update.exit_code, warned=update.warned, stopped=stopped)
             if update.exit_code is None:
-                node.call, node.files = node.actor.poll.remote(stopped or node.is_leaving, node.files), {}
+                is_to_stop = stopped or node.is_leaving or node.node_id in self._draining
+                node.call, node.files = node.actor.poll.remote(is_to_stop, node.files), {}
 
     def _write(self, replica: str, output: bytes) -> None:
         if replica not in self._node_logs:
