@@ -271,11 +271,12 @@ def test_a_loop_outlives_a_ray_node_and_grows_back_on_the_next(ray_site, is_drai
         ray_site.add_node(num_cpus=1, labels={"pool": "spot"})
     job = LoopJob(ray_site, workers=2, node_selectors={"pool": "spot"}).submit()
     first, second = job.trains_on(2)
-    (ray_site.cluster.drain_node if is_drained else ray_site.lose_node)(first["ray_node"])
+    node_id = ray_site.ray_node_of(first["pid"])
+    (ray_site.cluster.drain_node if is_drained else ray_site.lose_node)(node_id)
     assert processes(job.trains_on(1)) == [second["process"]]
     if is_drained:
         assert [one for one in job.ledger() if one["process"] == first["process"]][-1]["updated"]
-        ray_site.lose_node(first["ray_node"])
+        ray_site.lose_node(node_id)
     ray_site.add_node(num_cpus=1, labels={"pool": "spot"})
     assert processes(job.trains_on(2))[0] == second["process"]
     assert_undisturbed(job.finish())

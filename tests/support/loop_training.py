@@ -100,7 +100,7 @@ def main():
             if updated := loop.step(model(batch)):
                 average.update_parameters(model)
             place = {"rank": runtime.rank(), "world_size": runtime.world_size(), "node": os.environ["DISTJOB_INDEX"]}
-            who = {"process": process, "pid": os.getpid(), "ray_node": os.environ.get("RAY_NODE_ID"), **place}
+            who = {"process": process, "pid": os.getpid(), **place}
             print(json.dumps({**who, "step": step, "updated": updated, "time": time.time()}), file=ledger)
             time.sleep(0.03 * updated)
             if (board / "finish").exists():

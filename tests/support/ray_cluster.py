@@ -118,6 +118,10 @@ class RaySite(LocalSite):
         self._lost_nodes.add(node_id)
         self.cluster.lose_node(node_id)
 
+    def ray_node_of(self, pid):
+        actors = {actor["pid"]: actor["node_id"] for actor in self.cluster.listed("actors")}
+        return next(actors[parent.pid] for parent in psutil.Process(pid).parents() if parent.pid in actors)
+
     def processes(self):
         found = {}
         for process in psutil.process_iter():
