@@ -41,7 +41,7 @@ class Node:
         self.clock_offset = job.random.uniform(-1e4, 1e4)
         self.contact = (self.id, 1)
         self.peer = Peer(
-            NodeReport(self.id, ("host", 1), is_replacement=number > 1),
+            NodeReport(self.id, ("host", 1), predecessors=number - 1),
             self.contact,
             RoundCoordinator(job.plan, job.plan.elastic, supervised=job.supervised),
             first_leader="worker-0",
@@ -76,7 +76,7 @@ class Node:
             self.ready_at = self.round = self.model = self.joined = None
             self.departure = self.departure if is_member or is_leaving else ""
         may_join = is_member and not membership.is_broken and (membership.phase == states.RUN or membership.is_live)
-        if may_join and key != self.round and not self.departure:
+        if may_join and membership.round > (self.round or (0,))[0] and not self.departure:
             self.round, self.is_paused = key, False
         is_standby = membership.is_live and self.id not in membership.members
         if self.ready_at is None and (self.round or is_standby) and not self.departure:
@@ -132,6 +132,8 @@ class ElasticJob:
         self.plan = Plan([RolePlan("worker", workers, 1, ["true"])], "python", "", {}, "pytorch", "n", 1, None, elastic)
         self.size = WantedSize(-1, workers, workers, workers)
         self.faults = faults
+        self.is_rejecting = self.random.random() < 0.3
+        """Whether a partition is a firewall's, which refuses new connections."""
         self.now, self.nodes, self.due, self.story = 0, {}, {}, []
         self.links = {}
         """The messages under way on each connection, by its two ends, the sender first."""
@@ -268,7 +270,7 @@ class ElasticJob:
             return
         peer.tick(node.now, self.now)
         for other in self.dialled_by(node):
-            if self.can_talk(node, other) and other.has_machine and not other.is_alive:
+            if other.has_machine and not other.is_alive if self.can_talk(node, other) else self.is_rejecting:
                 peer.note_refused(other.contact, node.now)
             elif self.can_talk(node, other) and other.is_alive and (node, other) not in self.links:
                 self.links[node, other], self.links[other, node] = Link(self.now), Link(self.now)
@@ -295,7 +297,11 @@ class ElasticJob:
         self.commits += 1
         # A node that leaves by agreement may be the last to learn that the step which all have finished is whole.
         is_agreed = any(self.shares[node.round, len(node.model)].values())
-        if node.round != self.newest_round and node.id not in self.newest_round[2] and not is_agreed:
+        # If all that went on without it have been lost since, it is the job again.
+        has_rival = node.id not in self.newest_round[2] and any(
+            self.nodes[one].is_alive for one in self.newest_round[2]
+        )
+        if has_rival and not is_agreed:
             raise BrokenPromise(f"{name_of(node.id)} commits after the job has gone on without it")
 
 

@@ -42,8 +42,11 @@ def weights(*modules):
     return [value for module in modules for one in module.parameters() for value in one.flatten().tolist()]
 
 
-def set_momentum(optimizer, steps_done):
+def adjust(model, optimizer, steps_done):
+    """What only a rank with a share of the step gets to do."""
     optimizer.param_groups[0]["momentum"] = 0.5 + steps_done % 3 / 10
+    if steps_done % 7 in (1, 4):
+        model.body[0].requires_grad_(steps_done % 7 == 4)
 
 
 def plainly(steps):
@@ -54,7 +57,7 @@ def plainly(steps):
     dataset, model, optimizer, scheduler, average = parts()
     _, batches = Batches(dataset, GLOBAL_BATCH, None, 0, True, False, {}).load(Position(steps=steps), 0, 1)
     for number, batch in enumerate(batches):
-        set_momentum(optimizer, number)
+        adjust(model, optimizer, number)
         optimizer.zero_grad()
         model(batch).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
@@ -96,7 +99,7 @@ def main():
             if (order := board / f"order-{process}").exists():
                 obey(order)
             step = loop.steps_done + 1
-            set_momentum(optimizer, loop.steps_done)
+            adjust(model, optimizer, loop.steps_done)
             if updated := loop.step(model(batch)):
                 average.update_parameters(model)
             place = {"rank": runtime.rank(), "world_size": runtime.world_size(), "node": os.environ["DISTJOB_INDEX"]}

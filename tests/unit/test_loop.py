@@ -50,7 +50,7 @@ def test_it_learns_what_plain_pytorch_does():
     options = {"micro_batch": 5, "scheduler": scheduler, "max_grad_norm": loop_training.MAX_NORM}
     loop = runtime.ElasticLoop(model, optimizer, global_batch=loop_training.GLOBAL_BATCH, **options)
     for batch in loop.batches(dataset, epochs=3):
-        loop_training.set_momentum(optimizer, loop.steps_done)
+        loop_training.adjust(model, optimizer, loop.steps_done)
         optimizer.zero_grad()  # A habit, which must not undo the earlier micro-batches.
         if loop.step(model(batch)):
             average.update_parameters(model)
@@ -106,6 +106,19 @@ def test_a_new_process_resumes_after_a_stop_and_skips_the_calls_that_are_done(fo
     assert simple()[1].steps_done == 5
     assert run() == (expected, [1, 2])
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+
+def test_it_resumes_after_a_group_of_parameters_was_added(folder):
+    def run():
+        torch.manual_seed(0)
+        model = nn.Linear(1, 1)
+        loop = runtime.ElasticLoop(model, optimizer := torch.optim.Adam([model.weight]), global_batch=4)
+        train(model, loop)
+        optimizer.add_param_group({"params": [model.bias]})
+        return len(train(model, loop)), loop_training.weights(model)
+
+    (_, trained), resumed = run(), run()
+    assert resumed == (0, trained)
 
 
 def test_it_saves_at_intervals(folder):

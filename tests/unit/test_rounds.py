@@ -12,7 +12,7 @@ from airflow_provider_distjob.runtime.elastic.membership import (
     TOLD_TO_STOP,
     Membership,
     NodeReport,
-    Observation,
+    NodesSeen,
     WantedSize,
     name_of,
 )
@@ -36,7 +36,7 @@ class Job:
     def wait(self, seconds):
         self.now += seconds
         reports = {node: report._replace(size=self.size) for node, report in self.reports.items()}
-        seen = Observation(reports, self.gone, self.now, self.now, self.now)
+        seen = NodesSeen(reports, self.gone, self.now, self.now, self.now)
         self.membership = self.coordinator.decide(self.membership, seen)
         self.size_report = self.coordinator.size_report(self.membership, seen)
         return self.membership.phase, len(self.membership.members)
@@ -88,7 +88,7 @@ def test_a_change_before_the_first_round_does_not_hold_it_up():
 
 def test_replacements_alone_do_not_start_a_job():
     """They may be cut off from its other nodes."""
-    assert Job().say(IDLE, 0, 1, is_replacement=True) == ("halt", 0)
+    assert Job().say(IDLE, 0, 1, predecessors=1) == ("halt", 0)
 
 
 def test_nodes_that_were_idle_before_a_round_do_not_count_as_stopped_after_it():
@@ -178,7 +178,7 @@ class FixedJob:
         self.at(0)
 
     def at(self, now):
-        seen = Observation({name: NodeReport(name) for name in self.waiting}, {}, now, now, now)
+        seen = NodesSeen({name: NodeReport(name) for name in self.waiting}, {}, now, now, now)
         self.membership = self.coordinator.decide(self.membership, seen)
         return self.membership.phase, self.membership.stage
 

@@ -49,6 +49,12 @@ class ChildProcess:
         """The exit code of each failed rank, if this is a launcher."""
         return [one["code"] for one in self._failed_ranks.values()]
 
+    @property
+    def first_exit_code(self) -> int | None:
+        """Its own, or that of the first rank to fail if it is a launcher, which then kills the others."""
+        first = min(self._failed_ranks.values(), key=lambda one: one["time"], default=None)
+        return first["code"] if first else self.exit_code
+
     def withdraw(self) -> None:
         """Give up this copy of the command, since a launcher in the node's first copy starts all of its ranks."""
         self.exit_code, self.ended_at, self.labeller.rank = 0, time.time(), None

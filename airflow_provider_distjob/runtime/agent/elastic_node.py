@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import signal
 import time
@@ -49,9 +50,11 @@ class ElasticNodeAgent(NodeAgent):
         # The mark has the id, since the node that this one replaces may still be stopping on the same machine.
         super().__init__(plan, replica, [], owner_mark(plan.nonce, self._id), supervised=supervised)
         self._elastic = elastic
-        is_replacement = bool(os.environ.pop(environment.EARLIER_NODES, "").strip("0 "))
-        self._may_be_late = is_replacement or replica.number >= replica.role.replicas
-        report = NodeReport(self._id, plan.address_of(replica.name), is_replacement, state=states.SETTING_UP)
+        predecessors = sum(map(int, os.environ.pop(environment.EARLIER_NODES, "").split()))
+        # It may have started after the job ended. The first nodes know that the others are still queued.
+        self._may_be_late = not supervised and (predecessors > 0 or replica.number >= replica.role.replicas)
+        self._has_predecessors_log = predecessors > 0
+        report = NodeReport(self._id, plan.address_of(replica.name), predecessors, state=states.SETTING_UP)
         self._coordinator = RoundCoordinator(plan, elastic, supervised=supervised)
         self._links = RankLinks(plan, replica.role.processes)
         self._rendezvous = Rendezvous(plan, report, self._coordinator, self._links, supervised=supervised)
@@ -67,8 +70,6 @@ class ElasticNodeAgent(NodeAgent):
 
     def _run(self) -> int:
         self._rendezvous.start()
-        if self._rendezvous.report.is_replacement:
-            self._log.disown_ranks()
         try:
             own_setup = self.setup.prepare()
             self._rendezvous.update(setup=own_setup, state=states.SETTING_UP if own_setup else states.IDLE)
@@ -97,30 +98,27 @@ class ElasticNodeAgent(NodeAgent):
         if membership.phase == states.SUCCEEDED:
             # A node that only serves the ranks keeps running until its backend stops it, as in a job of a fixed size.
             return self._replica.role.decides or self._id not in membership.members
-        has_failed, led_at = self._rendezvous.report.state == states.FAILED, self._rendezvous.led_at
-        if (
-            membership.phase in states.FINAL_PHASES
-            or self._rendezvous.peer.is_replaced
-            or (has_failed and not self._round)
-        ):
+        if membership.phase in states.FINAL_PHASES or self._rendezvous.peer.is_replaced:
             return True
-        # A node that came later may have started after the job ended, so it waits only so long for the others. The
-        # first nodes wait without a limit, since the others may still be queued.
-        if membership.round:
-            silence, limit = time.monotonic() - (led_at or self._began), self._elastic.wait_seconds
-        else:
-            is_alone = self._may_be_late and not self._supervised
-            silence, limit = time.monotonic() - self._began if is_alone else 0, PATIENT_NODE_SECONDS
-        if is_over := silence > (
-            _UNACKNOWLEDGED_FAILURE_SECONDS if has_failed else max(limit, 2 * self._elastic.node_seconds)
-        ):
+        if self._rendezvous.report.state == states.FAILED and not self._round:
+            return True
+        if is_over := time.monotonic() - (self._rendezvous.led_at or self._began) > self._patience(membership):
             self._log.say("The job's other nodes do not answer, so this node stops.")
         return is_over
+
+    def _patience(self, membership: Membership) -> float:
+        """For how many seconds the node goes on without a coordinator."""
+        if self._rendezvous.report.state == states.FAILED:
+            return _UNACKNOWLEDGED_FAILURE_SECONDS
+        if membership.round:
+            return max(self._elastic.wait_seconds, 2 * self._elastic.node_seconds)
+        return PATIENT_NODE_SECONDS if self._may_be_late else math.inf
 
     def _apply(self, membership: Membership) -> None:
         is_member, report = membership.includes(self._id), self._rendezvous.report
         if self._ranks and not self._keeps_ranks(membership):
             self._halt(membership)
+            return
         if report.departure and not is_member and not self._ranks:
             self._rendezvous.update(departure="")
         if is_member and membership.round > self._round and self._takes_part(membership):
@@ -152,6 +150,9 @@ class ElasticNodeAgent(NodeAgent):
     def _begin(self, membership: Membership) -> None:
         earlier, (self._layout, place) = self._layout, self._layout_with(membership.members)
         self._round, self._standby_pause = membership.round, 0
+        if self._has_predecessors_log:
+            self._has_predecessors_log = False
+            self._log.disown_ranks()
         self._log.note_round(
             membership,
             ranks_of(self._plan, membership)[self._id] if membership.is_live else self._layout.ranks(place),
@@ -250,15 +251,15 @@ class ElasticNodeAgent(NodeAgent):
 
     def _loss(self, membership: Membership) -> str:
         """What has happened to the ranks through no fault of their code, if the job goes on after such a thing."""
-        if self._elastic.max_losses is None:
+        if not self._elastic.heals:
             return ""
         if self._freeze_watch.kill_if_frozen():
             return f"its ranks were frozen for {self._elastic.node_seconds:g} s"
         reports = self._links.reports
         if any(one.is_stopping for one in reports):
             return TOLD_TO_STOP
-        for code in (code for child in self._ranks for code in (child.exit_code, *child.launched_exit_codes)):
-            number = exit_codes.signal_of(code)
+        for child in self._ranks:
+            number = exit_codes.signal_of(child.first_exit_code)
             # Libraries for collectives abort when a peer has failed, which a loop keeps them from doing.
             if number in exit_codes.SIGNALS and (number != signal.SIGABRT or membership.is_live):
                 return f"a rank was killed by {signal.Signals(number).name}"
@@ -279,7 +280,7 @@ class ElasticNodeAgent(NodeAgent):
 
     def _await_verdict(self) -> None:
         """Have the job fail with this member, which would otherwise count as lost when it exits."""
-        self._rendezvous.update(state=states.FAILED)
+        self._rendezvous.update(round=self._round, state=states.FAILED)
         while self._rendezvous.membership.phase == states.RUN and not self._stop_requested:
             if self._is_over(self._rendezvous.membership):
                 return
@@ -311,7 +312,11 @@ class ElasticNodeAgent(NodeAgent):
             return
 
         def awaited() -> list[str]:
-            names = [name for name in map(name_of, peer.connected) if name != first]
+            names = [
+                name
+                for name in map(name_of, peer.connected)
+                if name != first and (peer.leader == self._id or name == name_of(peer.leader))
+            ]
             has_succeeded = self._rendezvous.membership.phase == states.SUCCEEDED
             return [name for name in names if not has_succeeded or self._plan.replica(name).role.decides]
 
@@ -329,7 +334,9 @@ class ElasticNodeAgent(NodeAgent):
             return self._stopped_code if is_leaver else 0
         if membership.phase in _EXIT_CODES:
             return _EXIT_CODES[membership.phase]
-        heals, has_failed = self._elastic.max_losses is not None, self._rendezvous.report.state == states.FAILED
+        # A member's failure that no coordinator has confirmed may only show that the node is cut off.
+        is_confirmed = membership.phase == states.FAILED or not self._round
+        heals, has_failed = self._elastic.heals, self._rendezvous.report.state == states.FAILED and is_confirmed
         if self._failures() and (has_failed or not heals):
             code = self._exit_code()
             return 1 if heals and code in exit_codes.RESERVED else code

@@ -23,7 +23,7 @@ from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree
 from airflow_provider_distjob.runtime.agent.setup_hooks import SetupError, SetupHooks
 from airflow_provider_distjob.runtime.elastic.start_barrier import StartBarrier
 from airflow_provider_distjob.runtime.protocol import environment, messages
-from airflow_provider_distjob.runtime.protocol.exit_codes import signal_of
+from airflow_provider_distjob.runtime.protocol.exit_codes import STOPPED, signal_of
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 from airflow_provider_distjob.runtime.protocol.redaction import job_redactor
 from airflow_provider_distjob.runtime.ranks import log_forwarding
@@ -37,7 +37,6 @@ SETTLE_SECONDS = 1.0
 RELEASE_SIGNAL = signal.SIGUSR1
 """Tells a node that only serves the ranks that they have all ended, so it should exit successfully."""
 
-STOPPED_EXIT_CODE = 128 + signal.SIGTERM
 _WAIT_SECONDS = 0.02
 _CANNOT_START = 127
 _CRASH_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
@@ -67,7 +66,7 @@ class NodeAgent:
         self._selector = selectors.DefaultSelector()
         self._rank_connections: set[log_forwarding.RankConnection] = set()
         self._stop_requested = False
-        self._stopped_code = STOPPED_EXIT_CODE
+        self._stopped_code = STOPPED
         self._stopping = False
         self._has_failed = False
         self._supervised = supervised

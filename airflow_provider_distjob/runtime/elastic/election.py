@@ -20,7 +20,7 @@ from airflow_provider_distjob.runtime.elastic.membership import (
     Coordinator,
     Membership,
     NodeReport,
-    Observation,
+    NodesSeen,
     WantedSize,
     name_of,
 )
@@ -28,6 +28,7 @@ from airflow_provider_distjob.runtime.elastic.membership import (
 _HEARTBEATS_PER_TIMEOUT = 30
 _LATE_HEARTBEATS = 3
 _LEASE_SHARE = 0.7
+_SENIORS = 4
 
 
 class SharedRecord(NamedTuple):
@@ -63,6 +64,10 @@ class PeerStatus(NamedTuple):
     has_lease: bool
     struck_off: Sequence[str]
     size_report: Mapping[str, Any]
+
+    @property
+    def promise(self) -> tuple[int, str]:
+        return self.term, self.promised_to
 
 
 class PeerMessage(NamedTuple):
@@ -176,9 +181,10 @@ class Peer:
                 self.lease_until = max(self.lease_until, message.echo + message.lease_seconds)
 
     def note_refused(self, contact: Sequence[Any], now: float) -> None:
-        """A node listens for as long as it lives."""
-        for node in {*self.record.voters, self.leader} - {self.id}:
-            if tuple(self._contact_of(node)) == tuple(contact):
+        """A node listens for as long as it lives. A firewall can refuse too, but the connections go silent first."""
+        for node, heard in self._heard.items():
+            is_sudden = now - heard.at < _LATE_HEARTBEATS * self.heartbeat_seconds
+            if is_sudden and node not in self.connected and tuple(heard.message.status.contact) == tuple(contact):
                 self._note_dead(node, now < self.lease_until)
 
     def note_replaced(self, successor: str, now: float, *, is_certain: bool) -> None:
@@ -201,10 +207,11 @@ class Peer:
             self._leading_since = math.inf
 
     def contacts_to_dial(self) -> set[tuple[Any, ...]]:
-        """A follower needs only its leader, until that is late. Then all nodes look for each other."""
-        if self._is_well_led() or self.record.membership.phase in FINAL_PHASES:
+        """While its leader is on time, a node needs only the senior ones. Else all nodes look for each other."""
+        if self.record.membership.phase in FINAL_PHASES:
             return set()
-        unseen = {*self.record.voters, self.leader} - {self.id, *self._dead, *self.connected}
+        needed = self._watched() if self._is_well_led() else {*self.record.voters, self.leader}
+        unseen = needed - {self.id, *self._dead, *self.connected}
         wanted = [self._contact_of(one) for one in unseen]
         if not self.leader:
             statuses = [self._status_of(one) for one in self.connected & self._heard.keys()]
@@ -218,11 +225,21 @@ class Peer:
         return [] if self.leader or self.record.voters else [self._first_leader]
 
     def needs_connection_to(self, node: str) -> bool:
-        return node in self.connected and (node == self.leader or not self._is_well_led())
+        return node in self.connected and (node in self._watched() or not self._is_well_led())
+
+    def awaits_first_round(self) -> bool:
+        """Whether the job has yet to start for certain, or its leader is there to give up if it is not so."""
+        others = [self._status_of(one).report for one in self.connected & self._heard.keys()]
+        return self.leader not in ("", self.id) or any(not one.predecessors for one in others)
 
     def missing_names(self) -> list[str]:
         here = {name_of(one) for one in {self.id, *self.connected} - self._dead}
         return [name for name in self._node_names() if name not in here]
+
+    def _watched(self) -> set[str]:
+        """Only a node that was connected to another can tell that it has died, and its successor needs to know."""
+        seniors = self.record.voters[:_SENIORS]
+        return {self.leader, *(self.record.voters if self.id in seniors else seniors)}
 
     def _node_names(self) -> list[str]:
         size = max(self.record.membership.size, self.report.size, key=lambda one: one[0])
@@ -296,13 +313,13 @@ class Peer:
     def _renew_lease(self) -> bool:
         """Returns whether a quorum follows this node in its present term."""
         followers = self._followers()
-        promises = [(self._term, self._promised_to), *(one.status[4:6] for one in followers.values())]
+        promises = [(self._term, self._promised_to), *(one.status.promise for one in followers.values())]
         rivals = [term for term, node in promises if node != self.id and term >= self._term]
         if rivals or self.record.term > self._term:
             self._term, self._promised_to = max([*rivals, self.record.term]) + 1, self.id
         confirmed = {self.id: self._now}
         for node, message in followers.items():
-            if message.status[4:6] == (self._term, self.id) and message.echo is not None:
+            if message.status.promise == (self._term, self.id) and message.echo is not None:
                 confirmed[node] = message.echo
         until = self._quorum_confirmed_at(confirmed) + _LEASE_SHARE * self._timeout
         self.lease_until = max(self.lease_until, until)
@@ -334,7 +351,9 @@ class Peer:
         present = {one for one in followers if one in self.connected and not self._is_gone(one)}
         reports = {one: self._status_of(one).report for one in present | (known & self._followed_at.keys())}
         heard_at = [self._followed_at.get(one, -math.inf) for one in known - gone.keys() - {self.id}]
-        seen = Observation({**reports, self.id: self.report}, gone, self._now, min([self._now, *heard_at]), wall_time)
+        seen = NodesSeen(
+            {**reports, self.id: self.report}, gone, self._now, min([self._now, *heard_at]), wall_time, self._term
+        )
         membership = self._coordinator.decide(record.membership, seen)
         self.size_report = self._coordinator.size_report(membership, seen)
         record = record._replace(membership=membership)

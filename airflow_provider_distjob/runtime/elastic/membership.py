@@ -54,7 +54,8 @@ class NodeReport(NamedTuple):
     id: str
     address: Sequence[Any] = ()
     """The host and port that its framework uses. Empty in a job of a fixed size, whose plan has them."""
-    is_replacement: bool = False
+    predecessors: int = 0
+    """How many nodes of its name have been lost."""
     round: int = 0
     state: str = IDLE
     departure: str = ""
@@ -110,7 +111,7 @@ class Membership(NamedTuple):
         return node in self.members and node not in self.departed
 
 
-class Observation(NamedTuple):
+class NodesSeen(NamedTuple):
     """What the coordinator knows of the nodes at one moment."""
 
     reports: Mapping[str, NodeReport]
@@ -121,18 +122,19 @@ class Observation(NamedTuple):
     """On the monotonic clock."""
     heard_from_all_at: float
     wall_time: float
+    term: int = 1
 
 
 class Coordinator:
     """Decides a job's memberships. It does no I/O."""
 
-    def decide(self, current: Membership, seen: Observation) -> Membership:
+    def decide(self, current: Membership, seen: NodesSeen) -> Membership:
         raise NotImplementedError
 
     def node_names(self, size: WantedSize) -> list[str]:
         """All nodes that the backend runs for the job."""
         raise NotImplementedError
 
-    def size_report(self, current: Membership, seen: Observation) -> dict[str, Any]:
+    def size_report(self, current: Membership, seen: NodesSeen) -> dict[str, Any]:
         """What tells watchers how a resize is going."""
         return {}

@@ -60,7 +60,7 @@ class Rendezvous(threading.Thread):
         super().__init__(daemon=True)
         self.report = report
         self.led_at: float | None = None
-        """When this node last had a coordinator."""
+        """When this node last knew that it belongs to a live job."""
         self._plan = plan
         self._ranks = ranks
         self._supervised = supervised
@@ -144,7 +144,7 @@ class Rendezvous(threading.Thread):
         peer.report = self._ranks.added_to(report, self.membership) if self._ranks else report
         peer.connected = {one.node for one in self._connections if one.node}
         peer.tick(now, time.time())
-        if peer.has_lease or (peer.leader not in ("", peer.id) and not self.membership.round):
+        if peer.has_lease if self.membership.round else peer.awaits_first_round():
             self.led_at = now
         if self._ranks:
             self._ranks.publish(peer)

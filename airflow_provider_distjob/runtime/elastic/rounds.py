@@ -29,7 +29,7 @@ from airflow_provider_distjob.runtime.elastic.membership import (
     Coordinator,
     Membership,
     NodeReport,
-    Observation,
+    NodesSeen,
     WantedSize,
     name_of,
 )
@@ -37,6 +37,7 @@ from airflow_provider_distjob.runtime.protocol.plan import ElasticPlan, Plan
 
 _FAILURE_SECONDS = 1
 """A rank may notice the loss of a peer before anything else. Its failure counts once all nodes have outlived it."""
+_ROUNDS_PER_TERM = 1000
 _MAX_EVENTS = 10
 _MAX_NAMED = 8
 
@@ -46,10 +47,10 @@ class RoundCoordinator(Coordinator):
         self._plan = plan
         self._elastic = elastic
         self._supervised = supervised
-        self._seen = Observation({}, {}, 0, 0, 0)
+        self._seen = NodesSeen({}, {}, 0, 0, 0)
         self._failed_at = math.inf
 
-    def decide(self, current: Membership, seen: Observation) -> Membership:
+    def decide(self, current: Membership, seen: NodesSeen) -> Membership:
         self._seen = seen
         if current.phase in FINAL_PHASES:
             return current
@@ -57,7 +58,7 @@ class RoundCoordinator(Coordinator):
         current = current._replace(size=newest) if newest[0] > current.size[0] else current
         if not current.round:
             return self._first_round(current)
-        current = self._with_departures(current)
+        current = self._with_departures(self._with_failed_newcomers(current))
         if current.phase in FINAL_PHASES:
             return current
         if self._has_succeeded(current):
@@ -75,7 +76,7 @@ class RoundCoordinator(Coordinator):
     def wanted_names(self, current: Membership) -> list[str]:
         return self._names(self._size(current).workers)
 
-    def size_report(self, current: Membership, seen: Observation) -> dict[str, Any]:
+    def size_report(self, current: Membership, seen: NodesSeen) -> dict[str, Any]:
         """``workers`` is None while the job is between sizes."""
         size, workers, ready = self._size(current), self._workers(current.members), self._candidates(current)
         present = {name_of(one.id) for one in self._present()}
@@ -103,10 +104,10 @@ class RoundCoordinator(Coordinator):
     def _first_round(self, current: Membership) -> Membership:
         size, reports = self._size(current), {name_of(node): one for node, one in sorted(self._seen.reports.items())}
         sizes = [size.workers, self._plan.workers, size.settled]
-        if any(one.is_replacement for one in reports.values()):
+        if any(one.predecessors for one in reports.values()):
             # Replacements that meet may be cut off from a job that still runs, unless they are all of its nodes. Only
             # a supervisor tells them how many those are. A first node that knows of no round shows that there is none.
-            has_first_node = any(not reports[name].is_replacement for name in reports.keys() & {*self._names(sizes[1])})
+            has_first_node = any(not reports[name].predecessors for name in reports.keys() & {*self._names(sizes[1])})
             if not (self._supervised or has_first_node) or not reports.keys() >= {*self._names(size.nodes)}:
                 return current
         if not current.setup and self._plan.leader in reports:
@@ -116,7 +117,19 @@ class RoundCoordinator(Coordinator):
         for names in map(self._names, sizes):
             if ready.keys() >= {*names}:
                 current = self._next_round(current, [ready[name] for name in names], keeps_ranks=False)
-                return current._replace(workers_before=self._workers(current.members))
+                current = current._replace(workers_before=self._workers(current.members))
+                # The count of losses was lost too. It was at least this.
+                if losses := min(reports[name].predecessors for name in names):
+                    current = self._with_loss(current._replace(losses=losses - 1), "all of its nodes")
+                    current = self._with_event(current._replace(has_loss=False), "node left", "all nodes were lost")
+                return current
+        return current
+
+    def _with_failed_newcomers(self, current: Membership) -> Membership:
+        for node in (one.id for one in self._present() if one.state == FAILED and one.id not in current.members):
+            text = f"{name_of(node)} failed before it could join, and its log says why"
+            if not any(event[2] == text for event in current.events):
+                current = self._with_event(current, "not joined", text)
         return current
 
     def _with_departures(self, current: Membership) -> Membership:
@@ -126,7 +139,7 @@ class RoundCoordinator(Coordinator):
         lost = [one for one in reasons if not self._has_notice(one)]
         needed = [one for one in reasons if self._elastic.restarts or self._decides(one)]
         settled = self._names(self._size(current).settled)
-        if self._elastic.max_losses is None and any(name_of(one) in settled for one in needed):
+        if not self._elastic.heals and any(name_of(one) in settled for one in needed):
             return current._replace(phase=FAILED)
         waited = max(self._seen.gone.get(one, 0) for one in reasons)
         current = current._replace(
@@ -249,7 +262,8 @@ class RoundCoordinator(Coordinator):
 
     def _next_round(self, current: Membership, nodes: Sequence[str], *, keeps_ranks: bool) -> Membership:
         return current._replace(
-            round=current.round + 1,
+            # An earlier coordinator may have begun rounds that only some nodes have heard of.
+            round=max(current.round + 1, (self._seen.term - 1) * _ROUNDS_PER_TERM),
             phase=RUN,
             members={one: current.members.get(one) or self._seen.reports[one].address for one in nodes},
             began_at=max(self._seen.wall_time, current.began_at + 0.001),

@@ -20,7 +20,7 @@ from airflow_provider_distjob.runtime.elastic.membership import (
     Coordinator,
     Membership,
     NodeReport,
-    Observation,
+    NodesSeen,
     WantedSize,
     name_of,
     node_id,
@@ -40,7 +40,7 @@ class StageCoordinator(Coordinator):
         self._plan = plan
         self._stage_ends_at = math.inf
 
-    def decide(self, current: Membership, seen: Observation) -> Membership:
+    def decide(self, current: Membership, seen: NodesSeen) -> Membership:
         reports = {name_of(node): report for node, report in sorted(seen.reports.items())}
         if not current.round:
             current = current._replace(setup=current.setup or reports[self._plan.leader].setup)

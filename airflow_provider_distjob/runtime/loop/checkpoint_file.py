@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,19 +50,23 @@ class CheckpointFile:
         since = time.monotonic() - self._interval_began
         return self._save_seconds < _SLOW_SECONDS or since > _TRAINING_PER_SAVE * self._save_seconds
 
-    def load(self, state: TrainingState) -> dict[str, Any]:
+    def read(self, device: torch.device) -> dict[str, Any]:
         def place(storage: Any, location: str) -> Any:
-            return storage if location == "cpu" or state.device.type == "cpu" else storage.to(device=state.device)
+            return storage if location == "cpu" or device.type == "cpu" else storage.to(device=device)
 
-        try:
+        with self.explaining_errors():
             saved: dict[str, Any] = torch.load(str(self._path), map_location=place, weights_only=False)
-            state.load(saved)
+            self._saved = saved["position"]["step"], saved["position"]["call"]
+        print(f"[distjob] Resuming after step {self._saved[0]}, from {self._path}.", flush=True)
+        return saved
+
+    @contextlib.contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             problem = f"ElasticLoop cannot resume from {self._path}: {str(error).rstrip('.')}."
             raise RuntimeError(f"{problem} To start anew, delete that file.") from error
-        print(f"[distjob] Resuming after step {state.position.step}, from {self._path}.", flush=True)
-        self._saved = state.position.step, state.position.call
-        return saved
 
     def save(self, state: TrainingState, may_write: Callable[[], bool]) -> None:
         began, mark = time.monotonic(), (state.position.step, state.position.call)

@@ -51,6 +51,7 @@ class Group:
         self.device = device
         self._check = check
         self._calls: list[Any] = []
+        self._is_aborted = False
 
     def start_sum(self, tensor: torch.Tensor) -> None:
         if self.size > 1:
@@ -70,10 +71,17 @@ class Group:
                 _poll(self._calls[0].is_completed, self._check)
                 self._calls[0].wait()
             del self._calls[0]
+        if self._is_aborted:
+            raise RoundEndedError  # An aborted call counts as complete.
+
+    def abort(self) -> None:
+        """End NCCL's kernels, which would hold up all other work on the GPU. Any thread may call this."""
+        if self.device.type == "cuda" and not self._is_aborted:
+            self._is_aborted = True
+            self.backend.abort()
 
     def abandon(self) -> None:
-        if self.device.type == "cuda":
-            self.backend.abort()
+        self.abort()
         # Deleting a group would wait for its calls.
         _abandoned[:] = [one for one in (*_abandoned, self) if not all(call.is_completed() for call in one._calls)]
 

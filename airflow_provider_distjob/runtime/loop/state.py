@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,24 +54,35 @@ class TrainingState:
         return [one for group in self.optimizer.param_groups for one in group["params"]]
 
     @property
+    def trained(self) -> list[bool]:
+        return [one.requires_grad for one in self.parameters]
+
+    @property
     def device(self) -> torch.device:
         return self.parameters[0].device
 
     def to_dict(self) -> dict[str, Any]:
         """This is also the format of the checkpoint."""
-        core = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+        core = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict(), "trained": self.trained}
         return {"version": VERSION, "position": self.position._asdict(), **core, **self._accessories()}
 
-    def load(self, saved: Mapping[str, Any]) -> None:
+    def load(self, saved: Mapping[str, Any], call: int) -> None:
+        """Before the saved call, the user's code has yet to make its changes, such as a new group of parameters."""
         if saved["version"] > VERSION:
             raise ValueError(
                 f"its format has version {saved['version']}, and this release reads up to {VERSION}. "
                 "Upgrade airflow-provider-distjob"
             )
         self.model.load_state_dict(saved["model"])
-        self.optimizer.load_state_dict(saved["optimizer"])
-        self._load_accessories(saved)
         self.position = Position(**saved["position"])
+        if self.position.call <= call:
+            self.optimizer.load_state_dict(saved["optimizer"])
+            self._load_accessories(saved)
+            self.set_trained(saved["trained"])
+
+    def set_trained(self, flags: Sequence[bool]) -> None:
+        for parameter, is_trained in zip(self.parameters, flags):
+            parameter.requires_grad_(bool(is_trained))
 
     def snapshot(self) -> dict[str, Any]:
         """A copy of what the user's own code changes from step to step, such as the learning rate."""

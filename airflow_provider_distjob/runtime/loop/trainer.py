@@ -6,6 +6,7 @@ are left. So each round begins with an agreement, in which the rank that is furt
 
 from __future__ import annotations
 
+import contextlib
 import enum
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from airflow_provider_distjob.runtime.loop.checkpoint_file import CheckpointFile
 from airflow_provider_distjob.runtime.loop.data import Batches, Step
 from airflow_provider_distjob.runtime.loop.gradients import GradientSum
 from airflow_provider_distjob.runtime.loop.group import CollectiveError, Group, RoundEndedError
-from airflow_provider_distjob.runtime.loop.rounds import rounds_of_this_rank
+from airflow_provider_distjob.runtime.loop.joining import rounds_of_this_rank
 from airflow_provider_distjob.runtime.loop.state import TrainingState
 from airflow_provider_distjob.runtime.ranks import api
 
@@ -56,6 +57,7 @@ class Trainer:
         self._calls = 0
         self._taken_over: dict[str, Any] | None = None
         """A state that is loaded again at its own call, since the user's code before that call may change it."""
+        self._is_from_checkpoint = False
         self._dataset_length = 0
         self._step: Step | None = None
         self._part: int | None = None
@@ -95,7 +97,7 @@ class Trainer:
                     self._leave(error)
 
     def step(self, loss: Any) -> bool:
-        if self._step is None or self._part is None or self._gradients is None:
+        if self._step is None or self._part is None or self._group is None:
             raise RuntimeError("step() was called with no batch. Call it once for each batch that batches() gives.")
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.requires_grad:
             shown = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
@@ -104,9 +106,10 @@ class Trainer:
         weighted, is_last = loss * (len(step.parts[part]) / step.samples), part == len(step.parts) - 1
         self._loss_sum = self._loss_sum + weighted.detach().reshape(())
         try:
-            self._gradients.add(self.state.scaler.scale(weighted) if self.state.scaler else weighted, is_last=is_last)
+            gradients = self._gradients if part and self._gradients else self._gradients_for(step, self._group)
+            gradients.add(self.state.scaler.scale(weighted) if self.state.scaler else weighted, is_last=is_last)
             if is_last:
-                self._commit(step, self._gradients)
+                self._commit(step, gradients)
             else:
                 self._rounds.check()
         except _INTERRUPTIONS as error:
@@ -118,9 +121,8 @@ class Trainer:
         if self.is_catching_up or self._standing < _Standing.SAT_OUT:
             return
         if self._taken_over:
-            self.state.load(self._taken_over)
+            self._load(self._taken_over)
             self._rounds.share(self._group)
-            self._taken_over = None
         earlier = self.state.position
         if earlier.call == self._calls and (earlier.epochs, earlier.steps) != (epochs, steps) and api.is_master():
             warning = (
@@ -161,17 +163,22 @@ class Trainer:
         behind = [rank for rank, offer in enumerate(offers) if rank != source and (offer != best or not is_trained)]
         saved = None
         if group.rank == source:
-            saved = self._checkpoint.load(self.state) if best[0] == _Standing.CHECKPOINT else self._taken_over
+            saved = self._checkpoint.read(self.state.device) if best[0] == _Standing.CHECKPOINT else None
             if behind:
-                transfer.send(saved or self.state.to_dict(), group)
+                transfer.send(saved or self._taken_over or self.state.to_dict(), group)
         elif behind:
             received = transfer.receive(group, source, keep=group.rank in behind)
-            saved = received if group.rank in behind else self._taken_over
-            if group.rank in behind:
-                self.state.load(received)
-        self._taken_over = saved if self.is_catching_up else None
+            saved = received if group.rank in behind else None
+        if saved:
+            self._is_from_checkpoint = best[0] == _Standing.CHECKPOINT
+            self._load(saved)
         self._standing, self._exact_ranks = _Standing.EXACT, group.size
         return bool(is_trained)
+
+    def _load(self, saved: dict[str, Any]) -> None:
+        with self._checkpoint.explaining_errors() if self._is_from_checkpoint else contextlib.nullcontext():
+            self.state.load(saved, self._calls)
+        self._taken_over = saved if self.is_catching_up else None
 
     def _train(self, data: Batches, group: Group) -> Iterator[Any]:
         steps, parts = data.load(self.state.position, group.rank, group.size)
@@ -181,13 +188,12 @@ class Trainer:
                 self._rounds.check()
                 if min(step.samples, group.size) > self._exact_ranks:
                     self._agree(group)
-                gradients = self._gradients_for(group)
                 self._step, self._loss_sum = step, 0.0
                 for self._part in range(len(step.parts)):
                     yield next(parts)
                     self._after_part()
                 if not step.parts:
-                    self._commit(step, gradients)
+                    self._commit(step, self._gradients_for(step, group))
                 if self._pauses or self.state.position.has_ended:
                     return
                 if self._checkpoint.is_due() and group.rank == 0:
@@ -197,8 +203,12 @@ class Trainer:
             if self._gradients:
                 self._gradients.close()
 
-    def _gradients_for(self, group: Group) -> GradientSum:
-        """Layers may be frozen and thawed between steps."""
+    def _gradients_for(self, step: Step, group: Group) -> GradientSum:
+        """The user's code may have frozen or thawed layers in this step, which a rank with no share has not seen."""
+        if step.samples < group.size:
+            group.start_broadcast(flags := torch.tensor(self.state.trained, dtype=torch.uint8, device=group.device), 0)
+            group.wait()
+            self.state.set_trained(flags.tolist())
         trained = [one for one in self.state.parameters if one.requires_grad]
         if self._gradients is None or list(map(id, trained)) != list(map(id, self._gradients.parameters)):
             if self._gradients:

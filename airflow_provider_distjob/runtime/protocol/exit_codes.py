@@ -15,15 +15,22 @@ OUT_OF_TIME = 114
 OUT_OF_LOSSES = 115
 FOUND_NO_JOB = 116
 """The node was late, and the others are gone."""
-REPLACE_NODE = (128 + signal.SIGKILL.value, 128 + signal.SIGTERM.value)
-"""The node was killed or told to stop, and the job goes on."""
+STOPPED = 128 + signal.SIGTERM.value
+"""The node was told to stop, or was cut off, and the job may be going on."""
+KILLED = (128 + signal.SIGKILL.value, 255)
+"""With the second, containerd reports a container whose machine has restarted."""
 ENDED_WITH_JOB = (JOB_FAILED, OUT_OF_TIME, OUT_OF_LOSSES, FOUND_NO_JOB)
-RESERVED = (*ENDED_WITH_JOB, *REPLACE_NODE)
+RESERVED = (*ENDED_WITH_JOB, STOPPED, *KILLED)
 
 REASONS = {
     OUT_OF_TIME: "it had fewer nodes than min_workers for longer than it may wait",
     OUT_OF_LOSSES: "it lost nodes more often than max_preemptions allows",
 }
+
+
+def is_lost_node(code: int | None) -> bool:
+    """Whether an agent's exit says nothing of the job, so that its node is replaced. None stands for no code at all."""
+    return code is None or code < 0 or code in (STOPPED, *KILLED)
 
 
 def signal_of(code: int | None) -> int | None:

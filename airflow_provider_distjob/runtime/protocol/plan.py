@@ -40,6 +40,10 @@ class ElasticPlan(NamedTuple):
     wait_seconds: float = PATIENT_NODE_SECONDS
     """How long the job may have too few nodes."""
 
+    @property
+    def heals(self) -> bool:
+        return self.max_losses is not None
+
 
 @dataclass(frozen=True)
 class Plan(Layout):

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider_distjob.exceptions import DistJobError
-from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol import environment, exit_codes
 from airflow_provider_distjob.runtime.protocol.errors import describe_exception, describe_stack
 from airflow_provider_distjob.runtime.protocol.placeholders import filled
 from airflow_provider_distjob.runtime.ranks import api, log_level, shutdown
@@ -93,7 +93,7 @@ class FunctionRunner:
         try:
             self._call_function()
         except StopRequested:
-            exit_code = StopRequested.EXIT_CODE
+            exit_code = exit_codes.STOPPED
         except BaseException as error:
             described, exit_code = self.describe(error), 1
             api.send("error", **described, time=monitor.raised_at(error))

@@ -8,9 +8,9 @@ import gc
 import io
 import logging
 import os
-import signal
 import threading
 
+from airflow_provider_distjob.runtime.protocol import exit_codes
 from airflow_provider_distjob.runtime.ranks import api, mpi_variables
 
 _FAILED_MPI_RANK_SECONDS = 10
@@ -22,10 +22,8 @@ _exit_codes: dict[int, int] = {}
 class StopRequested(SystemExit):
     """Ends a rank that was told to stop, as SIGTERM would have, but with its ``finally`` blocks run."""
 
-    EXIT_CODE = 128 + signal.SIGTERM
-
     def __init__(self) -> None:
-        super().__init__(self.EXIT_CODE)
+        super().__init__(exit_codes.STOPPED)
 
 
 def install() -> None:

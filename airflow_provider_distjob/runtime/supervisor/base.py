@@ -125,7 +125,7 @@ class Supervisor(abc.ABC):
         plan, waits = self._plan.resized(size["nodes"]), []
         wanted = {replica.name: replica for replica in plan.replicas}
         settled = {replica.name for replica in plan.resized(size["settled"]).replicas}
-        self._unsettled = ({*wanted, *self._replicas} - settled) | self._roster.replaced
+        self._unsettled = ({*wanted, *self._replicas} - settled) | self._roster.replaced.keys()
         for name, entry in self._replicas.items():
             if entry.get("is_leaving") or (name not in wanted and not entry.get("is_gone")):
                 # A removed node stays in the list, so that its log can still be read.
@@ -157,12 +157,7 @@ class Supervisor(abc.ABC):
     def _lose_node(self, name: str) -> bool:
         """Have a node replaced, if the job goes on without it. Returns whether it does."""
         elastic = self._plan.elastic
-        if (
-            not elastic
-            or elastic.max_losses is None
-            or not self._roster.is_started
-            or self._status["state"] == "stopping"
-        ):
+        if not (elastic and elastic.heals and self._roster.is_started) or self._status["state"] == "stopping":
             return False
         if not self._replicas[name].get("is_leaving"):
             self._roster.note_lost(name)
@@ -175,7 +170,7 @@ class Supervisor(abc.ABC):
 
     def _record_node(self, name: str, code: int | None, *, warned: bool, stopped: bool) -> None:
         """Record a node's state. ``warned`` means that one of its ranks has failed and it is stopping the others."""
-        if code and not stopped and (code < 0 or code in exit_codes.REPLACE_NODE):
+        if code and not stopped and exit_codes.is_lost_node(code):
             self._lose_node(name)
         is_joining_or_leaving = name in self._unsettled
         if (warned or (code and not stopped)) and not is_joining_or_leaving:
@@ -245,16 +240,11 @@ class Supervisor(abc.ABC):
         if not (elastic := self._plan.elastic):
             return None
         codes = {replica.get("exit_code") for replica in self._replicas.values()}
-        if exit_codes.OUT_OF_LOSSES in codes or self._roster.total_losses > (elastic.max_losses or 0):
+        if exit_codes.OUT_OF_LOSSES in codes:
             return JobEnding("failed", exit_codes.REASONS[exit_codes.OUT_OF_LOSSES], "max_preemptions")
         if exit_codes.OUT_OF_TIME in codes or self._roster.seconds_without_members > elastic.wait_seconds:
             return JobEnding("preempted", exit_codes.REASONS[exit_codes.OUT_OF_TIME])
-        has_failed_alone = self._roster.seconds_without_members and codes - {
-            None,
-            0,
-            *exit_codes.REPLACE_NODE,
-            -signal.SIGKILL,
-        }
+        has_failed_alone = self._roster.seconds_without_members and not all(map(exit_codes.is_lost_node, codes))
         return JobEnding("failed") if exit_codes.JOB_FAILED in codes or has_failed_alone else None
 
     def _ending_from_limits(self) -> JobEnding | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import time
 from collections.abc import Iterable
 from typing import Any
@@ -16,16 +17,13 @@ _LONGEST_PAUSE_SECONDS = 60
 
 class Roster:
     def __init__(self) -> None:
-        self.replaced: set[str] = set()
-        """The names whose first node has been lost."""
-        self.total_losses = 0
-        """How often no node was left that had run ranks. The nodes count any other loss themselves."""
+        self.replaced: collections.Counter[str] = collections.Counter()
+        """How many nodes of each name have been lost."""
         self._nodes: dict[str, tuple[int, Address | None]] = {}
         self._started_at: dict[str, float] = {}
         self._pauses: dict[str, float] = {}
         self._due_at: dict[str, float] = {}
         self._empty_since: float | None = None
-        self._has_had_members = False
 
     @property
     def is_started(self) -> bool:
@@ -40,7 +38,7 @@ class Roster:
         self._started_at[name] = time.monotonic()
         return {
             environment.NODE_ID: self._enter(name, contact),
-            environment.EARLIER_NODES: f"{name in self.replaced:d}",
+            environment.EARLIER_NODES: str(self.replaced[name]),
         }
 
     def strike_off(self, name: str) -> None:
@@ -51,14 +49,13 @@ class Roster:
         now = time.monotonic()
         pause = self._pauses.get(name, 0) if now - self._started_at.get(name, now) < _SHORT_LIFE_SECONDS else 0
         self._due_at[name], self._pauses[name] = now + pause, min(2 * pause + 1, _LONGEST_PAUSE_SECONDS)
-        self.replaced.add(name)
+        self.replaced[name] += 1
 
     def note_members(self, has_any: bool) -> None:
         if has_any:
-            self._empty_since, self._has_had_members = None, True
+            self._empty_since = None
         elif self.replaced and self._empty_since is None:
             self._empty_since = time.monotonic()
-            self.total_losses += self._has_had_members
 
     def may_start(self, name: str) -> bool:
         return time.monotonic() >= self._due_at.get(name, 0)

@@ -44,18 +44,17 @@ class IndexedJobKind(ResourceKind):
 
 def _replacing_lost_pods(max_preemptions: int) -> Object:
     """The pods' agents count the losses. The limit here only ends a pod that keeps being killed before it joins."""
-    killed, stopped = exit_codes.REPLACE_NODE
 
-    def on_exit(action: str, operator: str, code: int) -> Object:
+    def on_exit(action: str, operator: str, *codes: int) -> Object:
         return {
             "action": action,
-            "onExitCodes": {"containerName": names.CONTAINER, "operator": operator, "values": [code]},
+            "onExitCodes": {"containerName": names.CONTAINER, "operator": operator, "values": list(codes)},
         }
 
     rules = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-        on_exit("Ignore", "In", stopped),
-        on_exit("FailIndex", "NotIn", killed),
+        on_exit("Ignore", "In", exit_codes.STOPPED),
+        on_exit("FailIndex", "NotIn", *exit_codes.KILLED),
     ]
     return {"backoffLimitPerIndex": max_preemptions + 1, "podFailurePolicy": {"rules": rules}}
 

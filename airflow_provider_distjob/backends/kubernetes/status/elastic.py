@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from airflow_provider_distjob.backends.kubernetes.status import outcomes, pending
 from airflow_provider_distjob.backends.kubernetes.status.views import JobView, PodView
-from airflow_provider_distjob.runtime.agent.node import STOPPED_EXIT_CODE
 from airflow_provider_distjob.runtime.protocol import exit_codes
 from airflow_provider_distjob.spec.size import ElasticState, ElasticStatus
 from airflow_provider_distjob.spec.status import JobState, Stop
@@ -31,7 +30,7 @@ def reporter(job: JobView, pods: Iterable[PodView]) -> str | None:
 
 def is_replaced(job: JobView, pod: PodView) -> bool:
     """Whether a pod that has ended was lost, so that the job goes on and gets a new one."""
-    return job.record.heals and bool(pod.disruption or pod.exit_code in (None, *exit_codes.REPLACE_NODE))
+    return job.record.heals and bool(pod.disruption or exit_codes.is_lost_node(pod.exit_code))
 
 
 def members(job: JobView, size: ElasticState, pods: Mapping[str, PodView]) -> dict[str, PodView]:
@@ -45,7 +44,7 @@ def ending(jobs: Sequence[JobView], pods: Mapping[str, PodView], now: float) -> 
     lead = pods.get(f"{jobs[0].record.roles[0].name}-0")
     if (lead and lead.exit_code == 0) or (not lead and any("Complete" in job.conditions for job in jobs)):
         return Stop(ending=JobState.SUCCEEDED)
-    bystanders = (STOPPED_EXIT_CODE, *exit_codes.ENDED_WITH_JOB)
+    bystanders = (exit_codes.STOPPED, *exit_codes.ENDED_WITH_JOB)
     causes = [pod for pod in pods.values() if pod.exit_code not in bystanders or pod.delete_asked_at or pod.disruption]
     if stop := outcomes.unsuccessful_outcome(jobs, causes, now):
         return stop

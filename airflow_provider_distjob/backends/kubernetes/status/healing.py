@@ -58,10 +58,12 @@ def ending(
     is_fatal = any(not can_go_on or pod.uid in first for pod in failed)
     if is_fatal or exit_codes.JOB_FAILED in codes:
         return Stop(ending=JobState.FAILED, reason=outcomes.cause_not_in_logs(failed) if failed else "")
-    if can_go_on or not (ended or any(pod.is_replacement for pod in live)):
+    # The first round needs every pod, and one that has given up is not replaced.
+    cannot_start = exit_codes.FOUND_NO_JOB in codes and not any(pod.has_met_peers for pod in live)
+    if (can_go_on and not cannot_start) or not (ended or any(pod.is_replacement for pod in live)):
         return of_the_jobs
     causes = (f"{pod.replica} {why}" for pod in ended if (why := outcomes.eviction_reason(pod, math.inf, now)))
-    return Stop(ending=JobState.PREEMPTED, reason=next(causes, "all of its pods were lost"))
+    return Stop(ending=JobState.PREEMPTED, reason=next(causes, "it lost its pods"))
 
 
 def _is_over(pod: PodView, now: float) -> bool:

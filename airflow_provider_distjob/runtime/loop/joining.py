@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -25,6 +27,7 @@ from airflow_provider_distjob.runtime.ranks import api, identity
 from airflow_provider_distjob.runtime.ranks.shutdown import StopRequested
 
 _SIGNAL_SECONDS = 0.05
+_STUCK_SECONDS = 2
 _MAX_ERROR = 300
 
 
@@ -104,7 +107,11 @@ class AgentRounds(FixedRounds):
         self._view = RoundView()
         self._changed = threading.Condition()
         self._round = 0
+        self._group: Group | None = None
         self._last_group: Group | None = None
+        self._shared: Group | None = None
+        self._training_thread = threading.get_ident()
+        self._stuck_since = math.inf
         self._report = RankReport(api.local_rank(), 0, STARTED)
         self._connection = sockets.connect(LOOPBACK, int(port), timeout=30)
         self._connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -131,10 +138,14 @@ class AgentRounds(FixedRounds):
         place = identity.RankIdentity((view.first_rank or 0) + local_rank, view.world_size, local_rank)
         identity.change(place)
         api.send("rank")
-        return groups.form(view.round, place.rank, place.world_size, view.store, self._device, self.check)
+        self._group = groups.form(view.round, place.rank, place.world_size, view.store, self._device, self.check)
+        return self._group
 
     def share(self, group: Group | None) -> None:
-        groups.make_default(group)
+        # Replacing the default group shuts it down.
+        if group is not self._shared:
+            groups.make_default(group)
+            self._shared = group
 
     def note_ready(self) -> None:
         # Closing the last group any earlier could cut off a peer that was still in its last step.
@@ -144,7 +155,7 @@ class AgentRounds(FixedRounds):
     def leave(self, group: Group | None, error: Exception | None, save: Callable[[], None]) -> None:
         if group and error:
             group.abandon()
-        self._last_group = group or self._last_group
+        self._group, self._last_group = None, group or self._last_group
         if error is None:
             self._report = self._report._replace(finished_round=self._round)
         elif isinstance(error, CollectiveError):
@@ -181,8 +192,21 @@ class AgentRounds(FixedRounds):
                 with self._changed:
                     self._view = RoundView(*json.loads(line))
                     self._changed.notify_all()
+                if (group := self._group) and self._view.is_broken:
+                    group.abort()
+                if self._is_stuck():
+                    print("[distjob] A collective call outside the loop waits for a lost rank.", flush=True)
+                    break
         # Without its agent the rank belongs to no job, and would keep its GPU.
         os.kill(os.getpid(), signal.SIGKILL)
+
+    def _is_stuck(self) -> bool:
+        """Whether the user's own collective call waits in a broken group. Nothing can interrupt it there."""
+        frame = sys._current_frames().get(self._training_thread)
+        is_waiting = frame is not None and frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
+        is_stuck = is_waiting and self._group is not None and self._view.is_broken
+        self._stuck_since = min(self._stuck_since, time.monotonic()) if is_stuck else math.inf
+        return time.monotonic() - self._stuck_since > _STUCK_SECONDS
 
 
 _has_linked = threading.Event()
