@@ -13,7 +13,7 @@ import pytest
 from airflow_provider_distjob.exceptions import JobFailedError, JobPreemptedError
 from tests.support.loop_job import NODE_TIMEOUT, LoopJob, assert_undisturbed
 from tests.support.resizing import Elastic, resize, the_only_job
-from tests.support.sites import assert_nothing_left, beside_the_job
+from tests.support.sites import assert_nothing_left, beside_the_job, script
 from tests.support.waiting import eventually
 
 pytestmark = [pytest.mark.slow, pytest.mark.ci_sites("local")]
@@ -280,3 +280,40 @@ def test_a_loop_outlives_a_ray_node_and_grows_back_on_the_next(ray_site, is_drai
     ray_site.add_node(num_cpus=1, labels={"pool": "spot"})
     assert processes(job.trains_on(2))[0] == second["process"]
     assert_undisturbed(job.finish())
+
+
+def test_a_checkpoint_that_cannot_be_restored_fails_an_elastic_job(local_site, s3, run):
+    def damage(_):
+        s3.client.put(next(key for key in s3.objects() if key.endswith("/model")), b"other")
+
+    command = 'echo weights > "$DISTJOB_CHECKPOINT_DIR/model"; exit 1'
+    local_site.task(command=command, max_workers=2, retries=1, on_retry_callback=damage, checkpoint_root=s3.url)
+    assert "The checkpoint folder cannot be restored" in str(run().errors[-1])
+
+
+EVALUATES_TOGETHER = """
+import os, pathlib, signal, torch
+from airflow_provider_distjob import runtime
+
+torch.manual_seed(0)
+model, board = torch.nn.Linear(1, 1).double(), pathlib.Path(os.environ["BOARD"])
+loop = runtime.ElasticLoop(model, torch.optim.SGD(model.parameters(), 0.1), global_batch=4)
+for epoch in range(3):
+    for batch in loop.batches(torch.linspace(0, 1, 10, dtype=torch.float64).unsqueeze(1), epochs=1):
+        loop.step(model(batch).square().mean())
+    if epoch == 1 and runtime.rank() == 1 and not (board / "frozen").exists():
+        (board / "frozen").touch()
+        for pid in (os.getppid(), os.getpid()):
+            os.kill(pid, signal.SIGSTOP)
+    torch.distributed.all_reduce(ranks := torch.ones(1))
+    assert loop.is_catching_up or ranks == runtime.world_size()
+runtime.set_result([loop.steps_done, model.weight.item()])
+"""
+
+
+@pytest.mark.extended
+def test_a_node_that_freezes_during_the_users_own_collective_call_changes_nothing(local_site):
+    def result(workers):
+        return LoopJob(local_site, workers, command=script(EVALUATES_TOGETHER)).submit().finish()
+
+    assert result(3) == pytest.approx(result(1), abs=1e-9)

@@ -241,10 +241,12 @@ class ElasticJob:
             # A supervisor tells every node the size, and Kubernetes only one.
             if self.supervised or node is min(self.live(), key=lambda one: one.name):
                 node.peer.report = node.peer.report._replace(size=self.size)
+        roster = {}
         for node in self.nodes.values() if self.supervised else ():
-            if not node.is_alive and (node.has_machine or self.now >= self.due[node.name] - 0.2):
-                for other in filter(lambda one: one.is_running, self.live()):
-                    other.peer.note_replaced(f"{node.id}+", other.now, is_certain=True)
+            is_missed = not node.is_alive and (node.has_machine or self.now >= self.due[node.name] - 0.4)
+            roster[node.name] = (f"{node.id}+", None) if is_missed else (node.id, node.contact)
+        for node in filter(lambda one: one.is_running and roster, self.live()):
+            node.peer.note_roster(dict(roster.values()), node.now)
         reached = {(one.peer.size_report.get("revision"), one.peer.size_report.get("workers")) for one in self.live()}
         if self.size.nodes != self.size.settled and (self.size.revision, self.size.workers) in reached:
             self.size = WantedSize(self.size.revision + 1, *[self.size.workers] * 3)

@@ -10,10 +10,10 @@ from airflow_provider_distjob.runtime.elastic.rounds import RoundCoordinator
 from tests.model.elastic_job import ElasticJob
 
 
-def first_violation(seed, count, **options):
+def first_violation(seed, count, kind="", **options):
     for number in range(count):
         job = ElasticJob(f"{seed} {number}", **options)
-        if broken := job.run():
+        if (broken := job.run()) and kind in broken:
             return "\n".join([f"Sequence {number} of seed {seed} breaks: {broken}", *job.story])
     return ""
 
@@ -28,7 +28,7 @@ def test_no_sequence_of_faults_splits_an_elastic_job_or_keeps_it_from_healing(re
     ("owner", "name", "replacement", "faults", "broken"),
     [
         (Peer, "_majority_at", lambda self, voters, confirmed: max(confirmed.values()), ["partition"], "commits after"),
-        (election, "_LEASE_SHARE", math.inf, ["partition"], "commits after|does not come back"),
+        (election, "_LEASE_SHARE", math.inf, ["partition"], "commits after"),
         (RoundCoordinator, "_can_finish_step", lambda *_: True, ["kill"], "does not come back"),
         (
             Peer,
@@ -42,5 +42,4 @@ def test_no_sequence_of_faults_splits_an_elastic_job_or_keeps_it_from_healing(re
 )
 def test_the_model_notices_a_missing_safeguard(monkeypatch, owner, name, replacement, faults, broken):
     monkeypatch.setattr(owner, name, replacement)
-    found = first_violation(1, 300, faults=faults)
-    assert any(text in found for text in broken.split("|")), found
+    assert first_violation(1, 300, broken, faults=faults)

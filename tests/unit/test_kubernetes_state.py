@@ -11,6 +11,7 @@ from airflow_provider_distjob.backends.kubernetes.client.logs import ROTATED, Lo
 from airflow_provider_distjob.backends.kubernetes.status.job_status import status_of
 from airflow_provider_distjob.backends.kubernetes.status.views import Condition, JobRecord, JobView, PodView
 from airflow_provider_distjob.spec import JobRef
+from airflow_provider_distjob.spec.size import ElasticState
 
 RECORD = JobRecord(
     ref=JobRef(name="job", backend="kubernetes", nonce="00"), roles=[{"name": "worker", "replicas": 2, "ranks_each": 1}]
@@ -224,6 +225,36 @@ def served(records, since=""):
     return b"".join(
         b"2026-01-01T00:00:0%d.5Z %s\n" % (second, text) for second, text in records if f"0{second}" >= since
     )
+
+
+NEW = {"is_replacement": True, "created_at": 200, "scheduled_at": 201, "started_at": 202}
+WAITING = {**NEW, "has_met_peers": False}
+
+
+@pytest.mark.parametrize(
+    ("pods", "outcome"),
+    [
+        ([pod(0, **ended(137, reason="OOMKilled")), pod(1)], "running"),
+        ([pod(0, **ended(255, reason="Unknown")), pod(1)], "running"),
+        ([pod(0, **deleted(50), **disrupted(50, "DeletionByTaintManager")), pod(1)], "running"),
+        ([pod(0, **NEW), pod(1)], "running"),
+        ([pod(0, **NEW, **ended(1)), pod(1)], "running"),
+        ([pod(0, **NEW, **ended(1)), pod(1, **ended(113))], "failed"),
+        ([pod(0, **ended(1)), pod(1)], "failed"),
+        ([pod(0, **ended(137)), pod(1, **ended(0))], "succeeded"),
+        ([pod(0, **ended(137)), pod(1, **ended(114))], "preempted"),
+        ([pod(0, **ended(137)), pod(1, **ended(115))], "failed"),
+        ([pod(0, **WAITING), pod(1, **WAITING)], "preempted"),
+        ([pod(0, **WAITING), pod(1, has_met_peers=False)], "starting"),
+        ([pod(0, **WAITING, **ended(116)), pod(1, has_met_peers=False)], "preempted"),
+    ],
+)
+def test_an_elastic_job_ends_only_when_its_agents_say_so_or_none_is_left(pods, outcome):
+    record = json.dumps({**RECORD.to_dict(), "growing": "worker", "heals": True})
+    size = json.dumps(ElasticState.of(2, 1, 4, leader_replica="worker-0").to_dict())
+    status = status_of([job(record_text=record, size_text=size)], pods, None, 500)
+    assert (status.pending_outcome or status.state).value == outcome
+    assert status.state.value != "running" or status.started_at.timestamp() == 3
 
 
 def read(reader, data, size):

@@ -2,7 +2,9 @@
 
 import datetime
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -119,6 +121,15 @@ def test_it_resumes_after_a_group_of_parameters_was_added(folder):
 
     (_, trained), resumed = run(), run()
     assert resumed == (0, trained)
+
+
+def test_a_checkpoint_of_format_1_is_resumed_from(folder):
+    shutil.copy(Path(__file__).parents[1] / "compatibility/v1/elastic-loop.pt", folder)
+    model, loop = simple()
+    assert (len(train(model, loop, 2)), loop.steps_done) == (2, 6)
+    (folder / "elastic-loop.pt").unlink()
+    train(*(undisturbed := simple()), 2)
+    assert loop_training.weights(model) == pytest.approx(loop_training.weights(undisturbed[0]), abs=1e-6)
 
 
 def test_it_saves_at_intervals(folder):

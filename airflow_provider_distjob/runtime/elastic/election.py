@@ -126,6 +126,7 @@ class Peer:
         self._dead: set[str] = set()
         self._struck_off: set[str] = set()
         """The dead nodes that cannot have voted this one out first, and so no longer count towards a quorum."""
+        self._running_names: set[str] = set()
         self._now = self._watching_since = now
         self._leading_since = math.inf
         self._voters_version = (0, 0)
@@ -169,7 +170,7 @@ class Peer:
         if node in self._dead or node == self.id:
             return
         if node not in self._heard:
-            self.note_replaced(node, now, is_certain=False)
+            self._note_successor(node, now)
         self._heard[node] = _Heard(message, now)
         for other in status.struck_off:
             self._note_dead(other, is_struck_off=True)
@@ -187,11 +188,11 @@ class Peer:
             if is_sudden and node not in self.connected and tuple(heard.message.status.contact) == tuple(contact):
                 self._note_dead(node, now < self.lease_until)
 
-    def note_replaced(self, successor: str, now: float, *, is_certain: bool) -> None:
-        """The earlier nodes of that name are dead. ``is_certain`` if a supervisor says so, which all nodes obey."""
-        for node in {*self.record.voters, *self._heard, self.id}:
-            if name_of(node) == name_of(successor) and node < successor:
-                self._note_dead(node, is_certain or now < self.lease_until)
+    def note_roster(self, nodes: Mapping[str, Sequence[Any] | None], now: float) -> None:
+        """Take a supervisor's list of the nodes that it runs. An id with no contact stands for a name that has none."""
+        for node in nodes:
+            self._note_successor(node, now)
+        self._running_names = {name_of(node) for node, contact in nodes.items() if contact}
 
     def tick(self, now: float, wall_time: float) -> None:
         # A node that was itself held up has not been listening, so it cannot tell who was silent.
@@ -244,6 +245,11 @@ class Peer:
     def _node_names(self) -> list[str]:
         size = max(self.record.membership.size, self.report.size, key=lambda one: one[0])
         return self._coordinator.node_names(WantedSize(*size))
+
+    def _note_successor(self, successor: str, now: float) -> None:
+        for node in {*self.record.voters, *self._heard, self.id}:
+            if name_of(node) == name_of(successor) and node < successor:
+                self._note_dead(node, now < self.lease_until)
 
     def _note_dead(self, node: str, is_struck_off: bool) -> None:
         self.is_replaced |= node == self.id
@@ -334,7 +340,7 @@ class Peer:
         # When every name is accounted for, there is no other part of the job.
         by_name = {name_of(node): at for node, at in sorted(confirmed.items())}
         voters = {*self.record.voters} - self._struck_off
-        names = {*map(name_of, voters), *self._node_names()}
+        names = self._running_names or {*map(name_of, voters), *self._node_names()}
         return max(min(times, default=-math.inf), min(by_name.get(name, -math.inf) for name in names))
 
     def _majority_at(self, voters: Sequence[str], confirmed: Mapping[str, float]) -> float:

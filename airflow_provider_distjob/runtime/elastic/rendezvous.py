@@ -161,8 +161,7 @@ class Rendezvous(threading.Thread):
         if (stored := read_size()) and stored["revision"] > self._size.revision:
             self._size = WantedSize.of(stored)
         if (nodes := read_nodes()) != self._nodes:
-            for node in nodes.keys() - self._nodes.keys():
-                self.peer.note_replaced(node, now, is_certain=True)
+            self.peer.note_roster(nodes, now)
             self._nodes = nodes
         # A liveness probe deletes this file, and fails if it is not back by the next time.
         if (alive := os.environ.get(environment.ALIVE_FILE)) and not os.path.exists(alive):
