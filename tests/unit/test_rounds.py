@@ -121,6 +121,13 @@ def test_a_newcomer_that_is_taken_back_does_not_end_a_job_that_cannot_heal(is_to
     assert job.lose(1)[0] == "failed"
 
 
+def test_ranks_that_end_well_when_they_are_stopped_have_not_finished():
+    job = running()
+    job.aim_at(3)
+    job.say(IDLE, 2)
+    assert job.say(DONE, 0, 1) == ("halt", 2)
+
+
 def test_a_failure_that_a_loss_explains_does_not_fail_the_job():
     job = running(3)
     assert job.say(FAILED, 0, 1) == ("run", 3)

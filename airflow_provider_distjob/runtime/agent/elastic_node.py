@@ -118,7 +118,6 @@ class ElasticNodeAgent(NodeAgent):
         is_member, report = membership.includes(self._id), self._rendezvous.report
         if self._ranks and not self._keeps_ranks(membership):
             self._halt(membership)
-            return
         if report.departure and not is_member and not self._ranks:
             self._rendezvous.update(departure="")
         if is_member and membership.round > self._round and self._takes_part(membership):
@@ -227,7 +226,7 @@ class ElasticNodeAgent(NodeAgent):
 
     def _watch_ranks(self, membership: Membership) -> None:
         report, host_update = self._rendezvous.report, self._host_update
-        if report.state not in (states.STARTED, states.READY) or report.departure:
+        if report.state not in (states.STARTED, states.READY) or report.departure or not (self._round or self._ranks):
             return
         is_updating_hosts = host_update and host_update.exit_code is None
         awaits_ranks = self._elastic.announces_start and self._elastic.restarts

@@ -176,7 +176,8 @@ class RoundCoordinator(Coordinator):
         # Every rank of a loop has done the same work, but only the first has the result.
         needed = [one for one in deciding if not current.is_live or one == deciding[0] or current.includes(one)]
         is_done = all(current.includes(one) and self._state(current, one) == DONE for one in needed)
-        return is_done and bool(needed) and current.phase != WAIT
+        # Ranks that are being stopped may exit with 0. Those in a loop are not stopped for a halt.
+        return is_done and bool(needed) and (current.phase == RUN or (current.phase == HALT and current.is_live))
 
     def _has_failed_member(self, current: Membership) -> bool:
         """Ranks may fail when a node has left, and when their peers are being stopped."""
