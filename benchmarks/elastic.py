@@ -105,8 +105,9 @@ class Processes(Training):
 
 class UnderTorchrun(Processes):
     def start_node(self, number):
-        # By default, torchrun waits 30 s for more nodes before each start.
-        flags = [f"--rdzv-conf=last_call_timeout=1,is_host={number == 0:d}", "--monitor-interval=0.1"]
+        # By default, torchrun waits 30 s for more nodes before each start, and takes 15 s to miss one.
+        settings = f"last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=5,is_host={number == 0:d}"
+        flags = [f"--rdzv-conf={settings}", "--monitor-interval=0.1"]
         flags += ["--nnodes=2:3", "--max-restarts=100", "--local-addr=127.0.0.1"]
         flags += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{self.port}"]
         # With the agent's own store, ranks that are restarted may read the addresses of the ones before them.

@@ -9,7 +9,9 @@ import time
 
 import psutil
 import pytest
+from airflow.sdk import task
 
+from airflow_provider_distjob import runtime
 from airflow_provider_distjob.exceptions import JobFailedError, JobPreemptedError
 from tests.support.loop_job import NODE_TIMEOUT, LoopJob, assert_undisturbed
 from tests.support.resizing import Elastic, resize, the_only_job
@@ -84,6 +86,7 @@ def test_two_of_three_nodes_are_lost_at_once_and_below_min_workers_the_job_saves
     assert processes(job.trains_on(3, without=processes(doomed)))[0] == survivor["process"]
     assert_undisturbed(job.finish())
     assert 1 not in {entry["world_size"] for entry in job.ledger()}
+    assert [log.name for log in local_site.root.rglob("worker-*.log") if b"Traceback" in log.read_bytes()] == []
     assert not job.has_read_a_checkpoint()
 
 
@@ -283,11 +286,18 @@ def test_a_loop_outlives_a_ray_node_and_grows_back_on_the_next(ray_site, is_drai
 
 
 def test_a_checkpoint_that_cannot_be_restored_fails_an_elastic_job(local_site, s3, run):
-    def damage(_):
+    def damage():
+        eventually(s3.checkpoints, "the first try saves")
         s3.client.put(next(key for key in s3.objects() if key.endswith("/model")), b"other")
+        (board / "damaged").touch()
 
-    command = 'echo weights > "$DISTJOB_CHECKPOINT_DIR/model"; exit 1'
-    local_site.task(command=command, max_workers=2, retries=1, on_retry_callback=damage, checkpoint_root=s3.url)
+    board, _ = local_site.shared_folder()
+    command = (
+        f'echo weights > "$DISTJOB_CHECKPOINT_DIR/model"; until [ -e {board}/damaged ]; do sleep 0.1; done; exit 1'
+    )
+    envs = {"DISTJOB_CHECKPOINT_QUIET_SECONDS": "0.5"}
+    local_site.task(command=command, envs=envs, max_workers=2, retries=1, checkpoint_root=s3.url)
+    beside_the_job(local_site, damage)
     assert "The checkpoint folder cannot be restored" in str(run().errors[-1])
 
 
@@ -317,3 +327,40 @@ def test_a_node_that_freezes_during_the_users_own_collective_call_changes_nothin
         return LoopJob(local_site, workers, command=script(EVALUATES_TOGETHER)).submit().finish()
 
     assert result(3) == pytest.approx(result(1), abs=1e-9)
+
+
+def test_the_errors_and_the_result_of_ranks_that_were_restarted_do_not_count(local_site, run):
+    @task.distributed_job(**local_site.arguments(num_nodes=2, min_workers=1))
+    def job():
+        if (mark := runtime.checkpoint_dir() / f"started-{runtime.rank()}").exists():
+            return
+        mark.touch()
+        runtime.set_result("too early")
+        while len(list(mark.parent.glob("started-*"))) < 2:
+            time.sleep(0.05)
+        if runtime.rank() == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        raise ConnectionError("a peer has left")
+
+    job()
+    outcome = run()
+    assert (outcome.value(), outcome.xcom("job_summary")["warnings"]) == (None, [])
+    assert any(text.startswith("restarted: on 2 workers") for text in timeline(outcome))
+
+
+def test_a_resumed_rank_that_stops_early_before_it_has_caught_up_is_no_success(local_site, run):
+    @task.distributed_job(**local_site.arguments(retries=1))
+    def job():
+        import torch
+
+        model = torch.nn.Linear(1, 1)
+        loop = runtime.ElasticLoop(model, torch.optim.SGD(model.parameters()), global_batch=2)
+        for _ in range(2):
+            for batch in loop.batches(torch.ones(2, 1)):
+                loop.step(model(batch).mean())
+            if loop.is_catching_up:
+                return
+        raise OSError("so that it is retried")
+
+    job()
+    assert "ended after 1 call(s) to batches(), and the job has made 2" in str(run().errors[-1])

@@ -1,5 +1,6 @@
 """Training with most of what real loops have. An epoch's last batch is so short that a third rank has no share."""
 
+import gc
 import json
 import os
 import signal
@@ -95,7 +96,8 @@ def main():
         checkpoint_interval=float(os.environ.get("INTERVAL", "600")),
     )
     with (board / f"ledger-{process}").open("a", buffering=1) as ledger:
-        for batch in loop.batches(dataset, steps=10**6, num_workers=int(os.environ.get("LOADERS", "0"))):
+        loading = {"num_workers": 1, "worker_init_fn": lambda _: gc.collect()} if "LOADERS" in os.environ else {}
+        for batch in loop.batches(dataset, steps=10**6, **loading):
             if (order := board / f"order-{process}").exists():
                 obey(order)
             step = loop.steps_done + 1

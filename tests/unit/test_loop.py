@@ -56,6 +56,7 @@ def test_it_learns_what_plain_pytorch_does():
         optimizer.zero_grad()  # A habit, which must not undo the earlier micro-batches.
         if loop.step(model(batch)):
             average.update_parameters(model)
+        optimizer.step()
     assert (loop.steps_done, loop.epochs_done) == (15, 3)
     assert loop_training.weights(model, average) == pytest.approx(loop_training.plainly(15), abs=1e-12, rel=0)
 
@@ -226,6 +227,14 @@ def without_step():
     return list(simple()[1].batches(DATA))
 
 
+def stepping_the_scheduler():
+    dataset, model, optimizer, scheduler, _ = loop_training.parts()
+    loop = runtime.ElasticLoop(model, optimizer, global_batch=4, scheduler=scheduler)
+    for batch in loop.batches(dataset):
+        loop.step(model(batch))
+        scheduler.step()
+
+
 def stepping_with(loss_of):
     model, loop = simple()
     for (batch,) in loop.batches(DATA):
@@ -254,6 +263,9 @@ def stepping_with(loss_of):
         (lambda: simple()[1].batches(DATA, batch_size=2), "takes no batch_size"),
         (lambda: simple()[1].batches(DATA, epochs=-1), "epochs is -1"),
         (lambda: simple()[1].step(torch.ones(1)), "called with no batch"),
+        (stepping_the_scheduler, "Remove scheduler.step"),
+        (lambda: simple()[1].batches(DATA, epoch=3), "takes no epoch. It takes epochs"),
+        (lambda: stepping_with(lambda model, batch: model(batch).mean().detach()), "loss has no gradient"),
         (without_step, "was not called for the last batch"),
         (lambda: stepping_with(lambda model, batch: model(batch)), r"loss is a tensor of shape \(4, 1\)"),
         (

@@ -245,7 +245,11 @@ class ElasticNodeAgent(NodeAgent):
         elif host_update and host_update.exit_code:
             output = " ".join(host_update.last_text_lines(3))[-1000:]
             self._rendezvous.update(problem=f"its script ended with exit code {host_update.exit_code}: {output}")
-        elif not is_updating_hosts and not (awaits_ranks and self._has_ranks_yet_to_join()):
+        elif (
+            not is_updating_hosts
+            and not self._links.has_had_loop
+            and not (awaits_ranks and self._has_ranks_yet_to_join())
+        ):
             self._rendezvous.update(state=states.READY)
 
     def _loss(self, membership: Membership) -> str:
@@ -253,7 +257,7 @@ class ElasticNodeAgent(NodeAgent):
         if not self._elastic.heals:
             return ""
         if self._freeze_watch.kill_if_frozen():
-            return f"its ranks were frozen for {self._elastic.node_seconds:g} s"
+            return states.FROZEN
         reports = self._links.reports
         if any(one.is_stopping for one in reports):
             return TOLD_TO_STOP

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ class MembershipLog:
 
     def disown_ranks(self) -> None:
         """Tell watchers to disregard the errors and the result of the ranks that this log has shown so far."""
-        self._output.write(self._encode("halted", {}))
+        self._output.write(self._encode("halted", {"time": time.time()}))
 
     def note_round(self, membership: Membership, ranks: Sequence[int], master: str) -> None:
         span = [ranks[0], len(ranks)] if ranks else None

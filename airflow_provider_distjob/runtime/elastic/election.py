@@ -353,7 +353,7 @@ class Peer:
     def _coordinate(self, wall_time: float) -> None:
         record, followers = self.record, self._followers()
         known = {*record.voters, *record.membership.members}
-        gone = {one: 0 if one in self._dead else self._silence(one) for one in known if self._is_left_out(one)}
+        gone = {one: self._silence(one) for one in known if self._is_left_out(one)}
         present = {one for one in followers if one in self.connected and not self._is_gone(one)}
         reports = {one: self._status_of(one).report for one in present | (known & self._followed_at.keys())}
         heard_at = [self._followed_at.get(one, -math.inf) for one in known - gone.keys() - {self.id}]

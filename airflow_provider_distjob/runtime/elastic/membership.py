@@ -19,6 +19,7 @@ WAIT = "wait"
 OUT_OF_TIME, OUT_OF_LOSSES = "out of time", "out of losses"
 FINAL_PHASES = (SUCCEEDED, FAILED, OUT_OF_TIME, OUT_OF_LOSSES)
 
+FROZEN = "its ranks were frozen"
 TOLD_TO_STOP = "it was told to stop"
 """The one departure that is no loss, since the node's ranks can finish their step."""
 

@@ -38,6 +38,8 @@ def ranks_of(plan: Plan, membership: Membership) -> dict[str, range]:
 
 class RankLinks:
     def __init__(self, plan: Plan, processes: int) -> None:
+        self.has_had_loop = False
+        """If so, only the ranks themselves can say when they are ready."""
         self._plan = plan
         self._processes = processes
         self._listener = sockets.listen(LOOPBACK, 0)
@@ -115,7 +117,7 @@ class RankLinks:
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError, asyncio.CancelledError):
             reports = self._reports
             if hmac.compare_digest(await reader.readline(), f"{self._token}\n".encode()):
-                self._views[writer] = None
+                self._views[writer], self.has_had_loop = None, True
                 async for line in reader:
                     report = RankReport(*json.loads(line))
                     reports[report.local_rank] = report

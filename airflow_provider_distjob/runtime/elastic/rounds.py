@@ -15,6 +15,7 @@ from airflow_provider_distjob.runtime.elastic.membership import (
     DONE,
     FAILED,
     FINAL_PHASES,
+    FROZEN,
     HALT,
     IDLE,
     OUT_OF_LOSSES,
@@ -86,7 +87,9 @@ class RoundCoordinator(Coordinator):
         if missing:
             note = f"{len(missing)} node(s) have not called in, such as {missing[0]}"
         elif current.phase == HALT:
-            note = "its ranks are finishing their step" if current.is_live else "its ranks are stopping, to start again"
+            note = (
+                "its ranks have yet to finish a step" if current.is_live else "its ranks are stopping, to start again"
+            )
         elif workers != size.workers and not starting:
             note = "some of its ranks have finished, so it does not start anew"
         elif late and not self._elastic.restarts:
@@ -141,7 +144,9 @@ class RoundCoordinator(Coordinator):
         settled = self._names(self._size(current).settled)
         if not self._elastic.heals and any(name_of(one) in settled for one in needed):
             return current._replace(phase=FAILED)
-        waited = max(self._seen.gone.get(one, 0) for one in reasons)
+        waited = max(
+            self._elastic.node_seconds if reasons[one] == FROZEN else self._seen.gone.get(one, 0) for one in reasons
+        )
         current = current._replace(
             departed=[*current.departed, *reasons],
             phase=HALT if needed and current.phase == RUN else current.phase,
@@ -160,7 +165,8 @@ class RoundCoordinator(Coordinator):
         if node not in self._seen.gone:
             return ""
         silence = self._seen.gone[node]
-        return f"it did not answer for {silence:.0f} s" if silence else "it was killed, or its machine was lost"
+        is_sudden = silence < self._elastic.node_seconds / 2
+        return "it was killed, or its machine was lost" if is_sudden else f"it did not answer for {silence:.0f} s"
 
     def _with_loss(self, current: Membership, reason: str) -> Membership:
         if current.has_loss:
@@ -193,8 +199,9 @@ class RoundCoordinator(Coordinator):
         if current.paused_at and not current.departed and {*states.values()} <= {READY, DONE}:
             before, after = current.workers_before, self._workers(current.members)
             paused = f"training paused for {max(0, self._seen.wall_time - current.paused_at):.1f} s"
+            change = f"on {after}" if before == after else f"from {before} to {after}"
             kind = "regrouped" if current.keeps_ranks else "restarted"
-            current = self._with_event(current, kind, f"from {before} to {after} workers; {paused}")
+            current = self._with_event(current, kind, f"{change} workers; {paused}")
             current = current._replace(paused_at=0, workers_before=after)
         if PAUSED in states.values():
             return current._replace(phase=HALT, paused_at=current.paused_at or self._seen.wall_time)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import inspect
 import operator
 from collections.abc import Mapping
 from typing import Any
@@ -98,5 +99,15 @@ def check_data(dataset: Any, loader_options: Mapping[str, Any], least: int) -> N
         raise ValueError(f"dataset has {len(dataset)} samples, and a step needs at least {least}.")
     for name in (name for name in _NOT_FOR_THE_LOADER if name in loader_options):
         raise TypeError(f"batches() takes no {name}. The loop chooses the samples: set global_batch and seed on it.")
+    for name in loader_options.keys() - inspect.signature(torch.utils.data.DataLoader).parameters.keys():
+        raise TypeError(f"batches() takes no {name}. It takes epochs, steps, and the keywords of a DataLoader.")
     if loader_options.get("in_order") is False:
         raise ValueError("in_order is False, but a step needs its own samples. Remove it.")
+
+
+def check_loss(loss: Any) -> None:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        shown = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
+        raise ValueError(f"loss is {shown}. Give the batch's mean loss, as a tensor of one number.")
+    if not loss.requires_grad:
+        raise ValueError("loss has no gradient. Do not detach it, or compute it under torch.no_grad().")

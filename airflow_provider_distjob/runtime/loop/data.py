@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -31,8 +31,8 @@ class Batches:
     drop_last: bool
     loader_options: Mapping[str, Any]
 
-    def load(self, start: Position, rank: int, world_size: int) -> tuple[Iterator[Step], Iterator[Any]]:
-        """The steps up to the end of the call, and the data of their parts."""
+    def load(self, start: Position, rank: int, world_size: int) -> tuple[Iterator[Step], Generator[Any]]:
+        """The steps up to the end of the call, and the data of their parts. Closing that ends the loader's workers."""
         steps, ahead = itertools.tee(self._steps(start, rank, world_size))
         # With a generator of its own, the loader leaves the model's random numbers alone.
         generator = self._generator(f"workers {start.step} {rank}")
@@ -40,7 +40,7 @@ class Batches:
         loader = torch.utils.data.DataLoader(
             self.dataset, batch_sampler=parts, generator=generator, **self.loader_options
         )
-        return steps, iter(loader)
+        return steps, (part for part in loader)
 
     def _steps(self, position: Position, rank: int, world_size: int) -> Iterator[Step]:
         length, least = len(self.dataset), self.global_batch if self.drop_last else 1

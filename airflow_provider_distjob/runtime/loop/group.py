@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import ctypes
 import datetime
+import gc
 import os
 import socket
 import sys
@@ -32,6 +33,9 @@ _BACKEND_NAME = "distjob"
 
 _abandoned: list[Group] = []
 _stores: dict[int, Any] = {}
+
+# A forked data loader must not collect an old group or loader of its parent's, whose threads it does not have.
+os.register_at_fork(after_in_child=gc.freeze)
 
 
 class RoundEndedError(Exception):

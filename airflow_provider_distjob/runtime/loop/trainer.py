@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from airflow_provider_distjob.runtime.loop import transfer
+from airflow_provider_distjob.runtime.loop import checks, transfer
 from airflow_provider_distjob.runtime.loop.checkpoint_file import CheckpointFile
 from airflow_provider_distjob.runtime.loop.data import Batches, Step
 from airflow_provider_distjob.runtime.loop.gradients import GradientSum
 from airflow_provider_distjob.runtime.loop.group import CollectiveError, Group, RoundEndedError
 from airflow_provider_distjob.runtime.loop.joining import rounds_of_this_rank
 from airflow_provider_distjob.runtime.loop.state import TrainingState
-from airflow_provider_distjob.runtime.ranks import api
+from airflow_provider_distjob.runtime.ranks import api, shutdown
 
 _INTERRUPTIONS = (RoundEndedError, CollectiveError)
 
@@ -59,12 +59,14 @@ class Trainer:
         """A state that is loaded again at its own call, since the user's code before that call may change it."""
         self._is_from_checkpoint = False
         self._dataset_length = 0
+        self._scheduler_steps: int | None = None
         self._step: Step | None = None
         self._part: int | None = None
         """The micro-batch whose loss is due."""
         self._loss_sum: Any = 0.0
         self._interruption: tuple[Exception, dict[str, Any]] | None = None
         self._pauses = False
+        shutdown.check_at_exit(self._why_unfinished)
         # A rank that joins a running job first gets its data ready, so that the others do not wait for that.
         while not self._rounds.joins_running_job and not self._group:
             try:
@@ -99,9 +101,7 @@ class Trainer:
     def step(self, loss: Any) -> bool:
         if self._step is None or self._part is None or self._group is None:
             raise RuntimeError("step() was called with no batch. Call it once for each batch that batches() gives.")
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.requires_grad:
-            shown = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(loss)
-            raise ValueError(f"loss is {shown}. Give the batch's mean loss, as one number that requires a gradient.")
+        checks.check_loss(loss)
         step, part, self._part = self._step, self._part, None
         weighted, is_last = loss * (len(step.parts[part]) / step.samples), part == len(step.parts) - 1
         self._loss_sum = self._loss_sum + weighted.detach().reshape(())
@@ -116,6 +116,14 @@ class Trainer:
             self._interruption = error, self.state.snapshot()
             return False
         return is_last
+
+    def _why_unfinished(self) -> str:
+        if not (self._calls and self.is_catching_up):
+            return ""
+        return (
+            f"This rank ended after {self._calls} call(s) to batches(), and the job has made {self.state.position.call}. "
+            "While loop.is_catching_up, skip all that decides whether to go on, such as early stopping."
+        )
 
     def _enter_call(self, epochs: int | None, steps: int | None) -> None:
         if self.is_catching_up or self._standing < _Standing.SAT_OUT:
@@ -178,7 +186,7 @@ class Trainer:
     def _load(self, saved: dict[str, Any]) -> None:
         with self._checkpoint.explaining_errors() if self._is_from_checkpoint else contextlib.nullcontext():
             self.state.load(saved, self._calls)
-        self._taken_over = saved if self.is_catching_up else None
+        self._taken_over, self._scheduler_steps = saved if self.is_catching_up else None, None
 
     def _train(self, data: Batches, group: Group) -> Iterator[Any]:
         steps, parts = data.load(self.state.position, group.rank, group.size)
@@ -199,7 +207,8 @@ class Trainer:
                 if self._checkpoint.is_due() and group.rank == 0:
                     self._save()
         finally:
-            self._step = self._part = None
+            self._step = self._part = self._scheduler_steps = None
+            parts.close()
             if self._gradients:
                 self._gradients.close()
 
@@ -227,8 +236,9 @@ class Trainer:
 
     def _commit(self, step: Step, gradients: GradientSum) -> None:
         state, own = self.state, sum(map(len, step.parts))
-        figures = [1, self._dataset_length, own, float(self._loss_sum), self._rounds.wants_pause, self.wants_end]
-        ranks, lengths, samples, loss, pauses, ends = gradients.finish(figures)
+        seed = self.settings.seed % 2**31
+        figures = [1, self._dataset_length, seed, own, float(self._loss_sum), self._rounds.wants_pause, self.wants_end]
+        ranks, lengths, seeds, samples, loss, pauses, ends = gradients.finish(figures)
         if self._group and ranks != self._group.size:
             raise CollectiveError("the sum of the gradients was cut short")
         if (lengths, samples) != (ranks * self._dataset_length, step.samples):
@@ -236,6 +246,8 @@ class Trainer:
                 f"The dataset has {self._dataset_length} samples on this rank, and the ranks differ in that or in "
                 "global_batch. Give every rank the whole dataset: the loop splits it."
             )
+        if seeds != ranks * seed:
+            raise ValueError(f"seed is {self.settings.seed} on this rank, and not on all. Give every rank the same.")
         self._rounds.await_lease()
         self._update()
         state.position, self._pauses = step.after._replace(loss=loss, is_stopped=bool(ends)), bool(pauses)
@@ -255,8 +267,13 @@ class Trainer:
             scaler.update()
         else:
             state.optimizer.step()
+        # With no gradients left, a call to optimizer.step() that the user has forgotten to remove does nothing.
+        state.optimizer.zero_grad(set_to_none=True)
         if state.scheduler is not None:
+            if self._scheduler_steps not in (None, getattr(state.scheduler, "last_epoch", None)):
+                raise RuntimeError("The loop steps its scheduler, and so does your code. Remove scheduler.step().")
             state.scheduler.step()
+            self._scheduler_steps = getattr(state.scheduler, "last_epoch", None)
         # An autocast block around the whole loop would otherwise keep using its copies of the old weights.
         torch.clear_autocast_cache()
 

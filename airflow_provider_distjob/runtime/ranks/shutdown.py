@@ -8,10 +8,12 @@ import gc
 import io
 import logging
 import os
+import sys
 import threading
+from collections.abc import Callable
 
-from airflow_provider_distjob.runtime.protocol import exit_codes
-from airflow_provider_distjob.runtime.ranks import api, mpi_variables
+from airflow_provider_distjob.runtime.protocol import environment, exit_codes
+from airflow_provider_distjob.runtime.ranks import api, identity, mpi_variables
 
 _FAILED_MPI_RANK_SECONDS = 10
 
@@ -41,6 +43,20 @@ def begin(exit_code: int) -> None:
         timer = threading.Timer(_FAILED_MPI_RANK_SECONDS, _exit_now)
         timer.daemon = True
         timer.start()
+
+
+def check_at_exit(why_failed: Callable[[], str]) -> None:
+    """Fail a rank of a job that is about to succeed, if the function then gives a reason."""
+    pid = os.getpid()
+
+    def check() -> None:
+        if os.getpid() == pid and not _exit_codes.get(pid) and (reason := why_failed()):
+            print(f"[distjob] {reason}", file=sys.stderr)
+            api.send("error", summary=reason)
+            _exit_now()
+
+    if identity.job_variable(environment.NONCE):
+        atexit.register(check)
 
 
 def flush_open_files() -> None:

@@ -180,7 +180,10 @@ class Supervisor(abc.ABC):
             was_stopped = (
                 (stopped and name not in self._failed_at) or is_bystander or "is_leaving" in self._replicas[name]
             )
-            self._replicas[name].update(exit_code=code, finished_at=time.time(), stopped=was_stopped)
+            has_finished = bool(self._plan.elastic) and code == 0 and self._replicas[name]["decides"]
+            self._replicas[name].update(
+                exit_code=code, finished_at=time.time(), stopped=was_stopped and not has_finished
+            )
 
     def _on_signal(self, number: int, _: object) -> None:
         self._signalled = number
