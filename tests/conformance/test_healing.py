@@ -229,17 +229,21 @@ def test_kills_at_random_moments_change_nothing(local_site, request):
     assert_undisturbed(job.finish())
 
 
-@pytest.mark.ci_sites("local")
-def test_a_new_rank_0_goes_on_saving_to_an_object_store_and_a_retry_resumes(connected_site, s3, run):
-    site = connected_site
+def test_a_new_rank_0_goes_on_saving_to_an_object_store_and_a_retry_resumes(site, s3, run, request):
     job = LoopJob(site, workers=2, envs={"INTERVAL": "0.5"})
-    if site.job.get("pod_template"):
-        site.job["datas"] = {"shared": "/mnt/shared"}
+    volumes = site.job
+    request.addfinalizer((stack := contextlib.ExitStack()).close)
+    stack.enter_context(site.reaching_loopback())
+    site.job = {**volumes, **site.job}
     site.task(job=job.options, num_nodes=2, checkpoint_root=s3.url, retries=1)
 
     def lose_rank_0_and_then_fail():
         first, second = job.trains_on(2)
-        site.kill_node(the_only_job(site), first)
+        # Nodes on one machine share an uploader, which either of them may have started.
+        for process in site.agent(ref := the_only_job(site), second).children():
+            if any(word.endswith("storage.server") for word in process.cmdline()):
+                process.kill()
+        site.kill_node(ref, first)
         step = job.trains_on(2, without=[first["process"]])[0]["step"]
         time.sleep(3)
         job.order(second, "raise")
@@ -345,7 +349,7 @@ def test_the_errors_and_the_result_of_ranks_that_were_restarted_do_not_count(loc
     job()
     outcome = run()
     assert (outcome.value(), outcome.xcom("job_summary")["warnings"]) == (None, [])
-    assert any(text.startswith("restarted: on 2 workers") for text in timeline(outcome))
+    assert "node left: worker-1: a rank was killed by SIGKILL" in timeline(outcome)
 
 
 def test_a_resumed_rank_that_stops_early_before_it_has_caught_up_is_no_success(local_site, run):

@@ -121,8 +121,9 @@ class Trainer:
         if not (self._calls and self.is_catching_up):
             return ""
         return (
-            f"This rank ended after {self._calls} call(s) to batches(), and the job has made {self.state.position.call}. "
-            "While loop.is_catching_up, skip all that decides whether to go on, such as early stopping."
+            f"This rank ended after {self._calls} call(s) to batches(), and the job has made "
+            f"{self.state.position.call}. While loop.is_catching_up, skip all that decides whether to go on, such as "
+            "early stopping."
         )
 
     def _enter_call(self, epochs: int | None, steps: int | None) -> None:

@@ -103,7 +103,8 @@ class NodeSetup(SetupHooks):
     def _restore(self, action: str, arguments: Mapping[str, Any]) -> None:
         if not self._setup.checkpoints:
             return
-        if self._uploader is None:
+        # The uploader may have died with the lost node that started it.
+        if self._uploader is None or self._uploader.has_died:
             folder = os.environ[environment.CHECKPOINT_DIR]
             self._uploader = UploaderClient(Path(folder), self._plan.job_id, self._tell)
             command = module_command(library_folder(), "storage.server", self._prepared.store_python)
@@ -117,7 +118,9 @@ class NodeSetup(SetupHooks):
         if self._uploader and not self._uploader.has_died:
             self._uploader.poll()
             if self._uploader.has_died:
-                self._tell("warning", "The checkpoint uploader has died, so no more checkpoints are saved.")
+                self._tell(
+                    "warning", "The checkpoint uploader has died, so no checkpoints are saved until another starts."
+                )
 
     def excuses_failure(self) -> bool:
         if not self._uploader or not self._member or self._member.decides:
