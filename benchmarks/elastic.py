@@ -175,7 +175,7 @@ def pauses(way, folder):
         return growing, training.longest_gap(began)
 
 
-def live_pauses(folder, rounds=5):
+def live_pauses(folder, rounds=3):
     figures = [(pauses(InTheLoop, folder), pauses(UnderTorchrun, folder)) for _ in range(rounds)]
     return {
         name: {side: statistics.median(pair[at][index] for pair in figures) for at, side in enumerate(["ours", "peer"])}

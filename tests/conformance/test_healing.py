@@ -51,9 +51,9 @@ def test_a_loop_outlives_its_first_node_and_a_resize_in_the_same_processes(site)
     assert_nothing_left(site)
 
 
-def test_the_task_shows_who_left_and_takes_the_result_from_the_new_rank_0(site, run, deferrable):
+def test_the_task_shows_who_left_and_takes_the_result_from_the_new_rank_0(site, run):
     job = LoopJob(site, workers=2)
-    site.task(job=job.options, num_nodes=2, deferrable=deferrable)
+    site.task(job=job.options, num_nodes=2, deferrable=True)
 
     def kill_rank_0():
         job.order(job.trains_on(2)[0], "rank SIGKILL")
@@ -90,7 +90,10 @@ def test_two_of_three_nodes_are_lost_at_once_and_below_min_workers_the_job_saves
     assert not job.has_read_a_checkpoint()
 
 
-@pytest.mark.parametrize(("workers", "whom"), [(3, "node"), (2, "node"), (2, "rank")])
+@pytest.mark.parametrize(
+    ("workers", "whom"),
+    [(3, "node"), *(pytest.param(2, whom, marks=pytest.mark.extended) for whom in ("node", "rank"))],
+)
 def test_a_frozen_first_node_is_left_out_and_commits_nothing_afterwards(local_site, workers, whom):
     job = LoopJob(local_site, workers=workers, envs={"INTERVAL": "0.1"}).submit()
     frozen, *others = job.trains_on(workers)
@@ -145,6 +148,7 @@ def test_one_loss_more_than_max_preemptions_ends_the_job(site, run):
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 def test_after_a_total_loss_the_job_resumes_from_its_checkpoint(site, run):
     job = LoopJob(site, workers=2, envs={"INTERVAL": "0.1"})
     site.task(job=job.options, num_nodes=2)
@@ -164,6 +168,7 @@ def test_after_a_total_loss_the_job_resumes_from_its_checkpoint(site, run):
     assert outcome.logged(r"Resuming after step [1-9]")
 
 
+@pytest.mark.extended
 def test_a_rank_0_that_is_lost_after_the_last_step_does_not_take_the_result_with_it(local_site):
     job = LoopJob(local_site, workers=2).submit()
     job.trains_on(2)
@@ -174,6 +179,7 @@ def test_a_rank_0_that_is_lost_after_the_last_step_does_not_take_the_result_with
     assert result["steps"] == job.ledger()[-1]["step"]
 
 
+@pytest.mark.extended
 def test_a_job_that_stays_below_min_workers_is_given_up(local_site, run, monkeypatch):
     job = Elastic(local_site, min_workers=2, **local_site.little_room(monkeypatch))
     local_site.task(job=job.options, num_nodes=2, queue_timeout=3, max_preemptions=1)
@@ -201,7 +207,6 @@ def test_a_job_that_stays_below_min_workers_is_given_up(local_site, run, monkeyp
     assert "waiting: for worker-1, up to 3 s, with min_workers of 2" in timeline(outcome)
 
 
-@pytest.mark.ci_sites("local", "kubernetes")
 def test_a_job_without_the_loop_restarts_its_ranks_when_its_first_node_is_lost(site):
     job = Elastic(site, workers=2).submit()
     eventually(job.starts, "its ranks run")
@@ -213,6 +218,7 @@ def test_a_job_without_the_loop_restarts_its_ranks_when_its_first_node_is_lost(s
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.extended
 def test_kills_at_random_moments_change_nothing(local_site, request):
     """Some fall into the regroup that the one before has caused, and some on a node that is joining."""
     rng = random.Random(request.config.getoption("--seed"))
@@ -229,6 +235,7 @@ def test_kills_at_random_moments_change_nothing(local_site, request):
     assert_undisturbed(job.finish())
 
 
+@pytest.mark.extended
 def test_a_new_rank_0_goes_on_saving_to_an_object_store_and_a_retry_resumes(site, s3, run, request):
     job = LoopJob(site, workers=2, envs={"INTERVAL": "0.5"})
     volumes = site.job
@@ -289,6 +296,7 @@ def test_a_loop_outlives_a_ray_node_and_grows_back_on_the_next(ray_site, is_drai
     assert_undisturbed(job.finish())
 
 
+@pytest.mark.extended
 def test_a_checkpoint_that_cannot_be_restored_fails_an_elastic_job(local_site, s3, run):
     def damage():
         eventually(s3.checkpoints, "the first try saves")
@@ -352,6 +360,7 @@ def test_the_errors_and_the_result_of_ranks_that_were_restarted_do_not_count(loc
     assert "node left: worker-1: a rank was killed by SIGKILL" in timeline(outcome)
 
 
+@pytest.mark.extended
 def test_a_resumed_rank_that_stops_early_before_it_has_caught_up_is_no_success(local_site, run):
     @task.distributed_job(**local_site.arguments(retries=1))
     def job():

@@ -27,7 +27,7 @@ def test_a_controllers_job_re_forms_at_each_size(site, controller, kind):
 
 
 @pytest.mark.extended
-def test_a_preempted_job_comes_back_at_its_last_size(site, run):
+def test_a_job_that_loses_every_pod_comes_back_at_its_last_size(site, run):
     job = Elastic(site)
     site.task(job=job.options, num_nodes=2, deferrable=True)
 
@@ -35,9 +35,9 @@ def test_a_preempted_job_comes_back_at_its_last_size(site, run):
         ref = the_only_job(site)
         resize(ref, by=1)
         eventually(lambda: job.starts()[-1] == 3, "it has grown")
-        starts = len(job.starts())
-        evict(site, ref.name)
-        eventually(lambda: len(job.starts()) > starts, "it runs again")
+        for number in (2, 1, 0):
+            evict(site, ref.name, number)
+        eventually(lambda: site.live_jobs() == {f"{ref.name}-r1"}, "it is submitted again")
         again = resize(ref, by=1)
         (job.board / "finish").touch()
         return again
