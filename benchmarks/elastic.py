@@ -202,8 +202,11 @@ def kept_share(way, folder):
             # Never the first node: torchrun would not outlive it.
             training.kill_and_replace(1 + kill % 2)
             time.sleep(began + (kill + 1) * SECONDS_BETWEEN_KILLS - time.time())
-        disturbed = training.samples_a_second(began)
-    print(f"goodput of {way.__name__}: {disturbed:.0f} of {undisturbed:.0f} samples/s", file=sys.stderr)
+        disturbed, gap = training.samples_a_second(began), training.longest_gap(began)
+        # A job that has broken down for good would flatter the others.
+        training.wait_for_steps(3, count=1)
+    figures = f"{disturbed:.0f} of {undisturbed:.0f} samples/s, with pauses of up to {gap:.1f} s"
+    print(f"goodput of {way.__name__}: {figures}", file=sys.stderr)
     return disturbed / undisturbed
 
 

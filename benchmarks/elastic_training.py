@@ -79,11 +79,14 @@ def torchft():
 
     (network, optimizer), share = parts(), GLOBAL_BATCH // 3
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    patience = timedelta(seconds=2)  # By default, it waits a minute for a lost replica.
     manager = torchft.Manager(
-        torchft.ProcessGroupGloo(timeout=timedelta(seconds=5)),
+        torchft.ProcessGroupGloo(timeout=patience),
         lambda saved: (network.load_state_dict(saved[0]), optimizer.load_state_dict(saved[1])),
         lambda: (network.state_dict(), optimizer.state_dict()),
         min_replica_size=1,
+        timeout=patience,
+        connect_timeout=patience,
         rank=0,
         world_size=1,
         store_addr="127.0.0.1",

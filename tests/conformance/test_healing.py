@@ -13,7 +13,7 @@ from airflow.sdk import task
 
 from airflow_provider_distjob import runtime
 from airflow_provider_distjob.exceptions import JobFailedError, JobPreemptedError
-from tests.support.loop_job import NODE_TIMEOUT, LoopJob, assert_undisturbed
+from tests.support.loop_job import IMPATIENT, NODE_TIMEOUT, LoopJob, assert_undisturbed
 from tests.support.resizing import Elastic, resize, the_only_job
 from tests.support.sites import assert_nothing_left, beside_the_job, script
 from tests.support.waiting import eventually
@@ -95,7 +95,7 @@ def test_two_of_three_nodes_are_lost_at_once_and_below_min_workers_the_job_saves
     [(3, "node"), *(pytest.param(2, whom, marks=pytest.mark.extended) for whom in ("node", "rank"))],
 )
 def test_a_frozen_first_node_is_left_out_and_commits_nothing_afterwards(local_site, workers, whom):
-    job = LoopJob(local_site, workers=workers, envs={"INTERVAL": "0.1"}).submit()
+    job = LoopJob(local_site, workers=workers, envs={"INTERVAL": "0.1", **IMPATIENT}).submit()
     frozen, *others = job.trains_on(workers)
     job.order(frozen, f"{whom} SIGSTOP")
     frozen_at = time.time()
@@ -268,7 +268,7 @@ def test_a_new_rank_0_goes_on_saving_to_an_object_store_and_a_retry_resumes(site
 
 @pytest.mark.extended
 def test_a_frozen_pod_is_replaced(kubernetes_site):
-    job = LoopJob(kubernetes_site, workers=2).submit()
+    job = LoopJob(kubernetes_site, workers=2, envs=IMPATIENT).submit()
     first, second = job.trains_on(2)
     agent = kubernetes_site.agent(job.ref, second)
     for process in (agent, *agent.children(recursive=True)):
@@ -336,7 +336,7 @@ runtime.set_result([loop.steps_done, model.weight.item()])
 @pytest.mark.extended
 def test_a_node_that_freezes_during_the_users_own_collective_call_changes_nothing(local_site):
     def result(workers):
-        return LoopJob(local_site, workers, command=script(EVALUATES_TOGETHER)).submit().finish()
+        return LoopJob(local_site, workers, IMPATIENT, command=script(EVALUATES_TOGETHER)).submit().finish()
 
     assert result(3) == pytest.approx(result(1), abs=1e-9)
 

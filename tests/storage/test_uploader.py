@@ -36,7 +36,7 @@ class Machine:
             settings, access, self.folder, self.copies, submission, lambda _, text: self.said.append(text)
         )
         for node in nodes:
-            self.uploader.begin(f"node-{node}", 1, submission, members, False)
+            self.uploader.begin(f"node-{node}", 1, submission, members, keeps_ranks=False, counts_commits=True)
 
     def commit(self, files=(), node=None, pid=1):
         write_files(self.folder, dict(files))
@@ -44,8 +44,8 @@ class Machine:
 
     def finish(self, exit_kind=ExitKind.SUCCEEDED):
         for node in self.nodes:
-            self.uploader.last_upload.note_stop(f"node-{node}")
-            self.uploader.last_upload.finish(f"node-{node}", exit_kind)
+            self.uploader.last_upload.note_stop(f"node-{node}", 1)
+            self.uploader.last_upload.finish(f"node-{node}", 1, exit_kind)
 
     def files(self):
         return {

@@ -11,13 +11,14 @@ from tests.support.resizing import Elastic
 from tests.support.waiting import eventually
 
 SCRIPT = Path(__file__).with_name("loop_training.py")
-NODE_TIMEOUT = 6
+NODE_TIMEOUT = 8
+IMPATIENT = {"DISTJOB_NODE_TIMEOUT": str(NODE_TIMEOUT)}
 
 
 class LoopJob(Elastic):
     def __init__(self, site, workers=3, envs=(), **options):
         super().__init__(site, workers, **{"command": ["python", "-c", SCRIPT.read_text()], **options})
-        self.options["envs"].update({"DISTJOB_NODE_TIMEOUT": str(NODE_TIMEOUT), **dict(envs)})
+        self.options["envs"].update(envs)
 
     def ledger(self):
         """What each process noted after each of its calls to step(), oldest first."""
