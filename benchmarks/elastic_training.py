@@ -94,10 +94,15 @@ def torchft():
         hostname="127.0.0.1",
         replica_id=str(os.getpid()),
     )
-    model, committing = torchft.DistributedDataParallel(manager, network), torchft.Optimizer(manager, optimizer)
-    for batch in shares(share):
+    committing = torchft.Optimizer(manager, optimizer)
+    for inputs, labels in shares(share):
         before = manager.batches_committed()
-        plain_step(model, committing, *batch)
+        committing.zero_grad()
+        cross_entropy(network(inputs), labels).backward()
+        # Its DistributedDataParallel fails an assertion on the survivors if a replica is lost between two buckets.
+        for work in [manager.allreduce(parameter.grad) for parameter in network.parameters()]:
+            work.wait()
+        committing.step()
         if manager.batches_committed() > before:
             note(manager.current_step(), manager.num_participants(), share * manager.num_participants())
 
