@@ -186,10 +186,11 @@ def check_capabilities(backend: Backend, spec: JobSpec) -> None:
             f"The job, on {backend.title}: requirements cannot be installed here. Put the packages in the image."
         )
     if not spec.options.manifest and (missing := spec.definition.needs - backend.capabilities):
+        cluster = "Ray or Kubernetes" if Capability.RAY_CLUSTER in missing else "Kubernetes"
         raise InvalidJobError(
             f"The job, on {backend.title}: a {spec.framework} job cannot run here, since it needs "
             f"{' and '.join(sorted(one.value for one in missing))}. "
-            f"Set conn_id to a {'Ray' if Capability.RAY_CLUSTER in missing else 'Kubernetes'} cluster, or leave it out."
+            f"Set conn_id to a {cluster} cluster, or leave it out."
         )
 
 
@@ -230,6 +231,12 @@ class Preemptible(Protocol):
 class ReleasesJobs(Protocol):
     async def release(self, ref: JobRef) -> None:
         """Clean up after a finished job. Its task has read everything that it needs."""
+
+
+@runtime_checkable
+class StartsClusters(Protocol):
+    def with_cluster_nodes(self, spec: JobSpec) -> JobSpec:
+        """Give a job whose framework runs on a cluster of its own kind, as Ray does, the roles of that cluster."""
 
 
 @runtime_checkable

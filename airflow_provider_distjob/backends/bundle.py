@@ -8,13 +8,15 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import airflow_provider_distjob
+from airflow_provider_distjob.frameworks.api import Capability
 from airflow_provider_distjob.runtime.ranks.function_runner import CALL_FILE, MODULE
 from airflow_provider_distjob.spec.job import JobSpec
 
 # provider_info is included because this copy hides the installed package from a job that imports Airflow.
 _SHIPPED = ["__init__.py", "exceptions.py", "provider_info.py", "frameworks/*.py", "runtime/**/*.py", "sizing/*.py"]
-_ONLY_FOR_SETUP = ("packages", "setup", "storage")
-"""These folders of the runtime ship only when needed, since Kubernetes has little room for a job's files."""
+# These folders of the runtime ship only when needed, since Kubernetes has little room for a job's files.
+_FOR_SETUP = {"packages", "setup", "storage"}
+_FOR_POOLS = {"packages", "storage", "data", "pool"}
 _SCRIPTS = ["frameworks/*.sh", "runtime/**/*.sh"]
 
 
@@ -25,7 +27,8 @@ def library_files(spec: JobSpec) -> dict[str, bytes]:
     """
     package = Path(airflow_provider_distjob.__file__).parent
     paths = [path for pattern in _SHIPPED for path in sorted(package.glob(pattern))]
-    paths = [path for path in paths if spec.needs_setup or path.parent.name not in _ONLY_FOR_SETUP]
+    needed = (_FOR_SETUP if spec.needs_setup else set()) | (_FOR_POOLS if spec.needs(Capability.RAY_CLUSTER) else set())
+    paths = [path for path in paths if path.parent.name not in (_FOR_SETUP | _FOR_POOLS) - needed]
     files = {str(path.relative_to(package.parent)): path.read_bytes() for path in paths}
     files["sitecustomize.py"] = files.pop(f"{package.name}/runtime/ranks/sitecustomize.py")
     files.update({path.name: path.read_bytes() for pattern in _SCRIPTS for path in sorted(package.glob(pattern))})

@@ -9,14 +9,13 @@ from airflow_provider_distjob.frameworks.api import ResizeMode
 from airflow_provider_distjob.frameworks.roles import Role
 from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.plan import ElasticPlan, Plan
-from airflow_provider_distjob.runtime.protocol.setup import CheckpointUpload, Requirements, Setup
+from airflow_provider_distjob.runtime.protocol.setup import DEFAULT_CACHE_DIR, CheckpointUpload, Requirements, Setup
 from airflow_provider_distjob.sizing.quantities import parse_quantity
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.stores import StoreUrl
 from airflow_provider_distjob.spec.tuning import Tuning
 
-DEFAULT_CACHE_DIR = "~/.cache/distjob"
 NODE_CHECKPOINT_ROOT = "/tmp/distjob-checkpoints"
 """Where a machine of a cluster has the checkpoint folders that are on no shared storage."""
 DEFAULT_WAIT_SECONDS = 15 * 60
@@ -103,6 +102,8 @@ class Submission:
             environment.NONCE: self.ref.nonce,
             environment.CHECKPOINT_DIR: checkpoint_dir,
         }
+        if self.spec.pool:
+            env[environment.CHECKPOINT_KEY] = self.checkpoint_key
         if self.spec.limits.stall_timeout:
             env[environment.STACK_INTERVAL] = str(self.spec.limits.stall_timeout / 4)
         return env

@@ -8,13 +8,15 @@ from airflow_provider_distjob.spec.size import ElasticState
 
 WHAT_IS_ELASTIC = (
     "A PyTorch, MPI, Horovod or DeepSpeed job, or a Volcano job of one task, is elastic if its min_workers or "
-    "max_workers leave room for more than one size. An ET job and an actor pool always are."
+    "max_workers leave room for more than one size. An ET job, an actor pool and a Ray job on Kubernetes always are."
 )
 
 
 def initial_elastic_state(spec: JobSpec) -> ElasticState | None:
     """The size and range with which a job starts, or None if its size is fixed."""
-    options, pool = spec.options, spec.function.pool if spec.function else None
+    options, pool = spec.options, spec.pool
+    if spec.definition.has_replaceable_workers:
+        return ElasticState.of(spec.workers, options.min_workers or 1, options.max_workers or MAX_REPLICAS)
     if pool:
         min_nodes, max_nodes = pool.get("min_workers", 1), pool.get("max_workers", MAX_REPLICAS)
         return ElasticState.of(None, min_nodes, max_nodes, leader_replica=f"{spec.roles[0].name}-0", is_pool=True)

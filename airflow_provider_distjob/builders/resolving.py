@@ -136,7 +136,7 @@ def _with_master_among_workers(roles: list[Role]) -> list[Role]:
 
 def _size_problems(spec: JobSpec) -> list[str]:
     total = sum(role.replicas for role in spec.roles)
-    if spec.is_auto and not spec.has_one_worker_role:
+    if spec.is_auto and not spec.has_one_worker_role and not spec.definition.with_own_cluster():
         return ["num_nodes is 'auto', but the job has no single role of workers to size. Give a number."]
     if total > MAX_REPLICAS + 1:  # A launcher or a driver is not counted.
         return [f"its roles have {total:,} replicas, and the limit is {MAX_REPLICAS:,}."]

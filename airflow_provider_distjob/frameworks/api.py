@@ -42,6 +42,8 @@ class FrameworkDefinition(abc.ABC):
     kubernetes_kinds: ClassVar[Sequence[str]] = ("VolcanoJob",)
     """The custom resources that can hold the job. The first is what ``kubernetes_kind="native"`` means."""
     default_kubernetes_kind: ClassVar[str] = "Job"
+    has_replaceable_workers: ClassVar[bool] = False
+    """Whether the nodes that serve the first one may come and go. Each process then says when its node has started."""
 
     def roles(self, job: RoleFactory) -> list[Role]:
         """The roles that the job's options describe. The role of rank 0 comes first."""
@@ -84,6 +86,10 @@ class FrameworkDefinition(abc.ABC):
     def host_update(self, before: Layout, after: Layout, script: Mapping[str, Any] | None) -> Process:
         """With ``ResizeMode.UPDATE_HOSTS``, the process that gives a running launcher its new hosts."""
         raise NotImplementedError
+
+    def with_own_cluster(self) -> FrameworkDefinition | None:
+        """For a framework that runs on a cluster of its kind, the definition of a job that brings one."""
+        return None
 
     def variant(self, roles: Sequence[Role | RolePlan]) -> FrameworkDefinition:
         """The definition that applies to these roles, for a framework that can be started in more than one way."""

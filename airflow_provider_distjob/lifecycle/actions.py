@@ -54,6 +54,7 @@ async def render(backend: api.Backend[api.Request], submission: api.Submission, 
     """Build the backend's request. Unless it is a dry run, the object stores that the job uses are made ready."""
     if backend.sets_up_nodes:
         submission = await stores.with_checkpoint_store(submission, services)
+    submission = await stores.with_data_stores(submission, services)
     try:
         return await backend.render(submission)
     except api.NeedsStagingError as error:

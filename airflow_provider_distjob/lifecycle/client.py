@@ -15,7 +15,11 @@ from airflow_provider_distjob.lifecycle.connections import masked_secrets, open_
 from airflow_provider_distjob.lifecycle.follow import follow
 from airflow_provider_distjob.lifecycle.logs.processor import LogProcessor
 from airflow_provider_distjob.lifecycle.progress import Progress
-from airflow_provider_distjob.lifecycle.resize.initial_size import with_elastic_range, with_initial_size
+from airflow_provider_distjob.lifecycle.resize.initial_size import (
+    with_cluster_nodes,
+    with_elastic_range,
+    with_initial_size,
+)
 from airflow_provider_distjob.lifecycle.resize.jobs import JobResizeRequest, scale
 from airflow_provider_distjob.lifecycle.results import fetch_result
 from airflow_provider_distjob.lifecycle.services import Services
@@ -41,10 +45,11 @@ async def submit(spec: JobSpec, conn_id: str | None, services: Services) -> JobR
 
 
 async def dry_run(spec: JobSpec, conn_id: str | None, services: Services) -> list[dict[str, Any]]:
-    if spec.is_auto:
-        services.log.warning("num_nodes is auto, which depends on what is free. This shows the fewest.")
-        spec = spec.resized(spec.options.min_workers or 1)
     async with open_backend(conn_id, services) as backend:
+        spec = with_cluster_nodes(backend, spec)
+        if spec.is_auto:
+            services.log.warning("num_nodes is auto, which depends on what is free. This shows the fewest.")
+            spec = spec.resized(spec.options.min_workers or 1)
         spec = with_elastic_range(backend, spec, services.log)
         ref = await actions.check_and_make_ref(backend, spec, "dry run", services.log, offline=True, conn_id=conn_id)
         submission = Submission(ref, spec, ref.name, masked_secrets(spec.options.secret_envs), is_dry_run=True)

@@ -1,11 +1,12 @@
 """What a worker does with object stores: check one before a job starts, stage code, and fetch a checkpoint."""
 
 import asyncio
+import functools
 import hashlib
 import importlib.util
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -38,6 +39,35 @@ async def with_checkpoint_store(submission: Submission, services: Services) -> S
     elif not submission.is_dry_run:
         await _check_with_own_identity(url, services)
     return _with_credentials(submission, environment.CHECKPOINT_STORE, url, access)
+
+
+async def with_data_stores(submission: Submission, services: Services) -> Submission:
+    """Check a pool's files in object stores before it takes any machine, and give it the credentials for them."""
+    pool, urls = submission.spec.pool, submission.spec.data_stores
+    for field, variable in zip(("items", "output_path"), environment.DATA_STORES, strict=True):
+        if not (url := urls.get(field)):
+            continue
+        access = await _access(url, submission, services)
+        # Without a connection, the nodes may have rights that this worker lacks.
+        if url.conn_id and not submission.is_dry_run and not submission.ref.generation:
+            check = functools.partial(_check_data, field, pool)
+            await _use(url._replace(path=""), field, access, check, services)
+        submission = _with_credentials(submission, variable, url, access)
+    return submission
+
+
+def _check_data(field: str, pool: Mapping[str, Any], bucket: Bucket) -> None:
+    from airflow_provider_distjob.runtime.data import filesystems, listing, output
+
+    store, path = filesystems.locate(pool[field], {})
+    assert isinstance(store, filesystems.ObjectStore)
+    store.bucket = bucket
+    if field == "items":
+        listing.find_files(store, path, pool.get("items_format"), pool.get("output_path"))
+    else:
+        target = output.Target.of(store, path, pool.get("output_format"), None)
+        target.check()
+        bucket.check(target.work_root)
 
 
 async def with_staged_code(submission: Submission, staging_root: str, services: Services) -> Submission:

@@ -31,7 +31,7 @@ from airflow_provider_distjob.operators.links import AzureMLStudioLink, RayDashb
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.paths import remove_extracted, zip_file_around
-from airflow_provider_distjob.spec.secrets import literal_secrets, passwords_in_requirements
+from airflow_provider_distjob.spec.secrets import kubernetes_secrets, literal_secrets, passwords_in_requirements
 from airflow_provider_distjob.triggers import JobTrigger
 
 _STOP_WAIT_SECONDS = 60
@@ -105,6 +105,14 @@ class JobOperator(LifecycleOperator):
 
     def _resume_without_trigger(self, context: Context, cause: str) -> Any:
         return self._advance(context, Verdict(problem=WatchProblem.CRASHED, message=cause))
+
+    def _refuse_secrets_in(self, job: object) -> None:
+        """Call this at parse time, because Airflow stores a task's arguments before the task runs."""
+        if isinstance(job, dict):
+            options = canonical_keys(job, ["secret_envs", "requirements", "companions"], "The job")
+            passwords = passwords_in_requirements(options.get("requirements"))
+            passwords += kubernetes_secrets(options.get("companions"))
+            refuse(f"The task {self.task_id}", literal_secrets(options.get("secret_envs")) + passwords)
 
     def _build_spec(self, settings: TaskSettings, context: Context) -> JobSpec:
         raise NotImplementedError

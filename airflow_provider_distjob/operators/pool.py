@@ -1,7 +1,7 @@
 """The task that maps a class or a function over items, on a pool of Ray actors."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,20 @@ from airflow.sdk import Context
 from airflow_provider_distjob._airflow.non_retryable import no_retry_if_invalid
 from airflow_provider_distjob._airflow.settings import TaskSettings, check_arguments
 from airflow_provider_distjob.builders.base import Duration, Items, Number, Quantity, Switch, Table, Text
+from airflow_provider_distjob.builders.job import split_kind
+from airflow_provider_distjob.builders.kinds import kind_named
 from airflow_provider_distjob.builders.requirements import project_folder
 from airflow_provider_distjob.builders.shipping import ship_actor
+from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.operators.base import JobOperator
+from airflow_provider_distjob.runtime.data import names
 from airflow_provider_distjob.spec.checking import is_template, refuse
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.options import ordered_sizes
 from airflow_provider_distjob.spec.pool import PoolOptions
+
+_SHORTCUTS = ("envs", "secret_envs", "requirements", "runtime_env", "num_nodes", "image")
+_COLUMN_BATCH_SIZE = 1024
 
 
 class RayActorPoolOperator(JobOperator):
@@ -24,12 +31,18 @@ class RayActorPoolOperator(JobOperator):
 
     The pool is a job like any other, so it also takes the arguments of ``DistributedTrainingOperator`` from ``code``,
     ``requirements``, ``python``, ``envs`` and ``secret_envs``, and from ``conn_id`` on. With no connection it runs on
-    a private Ray.
+    a private Ray, and on Kubernetes it starts a Ray cluster of its own.
 
     :param actor: a class, built once in each actor and then called; or a function. It is shipped as source.
     :param actor_kwargs: for the class's constructor, or for each call of the function, as JSON.
-    :param items: a list of JSON values, or the path of a JSON Lines file on the driver's machine.
-    :param batch_size: call it with lists of this many items, for which it returns as many results.
+    :param items: a list of JSON values, or a file, a folder or a glob of Parquet, CSV or JSON Lines, whose rows are the
+        items. It is a path on the driver's machine, or a URL such as ``s3://conn_id@bucket/texts/*.parquet``.
+    :param items_format: ``"parquet"``, ``"csv"`` or ``"jsonl"``, where the files' extensions do not say.
+    :param columns: the columns to read. By default all.
+    :param batch_size: call it with batches of this many items, for which it returns as many results.
+    :param batch_format: what a batch is: ``"rows"`` (default) for a list, ``"arrow"`` for a ``pyarrow.Table``,
+        ``"pandas"`` for a ``DataFrame``, or ``"numpy"`` for a dict of arrays. With the last three, ``batch_size`` is by
+        default 1024, and the result may be any of them.
     :param cpus: cores for each actor. Default 1.
     :param gpus: GPUs for each actor: a share of one, or a whole number. Default 0.
     :param memory: memory for each actor, such as ``"4Gi"``.
@@ -44,15 +57,21 @@ class RayActorPoolOperator(JobOperator):
     :param max_item_retries: how often an item runs again after it raises, times out or kills its actor. Default 2.
     :param item_timeout: the longest that one call may take.
     :param on_error: ``"fail"`` (default), or ``"collect"`` to give ``{"error": ..., "index": ...}`` as its result.
-    :param output_path: write JSON Lines there, on the driver's machine, and return ``{"output_path", "count"}``.
+    :param output_path: write the results there, and return ``{"output_path", "count"}``. It is one file, or a folder
+        of parts if it ends with ``/``.
+    :param output_format: ``"parquet"``, ``"csv"`` or ``"jsonl"``. By default as the extension says, or as the input is.
+    :param num_nodes: on Kubernetes, the number of worker nodes. Default 1.
+    :param image: on Kubernetes, the container image.
+    :param job: a dict of further job options, such as a node's ``cpu``, ``memory`` and ``gpu_count``, or ``namespace``.
     :param runtime_env: Ray's runtime environment, such as ``{"pip": ["torch"]}``.
     """
 
     template_fields: Sequence[str] = (
-        *("actor_kwargs", "runtime_env", *PoolOptions.model_fields),
+        *("actor_kwargs", "runtime_env", "num_nodes", "image", "job", *PoolOptions.model_fields),
         *JobOperator.template_fields,
     )
     shallow_copy_attrs: Sequence[str] = ("actor", "items")
+    template_fields_renderers = {"job": "json"}
     ui_color = "#dff3e4"
 
     def __init__(
@@ -78,6 +97,13 @@ class RayActorPoolOperator(JobOperator):
         on_error: Text | None = None,
         output_path: Text | os.PathLike[str] | None = None,
         runtime_env: Table | None = None,
+        items_format: Text | None = None,
+        columns: Items | None = None,
+        batch_format: Text | None = None,
+        output_format: Text | None = None,
+        num_nodes: Number | None = None,
+        image: Text | None = None,
+        job: Table | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -101,6 +127,14 @@ class RayActorPoolOperator(JobOperator):
         self.on_error = on_error
         self.output_path = output_path
         self.runtime_env = runtime_env
+        self.items_format = items_format
+        self.columns = columns
+        self.batch_format = batch_format
+        self.output_format = output_format
+        self.num_nodes = num_nodes
+        self.image = image
+        self.job: Any = job
+        self._refuse_secrets_in(job)
 
     def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
         """Treat a list of items as data, not as Jinja. Upstream outputs in the list are still resolved."""
@@ -115,22 +149,34 @@ class RayActorPoolOperator(JobOperator):
 
     def _build_spec(self, settings: TaskSettings, context: Context) -> JobSpec:
         pool = self._pool_options(context)
-        job = {"kind": "ray", "name": self.task_id, "runtime_env": self.runtime_env}
+        if not isinstance(self.job or {}, Mapping) or kind_named(split_kind(self.job or {})[0] or "ray").name != "ray":
+            raise InvalidJobError('job must be a dict of a Ray job\'s options, such as {"namespace": "ml", "cpu": 8}.')
+        job = {"kind": "ray", "name": self.task_id, **split_kind(self.job or {})[1]}
         shipped = ship_actor(self.actor, self.actor_kwargs, pool, **self._shipping_options(settings, job))
-        shortcuts = {"envs": self.envs, "secret_envs": self.secret_envs, "requirements": self.requirements}
-        return self._resolve(job, settings, context, shortcuts=shortcuts, function=shipped)
+        shortcuts = {name: getattr(self, name) for name in _SHORTCUTS}
+        return self._resolve(job, settings, context, shortcuts=shortcuts, params=context["params"], function=shipped)
 
     def _pool_options(self, context: Context) -> dict[str, Any]:
         valid, problems = check_arguments(PoolOptions, self, context["params"])
         problems += ordered_sizes(valid, ("min_workers", "num_workers", "max_workers"))
         if self.items is None:
-            problems.append("items is missing. Give a list, or the path of a JSON Lines file.")
-        for name in ("items", "output_path"):
+            problems.append("items is missing. Give a list, or the path of a file, a folder or a glob.")
+        for name, format_name in [("items", "items_format"), ("output_path", "output_format")]:
             may_be_in_code = name == "items" and (self.code or project_folder(self.requirements, self._dag_folder))
-            if isinstance(path := valid.get(name), str) and not Path(path).is_absolute() and not may_be_in_code:
+            if not isinstance(path := valid.get(name), str):
+                if format_name in valid:
+                    problems.append(f"{format_name} has no effect unless {name} is a path. Remove it.")
+            elif "://" in path and not names.is_url(path):
+                scheme = path.partition("://")[0]
+                problems.append(f"{name} starts with {scheme}://, but must be a path, or in s3://, gs:// or abfs://.")
+            elif not Path(path).is_absolute() and not names.is_url(path) and not may_be_in_code:
                 problems.append(f"{name} is {path!r}, but must be an absolute path: the job has a folder of its own.")
+        if (named := names.format_of(valid.get("output_path", ""))) and valid.get("output_format", named) != named:
+            problems.append(
+                f"output_format is {valid['output_format']!r}, but output_path ends like {named}. Change one."
+            )
         refuse(f"The task {self.task_id}", problems)
-        return valid
+        return valid if valid.get("batch_format", "rows") == "rows" else {"batch_size": _COLUMN_BATCH_SIZE, **valid}
 
 
 def _resolve_outputs(value: Any, context: Context) -> Any:

@@ -14,11 +14,9 @@ from airflow_provider_distjob.builders.mxnet import MXJob
 from airflow_provider_distjob.builders.shipping import ship_function
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.operators.base import JobOperator
-from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.config import CONFIG_ATTRIBUTE
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.paths import locate
-from airflow_provider_distjob.spec.secrets import kubernetes_secrets, literal_secrets, passwords_in_requirements
 
 # The arguments that override the option of the same name in `job`.
 _SHORTCUTS = (
@@ -112,12 +110,7 @@ class DistributedTrainingOperator(JobOperator):
         self.cpu = cpu
         self.memory = memory
         self.gpu_count = gpu_count
-        if isinstance(self.job, dict):
-            # Checked at parse time, because Airflow stores a task's arguments before the task runs.
-            options = canonical_keys(self.job, ["secret_envs", "requirements", "companions"], "The job")
-            passwords = passwords_in_requirements(options.get("requirements"))
-            passwords += kubernetes_secrets(options.get("companions"))
-            refuse(f"The task {self.task_id}", literal_secrets(options.get("secret_envs")) + passwords)
+        self._refuse_secrets_in(self.job)
 
     def _build_spec(self, settings: TaskSettings, context: Context) -> JobSpec:
         job = self._job_options(context)

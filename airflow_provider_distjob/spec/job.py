@@ -71,6 +71,11 @@ class JobSpec(Value):
         return definition_of(self.framework).variant(self.roles)
 
     @property
+    def pool(self) -> dict[str, Any]:
+        """The settings that were given to an actor pool. Empty for any other job."""
+        return (self.function and self.function.pool) or {}
+
+    @property
     def command_job(self) -> CommandJob | None:
         """Set if the job was given in Azure ML's own format."""
         return CommandJob.in_manifest(self.options.manifest)
@@ -80,6 +85,14 @@ class JobSpec(Value):
         """The checkpoint root, if it is in an object store. A manifest has no checkpoint folder."""
         root = self.checkpoint_root or ""
         return StoreUrl.parse(root, "checkpoint_root") if StoreUrl.is_meant(root) and self.roles else None
+
+    @property
+    def data_stores(self) -> dict[str, StoreUrl]:
+        """Those of a pool's ``items`` and ``output_path`` that are in an object store."""
+        paths = {name: path for name in ("items", "output_path") if isinstance(path := self.pool.get(name), str)}
+        return {
+            name: StoreUrl.parse(path, name, is_data=True) for name, path in paths.items() if StoreUrl.is_meant(path)
+        }
 
     @property
     def installs_packages(self) -> bool:

@@ -4,8 +4,8 @@ import re
 from typing import NamedTuple, Self
 
 from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.runtime.data import names
 
-_SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "abfs": "az", "abfss": "az", "az": "az"}
 _URL = re.compile(r"(?P<scheme>\w+)://(?:(?P<conn_id>[^/]*)@)?(?P<bucket>[^/]*)(?P<path>.*)", re.DOTALL)
 _FORM = "s3://conn_id@bucket/prefix, or the same with gs:// or abfs://"
 
@@ -19,12 +19,12 @@ class StoreUrl(NamedTuple):
 
     @staticmethod
     def is_meant(text: str) -> bool:
-        scheme, has_separator, _ = text.strip().partition(":/")
-        return bool(has_separator) and scheme.lower() in _SCHEMES
+        return names.is_url(text)
 
     @classmethod
-    def parse(cls, text: str, field: str) -> Self:
-        if re.search(r"://[^@/]*:[^@]*@|\?", text):
+    def parse(cls, text: str, field: str, *, is_data: bool = False) -> Self:
+        """The path of data may have any characters, and wildcards. That of the provider's own files may not."""
+        if re.search(r"://[^@/]*:[^@]*@|\?" + (r"[\w-]+=" if is_data else ""), text):
             raise InvalidJobError(f"{field} must not hold a key or a token. Put it in a connection, and give {_FORM}.")
         found = _URL.fullmatch(text.strip())
         if not found or not cls.is_meant(text):
@@ -35,7 +35,9 @@ class StoreUrl(NamedTuple):
             problem = "the storage account belongs in a connection. Give abfs://conn_id@container/prefix"
         elif not re.fullmatch(r"(?a)\w[\w.-]*", found["bucket"]):
             problem = f"it names no valid bucket. Give {_FORM}"
-        elif not all(re.fullmatch(r"(?a)[\w.=+,@-]+", part) and part.strip(".") for part in parts):
+        elif is_data and not all(part.strip(".") and part.isprintable() for part in parts):
+            problem = "its path has a control character, or a part that is only dots"
+        elif not is_data and not all(re.fullmatch(r"(?a)[\w.=+,@-]+", part) and part.strip(".") for part in parts):
             problem = "its prefix may have only letters, digits and / _ - . = + , @"
         if problem:
             raise InvalidJobError(f"{field} is {text!r}, but {problem}.")
@@ -44,7 +46,7 @@ class StoreUrl(NamedTuple):
     @property
     def service(self) -> str:
         """``s3``, ``gs`` or ``az``."""
-        return _SCHEMES[self.scheme]
+        return names.STORE_SERVICES[self.scheme]
 
     @property
     def for_client(self) -> str:

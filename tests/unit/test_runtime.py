@@ -31,6 +31,8 @@ def test_what_ships_imports_only_the_standard_library_and_parses_as_python_3_9()
             allowed = ["obstore", "certifi"] if path.name == "bucket.py" else ["ray"]
             if path.parent.name == "loop" and path.name != "elastic_loop.py":
                 allowed = ["torch"]
+            if path.parent.name == "data" or path.name == "actor_data.py":
+                allowed += ["pyarrow", "numpy", "pandas"]
             for node in ast.walk(ast.parse(path.read_text(), feature_version=(3, 9))):
                 if isinstance(node, ast.Import | ast.ImportFrom):
                     module = node.module if isinstance(node, ast.ImportFrom) else node.names[0].name

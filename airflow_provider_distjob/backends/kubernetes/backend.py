@@ -14,7 +14,7 @@ from airflow.sdk import conf
 
 from airflow_provider_distjob.backends import api
 from airflow_provider_distjob.backends.capacity import requested_resources
-from airflow_provider_distjob.backends.kubernetes import capacity, diagnostics, kinds, names, validation
+from airflow_provider_distjob.backends.kubernetes import capacity, diagnostics, kinds, names, ray_cluster, validation
 from airflow_provider_distjob.backends.kubernetes.client import companions, default_queue, logs, permissions, rest
 from airflow_provider_distjob.backends.kubernetes.client.cache import CachedJob, NamespaceCache, SharedCluster
 from airflow_provider_distjob.backends.kubernetes.client.creating import JobCreator
@@ -44,7 +44,7 @@ def create(conn_id: str | None, extras: Mapping[str, Any]) -> api.Backend:
 class KubernetesBackend(api.Backend[api.Request]):
     name = "kubernetes"
     title = "Kubernetes"
-    capabilities = frozenset(Capability) - {Capability.RAY_CLUSTER}
+    capabilities = frozenset(Capability)
     sets_up_nodes = True
     enforces = frozenset({"execution_timeout"})
 
@@ -90,6 +90,12 @@ class KubernetesBackend(api.Backend[api.Request]):
         per_run = as_written.naming_the_job(spec, kind) if items and isinstance(kind, kinds.ControllerKind) else []
         of_companions, existing = await companions.check(self._client, items, per_run)
         return api.Placement({**location, **of_companions}, notes + existing)
+
+    def with_cluster_nodes(self, spec: JobSpec) -> JobSpec:
+        definition = spec.definition.with_own_cluster()
+        return (
+            ray_cluster.with_nodes(spec, definition, kinds.chosen_for(spec, self._default_kind)) if definition else spec
+        )
 
     def longest_name(self, spec: JobSpec) -> int | None:
         kind = kinds.chosen_for(spec, self._default_kind)

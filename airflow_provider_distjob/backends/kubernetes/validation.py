@@ -10,6 +10,7 @@ from airflow_provider_distjob.backends.kubernetes.render import as_written, pod
 from airflow_provider_distjob.backends.kubernetes.render.addresses import needs_all_pods
 from airflow_provider_distjob.backends.kubernetes.render.as_written import MIN_TTL_SECONDS
 from airflow_provider_distjob.backends.kubernetes.render.manifests import CRASHES_ALLOWED
+from airflow_provider_distjob.frameworks.api import Capability
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.job import JobSpec
 
@@ -25,8 +26,14 @@ def check(spec: JobSpec, namespace: str, kind: ResourceKind = PLAIN) -> list[str
         problems.append(f"namespace is {namespace!r}, but must be lower-case letters, digits and hyphens.")
     if not all(role.image for role in spec.roles):
         problems.append("image is missing. Give one that has the job's libraries.")
-    if options.runtime_env:
-        problems.append("a runtime_env needs Ray. Use a distjob_ray connection, or this machine.")
+    if options.runtime_env and not spec.needs(Capability.RAY_CLUSTER):
+        problems.append("a runtime_env needs Ray. Use a distjob_ray connection, or set framework to ray.")
+    output = spec.pool.get("output_path")
+    if output and "output_path" not in spec.data_stores and not pod.is_on_a_volume(spec, spec.roles[0], output):
+        problems.append(
+            f"output_path is {output!r}, which is on no volume of the job and would end with its pod. "
+            "Use an object store, or a path on a volume from datas in job."
+        )
     problems += _scheduling_problems(spec, kind)
     problems += _setup_problems(spec, kind)
     if options.sync_mode == "rsync" and not options.sync_image and pod.is_restricted(spec):
@@ -53,7 +60,9 @@ def check(spec: JobSpec, namespace: str, kind: ResourceKind = PLAIN) -> list[str
         notes.append(
             "This job's pods cannot agree on the versions of its requirements. Pin them all, or use a uv.lock."
         )
-    if not pod.checkpoint_root(spec) and not spec.checkpoint_store:
+    if spec.checkpoint_store and spec.definition.has_replaceable_workers:
+        notes.append("Only the driver's checkpoint_dir() is uploaded, and not that of Ray's workers.")
+    if not pod.checkpoint_root(spec) and not spec.checkpoint_store and not spec.pool:
         why = f"checkpoint_root {spec.checkpoint_root} is on no volume of the job" if spec.checkpoint_root else ""
         notes.append(
             f"checkpoint_dir() is scratch space that ends with each pod{why and f', since {why}'}. To keep "

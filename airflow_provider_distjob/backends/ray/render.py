@@ -88,7 +88,7 @@ def _settings_files(submission: Submission) -> dict[str, bytes]:
     roles = {
         role.name: {
             "bundle": _bundle(spec, role),
-            "selectors": role.node_selectors,
+            "selectors": {} if describes_nodes(spec) else role.node_selectors,
             "working_dir": role.working_dir,
             "max_log_bytes": max_log_bytes(role),
             "env": {**submission.env(role, checkpoint_dir(submission)), environment.ON_RAY: "1"},
@@ -111,6 +111,11 @@ def _settings_files(submission: Submission) -> dict[str, bytes]:
     }
 
 
+def describes_nodes(spec: JobSpec) -> bool:
+    """Whether a Ray job's resources are those of the nodes that it would bring, and not those of its driver."""
+    return spec.needs(Capability.RAY_CLUSTER) and bool(spec.pool or spec.options.given("worker_count"))
+
+
 def _bundle(spec: JobSpec, role: Role) -> dict[str, float]:
     asked = {
         "CPU": float(parse_quantity(role.cpu or "0")),
@@ -120,5 +125,7 @@ def _bundle(spec: JobSpec, role: Role) -> dict[str, float]:
     bundle = {name: float(quantity) for name, quantity in asked.items() if quantity}
     if not spec.needs(Capability.RAY_CLUSTER):
         return {"CPU": 1, **bundle}
+    if describes_nodes(spec):
+        return {HEAD_MARK: 0.0001}
     # A driver that asks for no resources runs on the head node, and leaves every core to its tasks and actors.
     return bundle or ({"memory": 1} if role.node_selectors else {HEAD_MARK: 0.0001})

@@ -4,7 +4,7 @@ from typing import Any
 
 from airflow_provider_distjob.backends import containerless
 from airflow_provider_distjob.backends.code import code_files
-from airflow_provider_distjob.backends.ray.render import max_log_bytes
+from airflow_provider_distjob.backends.ray.render import describes_nodes, max_log_bytes
 from airflow_provider_distjob.frameworks.api import Capability
 from airflow_provider_distjob.runtime.protocol.environment import MAX_LOG_SIZE
 from airflow_provider_distjob.spec.checking import refuse
@@ -45,12 +45,14 @@ def check(spec: JobSpec) -> list[str]:
     code_files(spec)
 
     unused = containerless.unused(spec, but=_HAS_EFFECT)
+    unused += options.given("cpu", "memory", "gpu_count", "node_selectors") if describes_nodes(spec) else []
     notes = [f"No effect on Ray: {', '.join(unused)}."] if unused else []
     if options.secret_envs:
         notes.append("Ray has no store for secrets: whoever can run a job on this cluster can read secret_envs.")
-    if (store := spec.checkpoint_store) and store.conn_id:
-        notes.append(f"Whoever can run a job on this Ray cluster can read the keys of the connection {store.conn_id}.")
-    if store and spec.needs(Capability.RAY_CLUSTER):
+    for conn_id in dict.fromkeys(url.conn_id for url in (spec.checkpoint_store, *spec.data_stores.values()) if url):
+        if conn_id:
+            notes.append(f"Whoever can run a job on this Ray cluster can read the keys of the connection {conn_id}.")
+    if spec.checkpoint_store and spec.needs(Capability.RAY_CLUSTER):
         notes.append("Only the driver's checkpoint_dir() is uploaded, and not that of workers on other Ray nodes.")
     if not spec.checkpoint_root and not spec.needs(Capability.RAY_CLUSTER):
         notes.append(

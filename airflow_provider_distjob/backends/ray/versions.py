@@ -21,10 +21,6 @@ class _Feature(NamedTuple):
     is_used_by: Callable[[JobSpec], object]
 
 
-def _pool(spec: JobSpec) -> dict[str, object]:
-    return (spec.function and spec.function.pool) or {}
-
-
 _FEATURES = (
     _Feature(
         "runtime_env's uv",
@@ -48,13 +44,13 @@ _FEATURES = (
         "python for an actor pool",
         "2.43",
         "leave python out",
-        lambda spec: _pool(spec) and os.path.isabs(spec.python or ""),
+        lambda spec: spec.pool and os.path.isabs(spec.python or ""),
     ),
     _Feature(
         "ignore_head_node",
         "2.49",
         "leave it out and start the head with --num-cpus=0",
-        lambda spec: _pool(spec).get("ignore_head_node"),
+        lambda spec: spec.pool.get("ignore_head_node"),
     ),
     _Feature(
         "node_selectors",

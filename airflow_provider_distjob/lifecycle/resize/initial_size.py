@@ -1,6 +1,6 @@
 """Chooses a job's number of workers, and the range in which it can be resized, when it is submitted."""
 
-from airflow_provider_distjob.backends.api import Backend, ReportsCapacity, Resizable
+from airflow_provider_distjob.backends.api import Backend, ReportsCapacity, Resizable, StartsClusters
 from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.builders.elasticity import initial_elastic_state
 from airflow_provider_distjob.lifecycle.actions import check_job
@@ -11,7 +11,17 @@ from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.size import ElasticState
 
 
+def with_cluster_nodes(backend: Backend, spec: JobSpec) -> JobSpec:
+    """A Ray job has ``num_nodes`` nodes only where the backend starts a cluster for it."""
+    if not spec.definition.with_own_cluster() or spec.options.manifest:
+        return spec
+    if isinstance(backend, StartsClusters):
+        return backend.with_cluster_nodes(spec)
+    return spec.model_copy(update={"is_auto": False})
+
+
 async def with_initial_size(backend: Backend, spec: JobSpec, log: Logger) -> JobSpec:
+    spec = with_cluster_nodes(backend, spec)
     options, was_auto = spec.options, spec.is_auto
     if was_auto:
         min_nodes, max_nodes = options.min_workers or 1, options.max_workers or MAX_REPLICAS
@@ -41,8 +51,9 @@ def with_elastic_range(backend: Backend, spec: JobSpec, log: Logger | None) -> J
     return spec.model_copy(update={"size": size.model_copy(update={"need": need})})
 
 
-def with_previous_size(spec: JobSpec, workers: int | None, size: ElasticState | None) -> JobSpec:
+def with_previous_size(backend: Backend, spec: JobSpec, workers: int | None, size: ElasticState | None) -> JobSpec:
     """Give a job that is submitted again the size that it had before."""
+    spec = with_cluster_nodes(backend, spec)
     auto_count = (workers or 1) if spec.is_auto else None
     count = size.workers if size else auto_count
     return (spec.resized(count) if count else spec).model_copy(update={"size": size})

@@ -270,8 +270,8 @@ class TaskRunner(JobController):
         await self._push(JOB_REF, record.ref.to_dict())
 
     async def _send(self, record: TaskRecord) -> str:
-        ref, services = record.ref, self._services
-        spec = self._spec or with_previous_size(await self._request.make_spec(), record.workers, record.size)
+        ref, services, backend = record.ref, self._services, await self._backend_of(record.ref)
+        spec = self._spec or with_previous_size(backend, await self._request.make_spec(), record.workers, record.size)
         time_left = max(1, (record.deadline - pendulum.now()).total_seconds()) if record.deadline else None
         limited = spec.model_copy(update={"limits": spec.limits.model_copy(update={"execution_timeout": time_left})})
 

@@ -1,6 +1,7 @@
 """Starts the agent of one node. Usage: ``python -m <this module> PLAN_FILE REPLICA [--supervised]``"""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from airflow_provider_distjob.frameworks.layout import RoleReplica
@@ -13,6 +14,9 @@ from airflow_provider_distjob.runtime.protocol.plan import Plan
 def main(plan_file: str, name: str, *flags: str) -> int:
     plan = Plan.from_json(Path(plan_file).read_text())
     replica, supervised = plan.replica(name), "--supervised" in flags
+    if plan.setup and plan.definition.has_replaceable_workers and not replica.role.decides:
+        # A checkpoint is whole when every node has given its part, so nodes that come and go have none.
+        plan = replace(plan, setup=replace(plan.setup, checkpoints=None))
     agent: NodeAgent
     if plan.elastic:
         agent = ElasticNodeAgent(plan, plan.elastic, replica, supervised=supervised)

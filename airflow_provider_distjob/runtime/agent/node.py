@@ -129,7 +129,7 @@ class NodeAgent:
         self.output.write(b"".join([f"[distjob] {summary}\n".encode(errors="replace"), *error, *ended]))
 
     def _note_started(self) -> None:
-        if environment.STARTED_FILE in os.environ:
+        if environment.STARTED_FILE in os.environ and not self._plan.definition.has_replaceable_workers:
             Path(os.environ[environment.STARTED_FILE]).touch()
 
     def _catch_signals(self) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from airflow_provider_distjob.frameworks.layout import RoleReplica
+from airflow_provider_distjob.runtime.agent.setup_hooks import SetupError
 from airflow_provider_distjob.runtime.elastic.membership import (
     IDLE,
     RUN,
@@ -26,7 +27,7 @@ from airflow_provider_distjob.runtime.elastic.membership import (
     node_id,
 )
 from airflow_provider_distjob.runtime.elastic.rendezvous import EXPLAIN_AFTER_SECONDS, Rendezvous
-from airflow_provider_distjob.runtime.protocol.plan import Plan
+from airflow_provider_distjob.runtime.protocol.plan import LEADER_WAIT_SECONDS, Plan
 
 _STAGE_TIMEOUT_SECONDS = 60
 _STAGE_HEAD_START_SECONDS = 1
@@ -48,6 +49,8 @@ class StageCoordinator(Coordinator):
                 first = min(role.stage for role in self._plan.roles)
                 return self._begin_stage(current._replace(round=1, phase=RUN), first, seen.now)
             return current
+        if self._plan.definition.has_replaceable_workers:
+            return current  # The round stays open for those that come later.
         # A node disconnects once it has started its ranks, and the leader says that it has.
         waiting = {name for name, report in reports.items() if report.round == 0}
         later = [role.stage for role in self._plan.roles if role.stage > current.stage]
@@ -58,6 +61,8 @@ class StageCoordinator(Coordinator):
         return self._begin_stage(current, min(later), seen.now) if later else current._replace(phase=SUCCEEDED)
 
     def node_names(self, size: WantedSize) -> list[str]:
+        if self._plan.definition.has_replaceable_workers:
+            return [self._plan.leader]
         return [replica.name for replica in self._plan.replicas]
 
     def _begin_stage(self, current: Membership, stage: int, now: float) -> Membership:
@@ -72,7 +77,9 @@ class StartBarrier:
         self._setup = setup
         self._wait = wait
         self._is_leader = replica.name == plan.leader
+        self._stays_open = plan.definition.has_replaceable_workers
         self._explain_at = time.monotonic() + EXPLAIN_AFTER_SECONDS
+        self._give_up_at = time.monotonic() + LEADER_WAIT_SECONDS if self._stays_open else math.inf
         self._rendezvous: Rendezvous | None = None
         if plan.rendezvous_address:
             state, leaders_setup = SETTING_UP if setup else IDLE, setup if self._is_leader else {}
@@ -92,7 +99,7 @@ class StartBarrier:
             rendezvous.update(state=IDLE)
             self._wait_until(rendezvous, lambda membership: membership.round > 0 and membership.stage >= self._stage)
         yield
-        if rendezvous:
+        if rendezvous and not (self._is_leader and self._stays_open):
             rendezvous.update(round=1)
             while self._is_leader and rendezvous.membership.phase != SUCCEEDED:
                 time.sleep(0.01)
@@ -100,6 +107,8 @@ class StartBarrier:
 
     def _wait_until(self, rendezvous: Rendezvous, is_reached: Callable[[Membership], bool]) -> Membership:
         while not is_reached(rendezvous.membership):
+            if time.monotonic() > self._give_up_at and not self._is_leader:
+                raise SetupError(f"The job's first node was not ready within {LEADER_WAIT_SECONDS:g} s.")
             if time.monotonic() > self._explain_at:
                 self._explain_at = math.inf
                 if explanation := rendezvous.explain_wait():

@@ -11,10 +11,14 @@ from typing import Any, NamedTuple, TypeVar
 
 import ray
 
+from airflow_provider_distjob.runtime.data.assembly import Part, assemble
+from airflow_provider_distjob.runtime.data.input_format import Rows
 from airflow_provider_distjob.runtime.pool import actor_process
+from airflow_provider_distjob.runtime.pool.actor_data import ActorData, PackedPlan
 from airflow_provider_distjob.runtime.pool.agent_connection import Invitation
 from airflow_provider_distjob.runtime.pool.processor import ChunkResult, ItemProcessor
 from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol.errors import describe_exception
 
 _T = TypeVar("_T")
 
@@ -32,6 +36,9 @@ class PoolActor:
         self._batch_size = batch_size
         self._module = module
         self._is_in_user_code = self._is_terminated = self._is_finalized = False
+        self._rows: Rows = None
+        self._bytes_each = 0
+        self._unwritten: ChunkResult | None = None
 
     def start(self, invitation: Invitation, variables: dict[str, str]) -> ActorPlace:
         actor_process.prepare(self._module, variables)
@@ -41,13 +48,38 @@ class PoolActor:
         node_id, host = ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address()
         return ActorPlace(node_id, host, os.getpid(), actor_process.start_agent(invitation))
 
-    def build(self, name: str, keywords: dict[str, Any]) -> dict[str, str] | None:
+    def build(self, name: str, keywords: dict[str, Any], plan: PackedPlan) -> dict[str, str] | None:
         if problem := os.environ.get(environment.SETUP_PROBLEM):
             return {"summary": problem, "detail": ""}
+        try:
+            self._data = ActorData(plan.unpacked())
+        except Exception as error:
+            return describe_exception(error)
         return self._interruptibly(self._processor.build, name, keywords)
 
-    def work(self, items: list[Any], budget: float) -> ChunkResult:
-        return self._interruptibly(self._processor.work, items, budget)
+    # The driver queues a chunk's read, work and write together. Each takes what the one before has left, so that after
+    # an error the next has nothing to go on with.
+
+    def read(self, start: int, stop: int) -> None:
+        self._rows, self._bytes_each = self._data.read(start, stop)
+
+    def work(self, items: list[Any] | None, budget: float) -> ChunkResult | None:
+        rows, self._rows = self._rows if items is None else self._data.received(items), None
+        done = self._interruptibly(self._processor.work, rows, self._data, budget)._replace(bytes_each=self._bytes_each)
+        if not self._data.pieces:
+            return done
+        self._unwritten = done
+        return None
+
+    def write(self, start: int) -> ChunkResult:
+        done, self._unwritten = self._unwritten, None
+        assert done
+        piece = self._data.save(start, done.finished, done.results) if done.finished else None
+        return done._replace(results=[], piece=piece)
+
+    def assemble(self, part: Part) -> None:
+        assert self._data.pieces
+        assemble(part, self._data.pieces)
 
     def finalize(self) -> None:
         """Clean up as Python does at exit. Nothing but the exit itself may follow."""

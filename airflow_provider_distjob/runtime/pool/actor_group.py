@@ -7,7 +7,7 @@ import math
 import os
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
@@ -15,12 +15,14 @@ from airflow_provider_distjob.exceptions import JobFailedError, NoResourcesAvail
 from airflow_provider_distjob.runtime.elastic.size_file import read_size
 from airflow_provider_distjob.runtime.pool import actor_process
 from airflow_provider_distjob.runtime.pool.actor import ActorPlace, PoolActor
+from airflow_provider_distjob.runtime.pool.actor_data import PackedPlan
 from airflow_provider_distjob.runtime.pool.actor_exit import LAST_OUTPUT_SECONDS, ActorExit, given_exit_timeout
 from airflow_provider_distjob.runtime.pool.agent_connection import AgentConnection, AgentServer, log
+from airflow_provider_distjob.runtime.pool.chunks import Chunk
 from airflow_provider_distjob.runtime.pool.settings import PoolSettings
 from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.ranks import api
-from airflow_provider_distjob.runtime.ray.deaths import death_reason, is_node_loss
+from airflow_provider_distjob.runtime.ray.deaths import death_reason, draining_nodes, is_node_loss
 from airflow_provider_distjob.sizing import Stage, create_named_ray_actor_pool_stage_adapter, ray_capacity
 from airflow_provider_distjob.sizing.core import Amounts, size_pool, slots
 
@@ -28,6 +30,13 @@ _DEATHS_WHILE_BUILDING = 3
 _FINISH_CALL_SECONDS = 2
 """How long an actor that is no longer needed may go on with its call before it gets SIGTERM."""
 _SLOW_EXIT_SECONDS = 3
+
+
+class Call(NamedTuple):
+    answer: Any
+    """Ray's reference to it."""
+    chunk: Chunk
+    time_limit: float = math.inf
 
 
 @dataclass(eq=False)
@@ -39,18 +48,23 @@ class ActorState:
     is_connected: bool = False
     label: str = ""
     node_id: str = ""
-    calls: collections.deque[Any] = field(default_factory=collections.deque)
-    """The calls in flight, each with its chunk. The actor is working on the first."""
+    calls: collections.deque[Call] = field(default_factory=collections.deque)
+    """The calls in flight. The actor is working on the first."""
+    reach: range = range(0)
+    """The items at which it can go on reading without a jump."""
     busy_since: float = 0
     is_leaving: bool = False
 
 
 class ActorGroup:
-    def __init__(self, settings: PoolSettings, module: str, name: str, keywords: dict[str, Any]) -> None:
+    def __init__(
+        self, settings: PoolSettings, module: str, name: str, keywords: dict[str, Any], plan: PackedPlan
+    ) -> None:
         self.workers: list[ActorState] = []
         self._settings = settings
         self._module = module
-        self._target = (name, keywords)
+        self._target = (name, keywords, plan)
+        self._draining: set[str] = set()
         self._agents = AgentServer(ray.util.get_node_ip_address())
         self._runtime_env = actor_process.runtime_env()
         self._exit_timeout = given_exit_timeout()
@@ -78,16 +92,19 @@ class ActorGroup:
     def ready(self) -> list[ActorState]:
         """The actors that can take work. Empty until ``min_workers`` actors have been placed."""
         ready = [worker for worker in self.workers if worker.starting is None and not worker.is_leaving]
+        ready = [worker for worker in ready if worker.node_id not in self._draining]
         return ready if self._placed >= self._min_workers else []
 
     def resize(self, items_left: int) -> None:
-        settings, all_nodes = self._settings, ray_capacity.live_nodes()
-        nodes = [node for node in all_nodes if not (settings.ignore_head_node and node.is_head)]
+        self._leave_draining_nodes()
+        settings, has_own_cluster = self._settings, environment.RAY_NODE in os.environ
+        all_nodes = [node for node in ray_capacity.live_nodes() if node.name not in self._draining]
+        nodes = [node for node in all_nodes if not ((settings.ignore_head_node or has_own_cluster) and node.is_head)]
         need = Amounts(settings.cpus, settings.gpus, settings.memory)
         reserved = Amounts(settings.reserved_cpus, settings.reserved_gpus)
         sizing = size_pool(nodes, self._stage, items_left, reserved, memory=settings.memory)
         empty_nodes = [node._replace(free=node.total) for node in nodes]
-        if environment.ON_RAY not in os.environ and not slots(empty_nodes, need, reserved)[0]:
+        if environment.ON_RAY not in os.environ and not has_own_cluster and not slots(empty_nodes, need, reserved)[0]:
             raise NoResourcesAvailableError(f"No actor fits this machine. {sizing.explanation}")
         placed = self._placed
         self._min_workers = min(self._min_workers, max(1, sizing.wanted))
@@ -114,6 +131,16 @@ class ActorGroup:
         self.workers += [self._start(excluded) for _ in range(count - len(self.workers))]
         self._check_resource_timeout(placed, sizing.explanation)
         self._announce(size["revision"], slots(nodes, need, reserved)[0] if any(need) else 0, need)
+
+    def _leave_draining_nodes(self) -> None:
+        """An actor on a node that has been given notice finishes its items, and exits while it still can."""
+        self._draining |= draining_nodes()
+        for worker in [one for one in self.workers if one.node_id in self._draining and not one.calls]:
+            log(f"The actor {worker.label} leaves, since its node is being removed.")
+            self.retire(worker)
+
+    def has_lost_its_node(self, worker: ActorState, error: Exception) -> bool:
+        return is_node_loss(error) or worker.node_id in self._draining | draining_nodes()
 
     def _shrink_to(self, count: int) -> int:
         """Mark the surplus actors as leaving. Each exits only when it has no call in flight, so no work is lost."""
@@ -143,7 +170,7 @@ class ActorGroup:
             answer = ray.get(worker.starting)
         except ray.exceptions.RayError as error:
             last_output = self.remove_dead(worker, error)
-            if not is_node_loss(error):
+            if not self.has_lost_its_node(worker, error):
                 self._deaths_while_building += 1
             if self._deaths_while_building >= _DEATHS_WHILE_BUILDING:
                 problem = f"The actor {self._stage.name} died each time it was built: {death_reason(error)}."
@@ -188,7 +215,7 @@ class ActorGroup:
         leaving = ActorExit(
             worker.actor, worker.label, worker.agent if worker.is_connected else None, self._exit_timeout
         )
-        if last_call := worker.calls[-1][0] if worker.calls else worker.starting:
+        if last_call := worker.calls[-1].answer if worker.calls else worker.starting:
             leaving.interrupt(last_call, interrupt_after)
         self.workers.remove(worker)
         self._exits.append(leaving)

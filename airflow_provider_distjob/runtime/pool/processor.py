@@ -8,24 +8,29 @@ import functools
 import gc
 import importlib
 import inspect
-import math
 import time
 import types
 from typing import Any, NamedTuple
 
+from airflow_provider_distjob.runtime.data.input_format import Rows
+from airflow_provider_distjob.runtime.data.pieces import Piece
+from airflow_provider_distjob.runtime.pool.actor_data import ActorData
 from airflow_provider_distjob.runtime.protocol.errors import describe_exception
-from airflow_provider_distjob.runtime.protocol.jsonable import to_jsonable
-
-_PLAIN = frozenset({int, str, bool, type(None)})
 
 
 class ChunkResult(NamedTuple):
     """The results of a chunk's first items, or of all of them."""
 
+    finished: int
+    """The number of those items."""
     results: list[Any]
     seconds: float
     error: dict[str, str] | None = None
     """The error of the call that came after those results, if it failed."""
+    piece: Piece | None = None
+    """Where the results are instead, if the pool has an output."""
+    bytes_each: int = 0
+    """The size of an item that the actor has read."""
 
 
 class ItemProcessor:
@@ -46,19 +51,25 @@ class ItemProcessor:
         gc.freeze()  # Otherwise the garbage collector would walk every imported object once in a few thousand results.
         return None
 
-    def work(self, items: list[Any], budget: float) -> ChunkResult:
+    def work(self, items: Rows, data: ActorData, budget: float) -> ChunkResult:
         """Process items until ``budget`` seconds have passed, so that the driver can share out the rest again.
 
         It also stops at an error. The driver retries the item, because a failed call may have changed this copy.
         """
         results: list[Any] = []
-        size, began = self._batch_size or 1, time.perf_counter()
-        while len(results) < len(items) and not (results and time.perf_counter() - began > budget):
-            try:
-                results += self._apply(items[len(results) : len(results) + size])
-            except BaseException as error:
-                return ChunkResult(results, time.perf_counter() - began, describe_exception(error))
-        return ChunkResult(results, time.perf_counter() - began)
+        size, total, finished, began = self._batch_size, len(items), 0, time.perf_counter()
+        try:
+            while finished < total and not (finished and time.perf_counter() - began > budget):
+                if size is None:
+                    results.append(data.take_result(self._result_of(items[finished])))
+                    finished += 1
+                else:
+                    count = min(size, total - finished)
+                    results += data.take_batch(self._result_of(data.present(items[finished : finished + count])), count)
+                    finished += count
+        except BaseException as error:
+            return ChunkResult(finished, results, time.perf_counter() - began, describe_exception(error))
+        return ChunkResult(finished, results, time.perf_counter() - began)
 
     def release(self) -> None:
         """Cancel what ``asyncio.run`` would, and let go of the user's object.
@@ -74,30 +85,9 @@ class ItemProcessor:
             self._loop.run_until_complete(self._loop.shutdown_asyncgens())
         self._call = None
 
-    def _apply(self, batch: list[Any]) -> list[Any]:
-        if self._batch_size is None:
-            return [_as_json(self._result_of(batch[0]))]
-        values = _as_json(self._result_of(list(batch)))
-        if not isinstance(values, list) or len(values) != len(batch):
-            got = f"{len(values)} result(s)" if isinstance(values, list) else f"a {type(values).__name__}"
-            raise ValueError(f"A batch of {len(batch)} item(s) gave {got}. Return a list with one result for each.")
-        return values
-
     def _result_of(self, argument: Any) -> Any:
         value = self._call(argument)
         if type(value) is not types.CoroutineType:
             return value
         asyncio.set_event_loop(self._loop)  # A constructor that called ``asyncio.run`` has unset it.
         return self._loop.run_until_complete(value)
-
-
-def _as_json(value: Any, depth: int = 0) -> Any:
-    """A fast path for small, plain results, for which it is several times as fast as ``to_jsonable``."""
-    kind = type(value)
-    if kind in _PLAIN or (kind is float and math.isfinite(value)):
-        return value
-    if kind in (list, tuple) and depth < 4:
-        return [_as_json(part, depth + 1) for part in value]
-    if kind is dict and depth < 4 and all(type(key) is str for key in value):
-        return {key: _as_json(part, depth + 1) for key, part in value.items()}
-    return to_jsonable(value, "its result")

@@ -5,6 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from airflow_provider_distjob.runtime.data import names
+from airflow_provider_distjob.runtime.packages.on_demand import STORE_CLIENT
+
 
 @dataclass(frozen=True)
 class PoolSettings:
@@ -26,6 +29,21 @@ class PoolSettings:
     item_timeout: float | None = None
     on_error: str = "fail"
     output_path: str | None = None
+    columns: list[str] | None = None
+    batch_format: str = "rows"
+    items_format: str | None = None
+    output_format: str | None = None
+
+    @property
+    def has_column_batches(self) -> bool:
+        return self.batch_format != "rows"
+
+    @property
+    def packages(self) -> list[str]:
+        """What the pool needs whatever the formats of its files turn out to be."""
+        uses_store = any(isinstance(path, str) and names.is_url(path) for path in (self.items, self.output_path))
+        for_batches = {"rows": [], "arrow": ["pyarrow"]}.get(self.batch_format, ["pyarrow", self.batch_format])
+        return [*for_batches, *(STORE_CLIENT if uses_store else ())]
 
     @property
     def worker_limit(self) -> int | None:

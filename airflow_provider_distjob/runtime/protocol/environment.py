@@ -4,6 +4,9 @@ JOB_ID = "DISTJOB_JOB_ID"
 NONCE = "DISTJOB_NONCE"
 CHECKPOINT_DIR = "DISTJOB_CHECKPOINT_DIR"
 
+CHECKPOINT_KEY = "DISTJOB_CHECKPOINT_KEY"
+"""Set in a pool. It is the same for every try that resumes the same work, wherever that runs."""
+
 LOG_DIR = "DISTJOB_LOG_DIR"
 ROLE = "DISTJOB_ROLE"
 INDEX = "DISTJOB_INDEX"
@@ -22,6 +25,15 @@ COLLECTOR = "DISTJOB_COLLECTOR"
 
 ON_RAY = "DISTJOB_ON_RAY"
 """Set when the job runs on an existing Ray cluster."""
+
+RAY_NODE = "DISTJOB_RAY_NODE"
+"""Set on each node of a Ray cluster that was started for this job."""
+
+RAY_DASHBOARD_HOST = "DISTJOB_RAY_DASHBOARD_HOST"
+"""Set by users: the address on which the dashboard of such a cluster listens. Without it there is no dashboard."""
+
+SERVER_LINGER = "DISTJOB_SERVER_LINGER"
+"""Set by users: for how many seconds a node that only serves the others stays when they are gone."""
 
 REAL_HOME = "DISTJOB_REAL_HOME"
 """The user's home folder. A Ray cluster that a job starts has a temporary one, and its workers switch back to this."""
@@ -81,6 +93,9 @@ CHECKPOINT_STORE = "DISTJOB_CHECKPOINT_STORE"
 STAGING_STORE = "DISTJOB_STAGING_STORE"
 """These two are secrets: the settings and keys of an object store, as JSON."""
 STORES = (CHECKPOINT_STORE, STAGING_STORE)
+
+DATA_STORES = ("DISTJOB_ITEMS_STORE", "DISTJOB_OUTPUT_STORE")
+"""The same for a pool's input and output. Its driver hands them to its actors."""
 
 VERSIONS = "DISTJOB_VERSIONS"
 """The versions of the packages on the job's first node, for an install that must match them."""

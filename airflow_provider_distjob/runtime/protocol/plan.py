@@ -16,6 +16,9 @@ from airflow_provider_distjob.runtime.protocol.setup import Setup, stop_seconds
 PATIENT_NODE_SECONDS = 360
 """How long a job that cannot go on without a node waits for it. Kubernetes gives up on an unreachable node sooner."""
 
+LEADER_WAIT_SECONDS = 3600.0
+"""How long a replaceable worker waits for the job's first node, which may have finished before the worker came."""
+
 
 class ElasticPlan(NamedTuple):
     role: str

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 LEAST_UPLOAD_SECONDS = 120
+DEFAULT_CACHE_DIR = "~/.cache/distjob"
 
 
 @dataclass(frozen=True)

@@ -51,8 +51,10 @@ def _prepare_ray_worker() -> None:
         # The job's own PYTHONPATH must not replace Ray's, which leads to this package.
         paths = [os.environ.get("PYTHONPATH"), given["workers"].get("PYTHONPATH")]
         os.environ.update({**given["workers"], **given["secrets"]} if given["workers"] else {})
-        os.environ.pop("DISTJOB_CHECKPOINT_STORE", None)  # These keys are only for the driver's uploader.
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    # These keys are only for the driver and its uploader.
+    for name in ("DISTJOB_CHECKPOINT_STORE", "DISTJOB_ITEMS_STORE", "DISTJOB_OUTPUT_STORE"):
+        os.environ.pop(name, None)
 
 
 def _run_shadowed_sitecustomize() -> None:

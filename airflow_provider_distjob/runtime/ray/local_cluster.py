@@ -17,7 +17,12 @@ from airflow_provider_distjob.runtime.protocol import environment
 
 
 def loopback_only_environment(folder: Path) -> dict[str, str]:
-    """Variables that keep Ray on loopback. By default it contacts a cloud's metadata service and a usage server."""
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    return {**_quiet_environment(folder), **token, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+
+def _quiet_environment(folder: Path) -> dict[str, str]:
+    """By default Ray contacts a cloud's metadata service and a usage server."""
     home = folder / "home"
     home.mkdir(exist_ok=True)
     # The dashboard asks for the cloud's metadata unless this file exists.
@@ -25,12 +30,22 @@ def loopback_only_environment(folder: Path) -> dict[str, str]:
     return {
         "HOME": str(home),
         "RAY_TMPDIR": str(folder),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
     }
+
+
+def prepare_environment(folder: Path) -> dict[str, str]:
+    """Set this process's variables for a Ray that it starts. Returns those that the driver must get back."""
+    real_home = os.path.expanduser("~")
+    # Ray's own Python processes must not take themselves for the job's rank.
+    rank = {name: os.environ.pop(name) for name in ("RANK", environment.RANK) if name in os.environ}
+    os.environ.pop("RAY_ADDRESS", None)
+    os.environ.update(_quiet_environment(folder), **{environment.REAL_HOME: real_home})
+    os.environ.setdefault("RAY_DEDUP_LOGS", "0")
+    # Ray lowers its workers' priority to protect a cluster's services. A job's ranks run at the usual one.
+    os.environ.setdefault("RAY_worker_niceness", "0")
+    return {"HOME": real_home, **rank}
 
 
 def main(argv: list[str]) -> int:
@@ -40,21 +55,14 @@ def main(argv: list[str]) -> int:
         os.execvp(argv[0], argv)
     # The path must be short, since Ray puts Unix sockets in it.
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder:
-        real_home = os.path.expanduser("~")
-        # Ray's own Python processes must not take themselves for the job's rank.
-        rank = {name: os.environ.pop(name) for name in ("RANK", environment.RANK) if name in os.environ}
-        os.environ.pop("RAY_ADDRESS", None)
-        os.environ.update(loopback_only_environment(Path(folder)), **{environment.REAL_HOME: real_home})
-        os.environ.setdefault("RAY_DEDUP_LOGS", "0")
-        # Ray lowers its workers' priority to protect a cluster's services. A job's ranks run at the usual one.
-        os.environ.setdefault("RAY_worker_niceness", "0")
+        for_driver = prepare_environment(Path(folder))
+        os.environ.update(loopback_only_environment(Path(folder)))
         import ray
 
         cpus = int(os.environ[CPUS_VARIABLE]) if CPUS_VARIABLE in os.environ else None
         ray.init("local", num_cpus=cpus, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
         try:
-            driver_env = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address, "HOME": real_home, **rank}
-            return _run(argv, {**os.environ, **driver_env})
+            return _run(argv, {**os.environ, **for_driver, "RAY_ADDRESS": ray.get_runtime_context().gcs_address})
         finally:
             ray.shutdown()
 

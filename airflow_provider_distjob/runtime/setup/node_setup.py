@@ -214,6 +214,7 @@ class NodeSetup(SetupHooks):
 def members_of(layout: Plan) -> list[Member]:
     """The nodes that run any process, each with its share of the ranks."""
     roles = [role for role in layout.roles if layout.processes(RoleReplica(role, 0))]
+    roles = [role for role in roles if role.decides or not layout.definition.has_replaceable_workers]
     # Where a launcher numbers the ranks, they run on its workers, or beside it if those have no process of their own.
     ranked = layout.definition.ranked_roles(roles) or [role for role in roles if not role.decides] or roles
     return [Member(one.name, one.role.processes * (one.role in ranked), one.role.decides) for one in replicas_of(roles)]

@@ -17,12 +17,11 @@ from airflow_provider_distjob.runtime.agent.commands import library_folder, modu
 from airflow_provider_distjob.runtime.packages.cache import PackageCache
 from airflow_provider_distjob.runtime.packages.environments import Installer, Versions
 from airflow_provider_distjob.runtime.packages.interpreter import Interpreter
+from airflow_provider_distjob.runtime.packages.on_demand import STORE_CLIENT, requirements_for
 from airflow_provider_distjob.runtime.packages.uv import InstallError
 from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.plan import Plan
-from airflow_provider_distjob.runtime.protocol.setup import Requirements, Setup, StagedCode
-
-_STORE_CLIENT = Requirements(["obstore>=0.8.2,<0.13", "certifi"])
+from airflow_provider_distjob.runtime.protocol.setup import Setup, StagedCode
 
 
 class Prepared(NamedTuple):
@@ -73,10 +72,10 @@ def prepare(setup: Setup, python: str, leader: Versions | None) -> Prepared:
 
 def _with_store_client(cache: PackageCache) -> Prepared:
     interpreter = Interpreter.named(sys.executable)
-    if interpreter.has("obstore") and interpreter.has("certifi"):
+    if all(map(interpreter.has, STORE_CLIENT)):
         return Prepared(store_python=interpreter.path)
     try:
-        installed = Installer(_STORE_CLIENT, interpreter, cache).environment()
+        installed = Installer(requirements_for(STORE_CLIENT), interpreter, cache).environment()
     except InstallError as error:
         raise JobFailedError(
             f"An object store needs obstore and certifi, which are not both in the image and cannot be installed. "

@@ -13,6 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from airflow_provider_distjob.frameworks.ray import JOB_CONFIG_VARIABLE
 from airflow_provider_distjob.runtime.agent.commands import library_folder, module_command
 from airflow_provider_distjob.runtime.packages.environments import Environment, Versions
 from airflow_provider_distjob.runtime.packages.job_environment import activate
@@ -20,16 +21,14 @@ from airflow_provider_distjob.runtime.protocol import environment, ray_files
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 from airflow_provider_distjob.runtime.setup.prepare import Prepared, cache_of
 
-_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
-
 
 def start_workers_through_this_module(python: str, versions: Versions) -> None:
     """Change what ``ray.init()`` reads in this node's processes. A private Ray's workers inherit the environment."""
-    if environment.ON_RAY in os.environ and _JOB_CONFIG in os.environ:
-        config = json.loads(os.environ[_JOB_CONFIG])
+    if environment.ON_RAY in os.environ and JOB_CONFIG_VARIABLE in os.environ:
+        config = json.loads(os.environ[JOB_CONFIG_VARIABLE])
         config["runtime_env"]["py_executable"] = shlex.join([python, "-m", __name__])
         config["runtime_env"].setdefault("env_vars", {})[environment.VERSIONS] = json.dumps(versions)
-        os.environ[_JOB_CONFIG] = json.dumps(config)
+        os.environ[JOB_CONFIG_VARIABLE] = json.dumps(config)
 
 
 def _prepare() -> Prepared:

@@ -100,19 +100,50 @@ class Bucket:
         except Exception as error:
             raise StoreError(str(self._translate(error))) from None
 
-    def check(self) -> None:
+    def check(self, prefix: str = "") -> None:
         """Make sure that objects can be written, read, listed and deleted here."""
-        folder = f"probe-{os.urandom(8).hex()}"
+        folder = f"{prefix}/probe-{os.urandom(8).hex()}".lstrip("/")
         self.sizes(folder)  # This comes first, since some servers answer a write by creating the bucket.
         self.put_json(f"{folder}/probe", {})
         self.get_json(f"{folder}/probe")
         self.delete(self.sizes(folder))
 
     def sizes(self, prefix: str) -> dict[str, int]:
-        return {one["path"]: one["size"] for one in self._list(prefix)}
+        return {one["path"]: one["size"] for one in self.objects(prefix)}
 
     def times(self, prefix: str) -> dict[str, float]:
-        return {one["path"]: one["last_modified"].timestamp() for one in self._list(prefix)}
+        return {one["path"]: one["last_modified"].timestamp() for one in self.objects(prefix)}
+
+    def objects(self, prefix: str, *, recursive: bool = True) -> Iterable[Any]:
+        """obstore's description of each object under the prefix."""
+        if not recursive:
+            return self._request(lambda: self._store.list_with_delimiter(prefix)["objects"], must_exist=False)
+        return self._request(lambda: self._store.list(prefix).collect(), must_exist=False)
+
+    def head(self, key: str) -> Any:
+        """The description of one object, or None if there is none."""
+        try:
+            return self._request(lambda: self._store.head(key))
+        except StoreError as error:
+            if not error.lacks_object:
+                raise
+        return None
+
+    def get_bytes(self, key: str) -> bytes:
+        return bytes(self._request(lambda: self._store.get(key).bytes()))
+
+    def get_range(self, key: str, start: int, stop: int) -> tuple[bytes, Any]:
+        """The bytes, and the description of the object that they are from."""
+
+        def get() -> tuple[bytes, Any]:
+            answer = self._store.get(key, options={"range": (start, stop)})
+            description = answer.meta
+            return bytes(answer.bytes()), description
+
+        return self._request(get)
+
+    def copy(self, key: str, to: str) -> None:
+        self._request(lambda: self._store.copy(key, to))
 
     def put_bytes(self, key: str, content: bytes) -> None:
         self._request(lambda: self._store.put(key, content, chunk_size=_CHUNK_BYTES), must_exist=False)
@@ -121,7 +152,7 @@ class Bucket:
         self.put_bytes(key, json.dumps(value, separators=(",", ":")).encode())
 
     def get_json(self, key: str) -> dict[str, Any]:
-        found: dict[str, Any] = json.loads(bytes(self._request(lambda: self._store.get(key).bytes())))
+        found: dict[str, Any] = json.loads(self.get_bytes(key))
         return found
 
     def put_file(self, key: str, path: Path) -> None:
@@ -165,9 +196,6 @@ class Bucket:
 
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
             list(pool.map(delete_one, keys))
-
-    def _list(self, prefix: str) -> Iterable[Any]:
-        return self._request(lambda: self._store.list(prefix).collect(), must_exist=False)
 
     def _request(self, send: Callable[[], _T], *, must_exist: bool = True) -> _T:
         """With ``must_exist``, a missing object is an answer, and is raised without asking whether to try again."""

@@ -1,7 +1,7 @@
 """The interface of a kind: how to write a job as its objects, where its pods are, and how to read its status."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
@@ -126,6 +126,14 @@ class ResourceKind(abc.ABC):
 
     def scaled(self, spec: Object, role: str, replicas: int) -> Object:
         """The patch for the resource's spec that gives a role that many pods."""
+        return {}
+
+    def with_controller_roles(self, roles: list[Role]) -> list[Role]:
+        """Add the roles that the controller needs beside those of a framework's own cluster."""
+        return roles
+
+    def secret_files(self, files: Mapping[str, bytes]) -> dict[str, bytes]:
+        """What the controller reads from the job's Secret, which has these files."""
         return {}
 
     def container_of(self, role: str) -> str:

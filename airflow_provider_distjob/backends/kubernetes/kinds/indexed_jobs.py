@@ -8,6 +8,8 @@ from airflow_provider_distjob.runtime.protocol import exit_codes
 from airflow_provider_distjob.spec.fields import without_empty
 
 _LONGEST_LEAD_SECONDS = 30 * 24 * 60 * 60
+_MOST_REPLACEMENTS = 100
+"""How often a replaceable worker may be killed. Evictions and deletions do not count."""
 
 
 class IndexedJobKind(ResourceKind):
@@ -21,7 +23,11 @@ class IndexedJobKind(ResourceKind):
             Workload(f"{job.name}-{role.name}", _job(job, role.replicas, template), role.name)
             for role, template in job.pods
         ]
-        if job.spec.size:
+        if job.spec.definition.has_replaceable_workers:
+            for workload in workloads[1:]:
+                del workload.spec["backoffLimit"]
+                workload.spec.update(_replacing_lost_pods(_MOST_REPLACEMENTS))
+        elif job.spec.size:
             # No one pod of an elastic job may fail the Job by failing, or keep it open by being pending.
             for workload in workloads:
                 del workload.spec["backoffLimit"]

@@ -1,12 +1,24 @@
-"""KubeRay's RayJob: a Ray cluster, and a submitter that hands it the entry point and prints the driver's log."""
+"""KubeRay's RayJob: a Ray cluster, and a submitter that hands it the entry point and prints the driver's log.
+
+In a RayJob that we render, the submitter's pod joins the cluster and runs the driver itself. Its log and its exit code
+then outlast the cluster, which KubeRay removes as soon as the job ends.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
 
 from airflow_provider_distjob.backends.kubernetes import names
 from airflow_provider_distjob.backends.kubernetes.client.rest import Object, Resource
 from airflow_provider_distjob.backends.kubernetes.kinds import base
 from airflow_provider_distjob.backends.kubernetes.status.views import STOPPED_BY_USER, Condition, time_of
+from airflow_provider_distjob.frameworks.ray import DRIVER, HEAD, WORKER
+from airflow_provider_distjob.frameworks.roles import Role
+from airflow_provider_distjob.spec.fields import without_empty
 
 _SUBMITTER_CONTAINER = "ray-job-submitter"
 _MESSAGE_LINES = 30
+_RAY_VERSION = "2.52.0"
+"""KubeRay reads the version only to learn whether Ray is new enough for tokens. The pods check the real one."""
 
 
 class RayJobKind(base.ControllerKind):
@@ -14,12 +26,55 @@ class RayJobKind(base.ControllerKind):
     controller = "KubeRay"
     resource = Resource("rayjobs", "ray.io")
     reports_failed_pods = has_unlabelled_pods = outlives_its_work = True
+    takes_volcano = has_ttl = False
     host_pattern = "-head-svc"
+    newer_fields = tuple(
+        base.NewerField(
+            f"spec.rayClusterSpec.authOptions{field}", "Ray's token authentication needs KubeRay 1.6 or later."
+        )
+        for field in ("", ".secretName")
+    )
+
+    def host(self, job: str, role: str, number: int | str) -> None:
+        return None
+
+    def with_controller_roles(self, roles: list[Role]) -> list[Role]:
+        return [*roles, replace(roles[0], name=HEAD, command=None, runs_function=False, decides=False, settings={})]
+
+    def secret_files(self, files: Mapping[str, bytes]) -> dict[str, bytes]:
+        return {"auth_token": files["job-key"]}
+
+    def spec(self, job: base.WorkloadInput) -> Object:
+        templates = {role.name: template for role, template in job.pods}
+        for template in (templates[HEAD], templates[WORKER]):
+            template["metadata"]["annotations"]["ray.io/overwrite-container-cmd"] = "true"
+            # KubeRay's own probes need wget, and would kill a pod that is still installing its requirements.
+            always = {"exec": {"command": ["/bin/sh", "-c", ":"]}, "timeoutSeconds": 10}
+            container = template["spec"]["containers"][0]
+            container.update({"livenessProbe": always, "readinessProbe": always, **container})
+        workers = dict.fromkeys(["replicas", "minReplicas", "maxReplicas"], job.spec.workers)
+        return {
+            "submissionMode": "K8sJobMode",
+            "submitterPodTemplate": templates[DRIVER],
+            "submitterConfig": {"backoffLimit": 0},
+            "shutdownAfterJobFinishes": True,
+            "rayClusterSpec": {
+                "rayVersion": _RAY_VERSION,
+                "authOptions": {"mode": "token", "secretName": names.secret(job.name)},
+                "headGroupSpec": {"rayStartParams": {}, "template": templates[HEAD]},
+                "workerGroupSpecs": [
+                    {"groupName": WORKER, **workers, "rayStartParams": {}, "template": templates[WORKER]}
+                ],
+            },
+            **without_empty({"activeDeadlineSeconds": job.deadline, "suspend": job.waits_for_kueue}),
+        }
 
     def replica_specs(self, spec: Object) -> list[base.ReplicaSpec]:
         mode, roles = spec.get("submissionMode") or "K8sJobMode", []
         if mode == "K8sJobMode" and spec.get("submitterPodTemplate"):
-            roles.append(base.replica_spec(names.UNLABELLED_ROLE, {"template": spec["submitterPodTemplate"]}))
+            labels = base.value_at(spec, "submitterPodTemplate.metadata.labels") or {}
+            role = DRIVER if labels.get(names.ROLE_LABEL) == DRIVER else names.UNLABELLED_ROLE
+            roles.append(base.replica_spec(role, {"template": spec["submitterPodTemplate"]}))
         elif mode == "K8sJobMode":
             roles.append(base.ReplicaSpec(names.UNLABELLED_ROLE, 1, {}, _SUBMITTER_CONTAINER))
         # A cluster that is selected is not ours to watch.

@@ -49,9 +49,12 @@ def plan_with_addresses(submission: Submission) -> Plan:
             rendezvous_address=Address(leader, RENDEZVOUS_PORT),
         )
     # The rendezvous needs every pod, with Python in each. If pods share an image, all have Python or none has.
-    alike = len({role.image for role in spec.roles}) == 1 or bool(spec.function) or plan.has_stages or plan.setup
+    is_wanted = bool(len({role.image for role in spec.roles}) == 1 or spec.function or plan.has_stages or plan.setup)
+    if spec.definition.has_replaceable_workers:
+        # They find their head by themselves, and meet only to agree on the versions of packages.
+        is_wanted = spec.installs_packages
     leader = plan.addresses[spec.roles[0].name][0].host
-    has_rendezvous = pods > 1 and leader and alike and needs_all_pods(spec) and all(one.argv for one in first)
+    has_rendezvous = pods > 1 and leader and is_wanted and needs_all_pods(spec) and all(one.argv for one in first)
     if plan.has_stages and not has_rendezvous:
         raise InvalidJobError("role_sequence needs a command for every role, and no min_available. Remove one.")
     return dataclasses.replace(plan, rendezvous_address=Address(leader, RENDEZVOUS_PORT) if has_rendezvous else None)

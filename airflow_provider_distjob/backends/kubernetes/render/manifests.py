@@ -36,7 +36,7 @@ def render(submission: Submission, files: Mapping[str, bytes]) -> list[Object]:
     replica_specs = kind.replica_specs(workloads[0].spec) if isinstance(kind, base.ControllerKind) else []
     for entry in replica_specs:
         _label_pods(submission, entry)
-    record = _record(submission, plan, {entry.role for entry in replica_specs if entry.expendable}, deadline_name)
+    record = _record(submission, plan, {entry.role: entry for entry in replica_specs}, deadline_name)
     lead, *others = (_workload(submission, workload, record) for workload in workloads)
     for item in (lead, *others):
         labels = item["metadata"]["labels"]
@@ -50,7 +50,7 @@ def render(submission: Submission, files: Mapping[str, bytes]) -> list[Object]:
         # A peer's name must resolve before its pod is ready.
         service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {names.JOB_LABEL: name}}
         supporting.append(_object(submission, name, "v1", "Service", spec=service))
-    if kind is PLAIN and not all(role.decides for role in spec.roles):
+    if kind is PLAIN and not all(role.decides for role in spec.roles) and not record.replaces_workers:
         working = {"clusterIP": "None", "selector": {names.JOB_LABEL: name, names.DECIDES_LABEL: "true"}}
         supporting.append(_object(submission, names.ready_deciders(name), "v1", "Service", spec=working))
     if record.pod_group:
@@ -108,16 +108,21 @@ def _workload_input(
     return base.WorkloadInput(submission.ref.submission, spec, pods, math.ceil(seconds) or None, ttl, for_kueue), limit
 
 
-def _record(submission: Submission, plan: Plan, expendable: set[str], deadline_name: str | None) -> JobRecord:
-    options, kind, roles = submission.spec.options, kind_of(submission.ref), []
+def _record(
+    submission: Submission, plan: Plan, replica_specs: Mapping[str, base.ReplicaSpec], deadline_name: str | None
+) -> JobRecord:
+    spec, options, kind, roles = submission.spec, submission.spec.options, kind_of(submission.ref), []
+    replaced = spec.scalable_role if spec.definition.has_replaceable_workers else None
+    fewest_workers = replaced and min(replaced.replicas, int(spec.roles[0].settings["min_nodes"] or replaced.replicas))
     for role_plan in plan.roles:
-        ranks = plan.ranks(RoleReplica(role_plan, 0))
+        ranks, entry = plan.ranks(RoleReplica(role_plan, 0)), replica_specs.get(role_plan.name)
         roles.append(
             RoleRecord(
                 name=role_plan.name,
                 replicas=role_plan.replicas,
                 decides=role_plan.decides,
-                expendable=role_plan.name in expendable,
+                expendable=entry.expendable if entry else bool(replaced and replaced.name == role_plan.name),
+                is_numbered=entry.is_numbered if entry else True,
                 first_rank=ranks[0] if ranks else 0,
                 ranks_each=len(ranks),
             )
@@ -127,8 +132,9 @@ def _record(submission: Submission, plan: Plan, expendable: set[str], deadline_n
     return JobRecord(
         ref=submission.ref,
         roles=roles,
-        fewest_pods=options.min_available,
-        growing=plan.elastic and plan.elastic.role,
+        fewest_pods=fewest_workers or options.min_available,
+        growing=spec.scalable_role.name if spec.size and spec.scalable_role else None,
+        replaces_workers=replaced is not None,
         fixed_workers=plan.elastic.others if plan.elastic else 0,
         heals=bool(plan.elastic and kind.heals),
         controller_decides=not kind.starts_our_script,

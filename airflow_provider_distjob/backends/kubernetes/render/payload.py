@@ -37,9 +37,10 @@ def files(submission: Submission, staging_root: str = "") -> dict[str, bytes]:
         **{f"config-{number}": _read(spec, path) for number, path in enumerate(spec.options.config_files)},
         **(_ssh_keys() if spec.uses_ssh else {}),
     }
+    found.update(kind_of(submission.ref).secret_files(found))
     room = MAX_BYTES - sum(map(len, [*found.values(), *submission.secrets.values()]))
     if room < 0:
-        culprits = {"conf": "config_files", "dist": "the function's source and arguments"}
+        culprits = {"conf": "config_files", "dist": "items" if spec.pool else "the function's source and arguments"}
         usual = "requirements, or the list of its nodes," if spec.installs_packages else "the list of its nodes"
         raise InvalidJobError(
             f"{culprits.get(max(found, key=lambda name: len(found[name]))[:4], usual)} {_PAST_THE_LIMIT} "
@@ -48,7 +49,7 @@ def files(submission: Submission, staging_root: str = "") -> dict[str, bytes]:
     if spec.code and not spec.staged_code:
         found["code.tar.gz"] = _code_archive(submission, room, staging_root)
     if submission.is_dry_run:
-        return {name: b"***" if name.endswith("-key") else content for name, content in found.items()}
+        return {name: b"***" if name.endswith(("-key", "_token")) else content for name, content in found.items()}
     return found
 
 
@@ -85,7 +86,7 @@ def _job_script(submission: Submission, plan: Plan) -> str:
     spec, kind = submission.spec, kind_of(submission.ref)
     every_peer = [address.host for of_role in plan.addresses.values() for address in of_role]
     ends = [address.host for of_role in plan.addresses.values() for address in (of_role[0], of_role[-1])]
-    needs_all = addresses.needs_all_pods(spec)
+    needs_all = addresses.needs_all_pods(spec) and not spec.definition.has_replaceable_workers
     # A launcher without a DNS name waits for its workers itself, and they do not wait for it.
     awaits_peers = len(every_peer) > 1 and all(every_peer) and needs_all
     needs_python = ""
@@ -93,6 +94,8 @@ def _job_script(submission: Submission, plan: Plan) -> str:
         needs_python = "a function"
     elif any(role.processes > 1 and not role.launched_by for role in spec.roles):
         needs_python = "a node with several processes"
+    elif spec.definition.has_replaceable_workers:
+        needs_python = spec.definition.title
     elif plan.elastic:
         needs_python = "an elastic job"
     elif plan.has_stages:

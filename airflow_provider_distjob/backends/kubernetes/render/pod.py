@@ -97,8 +97,8 @@ def template(
             "env": _env(submission, plan, role, add_framework_env=kind.starts_our_script and not argv),
             "resources": _resources(spec, role),
             "volumeMounts": mounts,
-            # Only for plain Jobs. A controller's Service hides an unready pod, which could then never meet its peers.
-            "startupProbe": argv and kind is PLAIN and _STARTUP_PROBE,
+            # Most controllers' Services hide an unready pod, which could then never meet its peers.
+            "startupProbe": argv and (kind is PLAIN or spec.definition.has_replaceable_workers) and _STARTUP_PROBE,
             "livenessProbe": plan.elastic and kind.heals and _liveness_probe(plan.elastic.node_seconds),
             "securityContext": options.enable_rdma and {"capabilities": {"add": ["IPC_LOCK"]}},
         }
@@ -224,7 +224,7 @@ def _env(submission: Submission, plan: Plan, role: Role, *, add_framework_env: b
         **submission.env(role, checkpoint_dir(submission)),
         environment.ROLE: role.name,
         environment.SCRATCH: names.SCRATCH,
-        **({environment.SIZE_FILE: f"{SIZE}/size.json"} if spec.size else {}),
+        **({environment.SIZE_FILE: f"{SIZE}/size.json"} if spec.size and spec.size.leader_replica else {}),
     }
     env: dict[str, dict[str, Any]] = {name: {"value": names.escaped(value)} for name, value in plain.items()}
     for name, field in {environment.INDEX: kind.index_field, environment.IP: "status.podIP"}.items():
@@ -268,7 +268,7 @@ def _storage(
         # Without a size limit, /dev/shm may grow to the pod's memory limit.
         "/dev/shm": ("distjob-shm", {"emptyDir": without_empty({"medium": "Memory", "sizeLimit": options.shm_size})}),
     }
-    if spec.size:
+    if spec.size and spec.size.leader_replica:
         field = {"fieldPath": f"metadata.annotations['{names.SIZE_ANNOTATION}']"}
         by_path[SIZE] = ("distjob-size", {"downwardAPI": {"items": [{"path": "size.json", "fieldRef": field}]}})
     empty = {

@@ -30,7 +30,8 @@ def reporter(job: JobView, pods: Iterable[PodView]) -> str | None:
 
 def is_replaced(job: JobView, pod: PodView) -> bool:
     """Whether a pod that has ended was lost, so that the job goes on and gets a new one."""
-    return job.record.heals and bool(pod.disruption or exit_codes.is_lost_node(pod.exit_code))
+    replaces = job.record.heals or job.record.replaces_workers
+    return replaces and bool(pod.disruption or exit_codes.is_lost_node(pod.exit_code))
 
 
 def members(job: JobView, size: ElasticState, pods: Mapping[str, PodView]) -> dict[str, PodView]:
@@ -60,6 +61,8 @@ def report(
     existing = [pod for pod in pods.values() if pod.role == role and not pod.gone]
     staying = [pod for pod in existing if not pod.delete_due_at]
     running = [pod for pod in staying if pod.started_at and not pod.has_ended and not pod.exit]
+    # Such a job does not report its size, and its pods say when they have joined.
+    running = [pod for pod in running if pod.has_met_peers or not job.record.replaces_workers]
     wait = pending.PendingReason("")
     if size.pending and fixed + len(running) < (size.nodes or 0):
         wait = pending.explain([job], staying, source, now, only_role=role)

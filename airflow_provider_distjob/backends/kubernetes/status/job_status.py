@@ -3,7 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from airflow_provider_distjob.backends.kubernetes.status import disruptions, elastic, healing, outcomes, pending
+from airflow_provider_distjob.backends.kubernetes.status import (
+    disruptions,
+    elastic,
+    healing,
+    outcomes,
+    pending,
+    ray_cluster,
+)
 from airflow_provider_distjob.backends.kubernetes.status.views import EventView, JobView, PodView, RoleRecord
 from airflow_provider_distjob.runtime.protocol import exit_codes
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus, Stop
@@ -31,7 +38,11 @@ def status_of(
     fields, holder = _common_fields(jobs, current), elastic.size_holder(jobs)
     if holder and holder.size:
         fields["elastic"] = elastic.report(holder, holder.size, current, source, now)
-    if holder and holder.size and holder.record.heals:
+    if jobs[0].record.replaces_workers:
+        fields.update(ray_cluster.start_times(jobs[0].record, pods))
+        own = ray_cluster.ending(jobs, pods, current, now)
+        own = disruptions.preemption(jobs, pods, suspended_pods, (), own) or own
+    elif holder and holder.size and holder.record.heals:
         fields.update(healing.start_times(pods))
         own = healing.ending(jobs, holder, holder.size, current, now)
         own = own or disruptions.preemption(jobs, pods, suspended_pods, evictions, None)
@@ -99,7 +110,8 @@ def _needs_stopping(
             return False
         times = [pod.exit.time if pod.exit else pod.delete_asked_at for pod in pods if pod.exit_code != 0]
         since = min(filter(None, [*times, jobs[0].finished_at]), default=0)
-        return stop.ending is JobState.PREEMPTED or now > since + outcomes.CONTROLLER_SECONDS
+        stays_anyway = stop.ending is JobState.PREEMPTED or jobs[0].record.replaces_workers
+        return stays_anyway or now > since + outcomes.CONTROLLER_SECONDS
     left_alone = [job for job in jobs if not (job.stop_text or _makes_no_more_pods(job))]
     # The Job controller ends a failed Job and keeps the failed pod for its log, but does not stop the other roles.
     if left_alone and (len(left_alone) < len(jobs) or stop.ending is JobState.CANCELLED):
@@ -130,6 +142,10 @@ def _common_fields(jobs: Sequence[JobView], pods: dict[str, PodView]) -> dict[st
                 replicas[-1] = replicas[-1].model_copy(update={"ranks": (), "decides": False, "stopped": True})
             if index in completed or role.expendable:
                 done.add(replicas[-1].name)
+
+    if record.replaces_workers:
+        lost = {name for name, pod in pods.items() if ray_cluster.is_lost_worker(record, pod)}
+        replicas = [one.model_copy(update={"stopped": True}) if one.name in lost else one for one in replicas]
 
     # Some pods need not exist: one that has succeeded may be garbage-collected, and a stopped job has few left.
     is_over = any(job.failure or job.stop_text for job in jobs)

@@ -48,7 +48,11 @@ def explain(
     if not pods and not jobs[0].claimed:
         return _of_unclaimed(jobs[0], source, now)
     roles = [(job, role) for job in jobs for role in job.roles if only_role in (None, role.name)]
-    waits = [_of_missing_pods(job, role, pods, source) for job, role in roles if not role.expendable]
+    waits = [
+        _of_missing_pods(job, role, pods, source)
+        for job, role in roles
+        if not role.expendable or job.record.replaces_workers
+    ]
     pulled = {pod.image for pod in pods if pod.started_at}
     unstarted = [pod for pod in pods if pod.started_at is None and not pod.has_ended]
     patience = _SECRET_PATIENCE_SECONDS if jobs[0].record.controller_decides else None

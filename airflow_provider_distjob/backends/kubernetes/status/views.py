@@ -53,6 +53,8 @@ class JobRecord(Stored):
     """How many nodes of other roles count as workers, such as a master."""
     heals: bool = False
     """Whether it is an elastic job that goes on without a lost pod, and gets a new one."""
+    replaces_workers: bool = False
+    """Whether it is a Ray cluster, whose workers come and go. ``fewest_pods`` then counts only those."""
     pod_group: str | None = None
     """The name of the Volcano PodGroup that was made for the job."""
 

@@ -1,0 +1,98 @@
+"""Reads Parquet. The driver reads only the footers, and a row group is streamed however large it is."""
+
+from __future__ import annotations
+
+import collections
+import re
+import urllib.parse
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.runtime.data.input_format import Block, InputFormat, Rows, ScannedFile, disagreement
+
+_STEP_BYTES = 2 * 2**20
+_MAX_STEP_ROWS = 16384
+_NO_PARTITION_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_PARTITION = "a folder's name"
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+class ParquetInput(InputFormat):
+    def scan(self, stream: IO[bytes], name: str, relative_path: str) -> ScannedFile:
+        try:
+            file = pq.ParquetFile(stream)
+        except (pa.ArrowException, OSError) as error:
+            raise InvalidJobError(f"items: {name} is not a whole Parquet file: {error}") from None
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        blocks = [Block(group.num_rows, number, group.total_byte_size) for number, group in enumerate(groups)]
+        schema = file.schema_arrow
+        for column, count in collections.Counter(schema.names).items():
+            if count > 1 and column in (self._chosen or [column]):
+                raise InvalidJobError(f"items: {name} has {count} columns named {column!r}. Rename one.")
+        columns = dict(zip(schema.names, schema.types))
+        partitions = {key: value for key, value in _partitions(relative_path).items() if key not in columns}
+        return ScannedFile(name, blocks, "", partitions, {**columns, **dict.fromkeys(partitions, _PARTITION)})
+
+    def settle_schema(self, files: Sequence[ScannedFile]) -> None:
+        self.schema = pa.schema([(name, _common_type(name, files)) for name in self._common_columns(files)])
+
+    def read(self, stream: IO[bytes], file: ScannedFile, blocks: Sequence[Block]) -> Iterator[Rows]:
+        stored = [name for name in self.schema.names if name not in file.layout]
+        opened = pq.ParquetFile(stream, buffer_size=_STEP_BYTES, pre_buffer=False)
+        for block in blocks:
+            rows = max(1, min(_MAX_STEP_ROWS, _STEP_BYTES * block.rows // max(1, block.size)))
+            try:
+                for batch in opened.iter_batches(rows, [block.position], stored, use_threads=False):
+                    columns = [_column(batch, field, file.layout) for field in self.schema]
+                    yield pa.Table.from_arrays(columns, schema=self.schema)
+            except (pa.ArrowException, OSError) as error:
+                raise InvalidJobError(
+                    f"items: row group {block.position} of {file.name} cannot be read: {error}"
+                ) from None
+
+
+def _partitions(relative_path: str) -> dict[str, str | None]:
+    """The columns that a partitioned table keeps in the names of its folders, as in ``year=2026/``."""
+    pairs = (map(urllib.parse.unquote, part.split("=", 1)) for part in relative_path.split("/")[:-1] if "=" in part)
+    return {key: None if value == _NO_PARTITION_VALUE else value for key, value in pairs}
+
+
+def _column(batch: Any, field: Any, partitions: dict[str, str | None]) -> Any:
+    column = pa.repeat(partitions[field.name], len(batch)) if field.name in partitions else batch.column(field.name)
+    return column if column.type == field.type else column.cast(field.type)
+
+
+def _common_type(name: str, files: Sequence[ScannedFile]) -> Any:
+    stored = [file for file in files if name not in file.layout]
+    if not stored:
+        are_numbers = all(_WHOLE_NUMBER.fullmatch(file.layout[name] or "0") for file in files)
+        return pa.int64() if are_numbers else pa.string()
+    first, common = stored[0], stored[0].columns[name]
+    for file in stored[1:]:
+        if (own := file.columns[name]) == common:
+            continue
+        first = file if pa.types.is_null(common) else first
+        try:
+            # Without promotion, a column that is all null agrees with any other, and an int32 with no int64.
+            schemas = [pa.schema([(name, _usual_form(one))]) for one in (common, own)]
+            common = pa.unify_schemas(schemas).field(0).type
+        except pa.ArrowException:
+            raise disagreement(first, file, f"the column {name!r} is {common} in one and {own} in the other") from None
+    return common
+
+
+def _usual_form(kind: Any) -> Any:
+    """Writers differ in how Arrow should hold the same Parquet type."""
+    if pa.types.is_dictionary(kind):
+        return _usual_form(kind.value_type)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        return pa.list_(_usual_form(kind.value_type))
+    return (
+        {pa.large_string(): pa.string(), pa.large_binary(): pa.binary()}.get(kind, kind)
+        if not kind.num_fields
+        else kind
+    )

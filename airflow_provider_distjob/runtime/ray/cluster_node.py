@@ -1,0 +1,233 @@
+"""One node of a Ray cluster that is started for a job. The driver's node then runs the command.
+
+Usage: ``python -m airflow_provider_distjob.runtime.ray.cluster_node [COMMAND...]``
+"""
+
+from __future__ import annotations
+
+import importlib.metadata
+import logging
+import math
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from airflow_provider_distjob.frameworks.ray import DRIVER, HEAD, JOB_CONFIG_VARIABLE, WORKER
+from airflow_provider_distjob.runtime.agent.commands import library_folder
+from airflow_provider_distjob.runtime.protocol import environment, exit_codes
+from airflow_provider_distjob.runtime.protocol.plan import LEADER_WAIT_SECONDS, PATIENT_NODE_SECONDS, Plan
+from airflow_provider_distjob.runtime.ray import local_cluster
+from airflow_provider_distjob.runtime.ray.node_process import RayProcess, answers
+from airflow_provider_distjob.sizing.ray_capacity import HEAD_MARK
+
+_FIRST_WITH_TOKENS = (2, 52)
+_LATE_NODE_SECONDS = 30
+"""How long a job that has its fewest nodes waits for the others before it starts."""
+_FAILED_STARTS = 3
+_LOST = exit_codes.KILLED[0]
+_REPORT_SECONDS = 60
+
+
+class NodeError(Exception):
+    pass
+
+
+def say(text: str) -> None:
+    print(f"[distjob] {text}", flush=True)
+
+
+class ClusterNode:
+    def __init__(self, plan: Plan, role_name: str) -> None:
+        self._plan = plan
+        self._role = plan.role(role_name)
+        self._has_controller = any(role.name == HEAD for role in plan.roles)
+        self._is_head = role_name == (HEAD if self._has_controller else DRIVER)
+        self._head = self._head_address()
+        self._folder = Path(os.environ[environment.SCRATCH])
+        self._is_stopping = False
+        self._driver: subprocess.Popen[bytes] | None = None
+        self._driver_variables = local_cluster.prepare_environment(self._folder)
+        self._prepare_environment()
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+
+    def serve(self) -> int:
+        """Keep Ray running here for as long as there is a head."""
+        patience, failed_starts = LEADER_WAIT_SECONDS, 0
+        while self._is_head or self._wait_for_head(patience):
+            ray = self._start_ray()
+            if ray.wait_until_serving(lambda: self._is_stopping):
+                say("This node has joined the Ray cluster.")
+                self._note_started()
+                patience, failed_starts = float(os.environ.get(environment.SERVER_LINGER, PATIENT_NODE_SECONDS)), 0
+                self._wait(lambda ray=ray: not ray.is_alive)  # type: ignore[misc]
+            else:
+                failed_starts += 1
+            if self._is_stopping:
+                ray.drain(lambda: answers(*self._head))
+            ray.kill()
+            if self._is_stopping or (self._is_head and not failed_starts):
+                return exit_codes.STOPPED if self._is_stopping else _LOST
+            if failed_starts >= _FAILED_STARTS:
+                raise NodeError(f"Ray does not start on this node:\n{ray.last_lines}")
+            say("Ray has stopped on this node, and is started again if the head is still there.")
+        if self._is_stopping:
+            return exit_codes.STOPPED
+        if patience == LEADER_WAIT_SECONDS:
+            raise NodeError(f"The Ray head did not answer at {self._head[0]} within {patience:g} s.")
+        say("The job's work has ended, so this node stops.")
+        return 0
+
+    def drive(self, argv: list[str]) -> int:
+        ray = self._start_ray()
+        try:
+            if not ray.wait_until_serving(lambda: self._is_stopping) and not self._is_stopping:
+                raise NodeError(f"Ray does not start on this node:\n{ray.last_lines}")
+            address = f"{socket.gethostbyname(self._head[0])}:{self._head[1]}"
+            self._wait_for_workers(address, ray)
+            code = self._run_driver(argv, address, ray) if not self._is_stopping and ray.is_alive else 1
+            if self._is_stopping:
+                return code
+            if code and not (ray.is_serving and answers(*self._head)):
+                say(f"The Ray head is lost.\n{ray.last_lines}")
+                return _LOST
+            if self._has_controller:
+                _report_to_kuberay(code)
+            if exit_codes.is_lost_node(code):
+                # The backend would take this code for a lost node, and submit the job again.
+                say(f"The driver was ended by signal {exit_codes.signal_of(code)}, or exited with code {code}.")
+                return 1
+            return code if code >= 0 else 128 - code
+        finally:
+            ray.kill()
+
+    def _run_driver(self, argv: list[str], address: str, ray: RayProcess) -> int:
+        env = {**os.environ, **self._driver_variables, "RAY_ADDRESS": address}
+        if config := self._role.settings.get("job_config"):
+            env[JOB_CONFIG_VARIABLE] = config
+        self._note_started()
+        try:
+            self._driver = subprocess.Popen(argv, env=env)
+        except OSError as error:
+            print(f"Cannot start {argv[0]!r}: {error.strerror}.", file=sys.stderr)
+            return 127
+        while self._driver.poll() is None:
+            if not ray.is_alive:
+                self._driver.kill()
+            time.sleep(0.05)
+        return self._driver.returncode
+
+    def _wait_for_workers(self, address: str, process: RayProcess) -> None:
+        """The driver should see the whole cluster, since programs size their work by it."""
+        import ray
+
+        wanted = self._plan.role(WORKER).replicas
+        fewest = min(wanted, int(self._role.settings["min_nodes"] or wanted))
+        ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        signal.signal(signal.SIGTERM, self._on_sigterm)  # Ray has replaced it.
+        start_at, joined = math.inf, 0
+        while joined < wanted and time.monotonic() < start_at and process.is_alive and not self._is_stopping:
+            time.sleep(0.2)
+            own = ray.get_runtime_context().get_node_id()
+            alive = [one for one in ray.nodes() if one["Alive"] and one["NodeID"] != own]
+            joined = len([one for one in alive if HEAD_MARK not in one["Resources"]])
+            start_at = min(start_at, time.monotonic() + _LATE_NODE_SECONDS) if joined >= fewest else math.inf
+        total = ray.cluster_resources()
+        resources = f"{total.get('CPU', 0):g} CPUs and {total.get('GPU', 0):g} GPUs"
+        say(f"Ray {ray.__version__} has {joined} of {wanted} worker node(s), with {resources}.")
+        ray.shutdown()
+
+    def _start_ray(self) -> RayProcess:
+        settings = self._role.settings
+        flags: dict[str, object] = {name[2:]: value for name, value in settings.items() if name.startswith("--")}
+        if self._role.name != WORKER:
+            flags.update({"num-cpus": 0, "num-gpus": 0})
+        if not self._has_controller:
+            flags["dashboard-agent-listen-port"] = 0  # Pods on the host's network may share a machine.
+        if self._is_head:
+            # KubeRay asks the dashboard how the job has ended.
+            host = "0.0.0.0" if self._has_controller else os.environ.get(environment.RAY_DASHBOARD_HOST)
+            flags.update({"head": True, "port": self._head[1], "include-dashboard": bool(host) and "true"})
+            flags.update({"dashboard-host": host or "127.0.0.1", "disable-usage-stats": True})
+        else:
+            flags["address"] = f"{self._head[0]}:{self._head[1]}"
+        return RayProcess(flags, self._folder / "ray-start.log")
+
+    def _head_address(self) -> tuple[str, int]:
+        host, port = self._plan.addresses[DRIVER][0]
+        if self._is_head:
+            return os.environ[environment.IP], port
+        # KubeRay chooses the name of the head's Service.
+        variable = "RAY_DASHBOARD_ADDRESS" if self._role.name == DRIVER else "RAY_ADDRESS"
+        return host or os.environ[variable].rpartition("//")[2].rpartition(":")[0], port
+
+    def _prepare_environment(self) -> None:
+        os.environ[environment.RAY_NODE] = "1"
+        os.environ["RAY_AUTH_MODE"] = "token"
+        # From a file, the token is in no variable that a job might print.
+        os.environ["RAY_AUTH_TOKEN_PATH"] = str(Path(self._plan.library, "job-key"))
+        os.environ.setdefault("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", f"{max(0, self._plan.grace_period - 2):g}")
+        if "shares_cores" in self._role.settings:
+            os.environ.pop("OMP_NUM_THREADS", None)  # Ray then sets it for each task and actor.
+
+    def _wait_for_head(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        self._wait(lambda: answers(*self._head) or time.monotonic() > deadline)
+        return not self._is_stopping and time.monotonic() <= deadline
+
+    def _wait(self, is_over: Callable[[], bool]) -> None:
+        while not self._is_stopping and not is_over():
+            time.sleep(0.3)
+
+    def _note_started(self) -> None:
+        Path(os.environ[environment.STARTED_FILE]).touch()
+
+    def _on_sigterm(self, *_: object) -> None:
+        self._is_stopping = True
+        if self._driver:
+            self._driver.terminate()
+
+
+def _report_to_kuberay(code: int) -> None:
+    """KubeRay takes a RayJob's outcome from the Ray job of this id, and then removes the cluster."""
+    from ray.job_submission import JobSubmissionClient
+
+    name, deadline = os.environ["RAY_JOB_SUBMISSION_ID"], time.monotonic() + _REPORT_SECONDS
+    try:
+        client = JobSubmissionClient(f"http://{os.environ['RAY_DASHBOARD_ADDRESS'].rpartition('//')[2]}")
+        client.submit_job(entrypoint=f"exit {int(bool(code))}", submission_id=name)
+        while not client.get_job_status(name).is_terminal() and time.monotonic() < deadline:
+            time.sleep(0.2)
+    except (OSError, RuntimeError) as error:
+        say(f"KubeRay will show this job as failed, whatever its outcome, since Ray could not be told: {error}")
+
+
+def _check_ray() -> None:
+    remedy = "Use an image that has Ray 2.52 or later, or add ray[default] to requirements."
+    try:
+        version = importlib.metadata.version("ray")
+    except importlib.metadata.PackageNotFoundError:
+        raise NodeError(f"{sys.executable} has no Ray. {remedy}") from None
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _FIRST_WITH_TOKENS:
+        raise NodeError(f"Ray {version} has no token authentication, so any pod could run code on it. {remedy}")
+
+
+def main(argv: list[str]) -> int:
+    os.environ.pop(environment.INSIDE_RANK, None)
+    plan = Plan.from_json(library_folder().with_name("plan.json").read_text())
+    try:
+        _check_ray()
+        node = ClusterNode(plan, os.environ[environment.ROLE])
+        return node.drive(argv) if argv else node.serve()
+    except NodeError as error:
+        say(str(error))
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

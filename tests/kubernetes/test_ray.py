@@ -1,0 +1,253 @@
+"""A Ray cluster for one job, made of plain Jobs."""
+
+import json
+import os
+import time
+from pathlib import Path
+
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from airflow_provider_distjob import runtime
+from airflow_provider_distjob.exceptions import JobFailedError
+from airflow_provider_distjob.operators import RayActorPoolOperator
+from tests.support.cluster import evict
+from tests.support.ray_on_kubernetes import kill_pod, pod_of
+from tests.support.resizing import resize, the_only_job
+from tests.support.sites import assert_nothing_left, beside_the_job
+from tests.support.waiting import eventually
+
+SMALL = {"cpu": "100m", "roles": {role: {"cpu_limit": "1"} for role in ("driver", "worker")}}
+
+
+def pool(site, **arguments):
+    job = {**site.job, **SMALL, **arguments.pop("job", {})}
+    return RayActorPoolOperator(task_id="job", conn_id=site.conn_id, job=job, **{"run_timeout": 300, **arguments})
+
+
+def tries_to_get_in(board):
+    import subprocess
+    import sys
+    import urllib.error
+    import urllib.request
+
+    import ray
+
+    ray.init()
+
+    @ray.remote(num_cpus=1)
+    class Probe:
+        def look(self):
+            import helper
+
+            return [ray.util.get_node_ip_address(), helper.NAME, os.environ["TOKEN"] == "planted-secret"]
+
+    probes = [Probe.remote(), Probe.remote()]
+    seen = ray.get([probe.look.remote() for probe in probes])
+
+    @ray.remote(num_cpus=0)
+    def as_a_stranger(head):
+        env = {"PATH": os.environ["PATH"], "HOME": "/tmp"}
+        check = [sys.executable, "-m", "ray.scripts.scripts", "health-check", "--address", head]
+        return [subprocess.run(check, env=one, capture_output=True).returncode for one in (os.environ, env)]
+
+    ports = [(one.laddr.ip, one.laddr.port) for one in psutil.net_connections("tcp") if one.status == "LISTEN"]
+    head, accepted = ray.get_runtime_context().gcs_address, []
+    for host, port in ports:
+        request = urllib.request.Request(f"http://{head.partition(':')[0]}:{port}/api/job_agent/jobs/", b"{}")
+        try:
+            accepted.append([port, urllib.request.urlopen(request, timeout=3).status, host])
+        except urllib.error.HTTPError as error:
+            accepted.append([port, error.code, host])
+        except Exception:
+            continue
+    total = ray.cluster_resources()["CPU"]
+    return {"seen": seen, "cpus": total, "head": ray.get(as_a_stranger.remote(head)), "http": accepted, "ports": ports}
+
+
+def test_a_driver_gets_its_nodes_code_and_secrets_and_strangers_get_nothing(site, run, tmp_path, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_VAR_TOKEN", "planted-secret")
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code/helper.py").write_text("NAME = 'mine'")
+    shipped = {"code": "code", "secret_envs": {"TOKEN": "variable:token"}, "op_args": [""]}
+    site.task(job=SMALL, framework="ray", num_nodes=2, python_callable=tries_to_get_in, deferrable=True, **shipped)
+    outcome = run()
+    found = outcome.value()
+    print(found)
+    assert len({address for address, *_ in found["seen"]}) == found["cpus"] == 2
+    assert [rest for _, *rest in found["seen"]] == [["mine", True]] * 2
+    assert found["head"][0] == 0 != found["head"][1]
+    assert 8265 not in [port for _, port in found["ports"]]
+    assert 401 in [status for _, status, _ in found["http"]]
+    assert outcome.logged(r"Ray .* has 2 of 2 worker node\(s\), with 2 CPUs and 0 GPUs")
+    assert_nothing_left(site)
+
+
+def logs_its_work(row, board):
+    with Path(board, "calls").open("a") as calls:
+        calls.write(f"{row['id']} {os.environ['DISTJOB_JOB_ID']} {os.environ['DISTJOB_IP']}\n")
+    time.sleep(0.001 if Path(board, "hurry").exists() else 0.1)
+    return {"id": row["id"], "twice": 2 * row["id"]}
+
+
+class Board:
+    COUNT = 3000
+
+    def __init__(self, site):
+        self.site, (self.folder, self.path) = site, site.shared_folder()
+        pq.write_table(pa.table({"id": range(self.COUNT)}), self.folder / "in.parquet", row_group_size=100)
+        paths = {"items": f"{self.path}/in.parquet", "output_path": f"{self.path}/out.parquet"}
+        self.arguments = {"actor": logs_its_work, "actor_kwargs": {"board": self.path}, "max_item_retries": 0, **paths}
+
+    def calls(self):
+        text = (self.folder / "calls").read_text() if (self.folder / "calls").exists() else ""
+        return [line.split() for line in text.splitlines(keepends=True) if line.endswith("\n")]
+
+    def wait_for_nodes(self, count):
+        def are_at_work():
+            return len({address for *_, address in self.calls()}) >= count
+
+        eventually(are_at_work, f"{count} nodes have worked", timeout=200)
+        time.sleep(2)
+
+    def hurry(self):
+        (self.folder / "hurry").touch()
+
+    def check(self, most_repeated):
+        rows = pq.read_table(self.folder / "out.parquet").to_pylist()
+        assert rows == [{"id": number, "twice": 2 * number} for number in range(self.COUNT)]
+        assert len(self.calls()) - self.COUNT <= most_repeated
+        assert not list(self.folder.glob(".*"))
+
+
+def test_a_lost_worker_is_replaced_and_a_lost_head_is_a_preemption(site, run):
+    board = Board(site)
+
+    def disturb():
+        board.wait_for_nodes(2)
+        name = the_only_job(site).submission
+        kill_pod(site, name, "worker-1")
+        board.wait_for_nodes(3)
+        site.kubectl("delete", "pod", pod_of(site, name, "driver-0"), "--wait=false")
+        eventually(lambda: len({job for _, job, _ in board.calls()}) == 2, "the next generation works", timeout=200)
+        board.hurry()
+
+    disturbed = beside_the_job(site, disturb)
+    pool(site, num_nodes=2, deferrable=True, **board.arguments)
+    outcome = run()
+    disturbed.result()
+    assert outcome.value()["count"] == board.COUNT
+    assert outcome.tries["job", -1] == 1
+    board.check(most_repeated=60)
+    assert outcome.logged(r"2 actor\(s\) of 1 CPUs, 0 GPUs each, limited by the free CPUs. Free on 2 node")
+    assert outcome.logged("its node was lost")
+    assert outcome.logged(r"its Ray head was lost: driver-0 was deleted.* Submitting it again \(1 of 3\)")
+    assert outcome.logged("results are there from an earlier try")
+    assert_nothing_left(site)
+
+
+@pytest.mark.extended
+def test_nodes_are_added_and_removed_and_no_item_is_repeated(site, run):
+    board = Board(site)
+
+    def grow_and_shrink():
+        board.wait_for_nodes(1)
+        ref = the_only_job(site)
+        changes = [resize(ref, "up", by=2)]
+        board.wait_for_nodes(3)
+        changes.append(resize(ref, "down", workers=1))
+        pods = len([pod for pod in site.pods(ref.submission) if pod["status"]["phase"] == "Running"])
+        evict(site, ref.submission)
+        board.wait_for_nodes(4)
+        board.hurry()
+        return changes, pods
+
+    resized = beside_the_job(site, grow_and_shrink)
+    pool(site, **board.arguments)
+    outcome = run()
+    assert resized.result() == ([{"before": 1, "after": 3}, {"before": 3, "after": 1}], 2)
+    board.check(most_repeated=0)
+    assert len(outcome.logged("leaves, since its node is being removed")) == 3
+    assert_nothing_left(site)
+
+
+def fails():
+    raise ValueError("the driver's own fault")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("trouble", ["driver", "no ray"])
+def test_a_failure_is_no_preemption_and_frees_the_workers(site, run, trouble):
+    arguments = {"python": "/usr/bin/python3"} if trouble == "no ray" else {}
+    site.task(job=SMALL, framework="ray", python_callable=fails, **arguments)
+    outcome = run()
+    expected = "has no Ray. Use an image" if trouble == "no ray" else "ValueError: the driver's own fault"
+    assert expected in outcome.failure(JobFailedError)
+    assert not outcome.logged("Submitting it again")
+    assert_nothing_left(site)
+
+
+def greeting_version(item, board):
+    import greeting
+
+    Path(board, os.environ["DISTJOB_IP"]).write_text(greeting.VERSION)
+    while len(os.listdir(board)) < 2:
+        time.sleep(0.1)
+    return greeting.VERSION
+
+
+@pytest.mark.extended
+def test_a_node_that_comes_later_installs_the_heads_versions(site, run, index):
+    index.publish("greeting", "1.0")
+    folder, path = site.shared_folder()
+    volumes = site.job["datas"]
+
+    def publish_and_grow():
+        eventually(lambda: list(folder.iterdir()), "an actor works", timeout=200)
+        index.publish("greeting", "2.0")
+        return resize(the_only_job(site), "up", by=1)
+
+    with site.reaching_loopback():
+        grown = beside_the_job(site, publish_and_grow)
+        installing = {"requirements": ["greeting"], "envs": index.envs, "job": {"datas": volumes}}
+        pool(site, actor=greeting_version, actor_kwargs={"board": path}, items=[1, 2], **installing)
+        assert run().value() == ["1.0", "1.0"]
+    assert grown.exception() is None or "has ended" in str(grown.exception())
+    assert [file.read_text() for file in folder.iterdir()] == ["1.0", "1.0"]
+
+
+def counts_nodes():
+    import ray
+
+    ray.init()
+    (runtime.checkpoint_dir() / "nodes").write_text(str(len(ray.nodes())))
+    return len(ray.nodes())
+
+
+@pytest.mark.extended
+def test_workers_end_by_themselves_when_no_task_is_watching(site):
+    job = site.described(kind="ray", **SMALL, envs={"DISTJOB_SERVER_LINGER": "5"}, command=["true"])
+    ref = site.hook.submit(job)
+    eventually(site.live_jobs, "it starts")
+    eventually(lambda: not site.live_jobs(), "its pods end", timeout=200)
+    assert site.hook.status(ref).state == "succeeded"
+
+
+@pytest.mark.extended
+def test_the_drivers_checkpoint_goes_to_an_object_store(site, run, s3):
+    with site.reaching_loopback():
+        site.task(job=SMALL, framework="ray", python_callable=counts_nodes, checkpoint_root=s3.url)
+        assert run().value() == 2
+    assert s3.newest() == {"nodes": b"2"}
+
+
+@pytest.mark.extended
+def test_a_job_that_waits_for_a_worker_says_why(site, run):
+    job = {"roles": {"worker": {"cpu": "64"}}}
+    site.task(job=job, framework="ray", command=["true"], queue_timeout=25)
+    outcome = run()
+    assert "Insufficient cpu" in json.dumps(outcome.log)
+    assert "queue_timeout" in str(outcome.errors[-1])
+    assert_nothing_left(site)
