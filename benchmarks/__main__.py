@@ -97,12 +97,12 @@ def resizing(folder):
     return medians(lambda: pause(2), lambda: pause(3))
 
 
-def pooling(*arguments):
+def pooling(*arguments, script="pools.py"):
     """On a private Ray, as a job."""
     from airflow_provider_distjob.hooks import DistJobHook
 
     here, hook = Path(__file__).parent, DistJobHook()
-    job = {"kind": "ray", "cpu": 2, "command": ["python", here / "pools.py", *arguments], "envs": {"PYTHONPATH": here}}
+    job = {"kind": "ray", "cpu": 2, "command": ["python", here / script, *arguments], "envs": {"PYTHONPATH": here}}
     return hook.wait(hook.submit(job))
 
 
@@ -126,6 +126,7 @@ BENCHMARKS = {
     "warm_requirements": setting_up("warm_requirements", "s", medians),
     "checkpoint_upload": setting_up("checkpoint_upload", "s", medians),
     "pools": lambda _: {name: pooling(name) for name in ("pool_noop", "pool_small", "pool_skewed")},
+    "pool_parquet": lambda _: {"pool_parquet": pooling(script="pool_parquet.py")},
     "watch": lambda _: asyncio.run(importlib.import_module("benchmarks.watching").watching()),
 }
 GROWTH = {

@@ -27,7 +27,7 @@ def pool(site, **arguments):
     return RayActorPoolOperator(task_id="job", conn_id=site.conn_id, job=job, **{"run_timeout": 300, **arguments})
 
 
-def tries_to_get_in(board):
+def tries_to_get_in():
     import subprocess
     import sys
     import urllib.error
@@ -71,11 +71,10 @@ def test_a_driver_gets_its_nodes_code_and_secrets_and_strangers_get_nothing(site
     monkeypatch.setenv("AIRFLOW_VAR_TOKEN", "planted-secret")
     (tmp_path / "code").mkdir()
     (tmp_path / "code/helper.py").write_text("NAME = 'mine'")
-    shipped = {"code": "code", "secret_envs": {"TOKEN": "variable:token"}, "op_args": [""]}
+    shipped = {"code": "code", "secret_envs": {"TOKEN": "variable:token"}}
     site.task(job=SMALL, framework="ray", num_nodes=2, python_callable=tries_to_get_in, deferrable=True, **shipped)
     outcome = run()
     found = outcome.value()
-    print(found)
     assert len({address for address, *_ in found["seen"]}) == found["cpus"] == 2
     assert [rest for _, *rest in found["seen"]] == [["mine", True]] * 2
     assert found["head"][0] == 0 != found["head"][1]

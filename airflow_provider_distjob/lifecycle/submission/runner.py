@@ -280,7 +280,6 @@ class TaskRunner(JobController):
 
         secrets = await (retry_lookup(look_up) if ref.generation else look_up())
         submission = Submission(ref, limited, record.checkpoint_key, secrets)
-        backend = await self._backend_of(ref)
         checkpoint_dir = await actions.render_and_submit(backend, submission, services)
         shape = ", ".join(f"{role.replicas} x {role.name} with {role.processes} process(es)" for role in spec.roles)
         shape = shape or f"a {spec.options.manifest['kind']} as written"

@@ -29,10 +29,11 @@ def as_pandas(table: Any) -> Any:
 
     frame = table.to_pandas(use_threads=False, ignore_metadata=True)
     for name, column in zip(table.column_names, table.columns):
-        # pandas would make floats of them, in just those batches that have a gap.
         if pa.types.is_integer(column.type) and column.null_count:
             nullable = pandas.api.types.pandas_dtype(str(column.type).title().replace("Uint", "UInt"))
             frame[name] = column.to_pandas(types_mapper={column.type: nullable}.get)
+        elif column.type.num_fields and _has_integers_with_gaps(column.combine_chunks()):
+            frame[name] = _to_numpy(column.combine_chunks())
     return frame
 
 
@@ -105,7 +106,18 @@ def _to_numpy(column: Any) -> Any:
     if column.null_count and (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
         filled = column.fill_null(pa.scalar(False if pa.types.is_boolean(kind) else 0).cast(kind))
         return numpy.ma.MaskedArray(_to_numpy(filled), _to_numpy(column.is_null()))
+    if _has_integers_with_gaps(column):
+        return numpy.fromiter(column.to_pylist(), object, len(column))
     return column.to_numpy(zero_copy_only=False, writable=True)
+
+
+def _has_integers_with_gaps(column: Any) -> bool:
+    """Arrow would make floats of them for NumPy and pandas, and only in those batches that have a gap."""
+    if pa.types.is_struct(column.type):
+        return any(map(_has_integers_with_gaps, column.flatten()))
+    if tables.is_list(column.type):
+        return _has_integers_with_gaps(column.flatten())
+    return bool(pa.types.is_map(column.type) or (pa.types.is_integer(column.type) and column.null_count))
 
 
 def _column(name: str, values: Any, input_type: Any) -> Any:
