@@ -17,8 +17,8 @@ DRIVER, WORKER, HEAD = "driver", "worker", "head"
 
 CPUS_VARIABLE = "DISTJOB_RAY_CPUS"
 """How many CPUs to give a Ray cluster that is started just for this job."""
-JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
-"""Where ``ray.init()`` finds the job's runtime environment."""
+RUNTIME_ENV_VARIABLE = "DISTJOB_RAY_RUNTIME_ENV"
+"""The job's ``runtime_env`` as JSON, for the driver of such a cluster."""
 
 _HEAD_CPUS = 2
 _HEAD_MEMORY = ("2Gi", "8Gi")
@@ -32,7 +32,7 @@ class Ray(FrameworkDefinition):
     kubernetes_kinds = ("RayJob",)
 
     def roles(self, job: RoleFactory) -> list[Role]:
-        driver = job.with_processes(job.role(DRIVER, replicas=1))
+        driver = _with_runtime_env(job.with_processes(job.role(DRIVER, replicas=1)), job)
         settings = {CPUS_VARIABLE: str(math.ceil(parse_quantity(driver.cpu)))} if driver.cpu else {}
         return job.runnable([replace(driver, settings=settings)], allow_entry_point=False)
 
@@ -58,18 +58,17 @@ class RayCluster(Ray):
         memory = options.memory and sorted([options.memory, *_HEAD_MEMORY], key=parse_quantity)[1]
         driver = job.role(DRIVER, replicas=1, cpu=cpu, memory=memory, gpu_count=0, node_selectors={}, port=6379)
         worker = job.without_command(job.role(WORKER, runs_function=False, decides=False))
-        settings = {"min_nodes": str(options.min_workers or "")}
-        if options.runtime_env:
-            settings["job_config"] = job_config(options.runtime_env)
-        return job.runnable([replace(driver, settings=settings), worker], allow_entry_point=False)
+        driver = replace(_with_runtime_env(driver, job), settings={"min_nodes": str(options.min_workers or "")})
+        return job.runnable([driver, worker], allow_entry_point=False)
 
     def processes(self, replica: RoleReplica, layout: Layout) -> list[Process]:
         module = "airflow_provider_distjob.runtime.ray.cluster_node"
         return self.single_process(replica, layout, [layout.python, "-m", module, *replica.role.argv], {})
 
 
-def job_config(runtime_env: object) -> str:
-    return json.dumps({"runtime_env": runtime_env, "metadata": {}})
+def _with_runtime_env(driver: Role, job: RoleFactory) -> Role:
+    given = job.options.runtime_env
+    return replace(driver, envs={**driver.envs, RUNTIME_ENV_VARIABLE: json.dumps(given)}) if given else driver
 
 
 FRAMEWORK = Ray()

@@ -1,10 +1,8 @@
 """Scripts written for Trainer, Accelerate, Lightning and FSDP2 train as one job, with no line for this package."""
 
-import os
 import re
 import runpy
 import shutil
-import subprocess
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,10 +11,9 @@ import pytest
 from airflow_provider_distjob.exceptions import JobFailedError
 from tests.support.dag_runs import run_through_airflow
 from tests.support.scripts import ADD_UP_RANKS
-from tests.support.sites import FRAMEWORKS, assert_nothing_left
+from tests.support.sites import assert_nothing_left
 
 EXAMPLES = Path(__file__).parents[2] / "dags_examples"
-MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 TWO_BY_TWO = {"num_nodes": 2, "processes_per_node": 2}
 # Every script takes 12 steps and saves after each 4. This runs in each rank as its sitecustomize. It prints a digest
 # and the norm of the weights after each step, and in the first try it kills rank 3 before step 6.
@@ -50,17 +47,6 @@ def code(tmp_path):
     (tmp_path / "src/observer").mkdir()
     (tmp_path / "src/observer/sitecustomize.py").write_text(OBSERVER)
     return tmp_path / "src"
-
-
-@pytest.fixture
-def model_cache(python_of):
-    """The variables of a job that finds the model in a cache, since the pods of the test cluster have no network."""
-    env = {"HF_HOME": str(FRAMEWORKS / "hub"), "HF_HUB_DISABLE_TELEMETRY": "1"}
-    download = (
-        f"import huggingface_hub as h; h.snapshot_download({MODEL!r}, allow_patterns=['*.json', '*.safetensors'])"
-    )
-    subprocess.run([python_of("trainers"), "-c", download], env={**os.environ, **env}, check=True)
-    return {**env, "HF_HUB_OFFLINE": "1"}
 
 
 def assert_trained_as_one_and_resumed(site, outcome, task_id):

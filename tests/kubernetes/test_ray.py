@@ -1,4 +1,4 @@
-"""A Ray cluster for one job, made of plain Jobs."""
+"""A Ray cluster for one job."""
 
 import json
 import os
@@ -14,16 +14,15 @@ from airflow_provider_distjob import runtime
 from airflow_provider_distjob.exceptions import JobFailedError
 from airflow_provider_distjob.operators import RayActorPoolOperator
 from tests.support.cluster import evict
-from tests.support.ray_on_kubernetes import kill_pod, pod_of
+from tests.support.job_controllers import KubeRayWithRay
+from tests.support.ray_on_kubernetes import SMALL_NODES, kill_pod, pod_of
 from tests.support.resizing import resize, the_only_job
 from tests.support.sites import assert_nothing_left, beside_the_job
 from tests.support.waiting import eventually
 
-SMALL = {"cpu": "100m", "roles": {role: {"cpu_limit": "1"} for role in ("driver", "worker")}}
-
 
 def pool(site, **arguments):
-    job = {**site.job, **SMALL, **arguments.pop("job", {})}
+    job = {**site.job, **SMALL_NODES, **arguments.pop("job", {})}
     return RayActorPoolOperator(task_id="job", conn_id=site.conn_id, job=job, **{"run_timeout": 300, **arguments})
 
 
@@ -72,7 +71,9 @@ def test_a_driver_gets_its_nodes_code_and_secrets_and_strangers_get_nothing(site
     (tmp_path / "code").mkdir()
     (tmp_path / "code/helper.py").write_text("NAME = 'mine'")
     shipped = {"code": "code", "secret_envs": {"TOKEN": "variable:token"}}
-    site.task(job=SMALL, framework="ray", num_nodes=2, python_callable=tries_to_get_in, deferrable=True, **shipped)
+    site.task(
+        job=SMALL_NODES, framework="ray", num_nodes=2, python_callable=tries_to_get_in, deferrable=True, **shipped
+    )
     outcome = run()
     found = outcome.value()
     assert len({address for address, *_ in found["seen"]}) == found["cpus"] == 2
@@ -180,7 +181,7 @@ def fails():
 @pytest.mark.parametrize("trouble", ["driver", "no ray"])
 def test_a_failure_is_no_preemption_and_frees_the_workers(site, run, trouble):
     arguments = {"python": "/usr/bin/python3"} if trouble == "no ray" else {}
-    site.task(job=SMALL, framework="ray", python_callable=fails, **arguments)
+    site.task(job=SMALL_NODES, framework="ray", python_callable=fails, **arguments)
     outcome = run()
     expected = "has no Ray. Use an image" if trouble == "no ray" else "ValueError: the driver's own fault"
     assert expected in outcome.failure(JobFailedError)
@@ -227,7 +228,7 @@ def counts_nodes():
 
 @pytest.mark.extended
 def test_workers_end_by_themselves_when_no_task_is_watching(site):
-    job = site.described(kind="ray", **SMALL, envs={"DISTJOB_SERVER_LINGER": "5"}, command=["true"])
+    job = site.described(kind="ray", **SMALL_NODES, envs={"DISTJOB_SERVER_LINGER": "5"}, command=["true"])
     ref = site.hook.submit(job)
     eventually(site.live_jobs, "it starts")
     eventually(lambda: not site.live_jobs(), "its pods end", timeout=200)
@@ -237,7 +238,7 @@ def test_workers_end_by_themselves_when_no_task_is_watching(site):
 @pytest.mark.extended
 def test_the_drivers_checkpoint_goes_to_an_object_store(site, run, s3):
     with site.reaching_loopback():
-        site.task(job=SMALL, framework="ray", python_callable=counts_nodes, checkpoint_root=s3.url)
+        site.task(job=SMALL_NODES, framework="ray", python_callable=counts_nodes, checkpoint_root=s3.url)
         assert run().value() == 2
     assert s3.newest() == {"nodes": b"2"}
 
@@ -250,3 +251,54 @@ def test_a_job_that_waits_for_a_worker_says_why(site, run):
     assert "Insufficient cpu" in json.dumps(outcome.log)
     assert "queue_timeout" in str(outcome.errors[-1])
     assert_nothing_left(site)
+
+
+def where_it_runs(row):
+    return {**row, "has_disk": os.path.exists("/mnt/own/in.parquet")}
+
+
+@pytest.mark.extended
+def test_actors_reach_files_that_only_the_driver_has(site, run):
+    folder, _ = site.shared_folder()
+    pq.write_table(pa.table({"id": range(5000)}), folder / "in.parquet", row_group_size=1000)
+    volume = {"name": "own", "hostPath": {"path": str(folder)}}
+    template = {
+        "spec": {"volumes": [volume], "containers": [{"volumeMounts": [{"name": "own", "mountPath": "/mnt/own"}]}]}
+    }
+    roles = {**SMALL_NODES["roles"], "driver": {"cpu_limit": "1", "pod_template": template}}
+    pool(site, actor=where_it_runs, items="/mnt/own/in.parquet", output_path="/mnt/own/out/", job={"roles": roles})
+    assert run().value() == {"output_path": "/mnt/own/out", "count": 5000}
+    written = pq.read_table(folder / "out")
+    assert written["id"].to_pylist() == list(range(5000))
+    assert not any(written["has_disk"].to_pylist())
+
+
+@pytest.mark.extended
+def test_a_pool_runs_as_a_ray_job(site, run, stand_in):
+    stand_in(KubeRayWithRay)
+    board = Board(site)
+    board.hurry()
+    pool(site, num_nodes=2, job={"kubernetes_kind": "RayJob"}, **board.arguments)
+    outcome = run()
+    assert outcome.value()["count"] == board.COUNT
+    board.check(most_repeated=0)
+    assert outcome.logged(r"has 2 of 2 worker node\(s\)")
+    assert not outcome.logged("Ray could not be told")
+    assert_nothing_left(site)
+    assert not site.get("rayjobs")
+
+
+def test_a_ray_job_fits_kuberays_schema(site, install_crd):
+    install_crd("rayjobs.ray.io")
+    options = {"kubernetes_kind": "RayJob", "queue": "team", "gpu_count": 1, "active_deadline_seconds": 60}
+    ref = site.hook.submit(site.described(kind="ray", command=["true"], num_nodes=3, **options))
+    (job,) = site.get("rayjobs")
+    cluster = job["spec"]["rayClusterSpec"]
+    assert cluster["workerGroupSpecs"][0]["replicas"] == 3
+    assert (
+        "auth_token"
+        in json.loads(site.kubectl("get", "secret", cluster["authOptions"]["secretName"], "-o", "json"))["data"]
+    )
+    assert site.hook.status(ref).reason == "it is suspended in the queue team"
+    site.hook.cancel(ref)
+    assert not site.get("rayjobs")

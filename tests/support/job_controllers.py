@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import os
 import threading
 
 import pendulum
@@ -126,6 +127,47 @@ class KubeRay(StandIn):
         selector = {"matchLabels": template["metadata"]["labels"]}
         spec = {"replicas": group.get("replicas", 1), "selector": selector, "template": template}
         return item("apps/v1", "ReplicaSet", name, spec=spec)
+
+
+class KubeRayWithRay(KubeRay):
+    """Starts the pods that a RayJob describes, with what KubeRay adds to them. It never ends a job."""
+
+    def reconcile(self, job, name):
+        cluster, state = job["spec"]["rayClusterSpec"], job.get("status", {}).get("jobDeploymentStatus")
+        (workers,), host = cluster["workerGroupSpecs"], f"{name}-head-svc"
+        token = {"secretKeyRef": {"name": cluster["authOptions"]["secretName"], "key": "auth_token"}}
+
+        def with_env(template, **env):
+            template = copy.deepcopy(template)
+            added = [{"name": key, "value": value} for key, value in {**env, "RAY_AUTH_MODE": "token"}.items()]
+            template["spec"]["containers"][0]["env"] += [*added, {"name": "RAY_AUTH_TOKEN", "valueFrom": token}]
+            return template
+
+        def pod(role, group, address):
+            template = with_env(group["template"], RAY_ADDRESS=f"{address}:6379")
+            assert template["metadata"]["annotations"]["ray.io/overwrite-container-cmd"] == "true"
+            template["metadata"]["name"] = f"{name}-{role}-{os.urandom(3).hex()[:5]}"
+            return {"apiVersion": "v1", "kind": "Pod", **template}
+
+        if state is None:
+            service = {"clusterIP": "None", "selector": {"distjob/job": name, "distjob/role": "head"}}
+            pods = [pod("worker", workers, host) for _ in range(workers["replicas"])]
+            self.make(
+                job,
+                item("v1", "Service", host, spec=service),
+                pod("head", cluster["headGroupSpec"], "127.0.0.1"),
+                *pods,
+            )
+            self.write(name, {"jobDeploymentStatus": "Initializing", "startTime": _now()})
+        elif state == "Initializing":
+            if all(one["status"].get("containerStatuses", [{}])[0].get("ready") for one in self.site.pods(name)):
+                env = {"RAY_DASHBOARD_ADDRESS": f"{host}:8265", "RAY_JOB_SUBMISSION_ID": f"{name}-id"}
+                spec = {
+                    **job["spec"]["submitterConfig"],
+                    "template": with_env(job["spec"]["submitterPodTemplate"], **env),
+                }
+                self.make(job, item("batch/v1", "Job", name, spec=spec))
+                self.write(name, {"jobDeploymentStatus": "Running"})
 
 
 @pytest.fixture

@@ -4,6 +4,9 @@ import contextlib
 
 import psutil
 
+SMALL_NODES = {"cpu": "100m", "roles": {role: {"cpu_limit": "1"} for role in ("driver", "worker")}}
+"""The test cluster has two cores to give out."""
+
 
 def pod_of(site, submission, replica):
     pods = [pod for pod in site.pods(submission) if pod["status"]["phase"] == "Running"]

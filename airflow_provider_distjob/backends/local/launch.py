@@ -18,7 +18,6 @@ from airflow_provider_distjob.backends.local.root_folder import RootFolder
 from airflow_provider_distjob.backends.local.validation import is_url, search_path
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.frameworks.layout import LOOPBACK
-from airflow_provider_distjob.frameworks.ray import JOB_CONFIG_VARIABLE, job_config
 from airflow_provider_distjob.runtime.agent.commands import module_command
 from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.job_folder import JobFolder, try_lock, write_json
@@ -118,8 +117,6 @@ def _write_folder(root_folder: RootFolder, folder: JobFolder, request: LocalRequ
         shared[environment.LOG_DIR] = str(log_dir)
     if spec.size:
         shared.update({environment.SIZE_FILE: str(folder.size), environment.NODES_FILE: str(folder.nodes)})
-    if options.runtime_env:
-        shared[JOB_CONFIG_VARIABLE] = job_config(options.runtime_env)
     shared["PYTHONPATH"] = _with_library(request.plan.library, shared.get("PYTHONPATH"))
 
     gpus = allocate_gpus(spec)

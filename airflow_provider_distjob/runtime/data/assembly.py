@@ -5,24 +5,13 @@ from __future__ import annotations
 import contextlib
 import gzip
 from collections.abc import Iterator
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from airflow_provider_distjob.runtime.data import names
-from airflow_provider_distjob.runtime.data.pieces import Piece, PieceFolder
+from airflow_provider_distjob.runtime.data.pieces import OutputPart, PieceFolder
 
 
-class Part(NamedTuple):
-    path: str
-    format: str
-    scratch: str
-    pieces: list[tuple[int, Piece]]
-    """Each with the first item to take from it."""
-    schema: Any = None
-    error_columns: tuple[str, ...] = ()
-    """The names of the columns for a failed item's error and index."""
-
-
-def assemble(part: Part, folder: PieceFolder) -> None:
+def assemble(part: OutputPart, folder: PieceFolder) -> None:
     with folder.filesystem.create(part.path, part.scratch) as file, _compressing(file, part.path) as sink:
         if part.format == names.JSON_LINES:
             for first, piece in part.pieces:

@@ -19,9 +19,8 @@ from typing import Any, NamedTuple
 
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.runtime.data import names, pieces
-from airflow_provider_distjob.runtime.data.assembly import Part
 from airflow_provider_distjob.runtime.data.filesystems import SUCCESS_FILE, Disk, FileSystem
-from airflow_provider_distjob.runtime.data.pieces import Piece, PieceFolder
+from airflow_provider_distjob.runtime.data.pieces import OutputPart, Piece, PieceFolder
 from airflow_provider_distjob.runtime.protocol import environment
 
 _LAYOUT_VERSION = 1
@@ -139,10 +138,10 @@ class Output:
     def failed(self) -> int:
         return sum(piece.kind == pieces.FAILED for _, piece in pieces.cover(self._done))
 
-    def parts_to_write(self) -> list[Part]:
+    def parts_to_write(self) -> list[OutputPart]:
         covered, target = pieces.cover(self._done), self.target
         assert not pieces.gaps(covered, self._count)
-        whole = Part(target.path, target.format, self._folder, covered, *self._schema(covered))
+        whole = OutputPart(target.path, target.format, self._folder, covered, *self._schema(covered))
         if not target.is_folder:
             return [whole]
         self._staged = f"{self._folder}/parts-{_digest([piece.path for _, piece in covered])}"

@@ -36,6 +36,19 @@ class Piece(NamedTuple):
         return cls(int(found[1]), int(found[2]), file.size, found[4], file.path)
 
 
+class OutputPart(NamedTuple):
+    """One file of the output, and what it is made of."""
+
+    path: str
+    format: str
+    scratch: str
+    pieces: list[tuple[int, Piece]]
+    """Each with the first item to take from it."""
+    schema: Any = None
+    error_columns: tuple[str, ...] = ()
+    """The names of the columns for a failed item's error and index."""
+
+
 class PieceFolder:
     def __init__(self, filesystem: FileSystem, folder: str) -> None:
         self.filesystem = filesystem

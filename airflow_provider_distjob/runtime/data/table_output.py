@@ -5,16 +5,13 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Iterator
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import pyarrow as pa
 
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.runtime.data import names, tables
-from airflow_provider_distjob.runtime.data.pieces import FAILED, PieceFolder
-
-if TYPE_CHECKING:
-    from airflow_provider_distjob.runtime.data.assembly import Part
+from airflow_provider_distjob.runtime.data.pieces import FAILED, OutputPart, PieceFolder
 
 _ROW_GROUP_BYTES = 8 * 2**20
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
@@ -39,7 +36,7 @@ def with_error_columns(schema: Any) -> tuple[Any, tuple[str, ...]]:
     return schema, tuple(schema.names[-2:])
 
 
-def write_tables(part: Part, folder: PieceFolder, sink: IO[bytes]) -> None:
+def write_tables(part: OutputPart, folder: PieceFolder, sink: IO[bytes]) -> None:
     groups = _row_groups(_tables(part, folder))
     if part.format == names.PARQUET:
         import pyarrow.parquet
@@ -57,7 +54,7 @@ def write_tables(part: Part, folder: PieceFolder, sink: IO[bytes]) -> None:
                 writer.write_table(_for_csv(table))
 
 
-def _tables(part: Part, folder: PieceFolder) -> Iterator[Any]:
+def _tables(part: OutputPart, folder: PieceFolder) -> Iterator[Any]:
     for first, piece in part.pieces:
         content = folder.content(piece)
         if piece.kind == FAILED:

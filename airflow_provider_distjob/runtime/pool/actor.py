@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import ray
 
-from airflow_provider_distjob.runtime.data.assembly import Part, assemble
+from airflow_provider_distjob.runtime.data.assembly import assemble
 from airflow_provider_distjob.runtime.data.input_format import Rows
+from airflow_provider_distjob.runtime.data.pieces import OutputPart
 from airflow_provider_distjob.runtime.pool import actor_process
 from airflow_provider_distjob.runtime.pool.actor_data import ActorData, PackedPlan
 from airflow_provider_distjob.runtime.pool.agent_connection import Invitation
@@ -77,7 +78,7 @@ class PoolActor:
         piece = self._data.save(start, done.finished, done.results) if done.finished else None
         return done._replace(results=[], piece=piece)
 
-    def assemble(self, part: Part) -> None:
+    def assemble(self, part: OutputPart) -> None:
         assert self._data.pieces
         assemble(part, self._data.pieces)
 

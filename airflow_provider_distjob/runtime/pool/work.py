@@ -9,8 +9,8 @@ from typing import Any
 
 from airflow_provider_distjob.exceptions import JobFailedError
 from airflow_provider_distjob.runtime.data import pieces
-from airflow_provider_distjob.runtime.data.assembly import Part
 from airflow_provider_distjob.runtime.data.output import Output
+from airflow_provider_distjob.runtime.data.pieces import OutputPart
 from airflow_provider_distjob.runtime.pool.actor_group import Call
 from airflow_provider_distjob.runtime.pool.agent_connection import log
 from airflow_provider_distjob.runtime.pool.chunks import SHORTEST_SECONDS, Chunk, Chunks
@@ -119,7 +119,7 @@ class ItemWork(Work):
 class AssemblyWork(Work):
     unit = "the output's file"
 
-    def __init__(self, parts: Sequence[Part], settings: PoolSettings) -> None:
+    def __init__(self, parts: Sequence[OutputPart], settings: PoolSettings) -> None:
         super().__init__(Chunks([range(len(parts))]), _ASSEMBLY_RETRIES)
         self._parts = parts
         self._batch_size = settings.batch_size or 1

@@ -26,6 +26,9 @@ COLLECTOR = "DISTJOB_COLLECTOR"
 ON_RAY = "DISTJOB_ON_RAY"
 """Set when the job runs on an existing Ray cluster."""
 
+RAY_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+"""Ray's own variable, in which ``ray.init()`` finds the job's runtime environment."""
+
 RAY_NODE = "DISTJOB_RAY_NODE"
 """Set on each node of a Ray cluster that was started for this job."""
 

@@ -18,7 +18,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from airflow_provider_distjob.frameworks.ray import DRIVER, HEAD, JOB_CONFIG_VARIABLE, WORKER
+from airflow_provider_distjob.frameworks.ray import DRIVER, HEAD, WORKER
 from airflow_provider_distjob.runtime.agent.commands import library_folder
 from airflow_provider_distjob.runtime.protocol import environment, exit_codes
 from airflow_provider_distjob.runtime.protocol.plan import LEADER_WAIT_SECONDS, PATIENT_NODE_SECONDS, Plan
@@ -108,8 +108,6 @@ class ClusterNode:
 
     def _run_driver(self, argv: list[str], address: str, ray: RayProcess) -> int:
         env = {**os.environ, **self._driver_variables, "RAY_ADDRESS": address}
-        if config := self._role.settings.get("job_config"):
-            env[JOB_CONFIG_VARIABLE] = config
         self._note_started()
         try:
             self._driver = subprocess.Popen(argv, env=env)

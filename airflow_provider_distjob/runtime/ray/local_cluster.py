@@ -3,6 +3,7 @@
 Usage: ``python -m airflow_provider_distjob.runtime.ray.local_cluster COMMAND...``
 """
 
+import json
 import logging
 import os
 import secrets
@@ -12,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from airflow_provider_distjob.frameworks.ray import CPUS_VARIABLE
+from airflow_provider_distjob.frameworks.ray import CPUS_VARIABLE, RUNTIME_ENV_VARIABLE
 from airflow_provider_distjob.runtime.protocol import environment
 
 
@@ -45,7 +46,10 @@ def prepare_environment(folder: Path) -> dict[str, str]:
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     # Ray lowers its workers' priority to protect a cluster's services. A job's ranks run at the usual one.
     os.environ.setdefault("RAY_worker_niceness", "0")
-    return {"HOME": real_home, **rank}
+    for_driver = {"HOME": real_home, **rank}
+    if given := os.environ.pop(RUNTIME_ENV_VARIABLE, None):
+        for_driver[environment.RAY_JOB_CONFIG] = json.dumps({"runtime_env": json.loads(given), "metadata": {}})
+    return for_driver
 
 
 def main(argv: list[str]) -> int:

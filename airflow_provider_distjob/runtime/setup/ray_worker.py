@@ -13,7 +13,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from airflow_provider_distjob.frameworks.ray import JOB_CONFIG_VARIABLE
 from airflow_provider_distjob.runtime.agent.commands import library_folder, module_command
 from airflow_provider_distjob.runtime.packages.environments import Environment, Versions
 from airflow_provider_distjob.runtime.packages.job_environment import activate
@@ -24,11 +23,11 @@ from airflow_provider_distjob.runtime.setup.prepare import Prepared, cache_of
 
 def start_workers_through_this_module(python: str, versions: Versions) -> None:
     """Change what ``ray.init()`` reads in this node's processes. A private Ray's workers inherit the environment."""
-    if environment.ON_RAY in os.environ and JOB_CONFIG_VARIABLE in os.environ:
-        config = json.loads(os.environ[JOB_CONFIG_VARIABLE])
+    if environment.ON_RAY in os.environ and environment.RAY_JOB_CONFIG in os.environ:
+        config = json.loads(os.environ[environment.RAY_JOB_CONFIG])
         config["runtime_env"]["py_executable"] = shlex.join([python, "-m", __name__])
         config["runtime_env"].setdefault("env_vars", {})[environment.VERSIONS] = json.dumps(versions)
-        os.environ[JOB_CONFIG_VARIABLE] = json.dumps(config)
+        os.environ[environment.RAY_JOB_CONFIG] = json.dumps(config)
 
 
 def _prepare() -> Prepared:

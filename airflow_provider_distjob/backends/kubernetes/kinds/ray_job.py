@@ -11,12 +11,12 @@ from airflow_provider_distjob.backends.kubernetes import names
 from airflow_provider_distjob.backends.kubernetes.client.rest import Object, Resource
 from airflow_provider_distjob.backends.kubernetes.kinds import base
 from airflow_provider_distjob.backends.kubernetes.status.views import STOPPED_BY_USER, Condition, time_of
-from airflow_provider_distjob.frameworks.ray import DRIVER, HEAD, WORKER
 from airflow_provider_distjob.frameworks.roles import Role
 from airflow_provider_distjob.spec.fields import without_empty
 
 _SUBMITTER_CONTAINER = "ray-job-submitter"
 _MESSAGE_LINES = 30
+_DRIVER, _HEAD, _WORKER = "driver", "head", "worker"
 _RAY_VERSION = "2.52.0"
 """KubeRay reads the version only to learn whether Ray is new enough for tokens. The pods check the real one."""
 
@@ -39,14 +39,14 @@ class RayJobKind(base.ControllerKind):
         return None
 
     def with_controller_roles(self, roles: list[Role]) -> list[Role]:
-        return [*roles, replace(roles[0], name=HEAD, command=None, runs_function=False, decides=False, settings={})]
+        return [*roles, replace(roles[0], name=_HEAD, command=None, runs_function=False, decides=False, settings={})]
 
     def secret_files(self, files: Mapping[str, bytes]) -> dict[str, bytes]:
         return {"auth_token": files["job-key"]}
 
     def spec(self, job: base.WorkloadInput) -> Object:
         templates = {role.name: template for role, template in job.pods}
-        for template in (templates[HEAD], templates[WORKER]):
+        for template in (templates[_HEAD], templates[_WORKER]):
             template["metadata"]["annotations"]["ray.io/overwrite-container-cmd"] = "true"
             # KubeRay's own probes need wget, and would kill a pod that is still installing its requirements.
             always = {"exec": {"command": ["/bin/sh", "-c", ":"]}, "timeoutSeconds": 10}
@@ -55,15 +55,15 @@ class RayJobKind(base.ControllerKind):
         workers = dict.fromkeys(["replicas", "minReplicas", "maxReplicas"], job.spec.workers)
         return {
             "submissionMode": "K8sJobMode",
-            "submitterPodTemplate": templates[DRIVER],
+            "submitterPodTemplate": templates[_DRIVER],
             "submitterConfig": {"backoffLimit": 0},
             "shutdownAfterJobFinishes": True,
             "rayClusterSpec": {
                 "rayVersion": _RAY_VERSION,
                 "authOptions": {"mode": "token", "secretName": names.secret(job.name)},
-                "headGroupSpec": {"rayStartParams": {}, "template": templates[HEAD]},
+                "headGroupSpec": {"rayStartParams": {}, "template": templates[_HEAD]},
                 "workerGroupSpecs": [
-                    {"groupName": WORKER, **workers, "rayStartParams": {}, "template": templates[WORKER]}
+                    {"groupName": _WORKER, **workers, "rayStartParams": {}, "template": templates[_WORKER]}
                 ],
             },
             **without_empty({"activeDeadlineSeconds": job.deadline, "suspend": job.waits_for_kueue}),
@@ -73,7 +73,7 @@ class RayJobKind(base.ControllerKind):
         mode, roles = spec.get("submissionMode") or "K8sJobMode", []
         if mode == "K8sJobMode" and spec.get("submitterPodTemplate"):
             labels = base.value_at(spec, "submitterPodTemplate.metadata.labels") or {}
-            role = DRIVER if labels.get(names.ROLE_LABEL) == DRIVER else names.UNLABELLED_ROLE
+            role = _DRIVER if labels.get(names.ROLE_LABEL) == _DRIVER else names.UNLABELLED_ROLE
             roles.append(base.replica_spec(role, {"template": spec["submitterPodTemplate"]}))
         elif mode == "K8sJobMode":
             roles.append(base.ReplicaSpec(names.UNLABELLED_ROLE, 1, {}, _SUBMITTER_CONTAINER))
