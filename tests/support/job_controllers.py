@@ -49,6 +49,10 @@ def _now():
     return pendulum.now("UTC").replace(microsecond=0).to_iso8601_string()
 
 
+def _is_ready(pod):
+    return pod["status"].get("containerStatuses", [{}])[0].get("ready")
+
+
 class JobSetController(StandIn):
     crd = "jobsets.jobset.x-k8s.io"
 
@@ -159,15 +163,14 @@ class KubeRayWithRay(KubeRay):
                 *pods,
             )
             self.write(name, {"jobDeploymentStatus": "Initializing", "startTime": _now()})
-        elif state == "Initializing":
-            if all(one["status"].get("containerStatuses", [{}])[0].get("ready") for one in self.site.pods(name)):
-                env = {"RAY_DASHBOARD_ADDRESS": f"{host}:8265", "RAY_JOB_SUBMISSION_ID": f"{name}-id"}
-                spec = {
-                    **job["spec"]["submitterConfig"],
-                    "template": with_env(job["spec"]["submitterPodTemplate"], **env),
-                }
-                self.make(job, item("batch/v1", "Job", name, spec=spec))
-                self.write(name, {"jobDeploymentStatus": "Running"})
+        elif state == "Initializing" and all(map(_is_ready, self.site.pods(name))):
+            env = {"RAY_DASHBOARD_ADDRESS": f"{host}:8265", "RAY_JOB_SUBMISSION_ID": f"{name}-id"}
+            spec = {
+                **job["spec"]["submitterConfig"],
+                "template": with_env(job["spec"]["submitterPodTemplate"], **env),
+            }
+            self.make(job, item("batch/v1", "Job", name, spec=spec))
+            self.write(name, {"jobDeploymentStatus": "Running"})
 
 
 @pytest.fixture
