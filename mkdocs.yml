@@ -18,8 +18,8 @@ plugins:
 nav:
   - Home: index.md
   - Getting started: [tutorial.md, installation.md, glossary.md]
-  - Writing jobs: [tasks.md, functions.md, requirements.md, builders.md, frameworks.md, trainers.md, checkpoints.md, resizing.md, elastic-loop.md, pools.md, migrating.md]
-  - Backends: [local.md, kubernetes.md, manifests.md, controllers.md, ray.md, azureml.md]
+  - Writing jobs: [tasks.md, functions.md, requirements.md, builders.md, frameworks.md, trainers.md, checkpoints.md, resizing.md, elastic-loop.md, pools.md, pool-data.md, migrating.md]
+  - Backends: [local.md, kubernetes.md, manifests.md, controllers.md, ray.md, ray-on-kubernetes.md, azureml.md]
   - Operations: [failures.md, healing.md, ui.md, cli.md, security.md, troubleshooting.md]
   - Reference:
       - reference/operators.md

@@ -130,6 +130,13 @@ BENCHMARKS = {
     "watch": lambda _: asyncio.run(importlib.import_module("benchmarks.watching").watching()),
 }
 GROWTH = {
+    "pool_parquet_memory": lambda _: {
+        "pool_parquet_memory": {
+            "ours": pooling("memory", 10_000_000, script="pool_parquet.py"),
+            "peer": pooling("memory", 1_000_000, script="pool_parquet.py"),
+            "unit": "MB",
+        }
+    },
     "pool_memory": lambda _: {"pool_memory": {"ours": pooling(1_000_000), "peer": pooling(100_000), "unit": "MB"}},
     **{
         name: lambda _, name=name: asyncio.run(getattr(importlib.import_module("benchmarks.growth"), name)())

@@ -1,11 +1,16 @@
 """A pool beside Ray Data, from Parquet to Parquet. Each side is a new driver on one running Ray, as a task's job is."""
 
+import contextlib
+import json
 import shutil
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
+
+import psutil
 
 from airflow_provider_distjob import runtime
 
@@ -24,25 +29,23 @@ class Scorer:
         return score(batch)
 
 
-def write_input(path, rows):
+def write_input(path, rows, rows_per_group=None):
     import numpy as np
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     random = np.random.default_rng(0)
-    schema = pa.schema({"id": pa.int64(), "value": pa.float64(), "text": pa.string()})
-    with pq.ParquetWriter(path, schema) as writer:
-        for start in range(0, rows, 100_000):
-            texts = [f"a short text, number {number}" for number in random.integers(10**9, size=100_000)]
-            writer.write_table(pa.table([range(start, start + 100_000), random.random(100_000), texts], schema))
+    texts = [f"a short text, number {number}" for number in random.integers(10**9, size=rows)]
+    table = pa.table({"id": np.arange(rows), "value": random.random(rows), "text": texts})
+    pq.write_table(table, path, row_group_size=rows_per_group or rows)
 
 
-def ours(source, output):
+def ours(source, output, is_folder=True):
     from airflow_provider_distjob.runtime.pool.driver import Pool
     from airflow_provider_distjob.runtime.pool.settings import PoolSettings
 
     # What the operator passes when it is given only these three.
-    settings = PoolSettings(source, output_path=f"{output}/", batch_format="arrow", batch_size=1024)
+    settings = PoolSettings(source, output_path=output + "/" * is_folder, batch_format="arrow", batch_size=1024)
     Pool(settings, "pool_parquet", "score", {}).run()
 
 
@@ -59,40 +62,71 @@ def ray_data(source, output, workers, blocks, batch_size):
     rows.map_batches(**{"fn": pool_parquet.score, **options}).write_parquet(output)
 
 
-def one_run(side, *arguments):
-    """The time from a connected driver to a whole output. Importing either side's modules is not counted."""
+def two_runs(side, source, output, *settings):
+    """The time from a connected driver to a whole output, and the same once more. Imports in the driver are left out."""
     import ray
 
     __import__("ray.data" if side == "ray_data" else "airflow_provider_distjob.runtime.pool.driver")
     ray.init()
-    began = time.perf_counter()
-    globals()[side](*arguments)
-    Path("seconds").write_text(str(time.perf_counter() - began))
+    seconds = []
+    for _ in range(2):
+        shutil.rmtree(output, ignore_errors=True)
+        began = time.perf_counter()
+        globals()[side](source, output, *settings)
+        seconds.append(time.perf_counter() - began)
+    Path("seconds").write_text(json.dumps(seconds))
 
 
-def rate(side, *settings):
+def rates(side, *settings):
     import pyarrow.parquet as pq
 
     source, output = Path("in.parquet").absolute(), Path("out").absolute()
-    shutil.rmtree(output, ignore_errors=True)
     time.sleep(3)  # Ray replaces the workers that the last driver has used.
     command = [sys.executable, __file__, side, source, output, *map(str, settings)]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, timeout=120)
     written = pq.read_table(output)
     assert (len(written), written.column_names) == (ROWS, ["id", "value", "text", "score"])
-    return ROWS / float(Path("seconds").read_text())
+    return [ROWS / seconds for seconds in json.loads(Path("seconds").read_text())]
+
+
+def memory(rows):
+    """The peak of the driver and of the largest actor together, in MB. The input is one row group."""
+    source = str(Path("in.parquet").absolute())
+    subprocess.run([sys.executable, __file__, "write", source, str(rows)], check=True)
+    peaks, job = {}, psutil.Process().parent()
+
+    def watch():
+        while not time.sleep(0.02):
+            for process in job.children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    if process.name().startswith("ray::score"):
+                        peaks["actor"] = max(peaks.get("actor", 0), process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    ours(source, str(Path("out.parquet").absolute()), is_folder=False)
+    return (psutil.Process().memory_info().rss + peaks["actor"]) / 2**20
 
 
 def compare():
-    write_input("in.parquet", ROWS)
+    write_input("in.parquet", ROWS, 100_000)
     candidates = [("tasks", blocks, batch_size) for blocks in (0, 1, 2, 8) for batch_size in (0, 65536)]
-    tried = {settings: rate("ray_data", *settings) for settings in [*candidates, ("actors", 2, 0), ("actors", 8, 0)]}
+    tried = {
+        settings: rates("ray_data", *settings)[0] for settings in [*candidates, ("actors", 2, 0), ("actors", 8, 0)]
+    }
     best = max(tried, key=tried.get)
-    rounds = [(rate("ours"), rate("ray_data", *best)) for _ in range(ROUNDS)]
-    own, peer = (statistics.median(side) for side in zip(*rounds, strict=True))
+    rounds = [(*rates("ours"), *rates("ray_data", *best)) for _ in range(ROUNDS)]
+    own, own_again, peer, peer_again = (statistics.median(side) for side in zip(*rounds, strict=True))
     described = {"{}, {} blocks, batches of {}".format(*settings): round(found) for settings, found in tried.items()}
-    return {"ours": own, "peer": peer, "unit": "items/s", "tried": described}
+    return {"ours": own, "peer": peer, "unit": "items/s", "second run": [own_again, peer_again], "tried": described}
 
 
 if __name__ == "__main__":
-    one_run(*sys.argv[1:]) if sys.argv[1:] else runtime.set_result(compare())
+    match sys.argv[1:]:
+        case []:
+            runtime.set_result(compare())
+        case ["memory", rows]:
+            runtime.set_result(memory(int(rows)))
+        case ["write", path, rows]:
+            write_input(path, int(rows))
+        case arguments:
+            two_runs(*arguments)
