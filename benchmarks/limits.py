@@ -28,13 +28,13 @@ def _result(folder, times):
 
 
 def _pool_results(folder, times):
-    from airflow_provider_distjob.runtime.pool.files import MAX_RESULTS_BYTES, Results
+    from airflow_provider_distjob.runtime.pool.results import MAX_RESULTS_BYTES, Results
 
     def gather():
         results = Results()
         for start in range(0, MAX_RESULTS_BYTES * times // 1000, 1000):
             results.add(start, ["x" * 1000] * 1000)
-        results.finish()
+        results.in_order()
 
     return gather
 

@@ -63,7 +63,7 @@ def ray_data(source, output, workers, blocks, batch_size):
 
 
 def two_runs(side, source, output, *settings):
-    """The time from a connected driver to a whole output, and the same once more. Imports in the driver are left out."""
+    """The time from a connected driver to a whole output, and the same once more. The driver's imports come first."""
     import ray
 
     __import__("ray.data" if side == "ray_data" else "airflow_provider_distjob.runtime.pool.driver")
