@@ -68,8 +68,10 @@ def unused(spec: JobSpec, but: Collection[str] = ()) -> list[str]:
     candidates = [*_NO_EFFECT, *(f"{role.name}_{name}" for role in spec.roles for name in of_a_role)]
     but = [*but, *spec.definition.applies_options]
     names = options.given(*(name for name in dict.fromkeys(candidates) if hasattr(options, name) and name not in but))
-    if spec.definition.with_own_cluster():
-        names += ["num_nodes"] * len(options.given("worker_count")) + ["the role worker"] * ("worker" in options.roles)
+    if spec.definition.with_own_cluster() and options.given("worker_count"):
+        names.append("num_nodes")
+    if spec.definition.with_own_cluster() and "worker" in options.roles:
+        names.append("the role worker")
     return names + [f"{name} of {role}" for role, given in options.roles.items() for name in given if name in of_a_role]
 
 

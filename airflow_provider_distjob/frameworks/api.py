@@ -87,6 +87,10 @@ class FrameworkDefinition(abc.ABC):
         """With ``ResizeMode.UPDATE_HOSTS``, the process that gives a running launcher its new hosts."""
         raise NotImplementedError
 
+    def fewest_workers(self, roles: Sequence[RolePlan]) -> int | None:
+        """With ``has_replaceable_workers``, the number of workers with which the job can start."""
+        return None
+
     def with_own_cluster(self) -> FrameworkDefinition | None:
         """For a framework that runs on a cluster of its kind, the definition of a job that brings one."""
         return None

@@ -61,6 +61,10 @@ class RayCluster(Ray):
         driver = replace(_with_runtime_env(driver, job), settings={"min_nodes": str(options.min_workers or "")})
         return job.runnable([driver, worker], allow_entry_point=False)
 
+    def fewest_workers(self, roles: Sequence[RolePlan]) -> int:
+        driver, worker, *_ = roles
+        return min(worker.replicas, int(driver.settings["min_nodes"] or worker.replicas))
+
     def processes(self, replica: RoleReplica, layout: Layout) -> list[Process]:
         module = "airflow_provider_distjob.runtime.ray.cluster_node"
         return self.single_process(replica, layout, [layout.python, "-m", module, *replica.role.argv], {})

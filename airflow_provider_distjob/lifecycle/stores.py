@@ -57,7 +57,7 @@ async def with_data_stores(submission: Submission, services: Services) -> Submis
 
 
 def _check_data(field: str, pool: Mapping[str, Any], bucket: Bucket) -> None:
-    from airflow_provider_distjob.runtime.data import filesystems, listing, output
+    from airflow_provider_distjob.runtime.data import filesystems, listing, names, output
 
     store, path = filesystems.locate(pool[field], {})
     assert isinstance(store, filesystems.ObjectStore)
@@ -65,9 +65,9 @@ def _check_data(field: str, pool: Mapping[str, Any], bucket: Bucket) -> None:
     if field == "items":
         listing.find_files(store, path, pool.get("items_format"), pool.get("output_path"))
     else:
-        target = output.Target.of(store, path, pool.get("output_format"), None)
+        target = output.Target.of(store, path, pool.get("output_format"), output.Source())
         target.check()
-        bucket.check(target.work_root)
+        bucket.check(names.work_folder_of(target.path))
 
 
 async def with_staged_code(submission: Submission, staging_root: str, services: Services) -> Submission:

@@ -39,6 +39,8 @@ class RayActorPoolOperator(JobOperator):
         items. It is a path on the driver's machine, or a URL such as ``s3://conn_id@bucket/texts/*.parquet``.
     :param items_format: ``"parquet"``, ``"csv"`` or ``"jsonl"``, where the files' extensions do not say.
     :param columns: the columns to read. By default all.
+    :param column_types: for a CSV, the types of columns that are not what their cells suggest, such as
+        ``{"version": "text"}``.
     :param batch_size: call it with batches of this many items, for which it returns as many results.
     :param batch_format: what a batch is: ``"rows"`` (default) for a list, ``"arrow"`` for a ``pyarrow.Table``,
         ``"pandas"`` for a ``DataFrame``, or ``"numpy"`` for a dict of arrays. With the last three, ``batch_size`` is by
@@ -99,6 +101,7 @@ class RayActorPoolOperator(JobOperator):
         runtime_env: Table | None = None,
         items_format: Text | None = None,
         columns: Items | None = None,
+        column_types: Table | None = None,
         batch_format: Text | None = None,
         output_format: Text | None = None,
         num_nodes: Number | None = None,
@@ -129,6 +132,7 @@ class RayActorPoolOperator(JobOperator):
         self.runtime_env = runtime_env
         self.items_format = items_format
         self.columns = columns
+        self.column_types = column_types
         self.batch_format = batch_format
         self.output_format = output_format
         self.num_nodes = num_nodes
@@ -171,6 +175,8 @@ class RayActorPoolOperator(JobOperator):
                 problems.append(f"{name} starts with {scheme}://, but must be a path, or in s3://, gs:// or abfs://.")
             elif not Path(path).is_absolute() and not names.is_url(path) and not may_be_in_code:
                 problems.append(f"{name} is {path!r}, but must be an absolute path: the job has a folder of its own.")
+        if "column_types" in valid and isinstance(valid.get("items"), list):
+            problems.append("column_types is for CSV, but items is a list. Remove it.")
         if (named := names.format_of(valid.get("output_path", ""))) and valid.get("output_format", named) != named:
             problems.append(
                 f"output_format is {valid['output_format']!r}, but output_path ends like {named}. Change one."

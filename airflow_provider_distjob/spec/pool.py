@@ -99,6 +99,7 @@ class PoolOptions(Value):
     on_error: Annotated[str, BeforeValidator(fields.one_of("fail", "collect"))] | None = None
     output_path: Annotated[str, BeforeValidator(lambda value: _data_path(value, "output_path"))] | None = None
     columns: Annotated[list[str], PlainValidator(_columns)] | None = None
+    column_types: dict[fields.Text, Annotated[str, BeforeValidator(fields.one_of(*names.COLUMN_TYPES))]] | None = None
     batch_format: Annotated[str, BeforeValidator(_batch_format)] | None = None
     items_format: _FileFormat | None = None
     output_format: _FileFormat | None = None

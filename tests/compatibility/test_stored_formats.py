@@ -7,6 +7,7 @@ import shutil
 import socket
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from airflow_provider_distjob._airflow import sdk
@@ -26,6 +27,7 @@ from airflow_provider_distjob.sensors import ClusterCapacitySensor
 from airflow_provider_distjob.spec import JobRef
 from airflow_provider_distjob.spec.size import Size
 from airflow_provider_distjob.spec.status import Stop
+from tests.support.pool_data import Try
 from tests.support.rendering import render_job
 from tests.support.services import SERVICES
 
@@ -150,3 +152,12 @@ def test_local_job_folders_and_the_messages_in_their_logs_give_their_verdicts(fo
     assert (local_site.hook.wait(ref), local_site.hook.status(ref).nodes) == ({"text": "é" * 3000}, 2)
     with pytest.raises(JobFailedError, match=r"rank 1 \(worker-1\) failed first.*\n  ValueError: loss is NaN"):
         local_site.hook.wait(restored("failed"))
+
+
+def test_a_pools_unfinished_results_are_resumed(folder, tmp_path, monkeypatch):
+    shutil.copytree(folder / "pool", tmp_path, dirs_exist_ok=True)
+    monkeypatch.setenv("DISTJOB_CHECKPOINT_KEY", "d/t/r")
+    Try([1, 2, 3, 4], tmp_path / "out.parquet", on_error="collect").finish(lambda n: {"n": n, "by": "this try"})
+    written = pq.read_table(tmp_path / "out.parquet").to_pydict()
+    assert written["by"] == ["an earlier try", "an earlier try", None, "this try"]
+    assert written["error"] == [None, None, "ValueError: no", None]

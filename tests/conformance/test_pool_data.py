@@ -71,9 +71,17 @@ def test_what_is_wrong_in_a_store_is_refused_before_anything_starts(local_site, 
     pool(local_site, "glob", actor=lengths, items=f"{s3.url}/*.csv")
     pool(local_site, "folder", actor=lengths, items=[1], output_path=f"{s3.url}/taken/")
     pool(local_site, "bucket", actor=lengths, items=f"s3://{s3.conn_id}@absent/in.parquet")
+    put(s3, "half/part-00000.parquet", id=[1])
+    s3.client.put(".half.partial/piece", b"")
+    pool(local_site, "half", actor=lengths, items=f"{s3.url}/half")
     errors = run().errors
     assert all(isinstance(error, InvalidJobError) for error in errors)
-    for expected in ["*.csv', which matches no file", "taken/mine.parquet. Name a folder", "Create the bucket absent"]:
+    for expected in [
+        "*.csv', which matches no file",
+        "taken/mine.parquet. Name a folder",
+        "Create the bucket absent",
+        "has not finished writing",
+    ]:
         assert expected in str(list(map(str, errors))).replace("\\'", "'")
     assert not (local_site.root / "jobs").exists()
 

@@ -288,6 +288,24 @@ def test_a_pool_runs_as_a_ray_job(site, run, stand_in):
     assert not site.get("rayjobs")
 
 
+def seen_by_kuberay():
+    from ray.job_submission import JobSubmissionClient
+
+    del os.environ["RAY_ADDRESS"]  # The client would prefer it.
+    address, name = os.environ["RAY_DASHBOARD_ADDRESS"], os.environ["RAY_JOB_SUBMISSION_ID"]
+    raise ValueError(f"it has ended: {JobSubmissionClient(f'http://{address}').get_job_status(name).is_terminal()}")
+
+
+@pytest.mark.extended
+def test_kuberay_finds_a_ray_job_from_the_start_and_a_drivers_error_fails_the_task(site, run, stand_in):
+    stand_in(KubeRayWithRay)
+    site.task(job={**SMALL_NODES, "kubernetes_kind": "RayJob"}, framework="ray", python_callable=seen_by_kuberay)
+    outcome = run()
+    assert "ValueError: it has ended: False" in outcome.failure(JobFailedError)
+    assert not outcome.logged("Ray could not be told")
+    assert_nothing_left(site)
+
+
 def test_a_ray_job_fits_kuberays_schema(site, install_crd):
     install_crd("rayjobs.ray.io")
     options = {"kubernetes_kind": "RayJob", "queue": "team", "gpu_count": 1, "active_deadline_seconds": 60}

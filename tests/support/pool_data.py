@@ -27,8 +27,8 @@ class Try:
 
     def __init__(self, source, path, access=None, *, output_format=None, on_error="fail", **settings):
         self.items = items = items_of(source, access, str(path), **settings)
-        target = Target.of(*locate(str(path), access or {}), output_format, items.format)
-        self.output = output = Output(target, items.count, [items.fingerprint], collects_errors=on_error == "collect")
+        target = Target.of(*locate(str(path), access or {}), output_format, items.source)
+        self.output = output = Output(target, items.source, [items.fingerprint], collects_errors=on_error == "collect")
         self.found_other_work = output.begin()
         self._batch_format = settings.get("batch_format", "rows")
         is_table = target.format != names.JSON_LINES

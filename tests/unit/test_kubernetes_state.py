@@ -9,50 +9,20 @@ from hypothesis import strategies as st
 
 from airflow_provider_distjob.backends.kubernetes.client.logs import ROTATED, LogPosition, PodLogParser
 from airflow_provider_distjob.backends.kubernetes.status.job_status import status_of
-from airflow_provider_distjob.backends.kubernetes.status.views import Condition, JobRecord, JobView, PodView
+from airflow_provider_distjob.backends.kubernetes.status.views import Condition, JobRecord, JobView
 from airflow_provider_distjob.spec import JobRef
 from airflow_provider_distjob.spec.size import ElasticState
+from tests.support.pod_views import META, deleted, disrupted, ended, pod
 
 RECORD = JobRecord(
     ref=JobRef(name="job", backend="kubernetes", nonce="00"), roles=[{"name": "worker", "replicas": 2, "ranks_each": 1}]
 )
-META = {
-    "uid": "u",
-    "name": "job-worker",
-    "creationTimestamp": "1970-01-01T00:00:01Z",
-    "labels": {"distjob/role": "worker"},
-}
 FAILING = {"FailureTarget": Condition("BackoffLimitExceeded", "", 101)}
 
 
 def job(**changes):
     meta = {**META, "annotations": {"distjob/record": json.dumps(RECORD.to_dict())}}
     return dataclasses.replace(JobView.of({"metadata": meta, "spec": {"completions": 2}}), **changes)
-
-
-def pod(index, **changes):
-    view = PodView.of({"metadata": META, "spec": {"containers": [], "nodeName": f"node-{index}"}})
-    running = {
-        "uid": str(index),
-        "replica": f"worker-{index}",
-        "phase": "Running",
-        "scheduled_at": 2,
-        "started_at": 3,
-        "has_met_peers": True,
-    }
-    return dataclasses.replace(view, **{**running, **changes})
-
-
-def ended(code, at=100, reason="Error", phase=None):
-    return {"exit_code": code, "exit": Condition(reason, "", at), "phase": phase or ("Failed" if code else "Succeeded")}
-
-
-def deleted(at):
-    return {"delete_asked_at": at, "delete_due_at": at + 30}
-
-
-def disrupted(at, reason="EvictionByEvictionAPI"):
-    return {"disruption": Condition(reason, "", at)}
 
 
 def resource(roles=(("worker", 2),), record=None, **changes):

@@ -95,6 +95,7 @@ def test_a_csv_columns_type_is_decided_by_all_of_its_cells(tmp_path, monkeypatch
         ("in.csv", "a,b\n1,2\n\n3,4,5\n", r"line 4 of .*in.csv has 3 cell\(s\), but its header has 2"),
         ("in.csv", 'a,b\n1,"open\n2,3\n', "line 2 of .* opens a quote that is not closed"),
         ("in.csv", 'a,b\n1,"open\n2,"shut"\n', "line 2 of .* opens a quote that is not closed"),
+        ("in.csv", 'a,b\n1,"Hello" she said\n', "line 2 of .* opens a quote that is not closed at the end of its cell"),
         ("in.csv", "a,b,a\n1,2,3\n", "has 2 columns named 'a'"),
         ("in.csv", "a\ncafé x\n".encode("cp1252"), r"in\.csv is not valid utf-8 .*Save the file as UTF-8"),
         ("in.jsonl", '1\n"café"\n'.encode("cp1252"), r"in\.jsonl is not valid utf-8 .*invalid continuation byte"),
@@ -127,6 +128,34 @@ def test_json_lines_as_columns_have_one_schema_and_text_stays_text(tmp_path, mon
     table = items_of(tmp_path / "in.jsonl.gz", batch_format="arrow").read(0, 1)
     assert table.to_pylist() == [{"n": 1.0, "day": "2026-01-02", "tags": [], "late": None}]
     assert table.schema.field("tags").type == pa.list_(pa.string())
+
+
+def test_what_a_csv_leaves_open_can_be_said_or_is_refused(tmp_path):
+    (path := tmp_path / "in.csv").write_text("version;price, EUR;weight\n1.10;1,5;1.000\n2.0;2;999\n")
+    with pytest.raises(InvalidJobError, match=r"the column 'weight' of .* may mark decimals or thousands"):
+        items_of(path)
+    types = {"version": "text", "weight": "number"}
+    assert rows_of(path, column_types=types)[0] == {"version": "1.10", "price, EUR": 1.5, "weight": 1.0}
+    with pytest.raises(InvalidJobError, match=r"'version' is integer, but not every cell of it in .*in\.csv is"):
+        items_of(path, column_types={"version": "integer"})
+    path.write_text("name;price, EUR\nfoo;1,5\n")
+    assert rows_of(path) == [{"name": "foo", "price, EUR": 1.5}]
+    (tmp_path / "in.tsv").write_text("a,b\n1,2\n")
+    assert rows_of(tmp_path / "in.tsv") == [{"a,b": "1,2"}]
+
+
+def test_repeated_values_are_read_a_few_at_a_time(tmp_path):
+    write(tmp_path / "texts.parquet", text=["x" * 20_000] * 2000)
+    assert max(rows.nbytes for rows in items_of(tmp_path / "texts.parquet").dataset.rows_from(0)) < 3_000_000
+    write(tmp_path / "numbers.parquet", n=range(100_000))
+    assert len(list(items_of(tmp_path / "numbers.parquet").dataset.rows_from(0))) < 20
+
+
+def test_a_file_that_looks_like_data_is_not_left_out(tmp_path):
+    (tmp_path / "a.jsonl").write_text("1")
+    (tmp_path / "b.jsonl.zst").write_text("2")
+    with pytest.raises(InvalidJobError, match=r"b\.jsonl\.zst, which looks like data"):
+        items_of(tmp_path)
 
 
 def write(path, **columns):

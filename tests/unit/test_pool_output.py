@@ -6,6 +6,7 @@ import json
 import os
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -17,7 +18,7 @@ from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.runtime.data import output, partial_file, pieces
 from airflow_provider_distjob.runtime.pool import results
 from airflow_provider_distjob.runtime.protocol.redaction import Redactor
-from tests.support.pool_data import Try
+from tests.support.pool_data import Try, rows_of
 
 NOON = datetime.datetime(2026, 1, 2, 12)
 TYPED = pa.table(
@@ -35,7 +36,6 @@ TYPED = pa.table(
         "precise": pa.array([1, 2, None], pa.timestamp("ns")),
         "day": [NOON.date(), None, NOON.date()],
         "price": pa.array([decimal.Decimal("1.50"), None, decimal.Decimal(2)], pa.decimal128(9, 2)),
-        "kind": pa.array(["a", "b", None]).dictionary_encode(),
         "point": pa.array(
             [{"x": 1, "y": "a"}, None, {"x": 2, "y": None}], pa.struct({"x": pa.int8(), "y": pa.string()})
         ),
@@ -99,11 +99,70 @@ def test_the_output_does_not_depend_on_where_chunks_end(tmp_path_factory, values
 
 
 @pytest.mark.parametrize("cuts", [(), (1,)])
-@pytest.mark.parametrize("values", [[1, "one"], [True, 2], [NOON.date(), NOON], [NOON, NOON.astimezone()]])
-def test_results_that_no_column_can_hold_are_refused_at_once_and_forgotten(tmp_path, values, cuts):
+@pytest.mark.parametrize(
+    "values",
+    [
+        [1, "one"],
+        [{"a": NOON.date()}, {"a": NOON}],
+        [[1.5], [True]],
+        [True, 2],
+        [NOON.date(), NOON],
+        [NOON, NOON.astimezone()],
+    ],
+)
+def test_results_that_no_column_can_hold_are_refused_at_once_and_the_others_are_kept(tmp_path, values, cuts):
     with pytest.raises(InvalidJobError, match=r"no one type.*Give a column one type"):
         Try([0, 1], tmp_path / "out.parquet").finish(lambda number: {"value": values[number]}, cuts)
-    assert Try([0, 1], tmp_path / "out.parquet").output.missing() == [range(2)]
+    assert Try([0, 1], tmp_path / "out.parquet").output.missing() == [range(len(cuts), 2)]
+
+
+@pytest.mark.parametrize("cuts", [(), (1, 2)])
+def test_a_gap_does_not_give_a_column_the_inputs_type_unless_it_has_nothing_else(tmp_path, cuts):
+    texts = pa.table({"x": [None, "2", None], "list": [[], ["2"], []], "none": pa.array([None] * 3, pa.int8())})
+    pq.write_table(texts, tmp_path / "in.parquet")
+
+    def parse(row):
+        return {**row, "x": row["x"] and int(row["x"]), "list": list(map(int, row["list"])), "empty": {}}
+
+    Try(tmp_path / "in.parquet", tmp_path / "out.parquet").finish(parse, cuts)
+    assert pq.read_schema(tmp_path / "out.parquet").types == [pa.int64(), pa.list_(pa.int64()), pa.int8(), pa.null()]
+
+
+@pytest.mark.parametrize("batch_format", ["rows", "arrow", "pandas", "numpy"])
+def test_categories_that_differ_between_files_are_written_as_their_values(tmp_path, batch_format):
+    names = [f"name {number}" for number in range(300)]
+    for start in (0, 100, 200):
+        pd.DataFrame({"name": pd.Categorical(names[start : start + 100])}).to_parquet(tmp_path / f"{start:03}.parquet")
+    Try(tmp_path, tmp_path / "out.parquet", batch_format=batch_format).finish(cuts=(1, 150))
+    assert pq.read_table(tmp_path / "out.parquet") == pa.table({"name": names})
+
+
+def test_a_named_index_and_bytes_with_a_zero_are_kept(tmp_path):
+    rows = [{"id": 7, "n": 1}]
+    Try(rows, tmp_path / "index.parquet", batch_format="pandas").finish(lambda frame: frame.set_index("id"))
+    assert pq.read_table(tmp_path / "index.parquet").to_pylist() == rows
+    Try(rows, tmp_path / "bytes.parquet", batch_format="numpy").finish(lambda _: np.array([b"a\0b"]))
+    assert pq.read_table(tmp_path / "bytes.parquet").to_pylist() == [{"result": b"a\0b"}]
+
+
+def test_a_value_that_does_not_fit_the_rest_is_named_and_done_again(tmp_path):
+    values = [2**60 + 1, 0.5]
+    with pytest.raises(InvalidJobError, match="items 0 to 0, the column 'result' cannot be double like the rest"):
+        Try([0, 1], tmp_path / "out.parquet").finish(values.__getitem__, (1,))
+    Try([0, 1], tmp_path / "out.parquet").finish(lambda _: 2)
+    assert pq.read_table(tmp_path / "out.parquet")["result"].to_pylist() == [2, 0.5]
+
+
+def test_the_output_is_never_an_input(tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "link").symlink_to("real")
+    pq.write_table(pa.table({"n": [1]}), source := tmp_path / "real/part-00000.parquet")
+    for _ in range(2):
+        Try(f"{tmp_path}/link/./*.parquet", f"{tmp_path}/real//out.parquet").finish()
+    assert read_back(tmp_path / "real/out.parquet") == [1]
+    for path in (source, f"{tmp_path}/link/"):
+        with pytest.raises(InvalidJobError, match="which would replace items"):
+            Try(source, path)
 
 
 def test_text_stays_text_in_a_csv_and_every_item_has_a_row(tmp_path):
@@ -116,6 +175,7 @@ def test_text_stays_text_in_a_csv_and_every_item_has_a_row(tmp_path):
     assert '"007"' in (tmp_path / "out.csv").read_text()
     Try([1, None, 3], tmp_path / "one.csv").finish()
     assert list(csv.reader((tmp_path / "one.csv").open())) == [["result"], ["1"], [""], ["3"]]
+    assert [row["result"] for row in rows_of(tmp_path / "one.csv")] == [1, None, 3]
     with pytest.raises(InvalidJobError, match="cannot hold the bytes of the column 'result'"):
         Try([1], tmp_path / "bytes.csv").finish(lambda _: b"x")
 
@@ -187,14 +247,14 @@ def test_a_name_without_an_extension_is_still_one_file_for_a_list(tmp_path):
     assert (tmp_path / "out").read_text() == '1\n{"a": 2}\n'
 
 
-def test_a_failed_item_is_a_row_and_its_error_holds_no_secret(tmp_path, monkeypatch):
+def test_a_failed_item_is_a_row_and_no_row_holds_a_secret(tmp_path, monkeypatch):
     monkeypatch.setattr(pieces, "job_redactor", lambda: Redactor(["planted"]))
     attempt = Try([0.5, 1.5], tmp_path / "out.parquet", on_error="collect")
     attempt.output.add(attempt.output.pieces.save_json(0, [{"error": "bad key planted", "index": 0}], pieces.FAILED))
-    attempt.finish(lambda value: {"error": value})
+    attempt.finish(lambda value: {"error": value, "keys": ["a planted one"]})
     assert pq.read_table(tmp_path / "out.parquet").to_pylist() == [
-        {"error": None, "_error": "bad key ***", "index": 0},
-        {"error": 1.5, "_error": None, "index": None},
+        {"error": None, "keys": None, "_error": "bad key ***", "index": 0},
+        {"error": 1.5, "keys": ["a *** one"], "_error": None, "index": None},
     ]
 
 

@@ -32,7 +32,7 @@ def as_pandas(table: Any) -> Any:
         if pa.types.is_integer(column.type) and column.null_count:
             nullable = pandas.api.types.pandas_dtype(str(column.type).title().replace("Uint", "UInt"))
             frame[name] = column.to_pandas(types_mapper={column.type: nullable}.get)
-        elif column.type.num_fields and _has_integers_with_gaps(column.combine_chunks()):
+        elif column.type.num_fields and _has_numbers_with_gaps(column.combine_chunks()):
             frame[name] = _to_numpy(column.combine_chunks())
     return frame
 
@@ -42,18 +42,30 @@ def columns_of(result: Any, input_schema: Any) -> dict[str, Any]:
     if isinstance(result, (pa.Table, pa.RecordBatch)):
         pairs = list(zip(result.schema.names, result.columns))
     elif isinstance(result, Mapping) or hasattr(type(result), "columns"):
+        if hasattr(type(result), "reset_index") and (named := {*result.index.names} - {None, *result.columns}):
+            result = result.reset_index([name for name in result.index.names if name in named])
         pairs = [(str(name), values) for name, values in result.items()]
     else:
         pairs = [(tables.RESULT_COLUMN, result)]
     columns = {name: _column(name, values, tables.type_in(input_schema, name)) for name, values in pairs}
     if len(columns) < len(pairs):
         raise ValueError(f"Its result has two columns of one name, among {[name for name, _ in pairs]}. Rename one.")
-    return columns
+    return {
+        name: one.cast(tables.plain_type(one.type)) if "dictionary<" in str(one.type) else one
+        for name, one in columns.items()
+    }
 
 
 def plain(value: Any, depth: int = 0) -> Any:
     """A copy of one result in the types that Arrow knows. The user's code may change the original in its next call."""
     if type(value) in _PLAIN:
+        # Here it counts as this item's error, and later it would be the whole chunk's.
+        if type(value) is str and not value.isascii():
+            value.encode()
+        if type(value) is int and not -(2**63) <= value < 2**64:
+            raise OverflowError(
+                f"its result has the integer {value}, which needs more than 64 bits. Return it as text."
+            )
         return value
     if depth > _MAX_DEPTH:
         raise TypeError(f"its result holds itself, or is nested more than {_MAX_DEPTH} levels deep.")
@@ -62,7 +74,8 @@ def plain(value: Any, depth: int = 0) -> Any:
     elif isinstance(value, tuple) and hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, Mapping):
-        return {str(key): plain(part, depth + 1) for key, part in value.items()}
+        # Parquet has no type for a dict without keys.
+        return {str(key): plain(part, depth + 1) for key, part in value.items()} or None
     if isinstance(value, (list, tuple)):
         parts = value if set(map(type, value)) <= _PLAIN else [plain(part, depth + 1) for part in value]
         # An entry of a map is a tuple.
@@ -98,26 +111,25 @@ def _to_numpy(column: Any) -> Any:
         values = _to_numpy(column.storage)
         is_tensor = isinstance(kind, pa.FixedShapeTensorType) and not column.null_count
         return values.reshape(len(column), *kind.shape) if is_tensor else values
-    if pa.types.is_dictionary(kind):
-        return _to_numpy(column.dictionary_decode())
     if pa.types.is_fixed_size_list(kind) and not column.null_count:
         values = _to_numpy(column.flatten())
         return values.reshape(len(column), kind.list_size, *values.shape[1:])
     if column.null_count and (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)):
         filled = column.fill_null(pa.scalar(False if pa.types.is_boolean(kind) else 0).cast(kind))
         return numpy.ma.MaskedArray(_to_numpy(filled), _to_numpy(column.is_null()))
-    if _has_integers_with_gaps(column):
+    if _has_numbers_with_gaps(column):
         return numpy.fromiter(column.to_pylist(), object, len(column))
     return column.to_numpy(zero_copy_only=False, writable=True)
 
 
-def _has_integers_with_gaps(column: Any) -> bool:
-    """Arrow would make floats of them for NumPy and pandas, and only in those batches that have a gap."""
+def _has_numbers_with_gaps(column: Any) -> bool:
+    """For NumPy and pandas, Arrow would make NaN of the gaps, and floats of the integers beside them."""
     if pa.types.is_struct(column.type):
-        return any(map(_has_integers_with_gaps, column.flatten()))
+        return any(map(_has_numbers_with_gaps, column.flatten()))
     if tables.is_list(column.type):
-        return _has_integers_with_gaps(column.flatten())
-    return bool(pa.types.is_map(column.type) or (pa.types.is_integer(column.type) and column.null_count))
+        return _has_numbers_with_gaps(column.flatten())
+    is_number = pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
+    return bool(pa.types.is_map(column.type) or (is_number and column.null_count))
 
 
 def _column(name: str, values: Any, input_type: Any) -> Any:
@@ -131,7 +143,7 @@ def _column(name: str, values: Any, input_type: Any) -> Any:
             return _column(name, [None if gap else one for one, gap in zip(values, values.isna())], input_type)
         column = pa.array(values.copy())
     elif hasattr(type(values), "__array__") and (array := _numpy_copy(values)).ndim:
-        if array.dtype == object:
+        if array.dtype.kind in "OS":  # Arrow would cut bytes off at a zero.
             return _column(name, array.tolist(), input_type)
         column = pa.array(array.reshape(-1))
         for width in reversed(array.shape[1:]):

@@ -19,10 +19,12 @@ import pyarrow.csv
 
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.runtime.data import csv_types
-from airflow_provider_distjob.runtime.data.input_format import Block, InputFormat, Rows, ScannedFile
+from airflow_provider_distjob.runtime.data.input_format import Block, InputFormat, Rows, ScannedFile, require_columns
+from airflow_provider_distjob.runtime.data.names import extension_of
 from airflow_provider_distjob.runtime.data.text_files import TextBlock, TextScanner, end_of_lines, read_texts
 
-_DELIMITERS = ",;\t|"
+_DELIMITERS = "\t;,|"
+"""If two fit equally well, the one that is rarer in text is taken."""
 _BEFORE_THE_HEADER = re.compile(r'(?:"?sep=(.)"?[\r\n]+)?(?:(?:[ ,;\t|]|"")*[\r\n])*', re.IGNORECASE)
 _SAMPLE_ROWS = 20
 _MAX_CELL_CHARACTERS = 2**25
@@ -56,28 +58,37 @@ class CsvInput(InputFormat):
         for block in scanner.blocks(end_of_records):
             if not layout:
                 layout = _layout_of(block, scanner.encoding, name)
-                types = {one: csv_types.ALL_TYPES if one in (self._chosen or [one]) else () for one in layout.names}
+                readings = csv_types.readings_for(layout.delimiter)
+                types = {one: readings if one in (self._chosen or [one]) else () for one in layout.names}
             if types:
                 cells = _checked_cells(block, layout, name)
                 blocks.append(Block(len(cells), block.position, block.size))
-                types = {one: csv_types.possible_types(cells[one], types[one], layout.delimiter) for one in types}
+                types = {one: csv_types.possible_readings(cells[one], types[one]) for one in types}
         # A spreadsheet saves the columns that once had something in them too.
-        columns = {one: own for one, own in types.items() if not (layout and one in layout.unnamed and "empty" in own)}
+        columns = {
+            one: own for one, own in types.items() if not (layout and one in layout.unnamed and csv_types.EMPTY in own)
+        }
         return ScannedFile(name, blocks, scanner.digest, layout, columns)
 
     def settle_schema(self, files: Sequence[ScannedFile]) -> None:
         files = [file for file in files if file.columns]
-        self._types = {
-            name: next((one for one in csv_types.ALL_TYPES if all(one in file.columns[name] for file in files)), None)
+        self._readings = {
+            name: csv_types.chosen_reading(
+                name, [(one.name, one.columns[name]) for one in files], self._given_types.get(name)
+            )
             for name in (self._common_columns(files) if files else ())
         }
-        self.schema = pa.schema([(name, csv_types.arrow_type(kind)) for name, kind in self._types.items()])
+        for file in files[:1]:
+            require_columns(list(self._given_types), file.columns, file.name, "column_types")
+        self.schema = pa.schema(
+            [(name, one.arrow_type if one else pa.string()) for name, one in self._readings.items()]
+        )
 
     def read(self, stream: IO[bytes], file: ScannedFile, blocks: Sequence[Block]) -> Iterator[Rows]:
         layout = file.layout
         for block, text in zip(blocks, read_texts(stream, file.name, layout.encoding, blocks)):
             cells = _cells(text, block.position, layout)
-            columns = [csv_types.converted(cells[name], kind, layout.delimiter) for name, kind in self._types.items()]
+            columns = [csv_types.converted(cells[name], reading) for name, reading in self._readings.items()]
             yield pa.Table.from_arrays(columns, schema=self.schema)
 
 
@@ -85,7 +96,9 @@ def _layout_of(block: TextBlock, encoding: str, name: str) -> _Layout:
     before = _BEFORE_THE_HEADER.match(block.text)
     assert before
     text = block.text[before.end() :]
-    delimiter = before[1] or max(_DELIMITERS, key=lambda one: _how_well_it_separates(text, one))
+    best = max(_DELIMITERS, key=lambda one: _how_well_it_separates(text, one))
+    usual = "\t" if extension_of(name) == ".tsv" else ","
+    delimiter = before[1] or (best if usual == "," and _how_well_it_separates(text, best)[0] else usual)
     lines = io.StringIO(text, newline="")
     try:
         header = [cell.strip() for cell in next(csv.reader(lines, delimiter=delimiter, skipinitialspace=True), [])]
@@ -99,14 +112,14 @@ def _layout_of(block: TextBlock, encoding: str, name: str) -> _Layout:
     return _Layout(encoding, delimiter, names, unnamed, length, block.position, block.text.endswith("\r\n", 0, length))
 
 
-def _how_well_it_separates(text: str, delimiter: str) -> tuple[bool, int, int]:
+def _how_well_it_separates(text: str, delimiter: str) -> tuple[bool, int]:
     counts = []
     with contextlib.suppress(csv.Error):
         for row in itertools.islice(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter), _SAMPLE_ROWS):
             counts.append(len(row))
     if not counts or counts[0] < 2:
-        return False, 0, 0
-    return True, counts.count(counts[0]), counts[0]
+        return False, 0
+    return True, counts.count(counts[0])
 
 
 def _quoted_cells(text: str, delimiter: str) -> Iterator[re.Match[str]]:
@@ -127,9 +140,9 @@ def _end_of_records(block: TextBlock, delimiter: str, name: str) -> int:
 
 def _checked_cells(block: TextBlock, layout: _Layout, name: str) -> Any:
     for cell in _quoted_cells(block.text, layout.delimiter):
-        # Such a quote would swallow the rows up to the next one, and the number of cells might still be right.
+        # Arrow would drop such quotes, and swallow any rows between them, and the number of cells might still be right.
         goes_on = block.text[cell.end() : cell.end() + 1] not in (layout.delimiter, "\r", "\n", "")
-        if not cell[1] or (goes_on and ("\n" in cell[0] or "\r" in cell[0])):
+        if not cell[1] or goes_on:
             raise _unclosed_quote(block, cell, name)
     try:
         return _cells(block.text, block.position, layout)
@@ -146,7 +159,9 @@ def _checked_cells(block: TextBlock, layout: _Layout, name: str) -> Any:
 
 def _unclosed_quote(block: TextBlock, cell: re.Match[str], name: str) -> InvalidJobError:
     line = block.line_at(cell.start())
-    return InvalidJobError(f"items: line {line} of {name} opens a quote that is not closed. {_QUOTING}")
+    return InvalidJobError(
+        f"items: line {line} of {name} opens a quote that is not closed at the end of its cell. {_QUOTING}"
+    )
 
 
 def _cells(text: str, position: int, layout: _Layout) -> Any:
@@ -169,4 +184,6 @@ def _cells(text: str, position: int, layout: _Layout) -> Any:
     )
     if bad_rows:
         raise _BadRowError(bad_rows[0])
-    return table.filter(functools.reduce(pc.or_, (pc.match_substring_regex(one, r"\S") for one in table.columns)))
+    # With one column, an empty cell in quotes is how a missing value is written.
+    content = r"\S|^$" if table.num_columns == 1 else r"\S"
+    return table.filter(functools.reduce(pc.or_, (pc.match_substring_regex(one, content) for one in table.columns)))

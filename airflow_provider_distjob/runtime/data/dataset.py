@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from airflow_provider_distjob.runtime.data import names
 from airflow_provider_distjob.runtime.data.filesystems import FileInfo, FileSystem, in_parallel
-from airflow_provider_distjob.runtime.data.input_format import InputFormat, Rows, ScannedFile
+from airflow_provider_distjob.runtime.data.input_format import InputFormat, ReadOptions, Rows, ScannedFile
 from airflow_provider_distjob.runtime.data.json_lines import JsonLinesInput
 from airflow_provider_distjob.runtime.data.listing import Listing
 
@@ -19,14 +19,10 @@ from airflow_provider_distjob.runtime.data.listing import Listing
 class Dataset:
     """The driver makes it, which checks every file, and each actor gets a copy."""
 
-    def __init__(
-        self, filesystem: FileSystem, listing: Listing, columns: Sequence[str] | None, *, needs_arrow: bool
-    ) -> None:
+    def __init__(self, filesystem: FileSystem, listing: Listing, options: ReadOptions) -> None:
         self.filesystem = filesystem
         self.files = listing.files
-        self.format = _format_class(listing.format)(
-            columns, needs_arrow=needs_arrow, has_many_files=len(self.files) > 1
-        )
+        self.format = _format_class(listing.format)(options, has_many_files=len(self.files) > 1)
         relative_paths = {one: "" if listing.folder is None else one.path[len(listing.folder) :] for one in self.files}
 
         def scan(file: FileInfo) -> ScannedFile:

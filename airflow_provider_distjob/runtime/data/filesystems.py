@@ -63,6 +63,9 @@ class FileSystem(abc.ABC):
         """As ``write``, for a file too large for memory. ``scratch`` is a folder nearby that is deleted later."""
 
     @abc.abstractmethod
+    def delete(self, path: str) -> None: ...
+
+    @abc.abstractmethod
     def delete_folder(self, folder: str) -> None: ...
 
     @abc.abstractmethod
@@ -72,6 +75,11 @@ class FileSystem(abc.ABC):
     def shown(self, path: str) -> str:
         """The path as the user would write it."""
         return path
+
+    def is_within(self, path: str, shown: str) -> bool:
+        """Whether a file is, or is in, what a user has written as a path or a URL."""
+        own, other = (_canonical(one) for one in (self.shown(path), shown))
+        return f"{own}/".startswith(f"{other}/")
 
     def open(self, file: FileInfo) -> IO[bytes]:
         return io.BufferedReader(_RangeReader(self, file), _READ_AHEAD_BYTES)
@@ -161,6 +169,9 @@ class Disk(FileSystem):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         os.replace(draft, path)
 
+    def delete(self, path: str) -> None:
+        Path(path).unlink(missing_ok=True)
+
     def delete_folder(self, folder: str) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -225,11 +236,14 @@ class ObjectStore(FileSystem):
             file.flush()
             self.bucket.put_file(path, Path(file.name))
 
+    def delete(self, path: str) -> None:
+        self.bucket.delete([path])
+
     def delete_folder(self, folder: str) -> None:
         self.bucket.delete(self.bucket.sizes(folder))
 
     def replace_folder(self, folder: str, staged: str) -> None:
-        self.bucket.delete([f"{folder}/{SUCCESS_FILE}"])
+        self.delete(f"{folder}/{SUCCESS_FILE}")
         self.bucket.delete(file.path for file in self.files_in(folder))
         parts = [posixpath.basename(file.path) for file in self.files_in(staged)]
         in_parallel(lambda name: self.bucket.copy(f"{staged}/{name}", f"{folder}/{name}"), parts)
@@ -257,6 +271,13 @@ def in_parallel(function: Any, values: Iterable[Any]) -> list[Any]:
         return list(pool.map(function, values))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _canonical(shown: str) -> str:
+    if not names.is_url(shown):
+        return os.path.realpath(shown)
+    scheme, _, bucket, *key = shown.rstrip("/").split("/", 3)
+    return "/".join([names.STORE_SERVICES[scheme.rstrip(":")], bucket.rpartition("@")[2], *key])
 
 
 def _info_of(found: Mapping[str, Any]) -> FileInfo:

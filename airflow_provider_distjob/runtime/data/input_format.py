@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import difflib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 from airflow_provider_distjob.exceptions import InvalidJobError
@@ -34,13 +34,18 @@ class ScannedFile(NamedTuple):
     """What the format has learnt of the columns. Only the driver needs this."""
 
 
+class ReadOptions(NamedTuple):
+    columns: Sequence[str] | None
+    column_types: Mapping[str, str]
+    needs_arrow: bool
+
+
 class InputFormat(abc.ABC):
     schema: Any = None
     """The Arrow schema of the rows, unless they are read as Python's values."""
 
-    def __init__(self, columns: Sequence[str] | None, *, needs_arrow: bool, has_many_files: bool) -> None:
-        self._chosen = columns
-        self._needs_arrow = needs_arrow
+    def __init__(self, options: ReadOptions, *, has_many_files: bool) -> None:
+        self._chosen, self._given_types, self._needs_arrow = options
         self._has_many_files = has_many_files
 
     @abc.abstractmethod
@@ -65,8 +70,8 @@ class InputFormat(abc.ABC):
         return wanted
 
 
-def require_columns(wanted: Sequence[str], present: Collection[str], where: str) -> None:
-    for name in (name for name in wanted if name not in present):
+def require_columns(wanted: Sequence[str], present: Collection[str], where: str, field: str = "columns") -> None:
+    if (name := next((name for name in wanted if name not in present), None)) is not None:
         by_lower_case = {one.lower(): one for one in present}
         close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
         known = (
@@ -74,7 +79,7 @@ def require_columns(wanted: Sequence[str], present: Collection[str], where: str)
             if close
             else f"It has {', '.join(list(present)[:30]) or 'none'}."
         )
-        raise InvalidJobError(f"columns names {name!r}, but {where} has no such column. {known}")
+        raise InvalidJobError(f"{field} names {name!r}, but {where} has no such column. {known}")
 
 
 def disagreement(first: ScannedFile, other: ScannedFile, difference: str) -> InvalidJobError:

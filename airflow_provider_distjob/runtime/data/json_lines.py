@@ -82,10 +82,10 @@ class JsonLinesInput(InputFormat):
 
 
 def require_rows(items: Sequence[Any], where: str) -> None:
-    for item in (item for item in items if not isinstance(item, dict)):
+    if others := [item for item in items if not isinstance(item, dict)]:
         raise InvalidJobError(
             f"columns and batch_format need every item to be a row, as a dict, but {where} has one of type "
-            f"{type(item).__name__}. Leave them out."
+            f"{type(others[0]).__name__}. Leave them out."
         )
 
 

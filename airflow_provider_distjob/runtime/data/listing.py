@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import posixpath
 from typing import NamedTuple
 
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.runtime.data import names
-from airflow_provider_distjob.runtime.data.filesystems import FileInfo, FileSystem
+from airflow_provider_distjob.runtime.data.filesystems import SUCCESS_FILE, Disk, FileInfo, FileSystem
 
 _PARQUET_MAGIC = b"PAR1"
 
@@ -25,11 +26,17 @@ def find_files(filesystem: FileSystem, path: str, given_format: str | None, outp
     if file := filesystem.stat(path):
         return Listing([file], given_format or names.format_of(path) or _format_by_content(filesystem, file))
     folder, found = _search(filesystem, path)
-    if output:
-        found = [one for one in found if not f"{filesystem.shown(one.path)}/".startswith(f"{output.rstrip('/')}/")]
+    found = [one for one in found if not (output and filesystem.is_within(one.path, output))]
     if not found:
         problem = "matches no file" if names.split_pattern(path)[1] else "is no file, and no folder that has one"
         raise InvalidJobError(f"items is {filesystem.shown(path)!r}, which {problem}. Correct it.")
+
+    # In an object store, a pool's parts appear one by one.
+    is_published = filesystem.stat(posixpath.join(folder, SUCCESS_FILE)) or isinstance(filesystem, Disk)
+    if not is_published and folder and filesystem.files_in(names.work_folder_of(folder)):
+        raise InvalidJobError(
+            f"items is in {filesystem.shown(folder)}, which another pool has not finished writing. Wait for it."
+        )
 
     # Hive and Trino name their files with no extension.
     formats = {
@@ -46,6 +53,13 @@ def find_files(filesystem: FileSystem, path: str, given_format: str | None, outp
             f"Set items_format to one of {', '.join(names.FORMATS)}, or use a glob such as *.parquet."
         )
     chosen = given_format or next(iter(examples))
+    unknown = [one.path for one in found if not formats[one] and names.looks_like_data(one.path)]
+    if unknown:
+        raise InvalidJobError(
+            f"items includes {filesystem.shown(unknown[0])}, which looks like data but is in no known format. "
+            "Use a glob that leaves it out, or set items_format if it has no extension. "
+            "Of compressed text, only gzip can be read."
+        )
     left_out = tuple(filesystem.shown(one.path) for one in found if formats[one] != chosen)
     return Listing([one for one in found if formats[one] == chosen], chosen, folder, left_out)
 

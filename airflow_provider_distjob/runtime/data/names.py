@@ -8,6 +8,7 @@ import re
 from collections.abc import Sequence
 
 PARQUET, CSV, JSON_LINES = FORMATS = ("parquet", "csv", "jsonl")
+COLUMN_TYPES = ("text", "integer", "number", "boolean", "date", "timestamp")
 STORE_SERVICES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "abfs": "az", "abfss": "az", "az": "az"}
 """The service that each URL scheme stands for."""
 
@@ -34,6 +35,18 @@ def extension_of(path: str) -> str:
 
 def format_of(path: str) -> str | None:
     return _FORMAT_OF_EXTENSION.get(extension_of(path))
+
+
+def looks_like_data(path: str) -> bool:
+    """True for a name with no extension, or with a format's extension before another, as in ``a.jsonl.zst``."""
+    _, *extensions = posixpath.basename(path).lower().split(".")
+    return not extensions or any(f".{one}" in _FORMAT_OF_EXTENSION for one in extensions[:-1])
+
+
+def work_folder_of(output: str) -> str:
+    """Where the results are kept until that output is whole."""
+    parent, name = posixpath.split(output)
+    return posixpath.join(parent, f".{name}.partial")
 
 
 def split_pattern(path: str) -> tuple[str, list[str]]:

@@ -30,6 +30,16 @@ _ABANDONED_SECONDS = 7 * 24 * 60 * 60
 _OWN_FILE = re.compile(rf"part-\d{{5,}}\.({'|'.join(names.FORMATS)})|{SUCCESS_FILE}")
 
 
+class Source(NamedTuple):
+    """What the output takes from the input."""
+
+    format: str = names.JSON_LINES
+    is_plain: bool = False
+    """True for a list or one JSON Lines file on a disk. Its output can be a file of any name, even its own."""
+    count_of_items: int = 0
+    schema: Any = None
+
+
 class Target(NamedTuple):
     filesystem: FileSystem
     path: str
@@ -37,30 +47,25 @@ class Target(NamedTuple):
     is_folder: bool
 
     @classmethod
-    def of(cls, filesystem: FileSystem, path: str, given_format: str | None, input_format: str | None) -> Target:
-        """``input_format`` is None for a list or one JSON Lines file, whose results are by default one file too."""
+    def of(cls, filesystem: FileSystem, path: str, given_format: str | None, source: Source) -> Target:
         on_disk, named_format = isinstance(filesystem, Disk), names.format_of(path)
+        has_extension = bool(re.fullmatch(r"\.[a-z]+", names.extension_of(path)))
         is_folder = path.endswith("/") or (os.path.isdir(path) if on_disk else not path)
-        if not is_folder and not named_format and (input_format or given_format or not on_disk):
-            if re.fullmatch(r"\.[a-z]+", names.extension_of(path)) and not given_format:
+        takes_any_name = source.is_plain and on_disk and not given_format
+        if not (is_folder or named_format or takes_any_name):
+            if has_extension and not given_format:
                 raise InvalidJobError(
                     f"output_path is {filesystem.shown(path)!r}, whose extension names no format. End it with "
                     ".parquet, .csv or .jsonl for one file, or with / for a folder of parts."
                 )
-            is_folder = not re.fullmatch(r"\.[a-z]+", names.extension_of(path))
-        file_format = given_format or named_format or input_format or names.JSON_LINES
+            is_folder = not has_extension
         # A folder is replaced as a whole, and a link to it must stay a link.
         path = os.path.realpath(path) if on_disk and is_folder else path.rstrip("/")
-        return cls(filesystem, path, file_format, is_folder)
+        return cls(filesystem, path, given_format or named_format or source.format, is_folder)
 
     @property
     def shown(self) -> str:
         return self.filesystem.shown(self.path)
-
-    @property
-    def work_root(self) -> str:
-        parent, name = posixpath.split(self.path)
-        return posixpath.join(parent, f".{name}.partial")
 
     def check(self) -> None:
         """Refuse a folder that cannot be replaced, or in which something would be lost."""
@@ -82,14 +87,15 @@ class Target(NamedTuple):
 
 
 class Output:
-    def __init__(self, target: Target, count: int, work: Sequence[Any], *, collects_errors: bool) -> None:
+    def __init__(self, target: Target, source: Source, work: Sequence[Any], *, collects_errors: bool) -> None:
         """``work`` is all that decides the results, but for the actor's code."""
         target.check()
         self.target = target
         self._filesystem = target.filesystem
-        self._count = count
+        self._count = source.count_of_items
+        self._input_schema = source.schema
         self._collects_errors = collects_errors
-        self._root = target.work_root
+        self._root = names.work_folder_of(target.path)
         self._task_folder = f"{self._root}/v{_LAYOUT_VERSION}-{_digest(os.environ.get(environment.CHECKPOINT_KEY))}"
         self._folder = f"{self._task_folder}/{_digest([*work, target.format, target.is_folder, collects_errors])}"
         self.pieces = PieceFolder(self._filesystem, self._folder)
@@ -111,7 +117,7 @@ class Output:
             raise InvalidJobError(
                 f"output_path is {self.target.shown!r}, beside which nothing can be written: {error}."
             ) from None
-        for piece in self.pieces.pieces():
+        for piece in sorted(self.pieces.pieces()):
             self.add(piece)
         return bool(others)
 
@@ -121,15 +127,12 @@ class Output:
         if piece.kind not in (pieces.JSON, pieces.FAILED, *self._schemas):
             from airflow_provider_distjob.runtime.data import table_output, tables
 
-            schema = self._schemas[piece.kind] = self.pieces.schema(piece.kind)
-            try:
+            schema = self.pieces.schema(piece.kind)
+            with self.pieces.deleting_if_unusable(piece):
                 table_output.check_schema(schema, self.target.format)
-                where = f"In the results of items {piece.start} to {piece.stop - 1} and of others,"
+                where = f"Between the results of items {piece.start} to {piece.stop - 1} and others,"
                 self._merged = tables.merged_schema(filter(None, [self._merged, schema]), where)
-            except InvalidJobError:
-                # With these pieces, a retry would fail even after the code has been corrected.
-                self._filesystem.delete_folder(self._folder)
-                raise
+            self._schemas[piece.kind] = schema
 
     def missing(self) -> list[range]:
         return pieces.gaps(pieces.cover(self._done), self._count)
@@ -142,13 +145,16 @@ class Output:
         covered, target = pieces.cover(self._done), self.target
         assert not pieces.gaps(covered, self._count)
         whole = OutputPart(target.path, target.format, self._folder, covered, *self._schema(covered))
-        if not target.is_folder:
+        # A large object cannot be copied in one request, so it is uploaded to its place.
+        if not target.is_folder and not isinstance(self._filesystem, Disk):
             return [whole]
         self._staged = f"{self._folder}/parts-{_digest([piece.path for _, piece in covered])}"
-        parts = [
-            whole._replace(path=f"{self._staged}/part-{number:05}.{target.format}", pieces=group)
-            for number, group in enumerate(_grouped(covered))
-        ]
+        parts = [whole._replace(path=f"{self._staged}/{posixpath.basename(target.path)}")]
+        if target.is_folder:
+            parts = [
+                whole._replace(path=f"{self._staged}/part-{number:05}.{target.format}", pieces=group)
+                for number, group in enumerate(_grouped(covered))
+            ]
         written = {file.path for file in self._filesystem.files_in(self._staged)}
         return [part for part in parts if part.path not in written]
 
@@ -156,6 +162,8 @@ class Output:
         if self.target.is_folder:
             self.target.check()
             self._filesystem.replace_folder(self.target.path, self._staged)
+        elif self._staged:
+            os.replace(f"{self._staged}/{posixpath.basename(self.target.path)}", self.target.path)
         receipt = json.dumps([self._folder, self._published_version(), self.failed]).encode()
         for filesystem, path in self._receipts():
             filesystem.write(path, receipt)
@@ -200,6 +208,7 @@ class Output:
         # In the order of the items, so that the columns are in the order in which they first appear.
         kinds = dict.fromkeys(piece.kind for _, piece in covered if piece.kind != pieces.FAILED)
         schema = tables.merged_schema([self._schemas[kind] for kind in kinds], "In the results,")
+        schema = tables.with_gaps_filled(schema, self._input_schema)
         if self._collects_errors:
             return table_output.with_error_columns(schema)
         return schema or tables.without_results(), ()

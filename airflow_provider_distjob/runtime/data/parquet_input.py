@@ -13,9 +13,11 @@ import pyarrow.parquet as pq
 
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.runtime.data.input_format import Block, InputFormat, Rows, ScannedFile, disagreement
+from airflow_provider_distjob.runtime.data.tables import plain_type
 
 _STEP_BYTES = 2 * 2**20
 _MAX_STEP_ROWS = 16384
+_GROWTH = 8
 _NO_PARTITION_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _PARTITION = "a folder's name"
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -33,7 +35,7 @@ class ParquetInput(InputFormat):
         for column, count in collections.Counter(schema.names).items():
             if count > 1 and column in (self._chosen or [column]):
                 raise InvalidJobError(f"items: {name} has {count} columns named {column!r}. Rename one.")
-        columns = dict(zip(schema.names, schema.types))
+        columns = dict(zip(schema.names, map(plain_type, schema.types)))
         partitions = {key: value for key, value in _partitions(relative_path).items() if key not in columns}
         return ScannedFile(name, blocks, "", partitions, {**columns, **dict.fromkeys(partitions, _PARTITION)})
 
@@ -43,12 +45,16 @@ class ParquetInput(InputFormat):
     def read(self, stream: IO[bytes], file: ScannedFile, blocks: Sequence[Block]) -> Iterator[Rows]:
         stored = [name for name in self.schema.names if name not in file.layout]
         opened = pq.ParquetFile(stream, buffer_size=_STEP_BYTES, pre_buffer=False)
+        rows = _GROWTH
         for block in blocks:
-            rows = max(1, min(_MAX_STEP_ROWS, _STEP_BYTES * block.rows // max(1, block.size)))
             try:
                 for batch in opened.iter_batches(rows, [block.position], stored, use_threads=False):
                     columns = [_column(batch, field, file.layout) for field in self.schema]
-                    yield pa.Table.from_arrays(columns, schema=self.schema)
+                    table = pa.Table.from_arrays(columns, schema=self.schema)
+                    # The footer has only the encoded size, which repeated values make far smaller.
+                    fitting = _STEP_BYTES * len(table) // max(1, table.nbytes)
+                    opened.reader.set_batch_size(rows := max(1, min(_MAX_STEP_ROWS, _GROWTH * rows, fitting)))
+                    yield table
             except (pa.ArrowException, OSError) as error:
                 raise InvalidJobError(
                     f"items: row group {block.position} of {file.name} cannot be read: {error}"
@@ -87,8 +93,6 @@ def _common_type(name: str, files: Sequence[ScannedFile]) -> Any:
 
 def _usual_form(kind: Any) -> Any:
     """Writers differ in how Arrow should hold the same Parquet type."""
-    if pa.types.is_dictionary(kind):
-        return _usual_form(kind.value_type)
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         return pa.list_(_usual_form(kind.value_type))
     return (

@@ -5,13 +5,15 @@ A piece's name has all that a retry needs to know of it, so one listing shows wh
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.runtime.data.filesystems import FileInfo, FileSystem
 from airflow_provider_distjob.runtime.protocol.redaction import job_redactor
 
@@ -69,15 +71,28 @@ class PieceFolder:
         if (kind := hashlib.sha256(schema).hexdigest()[:16]) not in self._saved_schemas:
             self.filesystem.write(f"{self._folder}/schemas/{kind}", schema)
             self._saved_schemas.add(kind)
-        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
-            writer.write_table(table)
-        return self.save(start, count, kind, sink.getvalue().to_pybytes())
+        content = _serialized(table)
+        if (redactor := job_redactor()).finds_secret_in(content):
+            columns = [pa.array(redactor(column.to_pylist()), column.type) for column in table.columns]
+            content = _serialized(pa.Table.from_arrays(columns, schema=table.schema))
+        return self.save(start, count, kind, content)
 
     def save(self, start: int, count: int, kind: str, content: bytes) -> Piece:
         # An actor that was given up for lost may still write, and must not replace another's piece.
         path = f"{self._folder}/pieces/{start:012}-{start + count:012}-{len(content)}-{kind}-{os.urandom(4).hex()}"
         self.filesystem.write(path, content)
         return Piece(start, start + count, len(content), kind, path)
+
+    @contextlib.contextmanager
+    def deleting_if_unusable(self, piece: Piece) -> Iterator[None]:
+        """With that piece, a retry would fail even after the code has been corrected."""
+        try:
+            yield
+        except InvalidJobError as error:
+            self.filesystem.delete(piece.path)
+            raise InvalidJobError(
+                f"{error} A retry does these items again, and keeps the results of the others. A clear does all again."
+            ) from None
 
     def content(self, piece: Piece) -> bytes:
         return self.filesystem.read_whole(piece.path)
@@ -86,6 +101,14 @@ class PieceFolder:
         import pyarrow as pa
 
         return pa.ipc.read_schema(pa.py_buffer(self.filesystem.read_whole(f"{self._folder}/schemas/{kind}")))
+
+
+def _serialized(table: Any) -> bytes:
+    import pyarrow as pa
+
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+        writer.write_table(table)
+    return bytes(sink.getvalue().to_pybytes())
 
 
 def cover(pieces: Iterable[Piece]) -> list[tuple[int, Piece]]:

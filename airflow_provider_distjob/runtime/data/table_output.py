@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -19,12 +20,23 @@ _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 
 
 def check_schema(schema: Any, file_format: str) -> None:
-    for field in schema if file_format == names.CSV else ():
-        if any("binary" in str(one) and not one.num_fields for one in tables.types_within(field.type)):
+    for field in schema:
+        if file_format == names.PARQUET:
+            _check_for_parquet(field)
+        elif any("binary" in str(one) and not one.num_fields for one in tables.types_within(field.type)):
             raise InvalidJobError(
                 f"output_path is a CSV, which cannot hold the bytes of the column {field.name!r}. "
                 "Write Parquet, or return them as text, for instance in base64."
             )
+
+
+def _check_for_parquet(field: Any) -> None:
+    import pyarrow.parquet
+
+    try:
+        pyarrow.parquet.ParquetWriter(pa.BufferOutputStream(), pa.schema([field])).close()
+    except pa.ArrowException as error:
+        raise InvalidJobError(f"Parquet cannot hold the column {field.name!r}, a {field.type}: {error}") from None
 
 
 def with_error_columns(schema: Any) -> tuple[Any, tuple[str, ...]]:
@@ -61,7 +73,10 @@ def _tables(part: OutputPart, folder: PieceFolder) -> Iterator[Any]:
             table = pa.table([[json.loads(content)["error"]], [piece.start]], names=part.error_columns)
         else:
             table = pa.ipc.open_stream(content).read_all()
-        yield tables.conformed(table, part.schema, piece.stop - piece.start)[first - piece.start :]
+        with folder.deleting_if_unusable(piece):
+            where = f"In the results of items {piece.start} to {piece.stop - 1},"
+            table = tables.conformed(table, part.schema, piece.stop - piece.start, where)
+        yield table[first - piece.start :]
 
 
 def _row_groups(small_tables: Iterable[Any]) -> Iterator[Any]:
@@ -81,13 +96,11 @@ def _for_csv(table: Any) -> Any:
 
     columns = []
     for column in table.columns:
-        kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-        if kind.num_fields or isinstance(kind, pa.BaseExtensionType):
+        kind = column.type
+        if kind.num_fields or pa.types.is_duration(kind) or isinstance(kind, pa.BaseExtensionType):
             column = pa.array(map(_as_text, column.to_pylist()), pa.string())
         elif "string" in str(kind):
             column = pc.replace_substring_regex(column.cast(pa.large_string()), _FORMULA, r"'\1")
-        else:
-            column = column.cast(kind)
         # A row that is one null would be an empty line, which readers skip.
         columns.append(column.cast(pa.large_string()).fill_null("") if table.num_columns == 1 else column)
     return pa.table(columns, names=[re.sub(_FORMULA, r"'\1", name) for name in table.column_names])
@@ -96,4 +109,6 @@ def _for_csv(table: Any) -> Any:
 def _as_text(value: Any) -> str | None:
     if value is None:
         return None
+    if isinstance(value, datetime.timedelta):
+        return str(value.total_seconds())
     return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, (list, dict)) else str(value)

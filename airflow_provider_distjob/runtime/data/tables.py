@@ -6,7 +6,6 @@ The type of many rows is always the merge of the types of any parts that they ar
 from __future__ import annotations
 
 import contextlib
-import datetime
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -20,6 +19,7 @@ RESULT_COLUMN = "result"
 
 _REMEDY = "Give a column one type in all rows, with None where it has no value."
 _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
+_SIMPLE = {int, float, str, bytes, bool}
 _FAMILIES = [
     (pa.types.is_integer,),
     (pa.types.is_floating,),
@@ -42,7 +42,9 @@ def table_from_rows(rows: Sequence[Any], input_schema: Any, where: str) -> Any:
         try:
             columns[name] = column_from_values([row.get(name) for row in dicts], type_in(input_schema, name))
         except _CONVERSION_ERRORS as error:
-            raise InvalidJobError(f"{where} the column {name!r} has no one type: {error}. {_REMEDY}") from None
+            raise InvalidJobError(
+                f"{where} the column {name!r} has no one type that holds all its values: {error}. {_REMEDY}"
+            ) from None
     return pa.table(columns)
 
 
@@ -60,17 +62,16 @@ def type_in(schema: Any, name: str) -> Any:
 
 def column_from_values(values: Sequence[Any], input_type: Any) -> Any:
     """Python has one float and one int. So values keep the type of the input's column of their name, if they fit it."""
-    if input_type and _cannot_be_inferred(input_type):
+    if input_type and _cannot_be_inferred(input_type) and any(value is not None for value in values):
         with contextlib.suppress(*_CONVERSION_ERRORS):
             if (column := pa.array(values, input_type)).to_pylist() == values:
                 return column
     groups: dict[Any, list[int]] = {}
     kinds = set(map(type, values)) - {type(None)}
-    if len(kinds) > 1 or not kinds <= {int, float, str, bytes, bool, list, dict}:
+    if len(kinds) > 1 or not kinds <= _SIMPLE:
         # Arrow would take the first value's type, and for instance cut a later time down to a date.
         for number, value in enumerate(values):
-            is_naive = isinstance(value, datetime.datetime) and value.tzinfo is None
-            groups.setdefault((type(value), getattr(value, "dtype", None), is_naive), []).append(number)
+            groups.setdefault(_signature(value), []).append(number)
     if len(groups) < 2:
         return with_input_type(pa.array(values), input_type)
     parts = [pa.table({"": column_from_values([values[at] for at in group], input_type)}) for group in groups.values()]
@@ -83,9 +84,31 @@ def with_input_type(column: Any, input_type: Any) -> Any:
     if input_type is None or column.type == input_type:
         return column
     with contextlib.suppress(pa.ArrowException):
-        if _fits(column, input_type):
-            return column.cast(input_type)
+        if fitting := _fitting_type(column, input_type):
+            return column.cast(fitting)
     return column
+
+
+def plain_type(kind: Any) -> Any:
+    """The type without dictionaries, whose entries and size would depend on the rows that happen to be together."""
+    if pa.types.is_dictionary(kind):
+        return kind.value_type
+    return _with_children(kind, [plain_type(child) for child in _children(kind)])
+
+
+def with_gaps_filled(schema: Any, input_schema: Any) -> Any:
+    """Where all results are null, a column has the type of the input's. That is known only once all are there."""
+
+    def filled(kind: Any, given: Any) -> Any:
+        if given is None or pa.types.is_null(kind):
+            return kind if given is None else given
+        if is_list(kind) and is_list(given):
+            return _with_children(kind, [filled(kind.value_type, given.value_type)])
+        if pa.types.is_struct(kind) and pa.types.is_struct(given):
+            return _with_children(kind, [filled(one.type, type_in(pa.schema(given), one.name)) for one in kind])
+        return kind
+
+    return pa.schema([(one.name, filled(one.type, type_in(input_schema, one.name))) for one in schema])
 
 
 def merged_schema(schemas: Iterable[Any], where: str) -> Any:
@@ -99,7 +122,7 @@ def merged_schema(schemas: Iterable[Any], where: str) -> Any:
 def joined(parts: Sequence[tuple[Any, int]], where: str) -> Any:
     """One table from several, each of which comes with its number of rows."""
     schema = merged_schema([table.schema for table, _ in parts], where)
-    return pa.concat_tables([conformed(table, schema, rows) for table, rows in parts])
+    return pa.concat_tables([conformed(table, schema, rows, where) for table, rows in parts])
 
 
 def without_results() -> Any:
@@ -107,12 +130,18 @@ def without_results() -> Any:
     return pa.schema([(RESULT_COLUMN, pa.null())])
 
 
-def conformed(table: Any, schema: Any, rows: int) -> Any:
+def conformed(table: Any, schema: Any, rows: int, where: str) -> Any:
     """The table in a schema that its own is merged into. ``rows`` is given because a table of no columns has none."""
     if table.schema == schema and len(table) == rows:
         return table
-    present = set(table.column_names)
-    columns = [table[one.name].cast(one.type) if one.name in present else pa.nulls(rows, one.type) for one in schema]
+    typed, columns = {one.name for one in table.schema if not pa.types.is_null(one.type)}, []
+    for name, kind in zip(schema.names, schema.types):
+        try:
+            columns.append(table[name].cast(kind) if name in typed else pa.nulls(rows, kind))
+        except pa.ArrowException as error:
+            raise InvalidJobError(
+                f"{where} the column {name!r} cannot be {kind} like the rest: {error}. {_REMEDY}"
+            ) from None
     return pa.Table.from_arrays(columns, schema=schema)
 
 
@@ -137,18 +166,53 @@ def _cannot_be_inferred(kind: Any) -> bool:
     )
 
 
-def _fits(column: Any, kind: Any) -> bool:
-    """Whether the values are of that type's family. The cast itself refuses any loss but a float's."""
-    own = column.type
+def _signature(value: Any) -> Any:
+    """Values with the same signature get the same type from Arrow, in whatever order they come."""
+    if type(value) is dict:
+        return tuple((key, _signature(part)) for key, part in value.items())
+    if type(value) in (list, tuple):
+        kinds = frozenset(map(type, value))
+        return kinds if kinds <= _SIMPLE else frozenset(map(_signature, value))
+    return type(value), getattr(value, "dtype", None), getattr(value, "tzinfo", None) is None
+
+
+def _children(kind: Any) -> list[Any]:
+    return [kind.value_type] if is_list(kind) else [one.type for one in kind] if pa.types.is_struct(kind) else []
+
+
+def _with_children(kind: Any, children: Sequence[Any]) -> Any:
+    if list(children) == _children(kind):
+        return kind
+    if pa.types.is_struct(kind):
+        return pa.struct([(one.name, child) for one, child in zip(kind, children)])
+    return (
+        pa.large_list(*children)
+        if pa.types.is_large_list(kind)
+        else pa.list_(*children, getattr(kind, "list_size", -1))
+    )
+
+
+def _fitting_type(column: Any, kind: Any) -> Any:
+    """That type if the values are of its family, or else None. What has no values stays null, to agree with any type.
+
+    The cast itself refuses any loss but a float's.
+    """
+    own = plain_type(column.type)
     if pa.types.is_null(own) or own == kind:
-        return True
-    if pa.types.is_dictionary(kind):
-        return _fits(column.dictionary if pa.types.is_dictionary(own) else column, kind.value_type)
+        return own
     if is_list(own) and is_list(kind):
-        return _fits(column.flatten(), kind.value_type)
-    if pa.types.is_struct(own) and pa.types.is_struct(kind):
-        has_same_fields = [one.name for one in own] == [one.name for one in kind]
-        return has_same_fields and all(_fits(part, one.type) for part, one in zip(column.flatten(), kind))
+        parts = [column.flatten()]
+    elif (
+        pa.types.is_struct(own) and pa.types.is_struct(kind) and [one.name for one in own] == [one.name for one in kind]
+    ):
+        parts = column.flatten()
+    else:
+        return kind if _is_of_family(column, own, kind) else None
+    children = [_fitting_type(part, child) for part, child in zip(parts, _children(kind))]
+    return None if None in children else _with_children(kind, children)
+
+
+def _is_of_family(column: Any, own: Any, kind: Any) -> bool:
     if not any(all(any(test(one) for test in family) for one in (own, kind)) for family in _FAMILIES):
         return False
     if pa.types.is_floating(kind):

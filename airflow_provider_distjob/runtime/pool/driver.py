@@ -37,10 +37,10 @@ class Pool:
         self._items = items = Items(settings, items_access, place and place[0].shown(place[1]))
         self._output: Output | None = None
         if place:
-            target = Target.of(*place, settings.output_format, items.format)
+            target = Target.of(*place, settings.output_format, items.source)
             on_demand.provide([] if target.format == names.JSON_LINES else ["pyarrow"])
-            work = [items.fingerprint, keywords, settings.columns, settings.batch_format]
-            self._output = Output(target, items.count, work, collects_errors=settings.on_error == "collect")
+            work = [items.fingerprint, keywords, settings.columns, settings.column_types, settings.batch_format]
+            self._output = Output(target, items.source, work, collects_errors=settings.on_error == "collect")
 
     def run(self) -> Any:
         if not (output := self._output):

@@ -35,6 +35,9 @@ class DriverDisk(Disk):
     def write(self, path: str, content: bytes) -> None:
         self._call("write", path, content)
 
+    def delete(self, path: str) -> None:
+        self._call("delete", path)
+
     @contextlib.contextmanager
     def create(self, path: str, scratch: str) -> Iterator[IO[bytes]]:
         draft = draft_in(scratch)

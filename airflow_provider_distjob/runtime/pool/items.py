@@ -7,11 +7,13 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.runtime.data import json_lines, names
 from airflow_provider_distjob.runtime.data.dataset import Dataset, DatasetReader
 from airflow_provider_distjob.runtime.data.filesystems import Disk, locate
-from airflow_provider_distjob.runtime.data.input_format import Rows, require_columns
+from airflow_provider_distjob.runtime.data.input_format import ReadOptions, Rows, require_columns
 from airflow_provider_distjob.runtime.data.listing import find_files
+from airflow_provider_distjob.runtime.data.output import Source
 from airflow_provider_distjob.runtime.packages.on_demand import provide
 from airflow_provider_distjob.runtime.pool.settings import PoolSettings
 
@@ -23,23 +25,30 @@ class Items:
         """Everything is checked here, so that bad input is found before any work is done."""
         self.dataset: Dataset | None = None
         self.schema: Any = None
-        self.format: str | None = None
-        """None for a list, or one JSON Lines file on a disk."""
-        self.bytes_each = 0
+        self.count = self.bytes_each = 0
         if isinstance(settings.items, list):
             self._take_list(settings.items, settings)
+            self.source = Source(names.JSON_LINES, True, self.count, self.schema)
             return
         filesystem, path = locate(settings.items, access)
         listing = find_files(filesystem, path, settings.items_format, output_path)
+        is_plain = listing.format == names.JSON_LINES and listing.folder is None and isinstance(filesystem, Disk)
+        is_replaced = output_path and listing.folder is None and filesystem.is_within(path, output_path)
+        if is_replaced and not (is_plain and path == output_path):
+            raise InvalidJobError(f"output_path is {output_path!r}, which would replace items. Use another path.")
+        if settings.column_types and listing.format != names.CSV:
+            raise InvalidJobError(
+                f"column_types is for CSV, but items is {listing.format}, which has types. Remove it."
+            )
         if listing.left_out:
             print(
                 f"{len(listing.left_out)} file(s) are left out, as they are not {listing.format}: {listing.left_out[0]}"
             )
         provide([] if listing.format == names.JSON_LINES else ["pyarrow"])
-        self.dataset = dataset = Dataset(filesystem, listing, settings.columns, needs_arrow=settings.has_column_batches)
+        options = ReadOptions(settings.columns, settings.column_types, settings.has_column_batches)
+        self.dataset = dataset = Dataset(filesystem, listing, options)
         self.count, self.fingerprint, self.schema = dataset.count, dataset.fingerprint, dataset.format.schema
-        if listing.format != names.JSON_LINES or listing.folder is not None or not isinstance(filesystem, Disk):
-            self.format = listing.format
+        self.source = Source(listing.format, is_plain, self.count, self.schema)
         self._reader = DatasetReader(dataset)
         print(f"{self.count:,} item(s) in {len(listing.files):,} {listing.format} file(s).")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from airflow_provider_distjob.runtime.data import names
@@ -30,6 +30,7 @@ class PoolSettings:
     on_error: str = "fail"
     output_path: str | None = None
     columns: list[str] | None = None
+    column_types: dict[str, str] = field(default_factory=dict)
     batch_format: str = "rows"
     items_format: str | None = None
     output_format: str | None = None

@@ -60,6 +60,9 @@ class Redactor:
             return self._mask(_encode(value)).decode(errors="surrogatepass")
         return self._mask(value) if isinstance(value, bytes) else value
 
+    def finds_secret_in(self, data: bytes) -> bool:
+        return any(form in data for form in self._forms)
+
     def split_unfinished(self, data: bytes) -> tuple[bytes, bytes]:
         """Split the start of a line into what can be shown now, and an end that may be the beginning of a secret."""
         if not self._forms:

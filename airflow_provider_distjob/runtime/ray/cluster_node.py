@@ -15,7 +15,6 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from airflow_provider_distjob.frameworks.ray import DRIVER, HEAD, WORKER
@@ -23,7 +22,8 @@ from airflow_provider_distjob.runtime.agent.commands import library_folder
 from airflow_provider_distjob.runtime.protocol import environment, exit_codes
 from airflow_provider_distjob.runtime.protocol.plan import LEADER_WAIT_SECONDS, PATIENT_NODE_SECONDS, Plan
 from airflow_provider_distjob.runtime.ray import local_cluster
-from airflow_provider_distjob.runtime.ray.node_process import RayProcess, answers
+from airflow_provider_distjob.runtime.ray.kuberay import PlaceholderJob
+from airflow_provider_distjob.runtime.ray.node_process import NodeError, RayProcess, answers, say
 from airflow_provider_distjob.sizing.ray_capacity import HEAD_MARK
 
 _FIRST_WITH_TOKENS = (2, 52)
@@ -31,15 +31,7 @@ _LATE_NODE_SECONDS = 30
 """How long a job that has its fewest nodes waits for the others before it starts."""
 _FAILED_STARTS = 3
 _LOST = exit_codes.KILLED[0]
-_REPORT_SECONDS = 60
-
-
-class NodeError(Exception):
-    pass
-
-
-def say(text: str) -> None:
-    print(f"[distjob] {text}", flush=True)
+_POLL_SECONDS = 0.3
 
 
 class ClusterNode:
@@ -58,28 +50,32 @@ class ClusterNode:
 
     def serve(self) -> int:
         """Keep Ray running here for as long as there is a head."""
-        patience, failed_starts = LEADER_WAIT_SECONDS, 0
-        while self._is_head or self._wait_for_head(patience):
+        has_joined, failed_starts = False, 0
+        linger = float(os.environ.get(environment.SERVER_LINGER, PATIENT_NODE_SECONDS))
+        while self._is_head or self._wait_for_head(linger if has_joined else LEADER_WAIT_SECONDS):
             ray = self._start_ray()
             if ray.wait_until_serving(lambda: self._is_stopping):
                 say("This node has joined the Ray cluster.")
                 self._note_started()
-                patience, failed_starts = float(os.environ.get(environment.SERVER_LINGER, PATIENT_NODE_SECONDS)), 0
-                self._wait(lambda ray=ray: not ray.is_alive)  # type: ignore[misc]
+                has_joined, failed_starts = True, 0
+                while ray.is_alive and not self._is_stopping:
+                    time.sleep(_POLL_SECONDS)
             else:
                 failed_starts += 1
             if self._is_stopping:
                 ray.drain(lambda: answers(*self._head))
             ray.kill()
-            if self._is_stopping or (self._is_head and not failed_starts):
-                return exit_codes.STOPPED if self._is_stopping else _LOST
+            if self._is_stopping:
+                break
+            if self._is_head and has_joined:
+                return _LOST
             if failed_starts >= _FAILED_STARTS:
                 raise NodeError(f"Ray does not start on this node:\n{ray.last_lines}")
             say("Ray has stopped on this node, and is started again if the head is still there.")
         if self._is_stopping:
             return exit_codes.STOPPED
-        if patience == LEADER_WAIT_SECONDS:
-            raise NodeError(f"The Ray head did not answer at {self._head[0]} within {patience:g} s.")
+        if not has_joined:
+            raise NodeError(f"The Ray head did not answer at {self._head[0]} within {LEADER_WAIT_SECONDS:g} s.")
         say("The job's work has ended, so this node stops.")
         return 0
 
@@ -89,6 +85,7 @@ class ClusterNode:
             if not ray.wait_until_serving(lambda: self._is_stopping) and not self._is_stopping:
                 raise NodeError(f"Ray does not start on this node:\n{ray.last_lines}")
             address = f"{socket.gethostbyname(self._head[0])}:{self._head[1]}"
+            placeholder = PlaceholderJob() if self._has_controller else None
             self._wait_for_workers(address, ray)
             code = self._run_driver(argv, address, ray) if not self._is_stopping and ray.is_alive else 1
             if self._is_stopping:
@@ -96,8 +93,8 @@ class ClusterNode:
             if code and not (ray.is_serving and answers(*self._head)):
                 say(f"The Ray head is lost.\n{ray.last_lines}")
                 return _LOST
-            if self._has_controller:
-                _report_to_kuberay(code)
+            if placeholder:
+                placeholder.finish(has_succeeded=code == 0)
             if exit_codes.is_lost_node(code):
                 # The backend would take this code for a lost node, and submit the job again.
                 say(f"The driver was ended by signal {exit_codes.signal_of(code)}, or exited with code {code}.")
@@ -125,7 +122,7 @@ class ClusterNode:
         import ray
 
         wanted = self._plan.role(WORKER).replicas
-        fewest = min(wanted, int(self._role.settings["min_nodes"] or wanted))
+        fewest = self._plan.definition.fewest_workers(self._plan.roles) or wanted
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         signal.signal(signal.SIGTERM, self._on_sigterm)  # Ray has replaced it.
         start_at, joined = math.inf, 0
@@ -168,6 +165,7 @@ class ClusterNode:
         os.environ[environment.RAY_NODE] = "1"
         os.environ["RAY_AUTH_MODE"] = "token"
         # From a file, the token is in no variable that a job might print.
+        os.environ.pop("RAY_AUTH_TOKEN", None)
         os.environ["RAY_AUTH_TOKEN_PATH"] = str(Path(self._plan.library, "job-key"))
         os.environ.setdefault("RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", f"{max(0, self._plan.grace_period - 2):g}")
         if "shares_cores" in self._role.settings:
@@ -175,12 +173,11 @@ class ClusterNode:
 
     def _wait_for_head(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        self._wait(lambda: answers(*self._head) or time.monotonic() > deadline)
-        return not self._is_stopping and time.monotonic() <= deadline
-
-    def _wait(self, is_over: Callable[[], bool]) -> None:
-        while not self._is_stopping and not is_over():
-            time.sleep(0.3)
+        while not self._is_stopping and time.monotonic() < deadline:
+            if answers(*self._head):
+                return True
+            time.sleep(_POLL_SECONDS)
+        return False
 
     def _note_started(self) -> None:
         Path(os.environ[environment.STARTED_FILE]).touch()
@@ -189,20 +186,6 @@ class ClusterNode:
         self._is_stopping = True
         if self._driver:
             self._driver.terminate()
-
-
-def _report_to_kuberay(code: int) -> None:
-    """KubeRay takes a RayJob's outcome from the Ray job of this id, and then removes the cluster."""
-    from ray.job_submission import JobSubmissionClient
-
-    name, deadline = os.environ["RAY_JOB_SUBMISSION_ID"], time.monotonic() + _REPORT_SECONDS
-    try:
-        client = JobSubmissionClient(f"http://{os.environ['RAY_DASHBOARD_ADDRESS'].rpartition('//')[2]}")
-        client.submit_job(entrypoint=f"exit {int(bool(code))}", submission_id=name)
-        while not client.get_job_status(name).is_terminal() and time.monotonic() < deadline:
-            time.sleep(0.2)
-    except (OSError, RuntimeError) as error:
-        say(f"KubeRay will show this job as failed, whatever its outcome, since Ray could not be told: {error}")
 
 
 def _check_ray() -> None:

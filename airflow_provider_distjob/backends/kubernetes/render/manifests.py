@@ -113,7 +113,6 @@ def _record(
 ) -> JobRecord:
     spec, options, kind, roles = submission.spec, submission.spec.options, kind_of(submission.ref), []
     replaced = spec.scalable_role if spec.definition.has_replaceable_workers else None
-    fewest_workers = replaced and min(replaced.replicas, int(spec.roles[0].settings["min_nodes"] or replaced.replicas))
     for role_plan in plan.roles:
         ranks, entry = plan.ranks(RoleReplica(role_plan, 0)), replica_specs.get(role_plan.name)
         roles.append(
@@ -132,7 +131,7 @@ def _record(
     return JobRecord(
         ref=submission.ref,
         roles=roles,
-        fewest_pods=fewest_workers or options.min_available,
+        fewest_pods=spec.definition.fewest_workers(plan.roles) or options.min_available,
         growing=spec.scalable_role.name if spec.size and spec.scalable_role else None,
         replaces_workers=replaced is not None,
         fixed_workers=plan.elastic.others if plan.elastic else 0,

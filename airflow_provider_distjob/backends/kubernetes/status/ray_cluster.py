@@ -57,6 +57,8 @@ def ending(jobs: Sequence[JobView], pods: Sequence[PodView], current: Mapping[st
         return Stop(ending=JobState.PREEMPTED, reason="its Ray head was lost: its pod is gone")
     if of_the_jobs and any(job.failure for job in jobs if job is not driver_job):
         return Stop(ending=JobState.FAILED, reason="none of its workers can be replaced any more")
+    if any("Complete" in job.conditions for job in jobs if job is not driver_job):
+        return Stop(ending=JobState.PREEMPTED, reason="its workers could not reach its Ray head, and have stopped")
     return of_the_jobs
 
 
@@ -73,7 +75,8 @@ def _loss(pod: PodView, now: float) -> str | None:
     """How a pod was taken from the job, if it did not end by a fault of its own."""
     if pod.exit_code == 0 or (pod.exit and pod.exit.reason == "OOMKilled"):
         return None
-    if eviction := outcomes.eviction_reason(pod, math.inf, now):
+    failed_at = math.inf if exit_codes.is_lost_node(pod.exit_code) else outcomes.first_failure_at([pod])
+    if eviction := outcomes.eviction_reason(pod, failed_at, now):
         return eviction
     if outcomes.was_stopped(pod) or (pod.gone and not pod.exit):
         return "was deleted"
