@@ -3,6 +3,8 @@
 import io
 import os
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from airflow.sdk import ObjectStoragePath
 
 from airflow_provider_distjob.exceptions import InvalidJobError, JobFailedError
 from airflow_provider_distjob.operators import RayActorPoolOperator
-from tests.support.sites import assert_nothing_left
+from tests.support.sites import assert_nothing_left, oldest_python
 
 
 def pool(site, task_id="job", **arguments):
@@ -144,3 +146,22 @@ def test_results_of_column_batches_come_back_as_an_xcom_and_no_rows_give_an_empt
     outcome = run()
     assert outcome.value() == [2, 5]
     assert outcome.value("empty")["count"] == len(pq.read_table(tmp_path / "out.parquet")) == 0
+
+
+def with_versions(frame):
+    return frame.assign(python=sys.version[:3], pyarrow=sys.modules["pyarrow"].__version__)
+
+
+@pytest.mark.ray
+@pytest.mark.extended
+def test_the_oldest_python_with_only_ray_installs_what_the_data_needs(local_site, run, s3, tmp_path):
+    uv, python = Path(sys.executable).with_name("uv"), tmp_path / "env/bin/python"
+    subprocess.run([uv, "venv", "-q", "--python", oldest_python(), tmp_path / "env"], check=True)
+    subprocess.run([uv, "pip", "install", "-q", "--python", python, "ray"], check=True)
+    s3.client.put("in.csv", b"id;day\n1;2026-01-02\n;\n")
+    paths = {"items": f"{s3.url}/in.csv", "output_path": f"{s3.url}/out.parquet"}
+    envs = {"DISTJOB_CACHE_DIR": str(tmp_path / "cache")}
+    pool(local_site, actor=with_versions, batch_format="pandas", python=python, envs=envs, **paths)
+    assert run().value()["count"] == 1
+    (row,) = pq.read_table(io.BytesIO(s3.client.get("out.parquet").bytes())).to_pylist()
+    assert (row["id"], str(row["day"]), row["python"], row["pyarrow"][:3]) == (1, "2026-01-02", "3.9", "21.")

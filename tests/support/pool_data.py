@@ -5,19 +5,18 @@ import pickle
 
 from airflow_provider_distjob.runtime.data import names
 from airflow_provider_distjob.runtime.data.assembly import assemble
-from airflow_provider_distjob.runtime.data.filesystems import locate
-from airflow_provider_distjob.runtime.data.output import Output, Target
 from airflow_provider_distjob.runtime.pool.actor_data import ActorData, DataPlan
+from airflow_provider_distjob.runtime.pool.driver import Pool
 from airflow_provider_distjob.runtime.pool.items import Items
 from airflow_provider_distjob.runtime.pool.settings import PoolSettings
 
 
-def items_of(path, access=None, output=None, **settings):
-    return Items(PoolSettings(path if isinstance(path, list) else str(path), **settings), access or {}, output)
+def items_of(path, output=None, **settings):
+    return Items(PoolSettings(path if isinstance(path, list) else str(path), **settings), {}, output)
 
 
-def rows_of(path, access=None, **settings):
-    items = items_of(path, access, **settings)
+def rows_of(path, **settings):
+    items = items_of(path, **settings)
     rows = items.read(0, items.count) if items.count else []
     return rows if isinstance(rows, list) else rows.to_pylist()
 
@@ -25,13 +24,13 @@ def rows_of(path, access=None, **settings):
 class Try:
     """One try of a task."""
 
-    def __init__(self, source, path, access=None, *, output_format=None, on_error="fail", **settings):
-        self.items = items = items_of(source, access, str(path), **settings)
-        target = Target.of(*locate(str(path), access or {}), output_format, items.source)
-        self.output = output = Output(target, items.source, [items.fingerprint], collects_errors=on_error == "collect")
+    def __init__(self, source, path, **settings):
+        given = PoolSettings(source if isinstance(source, list) else str(source), output_path=str(path), **settings)
+        pool = Pool(given, "module", "actor", {})
+        self.items, self.output = items, output = pool.items, pool.output
         self.found_other_work = output.begin()
-        self._batch_format = settings.get("batch_format", "rows")
-        is_table = target.format != names.JSON_LINES
+        self._batch_format = given.batch_format
+        is_table = output.target.format != names.JSON_LINES
         plan = DataPlan(self._batch_format, items.dataset, items.schema, output.pieces, output.probe, is_table, "")
         self._actor = ActorData(pickle.loads(pickle.dumps(plan)))
 

@@ -34,45 +34,45 @@ class Pool:
         on_demand.provide(settings.packages)
         items_access, output_access = (json.loads(os.environ.pop(one, "{}")) for one in environment.DATA_STORES)
         place = locate(settings.output_path, output_access) if settings.output_path else None
-        self._items = items = Items(settings, items_access, place and place[0].shown(place[1]))
-        self._output: Output | None = None
+        self.items = items = Items(settings, items_access, place and place[0].shown(place[1]))
+        self.output: Output | None = None
         if place:
             target = Target.of(*place, settings.output_format, items.source)
             on_demand.provide([] if target.format == names.JSON_LINES else ["pyarrow"])
             work = [items.fingerprint, keywords, settings.columns, settings.column_types, settings.batch_format]
-            self._output = Output(target, items.source, work, collects_errors=settings.on_error == "collect")
+            self.output = Output(target, items.source, work, collects_errors=settings.on_error == "collect")
 
     def run(self) -> Any:
-        if not (output := self._output):
+        if not (output := self.output):
             return self._process_items().results.in_order()
         if (failed := output.published_failures()) is not None:
             print("An earlier try has written the whole output.")
-            api.report(None, done=self._items.count, total=self._items.count, failed=failed, actors=0)
+            api.report(None, done=self.items.count, total=self.items.count, failed=failed, actors=0)
         else:
             if output.begin():
                 print("The items or the arguments have changed since an earlier try, so its results are not used.")
-            partial_file.take_over(output, self._items.count, self._items.read, self._keywords)
+            partial_file.take_over(output, self.items.count, self.items.read, self._keywords)
             self._process_items()
             output.publish()
         output.clean_up()
-        return {"output_path": output.target.shown, "count": self._items.count}
+        return {"output_path": output.target.shown, "count": self.items.count}
 
     def _process_items(self) -> ItemWork:
-        output, work = self._output, ItemWork(self._items, self._output, self._settings)
+        output, work = self.output, ItemWork(self.items, self.output, self._settings)
         if work.skipped:
             print(f"{work.skipped:,} results are there from an earlier try, so those items are skipped.")
-        if not self._items.count:
+        if not self.items.count:
             for part in output.parts_to_write() if output else ():
                 assemble(part, output.pieces)  # type: ignore[union-attr]
             return work
         ray.init(ignore_reinit_error=True, logging_level=logging.ERROR)
         gc.freeze()  # Keep the garbage collector from walking every imported object again and again.
-        actors = ActorGroup(self._settings, *self._actor, DataPlan.of(self._settings, self._items, output).packed())
+        actors = ActorGroup(self._settings, *self._actor, DataPlan.of(self._settings, self.items, output).packed())
         try:
             Dispatcher(actors, work, self._settings).run()
             work.show_progress(len(actors.ready))
-            if self._items.dataset:
-                self._items.dataset.check_unchanged()
+            if self.items.dataset:
+                self.items.dataset.check_unchanged()
             if output:
                 Dispatcher(actors, AssemblyWork(output.parts_to_write(), self._settings), self._settings).run()
         finally:
