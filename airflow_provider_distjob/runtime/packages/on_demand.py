@@ -14,7 +14,7 @@ from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.setup import DEFAULT_CACHE_DIR, Requirements
 
 STORE_CLIENT = ("obstore", "certifi")
-_VERSIONS = {"obstore": ">=0.8.2,<0.13", "pyarrow": ">=21"}
+_VERSIONS = {"obstore": ">=0.8.2,<0.13", "pyarrow": ">=19"}
 _provided: dict[str, None] = {}
 
 
