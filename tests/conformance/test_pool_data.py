@@ -165,3 +165,32 @@ def test_the_oldest_python_with_only_ray_installs_what_the_data_needs(local_site
     assert run().value()["count"] == 1
     (row,) = pq.read_table(io.BytesIO(s3.client.get("out.parquet").bytes())).to_pylist()
     assert (row["id"], str(row["day"]), row["python"], row["pyarrow"][:3]) == (1, "2026-01-02", "3.9", "21.")
+
+
+def hangs_or_dies(row):
+    if row["n"] == 40:
+        time.sleep(600)
+    if row["n"] == 70:
+        os._exit(1)
+    return row
+
+
+@pytest.mark.ray
+@pytest.mark.extended
+def test_rows_that_hang_or_kill_their_actor_are_collected_and_a_bad_file_shows_no_traceback(local_site, run, tmp_path):
+    pq.write_table(pa.table({"n": range(100)}), tmp_path / "in.parquet")
+    (tmp_path / "bad.csv").write_bytes("name\nMüller\n".encode("cp1252"))
+    arguments = {
+        "item_timeout": 1,
+        "max_item_retries": 0,
+        "on_error": "collect",
+        "output_path": tmp_path / "out.parquet",
+    }
+    pool(local_site, actor=hangs_or_dies, items=tmp_path / "in.parquet", **arguments)
+    pool(local_site, "bad", actor=hangs_or_dies, items=tmp_path / "bad.csv")
+    outcome = run()
+    written = pq.read_table(outcome.value()["output_path"]).to_pydict()
+    assert written["n"] == [None if number in (40, 70) else number for number in range(100)]
+    assert (written["error"][40], written["error"][70][:14]) == ("it passed the item_timeout of 1 s", "its actor died")
+    assert "in line 2" in outcome.failure(JobFailedError, "bad")
+    assert not outcome.logged("concurrent")

@@ -11,9 +11,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from airflow_provider_distjob import runtime
-from airflow_provider_distjob.exceptions import JobFailedError
-from airflow_provider_distjob.operators import RayActorPoolOperator
+from airflow_provider_distjob.exceptions import JobFailedError, JobTimeoutError
+from airflow_provider_distjob.lifecycle.submission.runner import TaskRunner
+from airflow_provider_distjob.operators import ElasticScaleOperator, RayActorPoolOperator
+from airflow_provider_distjob.sensors import DistributedJobSensor
 from tests.support.cluster import evict
+from tests.support.crashing import crash_once
 from tests.support.job_controllers import KubeRayWithRay
 from tests.support.ray_on_kubernetes import SMALL_NODES, kill_pod, pod_of
 from tests.support.resizing import resize, the_only_job
@@ -79,7 +82,7 @@ def test_a_driver_gets_its_nodes_code_and_secrets_and_strangers_get_nothing(site
     assert len({address for address, *_ in found["seen"]}) == found["cpus"] == 2
     assert [rest for _, *rest in found["seen"]] == [["mine", True]] * 2
     assert found["head"][0] == 0 != found["head"][1]
-    assert 8265 not in [port for _, port in found["ports"]]
+    assert [host for host, port in found["ports"] if port == 8265] == ["127.0.0.1"]
     assert 401 in [status for _, status, _ in found["http"]]
     assert outcome.logged(r"Ray .* has 2 of 2 worker node\(s\), with 2 CPUs and 0 GPUs")
     assert_nothing_left(site)
@@ -320,3 +323,65 @@ def test_a_ray_job_fits_kuberays_schema(site, install_crd):
     assert site.hook.status(ref).reason == "it is suspended in the queue team"
     site.hook.cancel(ref)
     assert not site.get("rayjobs")
+
+
+def waits_for_a_second_worker():
+    import ray
+
+    ray.init()
+    while ray.cluster_resources()["CPU"] < 2:
+        time.sleep(0.5)
+    time.sleep(5)
+    return ray.get(ray.remote(lambda: os.environ["FROM_RUNTIME_ENV"]).remote())
+
+
+@pytest.mark.extended
+def test_a_retry_reattaches_and_a_scale_task_adds_a_node(site, run, monkeypatch):
+    crash_once(monkeypatch, TaskRunner, "_submit", after=True)
+    job = {**SMALL_NODES, "runtime_env": {"env_vars": {"FROM_RUNTIME_ENV": "yes"}}}
+    arguments = {"python_callable": waits_for_a_second_worker, "wait_for_completion": False, "retries": 1}
+    started = site.task(job=job, framework="ray", **arguments)
+    grow = ElasticScaleOperator(task_id="grow", job=started.output, by=1)
+    grow >> DistributedJobSensor(task_id="wait", job=started.output)
+    outcome = run()
+    assert (outcome.tries["job", -1], outcome.value("grow")) == (2, {"before": 1, "after": 2})
+    assert outcome.value("wait") == "yes"
+    assert len({one["metadata"]["labels"]["distjob/job"] for one in site.everything()}) == 1
+    assert_nothing_left(site)
+
+
+@pytest.mark.extended
+def test_a_pool_that_is_stopped_leaves_no_pod_and_no_output(site, run):
+    board = Board(site)
+    pool(site, run_timeout=20, **board.arguments)
+    run().failure(JobTimeoutError)
+    assert_nothing_left(site)
+    assert board.calls()
+    assert not (board.folder / "out.parquet").exists()
+
+
+def trains_with_ray_train(storage_path):
+    from ray import train
+    from ray.train.torch import TorchTrainer
+
+    def loop():
+        import torch
+
+        torch.distributed.all_reduce(total := torch.ones(1))
+        Path(storage_path, f"sum-{train.get_context().get_world_rank()}").write_text(str(int(total)))
+
+    settings = {
+        "scaling_config": train.ScalingConfig(num_workers=2),
+        "run_config": train.RunConfig(storage_path=storage_path),
+    }
+    TorchTrainer(loop, **settings).fit()
+
+
+@pytest.mark.extended
+def test_ray_train_runs_unchanged(site, run):
+    folder, path = site.shared_folder()
+    site.task(job=SMALL_NODES, framework="ray", num_nodes=2, python_callable=trains_with_ray_train, op_args=[path])
+    outcome = run()
+    outcome.value()
+    assert [file.read_text() for file in folder.glob("sum-*")] == ["2", "2"]
+    assert not outcome.logged("State API may be temporarily unavailable")

@@ -5,6 +5,7 @@ import io
 import json
 import re
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -97,9 +98,10 @@ def test_a_csv_columns_type_is_decided_by_all_of_its_cells(tmp_path, monkeypatch
         ("in.csv", 'a,b\n1,"open\n2,"shut"\n', "line 2 of .* opens a quote that is not closed"),
         ("in.csv", 'a,b\n1,"Hello" she said\n', "line 2 of .* opens a quote that is not closed at the end of its cell"),
         ("in.csv", "a,b,a\n1,2,3\n", "has 2 columns named 'a'"),
-        ("in.csv", "a\ncafé x\n".encode("cp1252"), r"in\.csv is not valid utf-8 .*Save the file as UTF-8"),
+        ("in.csv", "a\ncafé x\n".encode("cp1252"), r"in\.csv is not valid utf-8 .*in line 2.*Save the file as UTF-8"),
         ("in.jsonl", '1\n"café"\n'.encode("cp1252"), r"in\.jsonl is not valid utf-8 .*invalid continuation byte"),
         ("in", "1\n\n{oops}\n".encode("utf-16"), "line 3 of"),
+        ("in.json", '[{"a": 1}, {"a": 2}]', "is one JSON array, and not one row on each line"),
         ("in.jsonl.gz", "1\n", "is not a whole gzip file"),
         ("in.parquet", "PAR1 and no more", r"in\.parquet is not a whole Parquet file"),
         ("in.parquet", "", r"in\.parquet is not a whole Parquet file"),
@@ -184,6 +186,18 @@ def test_a_folder_or_a_glob_is_read_in_order_without_hidden_files_or_the_output(
     with pytest.raises(InvalidJobError, match=r"several formats, such as .*a\.parquet and .*more\.csv"):
         items_of(tmp_path)
     assert rows_of(tmp_path, items_format="csv") == [{"n": 7}]
+
+
+def test_what_pandas_writes_keeps_its_index_and_its_nanoseconds(tmp_path):
+    frame = pd.DataFrame({"text": list("abcde")}, pd.RangeIndex(10, 20, 2, name="id"))
+    frame.to_parquet(tmp_path / "in.parquet", row_group_size=2)
+    assert items_of(tmp_path / "in.parquet").read(3, 5).to_pylist() == [
+        {"text": "d", "id": 16},
+        {"text": "e", "id": 18},
+    ]
+    when = pd.Timestamp("2026-01-01 00:00:00.123456789+01:00")
+    pd.DataFrame({"when": [when]}).to_csv(tmp_path / "in.csv")
+    assert rows_of(tmp_path / "in.csv") == [{"column_1": 0, "when": when}]
 
 
 def test_a_partitioned_table_has_the_columns_that_its_folders_name(tmp_path):

@@ -20,8 +20,11 @@ def with_nodes(spec: JobSpec, definition: FrameworkDefinition, kind: ResourceKin
     driver, worker = definition.roles(RoleFactory(spec.options, has_function=spec.function is not None))
     if spec.pool:
         worker = _sized_for_actors(worker, spec.pool)
-        # A pool can work on any number of nodes, so it does not leave the first ones idle.
-        driver = replace(driver, settings={**driver.settings, "min_nodes": str(spec.options.min_workers or 1)})
+        # A pool can work on any number of nodes, so it does not leave the first ones idle. Unlike Ray Train, it has
+        # no use for the dashboard.
+        driver = replace(
+            driver, settings={"min_nodes": str(spec.options.min_workers or 1), "--include-dashboard": "false"}
+        )
     roles = kind.with_controller_roles([driver, replace(worker, settings=_ray_settings(worker))])
     return spec.model_copy(update={"roles": tuple(roles)})
 

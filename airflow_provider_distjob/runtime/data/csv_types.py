@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from airflow_provider_distjob.exceptions import InvalidJobError
 
 _DAY = r"\d{4}-\d\d-\d\d"
-_TIME = rf"{_DAY}([T ]\d\d:\d\d(:\d\d(\.\d{{1,6}})?)?)"
+_TIME = rf"{_DAY}([T ]\d\d:\d\d(:\d\d(\.\d{{1,9}})?)?)"
 _MISSING = ["", "NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null"]
 
 
@@ -43,8 +43,8 @@ _READINGS = (
     _DECIMAL_COMMA,
     Reading("boolean", pa.bool_(), "(?i:true|false)"),
     Reading("date", pa.date32(), _DAY),
-    Reading("timestamp", pa.timestamp("us"), f"{_TIME}?"),
-    Reading("timestamp", pa.timestamp("us", "UTC"), rf"{_TIME}(Z|[-+]\d\d(:?\d\d)?)"),
+    *(Reading("timestamp", pa.timestamp(unit), f"{_TIME}?") for unit in ("us", "ns")),
+    *(Reading("timestamp", pa.timestamp(unit, "UTC"), rf"{_TIME}(Z|[-+]\d\d(:?\d\d)?)") for unit in ("us", "ns")),
 )
 
 

@@ -11,6 +11,7 @@ from typing import IO, Any
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.runtime.data import input_format
 from airflow_provider_distjob.runtime.data.input_format import Block, InputFormat, Rows, ScannedFile
+from airflow_provider_distjob.runtime.data.names import extension_of
 from airflow_provider_distjob.runtime.data.text_files import TextBlock, TextScanner, end_of_lines, read_texts
 
 _KINDS = {int: "numbers", float: "numbers", str: "text", bool: "true or false", list: "lists", dict: "objects"}
@@ -34,6 +35,7 @@ class _Keys:
 class JsonLinesInput(InputFormat):
     def scan(self, stream: IO[bytes], name: str, relative_path: str) -> ScannedFile:
         scanner, blocks, keys = TextScanner(stream, name), [], _Keys()
+        values: list[Any] = []
         for block in scanner.blocks(lambda block: end_of_lines(block.text, 0, len(block.text))):
             values = _checked_values(block, name)
             blocks.append(Block(len(values), block.position, block.size))
@@ -43,6 +45,12 @@ class JsonLinesInput(InputFormat):
                 keys.add([value for value in values if isinstance(value, dict)])
             if self._needs_arrow:
                 keys.schema = _schema_with(keys.schema, with_columns(values, self._chosen), f"items: in {name},")
+        is_one_list = [block.rows for block in blocks if block.rows] == [1] and values and isinstance(values[0], list)
+        if is_one_list and extension_of(name) == ".json" and any(isinstance(one, dict) for one in values[0]):
+            raise InvalidJobError(
+                f"items: {name} is one JSON array, and not one row on each line. "
+                'Save it as JSON Lines, in pandas with to_json(orient="records", lines=True).'
+            )
         return ScannedFile(name, blocks, scanner.digest, scanner.encoding, keys)
 
     def settle_schema(self, files: Sequence[ScannedFile]) -> None:

@@ -19,7 +19,6 @@ _STEP_BYTES = 2 * 2**20
 _MAX_STEP_ROWS = 16384
 _GROWTH = 8
 _NO_PARTITION_VALUE = "__HIVE_DEFAULT_PARTITION__"
-_PARTITION = "a folder's name"
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -36,8 +35,9 @@ class ParquetInput(InputFormat):
             if count > 1 and column in (self._chosen or [column]):
                 raise InvalidJobError(f"items: {name} has {count} columns named {column!r}. Rename one.")
         columns = dict(zip(schema.names, map(plain_type, schema.types)))
-        partitions = {key: value for key, value in _partitions(relative_path).items() if key not in columns}
-        return ScannedFile(name, blocks, "", partitions, {**columns, **dict.fromkeys(partitions, _PARTITION)})
+        implied = {**_partitions(relative_path), **_counting_index(schema, file.metadata.num_rows)}
+        implied = {key: value for key, value in implied.items() if key not in columns}
+        return ScannedFile(name, blocks, "", implied, {**columns, **dict.fromkeys(implied)})
 
     def settle_schema(self, files: Sequence[ScannedFile]) -> None:
         self.schema = pa.schema([(name, _common_type(name, files)) for name in self._common_columns(files)])
@@ -46,10 +46,12 @@ class ParquetInput(InputFormat):
         stored = [name for name in self.schema.names if name not in file.layout]
         opened = pq.ParquetFile(stream, buffer_size=_STEP_BYTES, pre_buffer=False)
         rows = _GROWTH
+        position = sum(opened.metadata.row_group(number).num_rows for number in range(blocks[0].position))
         for block in blocks:
             try:
                 for batch in opened.iter_batches(rows, [block.position], stored, use_threads=False):
-                    columns = [_column(batch, field, file.layout) for field in self.schema]
+                    columns = [_column(batch, position, field, file.layout) for field in self.schema]
+                    position += len(batch)
                     table = pa.Table.from_arrays(columns, schema=self.schema)
                     # The footer has only the encoded size, which repeated values make far smaller.
                     fitting = _STEP_BYTES * len(table) // max(1, table.nbytes)
@@ -67,15 +69,30 @@ def _partitions(relative_path: str) -> dict[str, str | None]:
     return {key: None if value == _NO_PARTITION_VALUE else value for key, value in pairs}
 
 
-def _column(batch: Any, field: Any, partitions: dict[str, str | None]) -> Any:
-    column = pa.repeat(partitions[field.name], len(batch)) if field.name in partitions else batch.column(field.name)
+def _counting_index(schema: Any, rows: int) -> dict[str, range]:
+    """pandas stores an index that counts evenly only as its first and last number."""
+    indexes = [one for one in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(one, dict)]
+    ranges = {str(one["name"]): range(one["start"], one["stop"], one["step"]) for one in indexes if one["name"]}
+    return {name: numbers for name, numbers in ranges.items() if len(numbers) == rows}
+
+
+def _column(batch: Any, position: int, field: Any, implied: dict[str, Any]) -> Any:
+    if field.name not in implied:
+        column = batch.column(field.name)
+    elif isinstance(implied[field.name], range):
+        column = pa.array(implied[field.name][position : position + len(batch)])
+    else:
+        column = pa.repeat(implied[field.name], len(batch))
     return column if column.type == field.type else column.cast(field.type)
 
 
 def _common_type(name: str, files: Sequence[ScannedFile]) -> Any:
     stored = [file for file in files if name not in file.layout]
     if not stored:
-        are_numbers = all(_WHOLE_NUMBER.fullmatch(file.layout[name] or "0") for file in files)
+        are_numbers = all(
+            isinstance(one, range) or _WHOLE_NUMBER.fullmatch(one or "0")
+            for one in (file.layout[name] for file in files)
+        )
         return pa.int64() if are_numbers else pa.string()
     first, common = stored[0], stored[0].columns[name]
     for file in stored[1:]:

@@ -48,8 +48,10 @@ class TextScanner:
             try:
                 text += decoder.decode(data, final=not following)
             except UnicodeDecodeError as error:
+                line += _line_breaks(text) + error.object.count(b"\n", 0, error.start)
                 raise InvalidJobError(
-                    f"items: {self._name} is not valid {self.encoding} ({error.reason}). Save the file as UTF-8."
+                    f"items: {self._name} is not valid {self.encoding} ({error.reason}, in line {line}). "
+                    "Save the file as UTF-8."
                 ) from None
             cut = end_of_records(TextBlock(text, position, 0, line)) if following else len(text)
             whole, text, data = text[:cut], text[cut:], following

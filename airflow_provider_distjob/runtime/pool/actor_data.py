@@ -142,7 +142,10 @@ def _has_same_files(dataset: Dataset) -> bool:
 def _check_count(items: int, results: int | str) -> None:
     if results != items:
         got = results if isinstance(results, str) else f"{results} result(s)"
-        raise ValueError(f"A batch of {items} item(s) gave {got}. Return a list with one result for each.")
+        raise ValueError(
+            f"A batch of {items} item(s) gave {got}. Return a list with one result for each, or as many rows. "
+            "A pool cannot drop or add rows, so mark those to drop in a column."
+        )
 
 
 def _as_json(value: Any, depth: int = 0) -> Any:

@@ -33,7 +33,7 @@ RAY_NODE = "DISTJOB_RAY_NODE"
 """Set on each node of a Ray cluster that was started for this job."""
 
 RAY_DASHBOARD_HOST = "DISTJOB_RAY_DASHBOARD_HOST"
-"""Set by users: the address on which the dashboard of such a cluster listens. Without it there is no dashboard."""
+"""Set by users: the address on which the dashboard of such a cluster listens."""
 
 SERVER_LINGER = "DISTJOB_SERVER_LINGER"
 """Set by users: for how many seconds a node that only serves the others stays when they are gone."""

@@ -18,7 +18,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from airflow_provider_distjob.exceptions import DistJobError
+from airflow_provider_distjob.exceptions import DistJobError, InvalidJobError
 from airflow_provider_distjob.runtime.protocol import environment, exit_codes
 from airflow_provider_distjob.runtime.protocol.errors import describe_exception, describe_stack
 from airflow_provider_distjob.runtime.protocol.placeholders import filled
@@ -141,7 +141,10 @@ class FunctionRunner:
         from airflow_provider_distjob.runtime.pool.settings import PoolSettings
 
         _announce_start()
-        pool = Pool(PoolSettings(**self._call["pool"]), MODULE, self._call["name"], self._call["keywords"])
+        try:
+            pool = Pool(PoolSettings(**self._call["pool"]), MODULE, self._call["name"], self._call["keywords"])
+        except InvalidJobError as error:
+            raise error.with_traceback(None) from None  # It is about the user's files, and none of the code is theirs.
         api.send("result", value=pool.run())
 
 

@@ -17,6 +17,7 @@ import sys
 import time
 from pathlib import Path
 
+from airflow_provider_distjob.frameworks.layout import LOOPBACK
 from airflow_provider_distjob.frameworks.ray import DRIVER, HEAD, WORKER
 from airflow_provider_distjob.runtime.agent.commands import library_folder
 from airflow_provider_distjob.runtime.protocol import environment, exit_codes
@@ -145,10 +146,10 @@ class ClusterNode:
         if not self._has_controller:
             flags["dashboard-agent-listen-port"] = 0  # Pods on the host's network may share a machine.
         if self._is_head:
+            flags.update({"head": True, "port": self._head[1], "disable-usage-stats": True, "dashboard-host": LOOPBACK})
             # KubeRay asks the dashboard how the job has ended.
-            host = "0.0.0.0" if self._has_controller else os.environ.get(environment.RAY_DASHBOARD_HOST)
-            flags.update({"head": True, "port": self._head[1], "include-dashboard": bool(host) and "true"})
-            flags.update({"dashboard-host": host or "127.0.0.1", "disable-usage-stats": True})
+            if host := "0.0.0.0" if self._has_controller else os.environ.get(environment.RAY_DASHBOARD_HOST):
+                flags.update({"include-dashboard": "true", "dashboard-host": host})
         else:
             flags["address"] = f"{self._head[0]}:{self._head[1]}"
         return RayProcess(flags, self._folder / "ray-start.log")
