@@ -230,12 +230,16 @@ def counts_nodes():
 
 
 @pytest.mark.extended
-def test_workers_end_by_themselves_when_no_task_is_watching(site):
-    job = site.described(kind="ray", **SMALL_NODES, envs={"DISTJOB_SERVER_LINGER": "5"}, command=["true"])
-    ref = site.hook.submit(job)
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_workers_end_by_themselves_when_no_task_is_watching(site, is_killed):
+    killed = {"envs": {"DISTJOB_SERVER_LINGER": "5"}, "command": "echo began; sleep 600"}
+    ref = site.hook.submit(site.described(kind="ray", **SMALL_NODES, **killed if is_killed else {"command": "true"}))
     eventually(site.live_jobs, "it starts")
-    eventually(lambda: not site.live_jobs(), "its pods end", timeout=200)
-    assert site.hook.status(ref).state == "succeeded"
+    if is_killed:
+        eventually(lambda: site.hook.status(ref).state == "running", "the driver runs", timeout=100)
+        kill_pod(site, ref.submission, "driver-0")
+    eventually(lambda: not site.live_jobs(), "its pods end", timeout=150)
+    assert site.hook.status(ref).state == ("preempted" if is_killed else "succeeded")
 
 
 @pytest.mark.extended

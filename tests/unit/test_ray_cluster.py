@@ -139,6 +139,14 @@ def test_a_head_that_went_while_no_one_watched_is_a_preemption(jobs):
     assert status_of([failed, jobs[1]], [pod(0)], None, 101).pending_outcome == "preempted"
 
 
+@pytest.mark.parametrize(
+    ("code", "condition", "outcome"), [(0, "Complete", None), (114, "Failed", "preempted"), (1, "Failed", "failed")]
+)
+def test_when_all_workers_have_ended_before_the_drivers_pod(jobs, code, condition, outcome):
+    workers = dataclasses.replace(jobs[1], conditions={condition: Condition("", "", 100)})
+    assert status_of([jobs[0], workers], [driver(), pod(0, **ended(code))], None, 101).pending_outcome == outcome
+
+
 def test_the_wait_for_workers_is_not_running_time_and_a_lost_worker_is_not_to_blame(jobs):
     status = status_of(jobs, [driver(), pod(0, scheduled_at=70, started_at=80, **ended(137, 90))], None, 101)
     assert (status.started_at.timestamp(), status.replicas[1].stopped) == (80, True)

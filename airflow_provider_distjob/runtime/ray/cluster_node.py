@@ -25,6 +25,7 @@ from airflow_provider_distjob.runtime.protocol.plan import LEADER_WAIT_SECONDS, 
 from airflow_provider_distjob.runtime.ray import local_cluster
 from airflow_provider_distjob.runtime.ray.kuberay import PlaceholderJob
 from airflow_provider_distjob.runtime.ray.node_process import NodeError, RayProcess, answers, say
+from airflow_provider_distjob.runtime.ray.release import ReleaseServer, ReleaseWatch
 from airflow_provider_distjob.sizing.ray_capacity import HEAD_MARK
 
 _FIRST_WITH_TOKENS = (2, 52)
@@ -53,13 +54,15 @@ class ClusterNode:
         """Keep Ray running here for as long as there is a head."""
         has_joined, failed_starts = False, 0
         linger = float(os.environ.get(environment.SERVER_LINGER, PATIENT_NODE_SECONDS))
+        # A controller removes its own pods.
+        is_released = ReleaseWatch(*self._head).is_released if not self._has_controller else lambda: False
         while self._is_head or self._wait_for_head(linger if has_joined else LEADER_WAIT_SECONDS):
             ray = self._start_ray()
             if ray.wait_until_serving(lambda: self._is_stopping):
                 say("This node has joined the Ray cluster.")
                 self._note_started()
                 has_joined, failed_starts = True, 0
-                while ray.is_alive and not self._is_stopping:
+                while ray.is_alive and not self._is_stopping and not is_released():
                     time.sleep(_POLL_SECONDS)
             else:
                 failed_starts += 1
@@ -68,6 +71,8 @@ class ClusterNode:
             ray.kill()
             if self._is_stopping:
                 break
+            if is_released():
+                return 0
             if self._is_head and has_joined:
                 return _LOST
             if failed_starts >= _FAILED_STARTS:
@@ -77,11 +82,11 @@ class ClusterNode:
             return exit_codes.STOPPED
         if not has_joined:
             raise NodeError(f"The Ray head did not answer at {self._head[0]} within {LEADER_WAIT_SECONDS:g} s.")
-        say("The job's work has ended, so this node stops.")
-        return 0
+        say("The Ray head is gone, so this node stops.")
+        return exit_codes.OUT_OF_TIME
 
     def drive(self, argv: list[str]) -> int:
-        ray = self._start_ray()
+        workers, ray = ReleaseServer(self._head[1]), self._start_ray()
         try:
             if not ray.wait_until_serving(lambda: self._is_stopping) and not self._is_stopping:
                 raise NodeError(f"Ray does not start on this node:\n{ray.last_lines}")
@@ -102,6 +107,7 @@ class ClusterNode:
                 return 1
             return code if code >= 0 else 128 - code
         finally:
+            workers.release_all()
             ray.kill()
 
     def _run_driver(self, argv: list[str], address: str, ray: RayProcess) -> int:

@@ -56,9 +56,9 @@ def ending(jobs: Sequence[JobView], pods: Sequence[PodView], current: Mapping[st
     if not driver and driver_job and driver_job.failure and driver_job.failure.reason in _DRIVERS_POD_ENDED:
         return Stop(ending=JobState.PREEMPTED, reason="its Ray head was lost: its pod is gone")
     if of_the_jobs and any(job.failure for job in jobs if job is not driver_job):
+        if any(pod.exit_code == exit_codes.OUT_OF_TIME for pod in current.values()):
+            return Stop(ending=JobState.PREEMPTED, reason="its workers could not reach its Ray head, and have stopped")
         return Stop(ending=JobState.FAILED, reason="none of its workers can be replaced any more")
-    if any("Complete" in job.conditions for job in jobs if job is not driver_job):
-        return Stop(ending=JobState.PREEMPTED, reason="its workers could not reach its Ray head, and have stopped")
     return of_the_jobs
 
 
