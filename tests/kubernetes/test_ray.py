@@ -239,7 +239,7 @@ def test_workers_end_by_themselves_when_no_task_is_watching(site, is_killed):
         eventually(lambda: site.hook.status(ref).state == "running", "the driver runs", timeout=100)
         kill_pod(site, ref.submission, "driver-0")
     eventually(lambda: not site.live_jobs(), "its pods end", timeout=150)
-    assert site.hook.status(ref).state == ("preempted" if is_killed else "succeeded")
+    eventually(lambda: site.hook.status(ref).state == ("preempted" if is_killed else "succeeded"), "it has its verdict")
 
 
 @pytest.mark.extended
