@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ray
@@ -104,12 +104,8 @@ class ActorData:
                 _check_count(count, length)
             if plan.writes_tables:
                 return [pyarrow.table(columns)]
-            is_bare = (
-                columns.keys() == {tables.RESULT_COLUMN}
-                and not isinstance(result, dict)
-                and not hasattr(result, "columns")
-            )
-            result = (columns[tables.RESULT_COLUMN] if is_bare else pyarrow.table(columns)).to_pylist()
+            is_table = isinstance(result, Mapping) or hasattr(type(result), "columns")
+            result = (pyarrow.table(columns) if is_table else columns[tables.RESULT_COLUMN]).to_pylist()
         values = self.take_result(result)
         _check_count(count, len(values) if isinstance(values, (list, tuple)) else f"a {type(values).__name__}")
         return list(values)

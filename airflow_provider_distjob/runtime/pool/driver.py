@@ -62,8 +62,9 @@ class Pool:
         if work.skipped:
             print(f"{work.skipped:,} results are there from an earlier try, so those items are skipped.")
         if not self.items.count:
-            for part in output.parts_to_write() if output else ():
-                assemble(part, output.pieces)  # type: ignore[union-attr]
+            if output:
+                for part in output.parts_to_write():
+                    assemble(part, output.pieces)
             return work
         ray.init(ignore_reinit_error=True, logging_level=logging.ERROR)
         gc.freeze()  # Keep the garbage collector from walking every imported object again and again.
