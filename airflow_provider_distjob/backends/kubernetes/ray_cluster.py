@@ -22,9 +22,7 @@ def with_nodes(spec: JobSpec, definition: FrameworkDefinition, kind: ResourceKin
         worker = _sized_for_actors(worker, spec.pool)
         # A pool can work on any number of nodes, so it does not leave the first ones idle. Unlike Ray Train, it has
         # no use for the dashboard.
-        driver = replace(
-            driver, settings={"min_nodes": str(spec.options.min_workers or 1), "--include-dashboard": "false"}
-        )
+        driver = replace(driver, settings={"min_nodes": str(spec.options.min_workers or 1), "no_dashboard": "yes"})
     roles = kind.with_controller_roles([driver, replace(worker, settings=_ray_settings(worker))])
     return spec.model_copy(update={"roles": tuple(roles)})
 

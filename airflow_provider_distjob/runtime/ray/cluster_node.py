@@ -156,6 +156,8 @@ class ClusterNode:
             # KubeRay asks the dashboard how the job has ended.
             if host := "0.0.0.0" if self._has_controller else os.environ.get(environment.RAY_DASHBOARD_HOST):
                 flags.update({"include-dashboard": "true", "dashboard-host": host})
+            elif "no_dashboard" in settings:
+                flags["include-dashboard"] = "false"
         else:
             flags["address"] = f"{self._head[0]}:{self._head[1]}"
         return RayProcess(flags, self._folder / "ray-start.log")
