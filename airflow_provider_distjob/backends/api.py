@@ -22,7 +22,7 @@ from airflow_provider_distjob.backends.log_chunks import LogChunk
 from airflow_provider_distjob.backends.polling import Polling
 from airflow_provider_distjob.backends.submission import Submission
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
-from airflow_provider_distjob.frameworks.api import Capability
+from airflow_provider_distjob.frameworks.api import Capability, FrameworkDefinition
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import ElasticState, WorkerResources
@@ -235,7 +235,7 @@ class ReleasesJobs(Protocol):
 
 @runtime_checkable
 class StartsClusters(Protocol):
-    def with_cluster_nodes(self, spec: JobSpec) -> JobSpec:
+    def with_cluster_nodes(self, spec: JobSpec, definition: FrameworkDefinition) -> JobSpec:
         """Give a job whose framework runs on a cluster of its own kind, as Ray does, the roles of that cluster."""
 
 

@@ -25,7 +25,7 @@ from airflow_provider_distjob.backends.kubernetes.render import as_written, mani
 from airflow_provider_distjob.backends.kubernetes.status.job_status import depends_on_the_clock, status_of
 from airflow_provider_distjob.backends.kubernetes.status.views import JobView, PodView
 from airflow_provider_distjob.backends.log_chunks import LogChunk
-from airflow_provider_distjob.frameworks.api import Capability
+from airflow_provider_distjob.frameworks.api import Capability, FrameworkDefinition
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, readable_refs
 from airflow_provider_distjob.spec.size import ElasticState, WorkerResources
@@ -91,11 +91,8 @@ class KubernetesBackend(api.Backend[api.Request]):
         of_companions, existing = await companions.check(self._client, items, per_run)
         return api.Placement({**location, **of_companions}, notes + existing)
 
-    def with_cluster_nodes(self, spec: JobSpec) -> JobSpec:
-        definition = spec.definition.with_own_cluster()
-        return (
-            ray_cluster.with_nodes(spec, definition, kinds.chosen_for(spec, self._default_kind)) if definition else spec
-        )
+    def with_cluster_nodes(self, spec: JobSpec, definition: FrameworkDefinition) -> JobSpec:
+        return ray_cluster.with_nodes(spec, definition, kinds.chosen_for(spec, self._default_kind))
 
     def longest_name(self, spec: JobSpec) -> int | None:
         kind = kinds.chosen_for(spec, self._default_kind)

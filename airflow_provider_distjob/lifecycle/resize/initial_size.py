@@ -13,10 +13,10 @@ from airflow_provider_distjob.spec.size import ElasticState
 
 def with_cluster_nodes(backend: Backend, spec: JobSpec) -> JobSpec:
     """A Ray job has ``num_nodes`` nodes only where the backend starts a cluster for it."""
-    if not spec.definition.with_own_cluster() or spec.options.manifest:
+    if not (definition := spec.definition.with_own_cluster()) or spec.options.manifest:
         return spec
     if isinstance(backend, StartsClusters):
-        return backend.with_cluster_nodes(spec)
+        return backend.with_cluster_nodes(spec, definition)
     return spec.model_copy(update={"is_auto": False})
 
 

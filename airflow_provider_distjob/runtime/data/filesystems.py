@@ -196,10 +196,8 @@ class ObjectStore(FileSystem):
     @functools.cached_property
     def bucket(self) -> Bucket:
         provide_root_certificates()
-        scheme, _, name = self.root.partition("://")
         outage = Outage(self.root, lambda text: print(f"[distjob] {text}", flush=True))
-        url = f"{names.STORE_SERVICES[scheme]}://{name.rpartition('@')[2]}"
-        return Bucket(url, self._access, outage.with_limit(_OUTAGE_SECONDS, 0))
+        return Bucket(_canonical(self.root), self._access, outage.with_limit(_OUTAGE_SECONDS, 0))
 
     def stat(self, path: str) -> FileInfo | None:
         found = self.bucket.head(path) if path and not path.endswith("/") else None
@@ -274,10 +272,11 @@ def in_parallel(function: Any, values: Iterable[Any]) -> list[Any]:
 
 
 def _canonical(shown: str) -> str:
+    """A path without links, or a URL as a storage client takes it."""
     if not names.is_url(shown):
         return os.path.realpath(shown)
     scheme, _, bucket, *key = shown.rstrip("/").split("/", 3)
-    return "/".join([names.STORE_SERVICES[scheme.rstrip(":")], bucket.rpartition("@")[2], *key])
+    return "/".join([f"{names.STORE_SERVICES[scheme.rstrip(':')]}:/", bucket.rpartition("@")[2], *key])
 
 
 def _info_of(found: Mapping[str, Any]) -> FileInfo:

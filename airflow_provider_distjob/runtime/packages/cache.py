@@ -9,6 +9,8 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from airflow_provider_distjob.runtime.protocol import environment
+
 _READY = ".ready"
 """Written last, so an entry without it was interrupted. It holds the entry's size, and its time is the last use."""
 
@@ -107,6 +109,10 @@ class PackageCache:
 
     def _open_lock(self, name: str, purpose: str) -> int:
         return os.open(self._locks / f"{name}.{purpose}", os.O_RDWR | os.O_CREAT, 0o666)
+
+
+def open_cache(usual_folder: str, max_bytes: int) -> PackageCache:
+    return PackageCache(Path(os.environ.get(environment.CACHE_DIR) or usual_folder).expanduser(), max_bytes)
 
 
 def _usage(folder: Path) -> tuple[float, int]:

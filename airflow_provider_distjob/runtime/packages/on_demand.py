@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import os
 import sys
 from collections.abc import Iterable
-from pathlib import Path
 
 from airflow_provider_distjob.exceptions import JobFailedError
-from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.setup import DEFAULT_CACHE_DIR, Requirements
 
 STORE_CLIENT = ("obstore", "certifi")
@@ -26,13 +23,13 @@ def provide(packages: Iterable[str]) -> None:
     _provided.update(dict.fromkeys(packages))
     if not (missing := [name for name in _provided if not importlib.util.find_spec(name)]):
         return
-    from airflow_provider_distjob.runtime.packages.cache import PackageCache
+    from airflow_provider_distjob.runtime.packages.cache import open_cache
     from airflow_provider_distjob.runtime.packages.environments import Installer
     from airflow_provider_distjob.runtime.packages.interpreter import Interpreter
     from airflow_provider_distjob.runtime.packages.uv import InstallError
 
     try:
-        cache = PackageCache(Path(os.environ.get(environment.CACHE_DIR) or DEFAULT_CACHE_DIR).expanduser(), sys.maxsize)
+        cache = open_cache(DEFAULT_CACHE_DIR, sys.maxsize)
         installed = Installer(requirements_for(missing), Interpreter.named(sys.executable), cache).environment()
     except (InstallError, OSError) as error:
         raise JobFailedError(

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from airflow_provider_distjob.exceptions import JobFailedError
 from airflow_provider_distjob.runtime.agent.commands import library_folder, module_command
-from airflow_provider_distjob.runtime.packages.cache import PackageCache
+from airflow_provider_distjob.runtime.packages.cache import PackageCache, open_cache
 from airflow_provider_distjob.runtime.packages.environments import Installer, Versions
 from airflow_provider_distjob.runtime.packages.interpreter import Interpreter
 from airflow_provider_distjob.runtime.packages.on_demand import STORE_CLIENT, requirements_for
@@ -45,7 +45,7 @@ class Prepared(NamedTuple):
 
 
 def cache_of(setup: Setup) -> PackageCache:
-    return PackageCache(Path(os.environ.get(environment.CACHE_DIR) or setup.cache_dir).expanduser(), setup.cache_bytes)
+    return open_cache(setup.cache_dir, setup.cache_bytes)
 
 
 def prepare(setup: Setup, python: str, leader: Versions | None) -> Prepared:

@@ -55,13 +55,12 @@ def first_failure_at(pods: Sequence[PodView]) -> float:
 
 
 def of_jobs(jobs: Sequence[JobView], pods: Sequence[PodView], now: float) -> Stop | None:
-    roles, have_jobs = jobs[0].record.roles, {job.role for job in jobs}
+    roles = jobs[0].record.roles
     complete = {job.role for job in jobs if "Complete" in job.conditions}
     if all(role.name in complete for role in roles if role.decides):
         return Stop(ending=JobState.SUCCEEDED)
-    # No container starts before every Job has been created.
-    if len(have_jobs) < len(roles) and any(pod.started_at for pod in pods):
-        return Stop(ending=JobState.CANCELLED, reason="one of its Jobs was deleted outside Airflow")
+    if deleted := missing_job(jobs, pods):
+        return deleted
     if finished_at := _work_done_at(jobs, {pod.replica: pod for pod in pods}):
         # A server often crashes when the ranks disconnect, so ignore that. Wait for the Jobs to complete, unless a
         # sidecar keeps them open.
@@ -69,6 +68,13 @@ def of_jobs(jobs: Sequence[JobView], pods: Sequence[PodView], now: float) -> Sto
         if not any(job.failure or job.deleting for job in jobs if job.role in deciding):
             return Stop(ending=JobState.SUCCEEDED) if now > finished_at + SIDECAR_SECONDS else None
     return unsuccessful_outcome(jobs, pods, now)
+
+
+def missing_job(jobs: Sequence[JobView], pods: Sequence[PodView]) -> Stop | None:
+    """No container starts before every role's Job has been created, so one that is missing then was deleted."""
+    if len({job.role for job in jobs}) < len(jobs[0].record.roles) and any(pod.started_at for pod in pods):
+        return Stop(ending=JobState.CANCELLED, reason="one of its Jobs was deleted outside Airflow")
+    return None
 
 
 def of_resource(job: JobView, pods: Sequence[PodView], current: Mapping[str, PodView], now: float) -> Stop | None:

@@ -36,8 +36,8 @@ def ending(jobs: Sequence[JobView], pods: Sequence[PodView], current: Mapping[st
     driver_job = next((job for job in jobs if job.role in (record.roles[0].name, "")), None)
     if driver.exit_code == 0 if driver else driver_job and "Complete" in driver_job.conditions:
         return Stop(ending=JobState.SUCCEEDED)
-    if not jobs[0].controller and len(jobs) < len(record.roles) and any(pod.started_at for pod in pods):
-        return Stop(ending=JobState.CANCELLED, reason="one of its Jobs was deleted outside Airflow")
+    if not jobs[0].controller and (deleted := outcomes.missing_job(jobs, pods)):
+        return deleted
     of_the_jobs = outcomes.unsuccessful_outcome(jobs, [], now)
     if of_the_jobs and of_the_jobs.ending in (JobState.CANCELLED, JobState.TIMED_OUT):
         return of_the_jobs
