@@ -17,12 +17,21 @@ from airflow.models.task_state_store import TaskStateStoreModel
 from airflow.models.taskinstance import TaskInstance
 from airflow.utils.session import create_session
 from sqlalchemy import and_, select, update
+from sqlalchemy.exc import SQLAlchemyError
 
-from airflow_provider_distjob._airflow.services import OPEN_RECORD_RETENTION
+from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.exceptions import DistJobError, InvalidJobError
-from airflow_provider_distjob.lifecycle.submission.record import RECORD_KEY, ClearMark, TaskRecord
+from airflow_provider_distjob.lifecycle.services import Whereabouts
+from airflow_provider_distjob.lifecycle.submission.machine import is_abandoned
+from airflow_provider_distjob.lifecycle.submission.record import (
+    OPEN_RECORD_RETENTION,
+    RECORD_KEY,
+    ClearMark,
+    Phase,
+    TaskRecord,
+)
 from airflow_provider_distjob.lifecycle.submission.states import TaskStatus
-from airflow_provider_distjob.spec.ref import JobRef, Owner
+from airflow_provider_distjob.spec.ref import JobRef, Owner, matches_name, name_stem, stem_of
 
 _OPEN_EXPIRY_THRESHOLD = datetime.timedelta(days=400)
 """Records that expire later than this are open. Other keys in the store expire much sooner."""
@@ -157,6 +166,34 @@ def find_owning_task(ref: JobRef, *, was_seen_here: bool = False) -> OwningTask 
     if row and saved and saved.ref.name == ref.name:
         return OwningTask(saved, DatabaseRecordStore(row.id, row.value), status)
     return OwningTask(*unrecorded, status)
+
+
+def read_whereabouts(ref: JobRef, log: Logger) -> Whereabouts:
+    try:
+        task = find_owning_task(ref)
+    except SQLAlchemyError as error:
+        log.warning("Airflow's database cannot say whether %s has moved (%s).", ref.name, type(error).__name__)
+        return Whereabouts()
+    if task is None or not task.store.has_row:
+        return Whereabouts()
+    record = task.record
+    is_sent = record.phase not in (Phase.SEARCHING, Phase.SUBMITTING)
+    is_followed = not record.has_finished and not is_abandoned(record, task.status)
+    return Whereabouts(record.ref if is_sent else None, is_followed)
+
+
+def records_with_places(name: str | None = None) -> list[TaskRecord]:
+    """The records of jobs that have several places, newest first: those that match ``name``, or else the open ones."""
+    query = select(_states.c.value).where(_states.c.key == RECORD_KEY, _states.c.value.like('%"failover": {%'))
+    if name:
+        query = query.where(_states.c.value.contains(f'"name": "{stem_of(name) or name_stem(name)}-', autoescape=True))
+    else:
+        query = query.where(_states.c.expires_at > pendulum.now("UTC") + _OPEN_EXPIRY_THRESHOLD)
+    # The commands also work on a machine that has the connections, and no database.
+    with contextlib.suppress(SQLAlchemyError), create_session() as session:
+        records = filter(None, map(_parse, session.scalars(query.order_by(_states.c.updated_at.desc()))))
+        return [one for one in records if not name or matches_name(one.ref, name)]
+    return []
 
 
 def _coordinates_of_record(session: Any, job_name: str, owner: Owner) -> dict[str, Any] | None:

@@ -32,7 +32,7 @@ async def stop_orphan(task: database.OwningTask, services: Services) -> JobState
 
 async def _stop_and_report(task: database.OwningTask, services: Services) -> None:
     ref, state = task.record.ref, task.record.outcome
-    if not task.record.has_finished:
+    if task.record.may_be_live:
         async with open_backend_of(ref, services) as backend:
             ref, status = await generations.newest(backend, ref)
         state = status.state

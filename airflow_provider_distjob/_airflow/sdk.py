@@ -78,6 +78,11 @@ def in_test_command() -> bool:
     return type(_channel()).__name__ == "InProcessSupervisorComms"
 
 
+def has_channel() -> bool:
+    """False outside tasks and triggers, as in a command or a script, where only the database can be asked."""
+    return _channel() is not None
+
+
 def _channel() -> Any:
     from airflow.sdk.execution_time import task_runner
 

@@ -15,16 +15,16 @@ from airflow_provider_distjob.backends.api import Backend
 from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.backends.registry import LOCAL_TYPE, create_backend
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.lifecycle.services import TaskKey
-from airflow_provider_distjob.lifecycle.submission.record import RECORD_KEY, RESULT_KEY, TaskRecord
-from airflow_provider_distjob.spec.status import JobState
-
-OPEN_RECORD_RETENTION = datetime.timedelta(days=1000)
-"""Open records, whose job may still be live, expire in the far future. Closed records never expire.
-
-The expiry is the only indexed column of the task state store that a task can set, so it lets the orphan sweeper find
-the open records without scanning the rest. It must stay before 2038, the last year that MySQL can store.
-"""
+from airflow_provider_distjob.lifecycle.services import TaskKey, Whereabouts
+from airflow_provider_distjob.lifecycle.submission.interruption import read_whereabouts
+from airflow_provider_distjob.lifecycle.submission.record import (
+    OPEN_RECORD_RETENTION,
+    RECORD_KEY,
+    RESULT_KEY,
+    TaskRecord,
+)
+from airflow_provider_distjob.spec.ref import JobRef
+from airflow_provider_distjob.spec.status import FAILOVER_LIMIT, JobState
 
 
 class AirflowServices:
@@ -58,6 +58,13 @@ class AirflowServices:
     async def task_state(self, task: TaskKey, *, if_absent: str | None = None) -> str | None:
         return await sdk.task_state(task, if_absent=if_absent)
 
+    async def whereabouts(self, ref: JobRef) -> Whereabouts:
+        if sdk.has_channel():
+            return await read_whereabouts(ref, self)
+        from airflow_provider_distjob._airflow import database  # Tasks must not import Airflow's models.
+
+        return await asyncio.to_thread(database.read_whereabouts, ref, self.log)
+
     async def until_log_has_room(self) -> None:
         await log_channel.until_log_has_room()
 
@@ -74,6 +81,8 @@ class AirflowServices:
                 stats.timing(f"distjob.{phase}_time", datetime.timedelta(seconds=seconds), tags=tags)
         if summary.get("state") == JobState.PREEMPTED:
             stats.incr("distjob.preemptions", tags=tags)
+        if summary.get("limit") == FAILOVER_LIMIT:
+            stats.incr("distjob.moves", tags=tags)
 
     def record_resize(self, task: TaskKey) -> None:
         stats.incr("distjob.resizes", tags={"dag_id": task.dag_id, "task_id": task.task_id})

@@ -29,6 +29,7 @@ class TaskSettings(Limits):
     deferrable: Flag = False
     wait_for_completion: Flag = True
     max_preemptions: Count = 3
+    failover_after: fields.Seconds | None = None
     grace_period: Annotated[float, BeforeValidator(_seconds_or_zero)] = 30
     log_ranks: Annotated[tuple[Count, ...], BeforeValidator(_parse_ranks)] | None = None
     until: Annotated[str, BeforeValidator(fields.one_of("running", "succeeded", "finished"))] = "succeeded"

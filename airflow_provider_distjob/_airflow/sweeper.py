@@ -16,9 +16,8 @@ from airflow.exceptions import AirflowConfigException
 
 from airflow_provider_distjob._airflow import database
 from airflow_provider_distjob._airflow.stop_process import StopAttempt, StopProcess
-from airflow_provider_distjob.lifecycle.submission.machine import next_action
+from airflow_provider_distjob.lifecycle.submission.machine import is_abandoned
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord
-from airflow_provider_distjob.lifecycle.submission.states import Leave, TaskStatus
 from airflow_provider_distjob.spec.ref import JobRef
 
 log = logging.getLogger(__name__)
@@ -102,7 +101,7 @@ class Sweeper:
         for row in rows:
             key = (row.id, row.updated_at)
             record = records[key] = fresh.get(row.id) or cached.get(key)
-            if record and (row.task is None or _is_abandoned(record, row.task)):
+            if record and (row.task is None or is_abandoned(record, row.task)):
                 refs.append(record.ref)
         refs += [record.left_behind for record in fresh.values() if record and record.left_behind]
         # A record can be deleted, with its run or alone, so a job whose record is no longer open is checked once more.
@@ -118,7 +117,7 @@ class Sweeper:
             log.warning(
                 "%s is left alone: its task instance was deleted, but its run may make it again.", ref.submission
             )
-        return bool(task and _is_abandoned(task.record, task.status))
+        return bool(task and is_abandoned(task.record, task.status))
 
     def _give_up(self, ref: JobRef) -> None:
         log.warning("%s could not be stopped for a day, and is left to `airflow distjob gc`.", ref.submission)
@@ -126,10 +125,6 @@ class Sweeper:
         self._records = {key: old for key, old in self._records.items() if not old or old.ref.name != ref.name}
         if task := database.find_owning_task(ref):
             task.store.stop_sweeping()
-
-
-def _is_abandoned(record: TaskRecord, task: TaskStatus) -> bool:
-    return not isinstance(next_action(record, task, None), Leave)
 
 
 def why_disabled() -> str | None:

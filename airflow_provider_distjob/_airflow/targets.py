@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from airflow_provider_distjob._airflow.execution import LifecycleOperator
-from airflow_provider_distjob._airflow.settings import TaskSettings, conn_id_or_default
-from airflow_provider_distjob.builders.base import Number, Switch, Table, Text
+from airflow_provider_distjob._airflow.places import entries_of, plain_conn_id
+from airflow_provider_distjob._airflow.settings import TaskSettings
+from airflow_provider_distjob.builders.base import Items, Number, Switch, Table, Text
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.lifecycle.actions import find_job
+from airflow_provider_distjob.lifecycle.finding import find_job
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.verdict import WatchRequest
 from airflow_provider_distjob.spec.fields import suggestion
@@ -23,7 +24,7 @@ class ExistingJobOperator(LifecycleOperator):
         job_task_id: Text | None = None,
         job_map_index: Number | None = None,
         job: JobRef | Table | None = None,
-        conn_id: Text | None = None,
+        conn_id: Text | Items | None = None,
         deferrable: Switch | None = None,
         **kwargs: Any,
     ) -> None:
@@ -31,13 +32,14 @@ class ExistingJobOperator(LifecycleOperator):
         self.job_task_id = job_task_id
         self.job_map_index = job_map_index
         self.job: Any = job.to_dict() if isinstance(job, JobRef) else job
-        self.conn_id: Any = conn_id
+        self.conn_id: Any = plain_conn_id(conn_id)
         self.deferrable = deferrable
 
     def _watch_request(self, job: Any, this_task: TaskKey, settings: TaskSettings, **rest: Any) -> WatchRequest:
         ref = None
         if job is not None:
-            ref = self._run(lambda: find_job(job, conn_id_or_default(self.conn_id), self._services))
+            conn_ids = [entry.conn_id for entry in entries_of(self.conn_id)]
+            ref = self._run(lambda: find_job(job, conn_ids, self._services))
         return WatchRequest(job=ref, job_task=self._job_task(this_task, settings), **rest)
 
     def _job_task(self, this_task: TaskKey, settings: TaskSettings) -> TaskKey | None:

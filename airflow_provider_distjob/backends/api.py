@@ -34,6 +34,7 @@ __all__ = [
     "Capability",
     "Capacity",
     "ElasticState",
+    "HasQuota",
     "JobSpec",
     "LogChunk",
     "OutOfReachError",
@@ -214,6 +215,14 @@ class ReportsCapacity(Protocol):
 
     async def capacity(self, need: WorkerResources) -> Capacity:
         """How many such workers would be placed now."""
+
+
+@runtime_checkable
+class HasQuota(Protocol):
+    """A backend that can tell before a submit that a job would only wait. A task with other places then goes on."""
+
+    async def lacking_quota(self, spec: JobSpec) -> str | None:
+        """Which quota has too little left for the job. None if none has, or if that is not known."""
 
 
 @runtime_checkable

@@ -9,3 +9,12 @@ class Logger(Protocol):
     def warning(self, message: str, /, *args: Any) -> Any: ...
 
     def exception(self, message: str, /, *args: Any) -> Any: ...
+
+
+class SilentLogger:
+    """For a trial of a step that is logged when it is taken."""
+
+    def info(self, message: str, /, *args: Any) -> None:
+        pass
+
+    warning = exception = info

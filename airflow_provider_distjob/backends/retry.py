@@ -17,6 +17,8 @@ from airflow_provider_distjob.backends.logger import Logger
 
 _T = TypeVar("_T")
 RETRY_SECONDS = 300
+BRIEF_RETRY_SECONDS = 10
+"""For a person at a terminal, or a caller that has other places to ask."""
 MAX_WAIT_SECONDS = 15
 _REMINDER_SECONDS = 300
 _MAX_RETRIES_PER_SECOND = 400
@@ -28,7 +30,7 @@ _RETRY_LIMIT: contextvars.ContextVar[float] = contextvars.ContextVar("retry_limi
 
 @contextlib.contextmanager
 def retry_limit(seconds: float) -> Iterator[None]:
-    """Make ``retry_transient`` give up sooner inside this block, as a person at a terminal would want."""
+    """Make ``retry_transient`` give up sooner inside this block."""
     token = _RETRY_LIMIT.set(seconds)
     try:
         yield

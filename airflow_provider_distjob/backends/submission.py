@@ -74,10 +74,11 @@ class Submission:
         others, restarts = spec.workers - role.replicas, spec.definition.resize_mode is ResizeMode.RESTART
         elastic = ElasticPlan(role.name, others, spec.size.leader_replica, restarts, bool(spec.function))
         if heals:
+            waits = [seconds for seconds in (spec.limits.queue_timeout, spec.failover_after) if seconds]
             elastic = elastic._replace(
-                max_losses=max(0, spec.max_preemptions - ref.generation),
+                max_losses=max(0, spec.max_preemptions - ref.preemptions),
                 node_seconds=Tuning.of(spec.options.envs).node_timeout,
-                wait_seconds=spec.limits.queue_timeout or DEFAULT_WAIT_SECONDS,
+                wait_seconds=min(waits, default=DEFAULT_WAIT_SECONDS),
             )
         return replace(plan, elastic=elastic._replace(min_workers=spec.size.min_nodes))
 

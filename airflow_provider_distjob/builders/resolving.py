@@ -21,7 +21,7 @@ from airflow_provider_distjob.spec.job import MASTERS, JobSpec, ShippedFunction
 from airflow_provider_distjob.spec.options import AUTO, TrainingOptions, is_submitted_as_written
 from airflow_provider_distjob.spec.paths import locate
 
-_MERGED_SHORTCUTS = ("envs", "secret_envs")
+_MERGED = ("envs", "secret_envs", "op_kwargs", "actor_kwargs")
 # The settings in `roles` that each shortcut overrides: for the workers only, and for every role.
 _WORKER_KEYS = {
     "worker_count": ("replicas",),
@@ -109,14 +109,19 @@ def _roles(kind: JobKind, options: TrainingOptions, *, has_function: bool) -> li
     return [role for role in roles if role.replicas]
 
 
+def with_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Variables and keyword arguments are added to those that are there. Any other value is replaced."""
+    merged = dict(values)
+    for name, value in overrides.items():
+        both_dicts = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
+        merged[name] = {**merged[name], **value} if name in _MERGED and both_dicts else value
+    return merged
+
+
 def _apply_shortcuts(kind: JobKind, options: Mapping[str, Any], shortcuts: Mapping[str, Any]) -> dict[str, Any]:
     """Apply the shortcuts, and drop the more specific options that would otherwise take precedence over them."""
     displaced = {specific for name in shortcuts for specific in kind.overrides.get(name, ())}
-    merged = {name: value for name, value in options.items() if name not in displaced}
-    for name, value in shortcuts.items():
-        both_dicts = isinstance(value, Mapping) and isinstance(merged.get(name), Mapping)
-        merged[name] = {**merged[name], **value} if name in _MERGED_SHORTCUTS and both_dicts else value
-
+    merged = with_overrides({name: value for name, value in options.items() if name not in displaced}, shortcuts)
     if isinstance(merged.get("roles"), Mapping):
         merged["roles"] = roles = dict(merged["roles"])
         for role, settings in roles.items():

@@ -20,7 +20,6 @@ from airflow_provider_distjob._airflow.settings import conn_id_or_default
 from airflow_provider_distjob.backends import retry
 from airflow_provider_distjob.exceptions import DistJobError
 
-_RETRY_SECONDS = 10
 _EXIT_INTERRUPTED = 130
 
 
@@ -51,7 +50,7 @@ def command(action: Callable[[Namespace], Coroutine[Any, Any, None]]) -> Callabl
         use_metadata_database()
         try:
             args.is_conn_id_given, args.conn_id = args.conn_id is not None, conn_id_or_default(args.conn_id)
-            with retry.retry_limit(_RETRY_SECONDS), contextlib.suppress(BrokenPipeError):
+            with retry.retry_limit(retry.BRIEF_RETRY_SECONDS), contextlib.suppress(BrokenPipeError):
                 asyncio.run(action(args))
         except DistJobError as error:
             sys.exit(f"{type(error).__name__}: {error}")

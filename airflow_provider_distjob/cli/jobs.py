@@ -8,9 +8,9 @@ from typing import Any
 from airflow_provider_distjob._airflow import database
 from airflow_provider_distjob._airflow.orphans import stop_orphan
 from airflow_provider_distjob.cli.console import command, console_services, show
+from airflow_provider_distjob.cli.finding import job_of, jobs_of
 from airflow_provider_distjob.exceptions import BackendError, DistJobError
-from airflow_provider_distjob.lifecycle import client
-from airflow_provider_distjob.lifecycle.actions import find_job
+from airflow_provider_distjob.lifecycle import client, generations
 from airflow_provider_distjob.lifecycle.submission.machine import next_action
 from airflow_provider_distjob.lifecycle.submission.record import Phase
 from airflow_provider_distjob.lifecycle.submission.states import StopJob
@@ -21,6 +21,7 @@ def _row(ref: JobRef, status: JobStatus) -> dict[str, Any]:
     return {
         "job": ref.submission,
         "state": status.state.value,
+        "conn_id": ref.conn_id,
         "nodes": status.nodes,
         "submitted": status.submitted_at.replace(microsecond=0).isoformat() if status.submitted_at else None,
         **{name: getattr(ref.owner, name) if ref.owner else None for name in ("dag_id", "task_id", "run_id")},
@@ -30,27 +31,27 @@ def _row(ref: JobRef, status: JobStatus) -> dict[str, Any]:
 
 @command
 async def list_jobs(args: Namespace) -> None:
-    found = await client.survey(args.conn_id, console_services())
+    found = await jobs_of(args.conn_id)
     show([_row(ref, status) for ref, status in found if args.all or not status.state.is_finished], args.output)
 
 
 @command
 async def logs(args: Namespace) -> None:
-    ref = await find_job(args.job, args.conn_id, console_services())
+    ref = await job_of(args)
     await client.show_log(ref, console_services(sys.stdout), until_the_end=args.follow)
 
 
 @command
 async def scale(args: Namespace) -> None:
-    ref = await find_job(args.job, args.conn_id, console_services())
+    ref = await job_of(args)
     sizes = await client.resize(ref, args.workers, args.by, args.timeout, console_services())
     show([{"job": ref.name, **sizes}], args.output)
 
 
 @command
 async def cancel(args: Namespace) -> None:
-    ref = await find_job(args.job, args.conn_id, console_services())
-    status = await client.cancel(ref, "stopped with airflow distjob cancel", console_services())
+    ref = await job_of(args)
+    status = await generations.cancel(ref, "stopped with airflow distjob cancel", console_services())
     show([_row(ref, status)], args.output)
 
 
@@ -58,7 +59,7 @@ async def cancel(args: Namespace) -> None:
 async def gc(args: Namespace) -> None:
     """Find the live jobs whose task will not run again, using the metadata database."""
     services, rows, not_ours, failures = console_services(), [], [], []
-    for ref, status in await client.survey(args.conn_id, services):
+    for ref, status in await jobs_of(args.conn_id):
         if status.state.is_finished or ref.detached or not ref.owner:
             continue
         task = await asyncio.to_thread(database.find_owning_task, ref)

@@ -5,7 +5,8 @@ import contextlib
 import json
 import sys
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self, cast
@@ -17,10 +18,10 @@ from airflow.sdk import DAG, Context, XComArg, macros
 from airflow.sdk.exceptions import AirflowException, ParamValidationError
 from airflow.utils.cli import get_bagged_dag
 
-from airflow_provider_distjob._airflow.settings import TaskSettings, conn_id_or_default
 from airflow_provider_distjob.cli.console import command, console_services, show
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.lifecycle import client
+from airflow_provider_distjob.lifecycle import client, generations
+from airflow_provider_distjob.lifecycle.submission.places import Place, entry_name, naming_entry
 from airflow_provider_distjob.operators import DistributedTrainingOperator
 from airflow_provider_distjob.operators.base import JobOperator
 from airflow_provider_distjob.spec.fields import MASK, suggestion
@@ -34,27 +35,39 @@ async def render(args: Namespace) -> None:
     if args.task and args.code:
         raise InvalidJobError("--code is for a job file. A task has its own.")
     task = _task_of_dag(*args.task) if args.task else _task_of_file(args.job_file, args.code)
-    spec, conn_id = await asyncio.to_thread(spec_and_conn_id, task, args.params, is_dry_run=True)
-    for warning in spec.function.warnings if spec.function else ():
-        print(warning, file=sys.stderr)
-    documents = await client.dry_run(spec, args.conn_id if args.is_conn_id_given else conn_id, console_services())
+    places, shown = await asyncio.to_thread(places_of, task, args.params, is_dry_run=True), []
+    is_list, services = len(places) > 1, console_services()
+    numbered = list(enumerate(places))
+    if args.is_conn_id_given:
+        own = [(number, place) for number, place in numbered if place.conn_id == args.conn_id]
+        numbered = own or [(0, replace(places[0], conn_id=args.conn_id))]
+    for number, place in numbered:
+        if is_list:
+            services.log.info("%s:", entry_name(number, place.conn_id))
+        with naming_entry(number, place.conn_id, is_one_of_several=is_list):
+            shown.append((number, place.conn_id, await client.dry_run(await _spec(place), place.conn_id, services)))
     if args.output == "json":
-        show(documents, args.output)
-    else:
-        yaml.safe_dump_all(documents, sys.stdout, sort_keys=False, allow_unicode=True)
+        by_place = [{"conn_id": conn_id, "documents": documents} for _, conn_id, documents in shown]
+        show(by_place if len(shown) > 1 else shown[0][2], args.output)
+        return
+    for number, conn_id, documents in shown:
+        if is_list:
+            print(f"# {entry_name(number, conn_id)}".replace("\n", " "))
+        yaml.safe_dump_all(documents, sys.stdout, sort_keys=False, allow_unicode=True, explicit_start=is_list)
 
 
 @command
 async def run(args: Namespace) -> None:
     services, task = console_services(), _task_of_file(args.job_file, args.code)
-    spec, _ = await asyncio.to_thread(spec_and_conn_id, task, args.params, is_dry_run=False)
+    (place,) = await asyncio.to_thread(places_of, task, args.params, is_dry_run=False)
+    spec = await _spec(place)
     submitting = asyncio.ensure_future(client.submit(spec, args.conn_id, services))
     try:
         ref = await asyncio.shield(submitting)
         row = {"job": ref.name} if args.detach else {"job": ref.name, "result": await client.wait(ref, services)}
     except asyncio.CancelledError:
         services.log.warning("Stopping the job. Ctrl-C once more leaves it as it is.")
-        await client.cancel(await submitting, "its command was interrupted", services)
+        await generations.cancel(await submitting, "its command was interrupted", services)
         raise
     finally:
         # A job that we render expires by itself, and until then its log can be read. A manifest may never expire.
@@ -96,19 +109,29 @@ def _task_of_dag(dag_id: str, task_id: str) -> JobOperator:
     return job_tasks[task_id]
 
 
-def spec_and_conn_id(task: JobOperator, params: str | None, *, is_dry_run: bool) -> tuple[JobSpec, str | None]:
+def places_of(task: JobOperator, params: str | None, *, is_dry_run: bool) -> list[Place]:
     for field in task.template_fields:
         setattr(task, field, _replace_outputs(getattr(task, field)))
     context = _context(task, params, is_dry_run)
-    try:
+    with _explaining_templates():
         task.render_template_fields(context)
-        spec = task._build_spec(TaskSettings.of(task, context["params"]), context)
+    return task._places(context)
+
+
+async def _spec(place: Place) -> JobSpec:
+    with _explaining_templates():  # A job file's own templates are rendered only now.
+        return await place.make_spec()
+
+
+@contextlib.contextmanager
+def _explaining_templates() -> Iterator[None]:
+    try:
+        yield
     except (jinja2.TemplateError, TypeError) as error:
         advice = [*getattr(error, "__notes__", ())]
         if not isinstance(error, jinja2.TemplateSyntaxError):
             advice.append("Give params with --params. Variables and connections can be read only in a task.")
         raise InvalidJobError(f"A template cannot be rendered here: {error}. {' '.join(advice)}".strip()) from None
-    return spec, conn_id_or_default(task.conn_id)
 
 
 def _context(task: JobOperator, given: str | None, is_dry_run: bool) -> Context:

@@ -16,7 +16,7 @@ from airflow_provider_distjob.builders.base import JobBuilder
 from airflow_provider_distjob.builders.mxnet import MXJob
 from airflow_provider_distjob.builders.resolving import resolve
 from airflow_provider_distjob.exceptions import DistJobError
-from airflow_provider_distjob.lifecycle import actions, client, stores
+from airflow_provider_distjob.lifecycle import client, finding, generations, stores
 from airflow_provider_distjob.lifecycle.connections import open_backend
 from airflow_provider_distjob.spec import JobRef, JobStatus
 from airflow_provider_distjob.spec.checking import check_options, refuse
@@ -73,7 +73,7 @@ class DistJobHook(BaseHook):
 
     def find(self, job: JobLike) -> JobRef:
         """Return a job's reference. If several jobs share the name, the live one is chosen, else the newest."""
-        return asyncio.run(actions.find_job(job, conn_id_or_default(self.conn_id), self._services))
+        return asyncio.run(finding.find_job(job, [conn_id_or_default(self.conn_id)], self._services))
 
     def status(self, job: JobLike) -> JobStatus:
         """Return the job's current status."""
@@ -86,7 +86,7 @@ class DistJobHook(BaseHook):
 
     def cancel(self, job: JobLike, reason: str = "stopped through DistJobHook") -> JobStatus:
         """Stop the job and wait until it has ended. A job that has already ended stays as it is."""
-        return asyncio.run(client.cancel(self.find(job), reason, self._services))
+        return asyncio.run(generations.cancel(self.find(job), reason, self._services))
 
     def scale(
         self,

@@ -10,16 +10,12 @@ import pendulum
 from airflow_provider_distjob.backends.api import Backend, OutOfReachError, ReleasesJobs, Submission
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import BackendError, JobTimeoutError
-from airflow_provider_distjob.lifecycle import actions, generations
-from airflow_provider_distjob.lifecycle.connections import masked_secrets, open_backend, open_backend_of, redactor_for
+from airflow_provider_distjob.lifecycle import actions, finding, generations
+from airflow_provider_distjob.lifecycle.connections import open_backend, open_backend_of, redactor_for
 from airflow_provider_distjob.lifecycle.follow import follow
 from airflow_provider_distjob.lifecycle.logs.processor import LogProcessor
 from airflow_provider_distjob.lifecycle.progress import Progress
-from airflow_provider_distjob.lifecycle.resize.initial_size import (
-    with_cluster_nodes,
-    with_elastic_range,
-    with_initial_size,
-)
+from airflow_provider_distjob.lifecycle.resize.initial_size import with_fewest_workers, with_initial_size
 from airflow_provider_distjob.lifecycle.resize.jobs import JobResizeRequest, scale
 from airflow_provider_distjob.lifecycle.results import fetch_result
 from airflow_provider_distjob.lifecycle.services import Services
@@ -46,19 +42,17 @@ async def submit(spec: JobSpec, conn_id: str | None, services: Services) -> JobR
 
 async def dry_run(spec: JobSpec, conn_id: str | None, services: Services) -> list[dict[str, Any]]:
     async with open_backend(conn_id, services) as backend:
-        spec = with_cluster_nodes(backend, spec)
-        if spec.is_auto:
-            services.log.warning("num_nodes is auto, which depends on what is free. This shows the fewest.")
-            spec = spec.resized(spec.options.min_workers or 1)
-        spec = with_elastic_range(backend, spec, services.log)
+        spec = with_fewest_workers(backend, spec, services.log)
         ref = await actions.check_and_make_ref(backend, spec, "dry run", services.log, offline=True, conn_id=conn_id)
-        submission = Submission(ref, spec, ref.name, masked_secrets(spec.options.secret_envs), is_dry_run=True)
-        return [with_urls_masked(one) for one in (await actions.render(backend, submission, services)).documents]
+        return [with_urls_masked(one) for one in await actions.render_dry_run(backend, ref, spec, services)]
 
 
 async def status(ref: JobRef, services: Services) -> JobStatus:
     async with open_backend_of(ref, services) as backend:
-        return (await generations.newest(backend, ref))[1]
+        ref, found = await generations.newest(backend, ref)
+    if await generations.is_between_places(ref, found, services):
+        return JobStatus(state=JobState.QUEUED, reason="its task is looking for a place that has room")
+    return found
 
 
 async def wait(ref: JobRef, services: Services, time_limit: datetime.timedelta | None = None) -> Any:
@@ -85,11 +79,6 @@ async def show_log(ref: JobRef, services: Services, *, until_the_end: bool) -> N
             output.process(replica, await backend.tail(ref, replica.name), None)
         output.flush()
         services.log.warning("%s is %s%s", ref.submission, now.state, f": {now.reason}" if now.reason else ".")
-
-
-async def cancel(ref: JobRef, reason: str, services: Services) -> JobStatus:
-    async with open_backend_of(ref, services) as backend:
-        return await generations.cancel(backend, ref, reason, services.log)
 
 
 async def release(ref: JobRef, services: Services) -> None:
@@ -131,5 +120,5 @@ async def survey(conn_id: str | None, services: Services) -> list[tuple[JobRef, 
             return None
 
     async with open_backend(conn_id, services) as backend:
-        refs = await actions.latest_generations(backend, conn_id, None, services.log)
+        refs = await finding.latest_generations(backend, conn_id, None, services.log)
         return list(filter(None, await asyncio.gather(*(status_of(backend, ref) for ref in refs))))

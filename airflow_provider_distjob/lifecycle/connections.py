@@ -37,6 +37,26 @@ async def open_backend_of(ref: JobRef, services: Services) -> AsyncIterator[Back
         yield backend
 
 
+class OpenBackends(contextlib.AsyncExitStack):
+    """Keeps each backend open until the block ends, since a login can take seconds."""
+
+    def __init__(self, services: Services) -> None:
+        super().__init__()
+        self._services = services
+        self._open: dict[str | None, Backend] = {}
+
+    async def open(self, conn_id: str | None, *, existed: bool = False) -> Backend:
+        return await self._keep(conn_id, open_backend(conn_id, self._services, existed=existed))
+
+    async def of(self, ref: JobRef) -> Backend:
+        return await self._keep(ref.conn_id, open_backend_of(ref, self._services))
+
+    async def _keep(self, conn_id: str | None, opening: contextlib.AbstractAsyncContextManager[Backend]) -> Backend:
+        if conn_id not in self._open:
+            self._open[conn_id] = await self.enter_async_context(opening)
+        return self._open[conn_id]
+
+
 async def retry_lookup(look_up: Callable[[], Awaitable[_T]]) -> _T:
     """Retry looking up a connection or Variable that existed before. Airflow reports its own outages as "not found"."""
     return await retry(look_up, InvalidJobError, LOOKUP_SECONDS, Backoff())

@@ -1,15 +1,17 @@
 """Carries out a watch request: finds the job, and watches it to its verdict."""
 
 import asyncio
-import contextlib
+import time
 
 from airflow_provider_distjob.backends.api import OutOfReachError
 from airflow_provider_distjob.backends.retry import Backoff, retry_transient
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.lifecycle import generations
-from airflow_provider_distjob.lifecycle.connections import open_backend_of, redactor_for
+from airflow_provider_distjob.lifecycle.connections import OpenBackends, open_backend_of, redactor_for
+from airflow_provider_distjob.lifecycle.finding import where_it_is_now
 from airflow_provider_distjob.lifecycle.services import ENDED_TASK_STATES, AirflowUnavailableError, Services, TaskKey
 from airflow_provider_distjob.lifecycle.submission import events
+from airflow_provider_distjob.lifecycle.submission.failover import place_name
 from airflow_provider_distjob.lifecycle.verdict import SUMMARY_VERSION, Verdict, WatchProblem, WatchRequest
 from airflow_provider_distjob.lifecycle.watch.progress_store import ProgressStore
 from airflow_provider_distjob.lifecycle.watch.watcher import JobWatcher
@@ -25,10 +27,13 @@ async def follow(
     request: WatchRequest, services: Services, store: ProgressStore | None = None, *, shows_output: bool = False
 ) -> Verdict:
     """Watch the requested job until it has a verdict. A caller that passes ``store`` must also close it."""
-    async with contextlib.AsyncExitStack() as stack:
+    if request.pause_until:
+        await asyncio.sleep(request.pause_until.timestamp() - time.time())
+        return Verdict(job=request.job, problem=WatchProblem.NO_ROOM)
+    async with OpenBackends(services) as backends:
         if store is None:
             store = ProgressStore(request, services)
-            stack.push_async_callback(store.close)
+            backends.push_async_callback(store.close)
         try:
             found = request.job or await job_of_task(request, services)
             if isinstance(found, Verdict):
@@ -36,23 +41,28 @@ async def follow(
             if not (request.owns_job or found.detached or shows_output):
                 # The task that owns the job already shows its output.
                 request = request.model_copy(update={"log_ranks": ()})
-            backend = await stack.enter_async_context(open_backend_of(found, services))
-            redact = await redactor_for(found.secrets, services)
+            if not request.owns_job:
+                found = await where_it_is_now(found, services)
             await store.load()
             while True:
+                backend, redact = await backends.of(found), await redactor_for(found.secrets, services)
                 verdict = await JobWatcher(backend, found, request, store, redact, services).run()
                 if request.owns_job or verdict.state is None:
                     return verdict
-                next_generation = await generations.wait_for_resubmit(
-                    backend, found, verdict.state, request.deadline, services.log
-                )
+                try:
+                    next_generation = await generations.wait_for_resubmit(
+                        backend, found, verdict.state, verdict.limit, request.deadline, services
+                    )
+                except TimeoutError:
+                    return verdict.model_copy(update={"state": None, "problem": None})
                 if isinstance(next_generation, Stop):
                     return generations.as_vetoed(verdict, found, next_generation)
                 if next_generation is None:
-                    is_too_late = verdict.state is JobState.PREEMPTED and request.is_overdue
-                    return verdict.model_copy(update={"state": None, "problem": None}) if is_too_late else verdict
+                    return verdict
                 if verdict.problem:
                     services.log.warning("%s was preempted, and the rest of its log is not shown.", found.submission)
+                if next_generation.conn_id != found.conn_id:
+                    services.log.info("%s has moved to %s.", found.name, place_name(next_generation.conn_id))
                 found = next_generation
         except (OutOfReachError, InvalidJobError) as error:
             return Verdict(job=request.job, message=str(error), problem=WatchProblem.OUT_OF_REACH)

@@ -1,4 +1,7 @@
-"""Finds the newest generation of a job, for a caller whose reference may be from before a preemption."""
+"""Finds the newest generation of a job, for a caller whose reference may be from before a preemption or a move.
+
+A backend can say only what it has itself. So for a job that may move, the job's task is asked instead.
+"""
 
 import asyncio
 import functools
@@ -7,10 +10,11 @@ import time
 import pendulum
 
 from airflow_provider_distjob.backends.api import Backend
-from airflow_provider_distjob.backends.logger import Logger
-from airflow_provider_distjob.backends.retry import retry_transient
+from airflow_provider_distjob.backends.retry import Backoff, retry_transient
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle import actions
+from airflow_provider_distjob.lifecycle.connections import OpenBackends
+from airflow_provider_distjob.lifecycle.services import AirflowUnavailableError, Services
 from airflow_provider_distjob.lifecycle.submission import states
 from airflow_provider_distjob.lifecycle.submission.machine import next_action
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord
@@ -20,16 +24,20 @@ from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
 RESUBMIT_POLL_SECONDS = 3
 RESUBMIT_WAIT_SECONDS = 600
+CANCEL_WAIT_SECONDS = 120
 
 
-def follower_action(ref: JobRef, state: JobState, veto: Stop | None = None, *, cancels: bool = False) -> states.Action:
-    return next_action(TaskRecord.for_job(ref), states.Follower(cancels), states.Observation(state=state, veto=veto))
+def follower_action(
+    ref: JobRef, state: JobState, limit: str | None, veto: Stop | None = None, *, cancels: bool = False
+) -> states.Action:
+    seen = states.Observation(state=state, limit=limit, veto=veto)
+    return next_action(TaskRecord.for_job(ref), states.Follower(cancels), seen)
 
 
 async def newest(backend: Backend, ref: JobRef) -> tuple[JobRef, BackendStatus]:
-    """The newest generation and its status. It makes requests per actual preemption, not per allowed one."""
+    """The newest generation on this backend, and its status. It makes requests per actual preemption."""
     status = await backend.status(ref)
-    while isinstance(follower_action(ref, status.state), states.FindNextGeneration):
+    while isinstance(follower_action(ref, status.state, status.limit), states.FindNextGeneration):
         later = await _later_generation(backend, ref, may_have_expired=status.state is JobState.MISSING)
         if later is None:
             veto = await actions.resubmit_veto(backend, ref) if status.state is JobState.PREEMPTED else None
@@ -38,46 +46,103 @@ async def newest(backend: Backend, ref: JobRef) -> tuple[JobRef, BackendStatus]:
     return ref, status
 
 
+async def is_between_places(ref: JobRef, status: BackendStatus, services: Services) -> bool:
+    if not ref.may_move or follower_action(ref, status.state, status.limit) != states.FindNextGeneration(True):
+        return False
+    return (await retry_transient(lambda: services.whereabouts(ref), services.log, "see the job's task")).is_followed
+
+
 async def wait_for_resubmit(
-    backend: Backend, ref: JobRef, state: JobState, deadline: pendulum.DateTime | None, log: Logger
+    backend: Backend,
+    ref: JobRef,
+    state: JobState,
+    limit: str | None,
+    deadline: pendulum.DateTime | None,
+    services: Services,
 ) -> JobRef | Stop | None:
-    """Wait for the next generation of a job that has ended. Returns it, or the cancel that forbade it, or None."""
-    wait_until, veto = time.monotonic() + RESUBMIT_WAIT_SECONDS, None
+    """Wait for the next generation of a job that has ended. Returns it, or the cancel that forbade it, or None.
+
+    Raises ``TimeoutError`` if one is still expected at the deadline.
+    """
+    wait_until, veto, log = time.monotonic() + RESUBMIT_WAIT_SECONDS, None, services.log
     find_later = functools.partial(_later_generation, backend, ref, may_have_expired=state is JobState.MISSING)
-    while isinstance(action := follower_action(ref, state, veto), states.FindNextGeneration):
+    while isinstance(action := follower_action(ref, state, limit, veto), states.FindNextGeneration):
+        if ref.may_move:
+            return await _wait_for_move(ref, deadline, services, is_expected=action.is_expected)
         try:
             if later := await retry_transient(find_later, log, "see the job"):
                 return later[0]
             veto = await actions.resubmit_veto(backend, ref) if action.is_expected else None
         except BackendError as error:
             log.warning("Cannot tell whether %s was submitted again. %s", ref.submission, error)
-        if veto or not action.is_expected or time.monotonic() > wait_until or (deadline and deadline.is_past()):
+        if veto or not action.is_expected or time.monotonic() > wait_until:
             break
-        await asyncio.sleep(RESUBMIT_POLL_SECONDS)
+        await _pause_before(deadline)
     return veto
 
 
-async def cancel(backend: Backend, ref: JobRef, reason: str, log: Logger) -> BackendStatus:
+async def _wait_for_move(
+    ref: JobRef, deadline: pendulum.DateTime | None, services: Services, *, is_expected: bool
+) -> JobRef | None:
+    backoff = Backoff(services.log, "see the job's task")
+    while True:
+        try:
+            whereabouts = await services.whereabouts(ref)
+            if later := whereabouts.later_than(ref):
+                return later
+            if not (is_expected and whereabouts.is_followed):
+                return None
+        except AirflowUnavailableError as error:
+            await backoff.wait(error)
+        await _pause_before(deadline)
+
+
+async def _pause_before(deadline: pendulum.DateTime | None) -> None:
+    if deadline and deadline.is_past():
+        raise TimeoutError
+    await asyncio.sleep(RESUBMIT_POLL_SECONDS)
+
+
+async def cancel(ref: JobRef, reason: str, services: Services) -> BackendStatus:
     """Stop the newest generation, and make sure that its task submits no further one."""
-    ref, status = await retry_transient(lambda: newest(backend, ref), log, "see the job")
-    stop = Stop(reason=reason)
+    log, stop = services.log, Stop(reason=reason)
 
     async def veto_and_find_later() -> tuple[JobRef, BackendStatus] | None:
         # The task submits and then looks for a veto. This does the reverse, so at least one of the two sees the other.
         await actions.veto_resubmit(backend, ref, stop)
         return await _later_generation(backend, ref, may_have_expired=True)
 
-    while True:
-        match follower_action(ref, status.state, cancels=True):
-            case states.StopJob():
-                status = await actions.stop_and_wait(backend, ref, stop, log)
-            case states.FindNextGeneration(is_expected):
-                later = await retry_transient(veto_and_find_later, log, "cancel the job")
-                if later is None:
-                    return status.stopped_by(stop) if is_expected else status
-                ref, status = later
-            case _:
-                return status
+    async with OpenBackends(services) as backends:
+        backend = await backends.of(ref)
+        ref, status = await retry_transient(lambda: newest(backend, ref), log, "see the job")
+        while True:
+            match follower_action(ref, status.state, status.limit, cancels=True):
+                case states.StopJob():
+                    status = await actions.stop_and_wait(backend, ref, stop, log)
+                case states.FindNextGeneration(is_expected) if ref.may_move:
+                    if not (moved := await _wait_to_cancel(ref, services, is_expected=is_expected)):
+                        return status
+                    backend = await backends.of(moved)
+                    ref, status = await retry_transient(functools.partial(newest, backend, moved), log, "see the job")
+                case states.FindNextGeneration(is_expected):
+                    later = await retry_transient(veto_and_find_later, log, "cancel the job")
+                    if later is None:
+                        return status.stopped_by(stop) if is_expected else status
+                    ref, status = later
+                case _:
+                    return status
+
+
+async def _wait_to_cancel(ref: JobRef, services: Services, *, is_expected: bool) -> JobRef | None:
+    """A veto would stay behind at a place that the job has left, so the job is stopped when it is at the next."""
+    try:
+        deadline = pendulum.now() + pendulum.duration(seconds=CANCEL_WAIT_SECONDS)
+        return await _wait_for_move(ref, deadline, services, is_expected=is_expected)
+    except TimeoutError:
+        raise BackendError(
+            f"{ref.name} is between places, so there is nothing to stop, and its task will submit it again. "
+            "Mark that task failed."
+        ) from None
 
 
 def as_vetoed(verdict: Verdict, ref: JobRef, veto: Stop) -> Verdict:

@@ -101,14 +101,22 @@ class Progress(Stored):
     timeline: list[tuple[float, str, str]] = []
     """The time, state and reason of each change."""
     membership: MembershipSeen = MembershipSeen.model_construct()
+    places: list[dict[str, Any]] = []
+    """Where a job with several places has waited. The task's worker writes this, between watches."""
 
     def for_submission(self, try_id: str, submission: str) -> Self:
         """A new try starts with empty progress. A new generation keeps only the metrics and the timeline."""
         if (self.try_id, self.submission) == (try_id, submission):
             return self
         kept = ("metrics", "timeline", "triggerers") if self.try_id == try_id else ()
-        fresh = type(self)(try_id=try_id, submission=submission)
+        fresh = type(self)(try_id=try_id, submission=submission, places=self.places)
         return fresh.model_copy(update={name: getattr(self, name) for name in kept})
+
+    def set_places(self, places: list[dict[str, Any]], *, is_nowhere: bool) -> None:
+        self.places = places
+        if is_nowhere and self.view:
+            self.view = None
+            self.add_event("withdrawn", self.submission)
 
     def add_triggerer(self, triggerer: int) -> None:
         if triggerer not in self.triggerers:

@@ -1,11 +1,12 @@
 """What the lifecycle needs from Airflow. ``_airflow`` provides it, so nothing in this package imports Airflow."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from airflow_provider_distjob.backends.api import Backend, TransientBackendError
 from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.spec.base import Value
+from airflow_provider_distjob.spec.ref import JobRef
 
 ENDED_TASK_STATES = frozenset({"success", "failed", "skipped", "upstream_failed", "removed"})
 
@@ -32,6 +33,18 @@ class TaskKey(Value):
         return cls(dag_id=ti.dag_id, task_id=ti.task_id, run_id=ti.run_id, map_index=index)
 
 
+class Whereabouts(NamedTuple):
+    """What a job's task says of it."""
+
+    job: JobRef | None = None
+    """The generation that the task has submitted last."""
+    is_followed: bool = False
+    """True while the task may submit it again."""
+
+    def later_than(self, ref: JobRef) -> JobRef | None:
+        return self.job if self.job and self.job.generation > ref.generation else None
+
+
 class Services(Protocol):
     """A call that goes to Airflow's API may raise ``AirflowUnavailableError`` or ``TryEndedError``."""
 
@@ -55,6 +68,8 @@ class Services(Protocol):
     async def pull_xcom(self, task: TaskKey, key: str) -> Any: ...
 
     async def task_state(self, task: TaskKey, *, if_absent: str | None = None) -> str | None: ...
+
+    async def whereabouts(self, ref: JobRef) -> Whereabouts: ...
 
     async def until_log_has_room(self) -> None: ...
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from airflow_provider_distjob.backends.api import Submission, TransientBackendError
+from airflow_provider_distjob.backends.api import Backend, Submission, TransientBackendError
 from airflow_provider_distjob.backends.code import archive_of, code_files
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.backends.store_access import store_access
@@ -29,7 +29,13 @@ STAGING_FOLDER = "distjob-code"
 STAGING_DAYS = 30
 
 
-async def with_checkpoint_store(submission: Submission, services: Services) -> Submission:
+async def with_stores(submission: Submission, backend: Backend, services: Services) -> Submission:
+    if backend.sets_up_nodes:
+        submission = await _with_checkpoint_store(submission, services)
+    return await _with_data_stores(submission, services)
+
+
+async def _with_checkpoint_store(submission: Submission, services: Services) -> Submission:
     """Check that the job can keep its checkpoints in its store, and give it the credentials for that."""
     if not (url := submission.checkpoint_url):
         return submission
@@ -41,7 +47,7 @@ async def with_checkpoint_store(submission: Submission, services: Services) -> S
     return _with_credentials(submission, environment.CHECKPOINT_STORE, url, access)
 
 
-async def with_data_stores(submission: Submission, services: Services) -> Submission:
+async def _with_data_stores(submission: Submission, services: Services) -> Submission:
     """Check a pool's files in object stores before it takes any machine, and give it the credentials for them."""
     pool, urls = submission.spec.pool, submission.spec.data_stores
     for field, variable in zip(("items", "output_path"), environment.DATA_STORES, strict=True):

@@ -1,17 +1,19 @@
 """The request for a watch and its answer. They are stored as a trigger's arguments and as its event."""
 
 import enum
+import math
+import time
 from typing import Any, ClassVar, Literal
 
 from pydantic import computed_field, model_validator
 
 from airflow_provider_distjob import exceptions
 from airflow_provider_distjob.lifecycle.services import TaskKey
-from airflow_provider_distjob.spec.base import Stored, Timestamp
+from airflow_provider_distjob.spec.base import Stored, Timestamp, Value
 from airflow_provider_distjob.spec.job import Limits
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import ElasticState
-from airflow_provider_distjob.spec.status import JobState
+from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
 SUMMARY_VERSION = 1
 _ERRORS: dict[JobState | None, type[exceptions.DistJobError]] = {
@@ -20,6 +22,25 @@ _ERRORS: dict[JobState | None, type[exceptions.DistJobError]] = {
     JobState.MISSING: exceptions.JobCancelledError,
     JobState.PREEMPTED: exceptions.JobPreemptedError,
 }
+
+
+class FailoverTimer(Value):
+    """The clocks of a job that has other places to go to."""
+
+    seconds: float | None
+    """The job's ``failover_after``. None if it cannot leave this place."""
+    not_before: Timestamp | None = None
+    waiting_since: Timestamp
+    """When the job began to look for room, perhaps at another place."""
+
+    def seconds_left(self, status: BackendStatus) -> float:
+        """A job that gets its machines has as long again to start on them."""
+        since = status.submitted_at if status.state is JobState.QUEUED else status.placed_at
+        if not (self.seconds and since and status.is_waiting):
+            return math.inf
+        return (
+            max(since.timestamp() + self.seconds, self.not_before.timestamp() if self.not_before else 0) - time.time()
+        )
 
 
 class WatchRequest(Stored):
@@ -38,6 +59,9 @@ class WatchRequest(Stored):
     deadline: Timestamp | None = None
     """For the job's owner this is ``execution_timeout``, which stops the job. Anyone else only stops waiting."""
     log_ranks: tuple[int, ...] | None = None
+    failover: FailoverTimer | None = None
+    pause_until: Timestamp | None = None
+    """Set if there is nothing to watch, because no place has taken the job."""
 
     @property
     def is_overdue(self) -> bool:
@@ -52,6 +76,8 @@ class WatchProblem(enum.StrEnum):
     LOG_UNFINISHED = "log_unfinished"
     """The job has ended, and its log is too long for a triggerer to show."""
     CRASHED = "crashed"
+    NO_ROOM = "no_room"
+    """It is time to try another place. Only a worker can save that the job is being withdrawn."""
 
 
 class Verdict(Stored):
@@ -94,7 +120,12 @@ class Verdict(Stored):
     def has_finished(self) -> bool:
         return self.state is not None and self.state.is_finished
 
+    @property
+    def limit(self) -> str | None:
+        """The name of the limit that ended the job."""
+        return self.summary.get("limit")
+
     def error(self) -> exceptions.DistJobError:
-        if self.summary.get("limit") == "max_preemptions":
+        if self.limit == "max_preemptions":
             return exceptions.JobPreemptedError(self.message)
         return _ERRORS.get(self.state, exceptions.JobFailedError)(self.message)

@@ -1,11 +1,14 @@
 """The base of the operators that submit and own a job."""
 
 import asyncio
+import copy
+import functools
+import math
 import os
 import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTimeout
@@ -14,27 +17,36 @@ from airflow_provider_distjob._airflow import sdk
 from airflow_provider_distjob._airflow.execution import LifecycleOperator, WorkerStoppedError, clear_mark_of
 from airflow_provider_distjob._airflow.executors import ephemeral_worker
 from airflow_provider_distjob._airflow.non_retryable import no_retry_if_invalid
+from airflow_provider_distjob._airflow.places import entries_of, plain_conn_id
 from airflow_provider_distjob._airflow.services import TaskStateStore
-from airflow_provider_distjob._airflow.settings import TaskSettings, checkpoint_root_or_default, conn_id_or_default
+from airflow_provider_distjob._airflow.settings import TaskSettings, checkpoint_root_or_default
 from airflow_provider_distjob.builders.base import Duration, Items, Number, Switch, Table, Text
-from airflow_provider_distjob.builders.job import canonical_keys
+from airflow_provider_distjob.builders.job import canonical_keys, split_kind
+from airflow_provider_distjob.builders.loading import plain_job
 from airflow_provider_distjob.builders.requirements import project_folder
-from airflow_provider_distjob.builders.resolving import code_folder_of, resolve
+from airflow_provider_distjob.builders.resolving import code_folder_of, resolve, with_overrides
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.submission import interruption
+from airflow_provider_distjob.lifecycle.submission.places import Place, naming_entry
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord
-from airflow_provider_distjob.lifecycle.submission.runner import Done, JobRequest, TaskRunner
+from airflow_provider_distjob.lifecycle.submission.runner import Done, TaskRunner
 from airflow_provider_distjob.lifecycle.submission.states import CurrentTry, TaskStatus
+from airflow_provider_distjob.lifecycle.submission.submitter import JobRequest
 from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchProblem
+from airflow_provider_distjob.lifecycle.watch.blame import duration
 from airflow_provider_distjob.operators.links import AzureMLStudioLink, RayDashboardLink, TensorBoardLink
 from airflow_provider_distjob.spec.checking import refuse
-from airflow_provider_distjob.spec.job import JobSpec
+from airflow_provider_distjob.spec.job import JobSpec, ShippedFunction
 from airflow_provider_distjob.spec.paths import remove_extracted, zip_file_around
 from airflow_provider_distjob.spec.secrets import kubernetes_secrets, literal_secrets, passwords_in_requirements
 from airflow_provider_distjob.triggers import JobTrigger
 
 _STOP_WAIT_SECONDS = 60
+_FAILOVER_SECONDS = 10 * 60
+_SAME_AT_EVERY_PLACE = (
+    *("deferrable", "wait_for_completion", "queue_timeout", "execution_timeout", "max_preemptions", "log_ranks"),
+)
 
 
 class JobOperator(LifecycleOperator):
@@ -43,13 +55,15 @@ class JobOperator(LifecycleOperator):
     template_fields: Sequence[str] = (
         *("code", "requirements", "python", "envs", "secret_envs"),
         *("conn_id", "deferrable", "wait_for_completion", "queue_timeout", "startup_timeout", "run_timeout"),
-        *("stall_timeout", "grace_period", "max_preemptions", "checkpoint_root", "log_ranks"),
+        *("stall_timeout", "grace_period", "max_preemptions", "checkpoint_root", "log_ranks", "failover_after"),
     )
 
     operator_extra_links = (RayDashboardLink(), AzureMLStudioLink(), TensorBoardLink())
 
     _deferred_inline = False
     _links: Mapping[str, str] = {}
+    _job_overrides: Mapping[str, Any] = {}
+    """The job options that an entry of ``conn_id`` sets. They take precedence over the task's arguments."""
 
     def __init__(
         self,
@@ -59,7 +73,8 @@ class JobOperator(LifecycleOperator):
         python: Text | os.PathLike[str] | None = None,
         envs: Table | None = None,
         secret_envs: Table | None = None,
-        conn_id: Text | None = None,
+        conn_id: Text | Items | None = None,
+        failover_after: Duration | None = None,
         deferrable: Switch | None = None,
         wait_for_completion: Switch = True,
         queue_timeout: Duration | None = None,
@@ -78,7 +93,8 @@ class JobOperator(LifecycleOperator):
         self.python = python
         self.envs = envs
         self.secret_envs = secret_envs
-        self.conn_id: Any = conn_id
+        self.conn_id: Any = plain_conn_id(conn_id)
+        self.failover_after = failover_after
         self.deferrable = deferrable
         self.wait_for_completion = wait_for_completion
         self.queue_timeout = queue_timeout
@@ -90,6 +106,9 @@ class JobOperator(LifecycleOperator):
         self.checkpoint_root = checkpoint_root
         self.log_ranks = log_ranks
         refuse(f"The task {self.task_id}", literal_secrets(secret_envs) + passwords_in_requirements(requirements))
+        for entry in self.conn_id if isinstance(self.conn_id, list) else [self.conn_id]:
+            self._refuse_secrets_in(entry)
+            self._refuse_secrets_in(isinstance(entry, dict) and entry.get("job"))
 
     def execute(self, context: Context) -> Any:
         return self._advance(context, None, is_starting=True)
@@ -121,9 +140,45 @@ class JobOperator(LifecycleOperator):
     def _dag_folder(self) -> Path:
         return Path(self.dag.fileloc).absolute().parent
 
-    def _resolve(self, job: Mapping[str, Any], settings: TaskSettings, context: Context, **rest: Any) -> JobSpec:
-        spec = resolve(
+    def _places(self, context: Context) -> list[Place]:
+        entries, places = entries_of(self.conn_id), []
+        for number, entry in enumerate(entries):
+            with naming_entry(number, entry.conn_id, is_one_of_several=bool(entry.arguments)):
+                task = self._with_arguments(entry.arguments) if entry.arguments else self
+                settings = TaskSettings.of(task, context["params"])
+            make_spec = functools.partial(sdk.call, task._build_spec, settings, context)
+            failover_after = (settings.failover_after or _FAILOVER_SECONDS) if len(entries) > 1 else None
+            places.append(Place(entry.conn_id, make_spec, settings.limits, failover_after))
+        return places
+
+    def _with_arguments(self, given: Mapping[str, Any]) -> Self:
+        """This task as it is at one place. A key that is none of its arguments is an option of its job."""
+        given = canonical_keys(given, [*self.template_fields, *_SAME_AT_EVERY_PLACE], "The entry")
+        if fixed := [name for name in _SAME_AT_EVERY_PLACE if name in given]:
+            raise InvalidJobError(f"{fixed[0]} cannot differ between places. Give it to the task itself.")
+        arguments = {name: value for name, value in given.items() if name in self.template_fields}
+        options = {name: value for name, value in given.items() if name not in arguments}
+        job = plain_job(arguments.get("job"))
+        if isinstance(job, Mapping) and split_kind(job)[0] is None:
+            options = {**arguments.pop("job"), **options}
+        task = copy.copy(self)
+        own = {name: getattr(self, name) for name in arguments}
+        vars(task).update(with_overrides(own, arguments), _job_overrides=options)
+        return task
+
+    def _resolve(
+        self,
+        job: Mapping[str, Any],
+        shortcuts: Mapping[str, Any],
+        settings: TaskSettings,
+        context: Context,
+        function: ShippedFunction | None,
+    ) -> JobSpec:
+        return resolve(
             job,
+            with_overrides(shortcuts, self._job_overrides),
+            params=context["params"],
+            function=function,
             code=settings.code,
             base_folder=self._dag_folder,
             is_base_folder_replaced=sdk.is_in_versioned_bundle(context) or bool(zip_file_around(self._dag_folder)),
@@ -132,11 +187,7 @@ class JobOperator(LifecycleOperator):
             limits=settings.limits,
             grace_period=settings.grace_period,
             max_preemptions=settings.max_preemptions,
-            **rest,
         )
-        for warning in spec.function.warnings if spec.function else ():
-            self.log.warning("%s", warning)
-        return spec
 
     def _shipping_options(self, settings: TaskSettings, job: Mapping[str, Any]) -> dict[str, Any]:
         """The folders from which the DAG imports its modules, those that are shipped, and the job's own variables."""
@@ -159,7 +210,7 @@ class JobOperator(LifecycleOperator):
             try:
                 outcome = self._run(lambda: runner.run(event))
             except BaseException as error:
-                if (record := runner.record) and not record.has_finished:
+                if (record := runner.record) and record.may_be_live:
                     stopping = self._stop_if_abandoned(record, context, error)
                     asyncio.run(interruption.warn_if_stop_fails(stopping, record.ref, _STOP_WAIT_SECONDS, self.log))
                 raise
@@ -175,11 +226,13 @@ class JobOperator(LifecycleOperator):
         ti, settings = context["ti"], TaskSettings.of(self, context["params"])
         if settings.execution_timeout:
             sdk.postpone_execution_timeout(settings.grace_period)
+        places = self._places(context)
+        if is_starting:
+            self._warn_of_idle_failover(places, settings)
         request = JobRequest(
             task=TaskKey.of(ti),
             started_at=self._started_at(context),
-            make_spec=lambda: sdk.call(self._build_spec, settings, context),
-            limits=settings.limits,
+            places=places,
             log_ranks=settings.log_ranks,
             max_preemptions=settings.max_preemptions,
             wait=settings.wait_for_completion,
@@ -188,7 +241,7 @@ class JobOperator(LifecycleOperator):
             id=str(ti.id),
             max_tries=ti.max_tries,
             clear_mark=clear_mark_of(context),
-            conn_id=conn_id_or_default(self.conn_id),
+            conn_ids=tuple(place.conn_id for place in places),
             deferrable=settings.deferrable,
             is_starting=is_starting,
             has_all_retries=ti.max_tries - (ti.try_number - 1) == (self.retries or 0),
@@ -196,6 +249,13 @@ class JobOperator(LifecycleOperator):
             ephemeral_worker=ephemeral_worker(),
         )
         return TaskRunner(request, current, TaskStateStore(context["task_state_store"]), self._services)
+
+    def _warn_of_idle_failover(self, places: Sequence[Place], settings: TaskSettings) -> None:
+        first = places[0].failover_after
+        if first is None and settings.failover_after:
+            self.log.warning("failover_after has no effect, since conn_id names only one place.")
+        if first and first >= (settings.queue_timeout or math.inf):
+            self.log.warning("queue_timeout ends the wait before failover_after (%s) can move it.", duration(first))
 
     async def _stop_if_abandoned(self, record: TaskRecord, context: Context, error: BaseException) -> None:
         """Stop the job if a user asked for that or no retry will follow. Otherwise leave it for the next try."""

@@ -158,7 +158,7 @@ class RayActorPoolOperator(JobOperator):
         job = {"kind": "ray", "name": self.task_id, **split_kind(self.job or {})[1]}
         shipped = ship_actor(self.actor, self.actor_kwargs, pool, **self._shipping_options(settings, job))
         shortcuts = {name: getattr(self, name) for name in _SHORTCUTS}
-        return self._resolve(job, settings, context, shortcuts=shortcuts, params=context["params"], function=shipped)
+        return self._resolve(job, shortcuts, settings, context, shipped)
 
     def _pool_options(self, context: Context) -> dict[str, Any]:
         valid, problems = check_arguments(PoolOptions, self, context["params"])

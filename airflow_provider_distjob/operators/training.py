@@ -53,7 +53,11 @@ class DistributedTrainingOperator(JobOperator):
     :param gpu_count: GPUs for each node.
     :param envs: environment variables, added to the job's own.
     :param secret_envs: variables by reference, such as ``{"TOKEN": "variable:hub_token"}``.
-    :param conn_id: where to run. None is ``[distjob] default_conn_id``, else this machine.
+    :param conn_id: where to run. None is ``[distjob] default_conn_id``, else this machine. A list names places
+        to try in order. Each entry is an id, or a dict of ``conn_id`` and the arguments or job options that differ
+        there.
+    :param failover_after: with a list, how long the job waits at one place before it tries the next. Default
+        10 minutes.
     :param deferrable: wait in the triggerer. Default ``[operators] default_deferrable``.
     :param wait_for_completion: if False, return the job's reference at once and leave the job running.
     :param queue_timeout: the longest wait for machines.
@@ -127,7 +131,7 @@ class DistributedTrainingOperator(JobOperator):
             raise InvalidJobError(
                 "op_args and op_kwargs go to a python_callable, and there is none. Put them in command."
             )
-        return self._resolve(job, settings, context, shortcuts=shortcuts, params=context["params"], function=function)
+        return self._resolve(job, shortcuts, settings, context, function)
 
     def _job_options(self, context: Context) -> Mapping[str, Any]:
         job = plain_job(self.job)

@@ -61,6 +61,8 @@ class JobSpec(Value):
     limits: Limits = Limits.model_construct()
     grace_period: float = 30
     max_preemptions: int = 3
+    failover_after: float | None = None
+    """Set if the job could resume at another place."""
     is_auto: bool = False
     """True while ``num_nodes="auto"`` has yet to be replaced by a number."""
     size: ElasticState | None = None

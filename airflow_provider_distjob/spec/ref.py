@@ -43,6 +43,10 @@ class JobRef(Stored):
     """
 
     described_as: ClassVar[str] = "job reference"
+    SAME_EVERYWHERE: ClassVar[tuple[str, ...]] = (
+        *("name", "nonce", "generation", "max_generation", "moves", "may_move", "detached", "owner"),
+    )
+    """The fields that do not depend on the place."""
 
     name: Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]*$")]
     backend: str
@@ -53,8 +57,12 @@ class JobRef(Stored):
     nonce: Annotated[str, Field(pattern=r"^[0-9a-f]+$")]
     """Marks the job's messages in its output."""
     generation: int = 0
-    """How often the job has been submitted again after a preemption."""
+    """How often the job has been submitted again, after a preemption or to move."""
     max_generation: int = 0
+    moves: int = 0
+    """How many of its generations were withdrawn, or refused by a place. Each has raised ``max_generation`` too."""
+    may_move: bool = False
+    """Whether a later generation may be at another connection."""
     detached: bool = False
     """Whether it was submitted with ``wait_for_completion=False``."""
     is_function: bool = False
@@ -67,6 +75,18 @@ class JobRef(Stored):
     def submission(self) -> str:
         """The backend's name for this generation."""
         return f"{self.name}-r{self.generation}" if self.generation else self.name
+
+    @property
+    def preemptions(self) -> int:
+        return self.generation - self.moves
+
+    @property
+    def max_preemptions(self) -> int:
+        return self.max_generation - self.moves
+
+    def after_move(self) -> Self:
+        counts = {name: getattr(self, name) + 1 for name in ("generation", "max_generation", "moves")}
+        return self.model_copy(update=counts)
 
     def next_generation(self) -> Self:
         return self.model_copy(update={"generation": self.generation + 1})
@@ -99,9 +119,11 @@ def name_stem(wanted: str) -> str:
     return stem if stem[:1].isalpha() else slug(f"job-{stem}", _STEM_LENGTH)
 
 
-def job_name(wanted: str, seed: str, longest: int | None = None) -> str:
+def job_name(wanted: str, seed: str, longest: int | None = None, *, may_move: bool = False) -> str:
     """A name that is valid on every backend, and distinct for each ``seed``. ``longest`` counts a generation too."""
     room = _STEM_LENGTH if longest is None else max(1, longest - len(f"-{digest(seed)}-r99"))
+    if may_move and longest is not None:
+        room = max(1, room - 2)  # A job that goes round for days can have thousands of generations.
     return f"{slug(name_stem(wanted), room)}-{digest(seed)}"
 
 
@@ -112,5 +134,5 @@ def stem_of(name: str) -> str:
 
 
 def matches_name(ref: JobRef, name: str) -> bool:
-    """Whether ``name`` is the job's full name, or the name that its user gave it."""
-    return name in (ref.name, ref.submission) or name_stem(name) == stem_of(ref.name)
+    """Whether ``name`` is the job's full name in any generation, or the name that its user gave it."""
+    return name == ref.name or bool(re.fullmatch(rf"{ref.name}-r\d+", name)) or name_stem(name) == stem_of(ref.name)

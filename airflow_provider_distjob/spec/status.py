@@ -9,6 +9,9 @@ from pydantic import Field
 from airflow_provider_distjob.spec.base import Stored, Timestamp, Value
 from airflow_provider_distjob.spec.size import ElasticStatus
 
+FAILOVER_LIMIT = "failover_after"
+"""The limit that is stored with a job which its task has withdrawn, in order to try another place."""
+
 
 class JobState(enum.StrEnum):
     QUEUED = "queued"
@@ -119,11 +122,19 @@ class BackendStatus(JobStatus):
     """Set if the job can be resized."""
     origin: StopOrigin = Field(default=StopOrigin.OUTSIDE, exclude=True)
     """Who stopped the job, if it was cancelled."""
+    is_requeued: bool = Field(default=False, exclude=True)
+    """True if the job waits for machines again, and may have run before. ``submitted_at`` is then when it lost them."""
 
     @classmethod
     def from_status_file(cls, saved: Mapping[str, Any]) -> Self:
         """Read what a job's supervisor has written."""
         return cls.model_validate(_with_origin(saved))
+
+    @property
+    def is_waiting(self) -> bool:
+        """True until every node has begun its work, even if that is only to install packages."""
+        has_idle_node = any(replica.decides and not replica.has_output for replica in self.replicas)
+        return self.state is JobState.QUEUED or (self.state is JobState.STARTING and has_idle_node)
 
     def stopped_by(self, stop: Stop) -> Self:
         return self.model_copy(update=stop.status_fields)

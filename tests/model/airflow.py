@@ -2,12 +2,14 @@
 
 import itertools
 
+from airflow_provider_distjob.backends.logger import SilentLogger
 from airflow_provider_distjob.lifecycle.services import (
     ENDED_TASK_STATES,
     AirflowUnavailableError,
     TaskKey,
     TryEndedError,
 )
+from airflow_provider_distjob.lifecycle.submission.interruption import read_whereabouts
 from airflow_provider_distjob.lifecycle.submission.record import ClearMark, TaskRecord
 from airflow_provider_distjob.lifecycle.submission.states import TaskStatus
 from tests.model.processes import effect
@@ -18,6 +20,7 @@ class Task:
         self.key, self.retries, self.deferrable = TaskKey(dag_id="d", task_id="t", run_id=run_id), retries, deferrable
         self._ids = (f"{number:04} {run_id}" for number in itertools.count())
         self.id, self.state, self.try_number, self.max_tries = next(self._ids), None, 0, retries
+        self.places, self.has_store = (None,), False
         self.clears = self.clears_of_run = 0
         self.clears_of_try, self.last_started = {}, None
         self.xcoms, self.record, self.result = {}, None, None
@@ -67,17 +70,10 @@ class Task:
         self.state, self.event = state, None
 
 
-class _Silence:
-    def info(self, *_):
-        pass
-
-    warning = exception = info
-
-
 class Services:
     """What one try's worker or trigger gets. It is also that try's task state store."""
 
-    log, in_triggerer = _Silence(), False
+    log, in_triggerer = SilentLogger(), False
 
     def __init__(self, task, backend, *, refuses_old_tries=False):
         self._task, self._backend, self._try_id, self._refuses_old_tries = task, backend, task.id, refuses_old_tries
@@ -91,7 +87,10 @@ class Services:
         return effect(checked, AirflowUnavailableError)
 
     async def create_backend(self, conn_id):
-        return self._backend
+        return self._backend.at(conn_id)
+
+    async def whereabouts(self, ref):
+        return await read_whereabouts(ref, self)
 
     async def resolve_secrets(self, secret_envs):
         return {}

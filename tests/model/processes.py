@@ -5,6 +5,8 @@ import types
 
 from airflow_provider_distjob.backends.api import TransientBackendError
 
+CALLER = contextvars.ContextVar("the kind of process")
+
 
 class ViolationError(BaseException):
     """A broken promise. It is no Exception, so the code under test cannot swallow it."""
@@ -40,6 +42,7 @@ class Process:
         self.kind, self.task, self._coroutine = kind, task, coroutine
         self.is_alive, self.was_interrupted = True, False
         self._context = contextvars.Context()
+        self._context.run(CALLER.set, kind)
         self.step()
 
     def step(self, *, fails=None):

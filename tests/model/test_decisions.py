@@ -68,7 +68,7 @@ def test_the_retry_after_a_lost_worker_adopts_the_running_job_and_watches_it(def
 
 
 def test_a_retry_replaces_a_failed_job_and_keeps_its_checkpoints():
-    assert next_action(record(Phase.RELEASED, JobState.FAILED), RETRY, None) == states.NameJob(keeps_checkpoints=True)
+    assert next_action(record(Phase.RELEASED, JobState.FAILED), RETRY, None) == states.NameJob(True, is_retry=True)
 
 
 @pytest.mark.parametrize(("runs_on_worker", "in_trigger"), [(True, False), (False, True)])

@@ -1,14 +1,16 @@
 """The lifecycle against a model of Airflow, through seeded sequences of faults. `make chaos` runs 100,000."""
 
 import asyncio
+import contextlib
 import dataclasses
 import types
 
 import pytest
 
 from airflow_provider_distjob.lifecycle import follow, generations
-from airflow_provider_distjob.lifecycle.submission import events, machine, outcome, runner, states
+from airflow_provider_distjob.lifecycle.submission import events, failover, machine, outcome, runner, states
 from airflow_provider_distjob.lifecycle.submission.record import ClearMark
+from airflow_provider_distjob.spec.status import JobState, Stop
 from tests.model.backend import Backend
 from tests.model.processes import pause
 from tests.model.world import FAULTS, World
@@ -20,6 +22,7 @@ SEARCH_LIMIT = 20_000
 def first_violation(monkeypatch):
     current = None
     monkeypatch.setattr(asyncio, "sleep", pause)
+    monkeypatch.setattr(asyncio, "timeout", lambda _: contextlib.nullcontext())
     for module in (follow, runner, outcome):
         monkeypatch.setattr(module, "follow", lambda *arguments: current.backend.follow(*arguments))
     monkeypatch.setattr(outcome, "fetch_result", lambda *arguments: current.backend.fetch_result(*arguments))
@@ -39,9 +42,10 @@ def first_violation(monkeypatch):
 
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("half", [0, 1])  # So that two cores can share the work.
-def test_no_sequence_of_faults_breaks_a_promise(first_violation, request, half):
+@pytest.mark.parametrize("has_places", [False, True], ids=["one place", "several places"])
+def test_no_sequence_of_faults_breaks_a_promise(first_violation, request, half, has_places):
     seed, count = (request.config.getoption(name) for name in ("--seed", "--sequences"))
-    broken, story = first_violation(seed, numbers := range(half, count, 2))
+    broken, story = first_violation(seed, numbers := range(half, count, 2), has_places=has_places)
     assert broken is None, story
     print(f"seed {seed}: {len(numbers)} of {count} sequences, 0 violations")
 
@@ -50,6 +54,13 @@ def test_no_cancel_is_lost_among_preemptions(first_violation, request):
     """Among all kinds of fault, too few sequences have a cancel between two preemptions."""
     seed = request.config.getoption("--seed")
     broken, story = first_violation(seed, range(1000), faults=["preempt_job", "cancel_by_hand"], tasks=1)
+    assert broken is None, story
+
+
+@pytest.mark.parametrize("faults", [["kill_worker", "fail_a_call"], ["preempt_job", "cancel_by_hand"]], ids=" ".join)
+def test_no_crash_or_cancel_during_a_move_breaks_a_promise(first_violation, request, faults):
+    seed = request.config.getoption("--seed")
+    broken, story = first_violation(seed, range(300), faults=faults, tasks=1, has_places=True)
     assert broken is None, story
 
 
@@ -129,6 +140,74 @@ SAFEGUARDS = [
     (look_for_no_later_generation_after_a_veto, ["preempt_job", "cancel_by_hand"], 1, {"a cancel is not lost"}),
     (hand_no_veto_on, ["preempt_job", "cancel_by_hand"], 1, {"a cancel is not lost"}),
 ]
+
+
+def deciding(change):
+    """A safeguard is taken out by changing what the state machine decides."""
+
+    def take_out(patch):
+        def next_action(record, caller, seen):
+            return change(record, seen, machine.next_action(record, caller, seen))
+
+        patch.setattr(runner, "next_action", next_action)
+
+    take_out.__name__ = change.__name__
+    return take_out
+
+
+@deciding
+def move_on_without_stopping_the_job(record, seen, action):
+    is_withdrawing = isinstance(action, states.StopJob) and action.stop.limit
+    return states.MoveOn(record.failover, record.failover.departure) if is_withdrawing else action
+
+
+@deciding
+def trust_that_a_refusal_left_no_job(record, seen, action):
+    is_refusal = isinstance(action, states.Withdraw) and action.departure.was_refused
+    return states.MoveOn(action.failover, action.departure) if is_refusal else action
+
+
+@deciding
+def stop_without_saving_why(record, seen, action):
+    is_overdue = isinstance(action, states.Withdraw) and seen.is_overdue
+    return states.StopJob(Stop(ending="timed_out", limit="failover_after")) if is_overdue else action
+
+
+@deciding
+def withdraw_a_job_that_has_started(record, seen, action):
+    is_kept = isinstance(action, states.Keep) and seen.state is JobState.RUNNING
+    return states.StopJob(Stop(ending="timed_out", limit="failover_after")) if is_kept else action
+
+
+@deciding
+def move_on_however_the_job_has_ended(record, seen, action):
+    has_ended = isinstance(action, states.Keep) and seen.state.is_finished
+    return states.MoveOn(record.failover, record.failover.departure) if has_ended else action
+
+
+def move_without_the_checkpoint(patch):
+    patch.setattr(failover.Failover, "_can_resume_at", lambda *_: True)
+
+
+SAFEGUARDS_OF_A_MOVE = [
+    (move_on_without_stopping_the_job, ["fail_a_call"], {"no live job is released"}),
+    (trust_that_a_refusal_left_no_job, ["fail_a_call"], {"no live job is released", "no finished job runs again"}),
+    (stop_without_saving_why, ["kill_worker"], {"a withdrawal is no verdict"}),
+    (withdraw_a_job_that_has_started, ["crash_in_a_move"], {"no healthy job is killed"}),
+    (move_on_however_the_job_has_ended, ["fail_job"], {"a failure moves no job", "no finished job runs again"}),
+    (move_without_the_checkpoint, ["preempt_job"], {"no checkpoint is left behind"}),
+]
+
+
+@pytest.mark.parametrize(
+    ("take_out", "faults", "promises"), SAFEGUARDS_OF_A_MOVE, ids=[one[0].__name__ for one in SAFEGUARDS_OF_A_MOVE]
+)
+def test_the_model_notices_when_a_safeguard_of_a_move_is_taken_out(
+    first_violation, monkeypatch, take_out, faults, promises
+):
+    take_out(monkeypatch)
+    broken, story = first_violation(1, range(SEARCH_LIMIT), faults=faults, tasks=1, has_places=True)
+    assert broken in promises, story
 
 
 @pytest.mark.parametrize(

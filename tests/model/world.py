@@ -5,6 +5,7 @@ replaced is told to end before the next try starts, and the sweeper's grace outl
 """
 
 import contextlib
+import functools
 import random
 from dataclasses import dataclass
 
@@ -17,22 +18,36 @@ from airflow_provider_distjob.lifecycle import generations
 from airflow_provider_distjob.lifecycle.services import TryEndedError
 from airflow_provider_distjob.lifecycle.submission import events, interruption
 from airflow_provider_distjob.lifecycle.submission.controller import JobController
+from airflow_provider_distjob.lifecycle.submission.places import Place
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord
-from airflow_provider_distjob.lifecycle.submission.runner import Done, JobRequest, TaskRunner
+from airflow_provider_distjob.lifecycle.submission.runner import Done, TaskRunner
 from airflow_provider_distjob.lifecycle.submission.states import CurrentTry
+from airflow_provider_distjob.lifecycle.submission.submitter import JobRequest
 from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchProblem
 from airflow_provider_distjob.lifecycle.xcom_keys import JOB_TRY
+from airflow_provider_distjob.spec.job import Limits
 from airflow_provider_distjob.spec.status import JobState
 from tests.model.airflow import Database, RecordChangedError, Services, Task
-from tests.model.backend import HOME, Backend
+from tests.model.backend import HOME, Places
 from tests.model.processes import Process, SigtermError, ViolationError, pause, require
 
-SPEC, NOW = resolve({"command": "true"}), pendulum.now()
+NOW = pendulum.now()
+SPECS = {False: resolve({"command": "true"}), True: resolve({"command": "true"}, checkpoint_root="s3://bucket/runs")}
+"""By whether the checkpoints are in an object store."""
+LIMITS = Limits(queue_timeout=3600)
 FAULTS = (
     *("clear", "clear_with_fewer_retries", "clear_another_task", "mark", "cancel_by_hand"),
     *("kill_worker", "terminate_worker", "raise_in_worker", "fail_a_call", "restart_scheduler"),
     *("restart_triggerer", "stall_triggerer", "crash_trigger", "blind_trigger", "double_event", "misdeliver_event"),
     *("preempt_job", "fail_job", "delete_job", "repoint_connection", "kill_sweeper"),
+)
+FAULTS_OF_PLACES = (
+    "fill_place",
+    "take_place_down",
+    "refuse_jobs",
+    "free_place",
+    "reach_queue_timeout",
+    "crash_in_a_move",
 )
 _MAX_STEPS_TO_SETTLE = 5000
 
@@ -45,22 +60,32 @@ class Event:
 
 
 class World:
-    def __init__(self, seed, faults=FAULTS, tasks=None):
+    def __init__(self, seed, faults=FAULTS, tasks=None, *, has_places=False):
         self._chance = chance = random.Random(seed)
         run_ids = "ab"[: tasks or chance.randint(1, 2)]
         self._tasks = {one: Task(one, chance.choice([0, 1, 3]), chance.random() < 0.75) for one in run_ids}
-        self.backend = Backend(self._tasks, deletes_on_release=chance.random() < 0.5)
+        deletes_on_stop = has_places and chance.random() < 0.5
+        self.backend = Places(self._tasks, deletes_on_release=chance.random() < 0.5, deletes_on_stop=deletes_on_stop)
         self.has_large_results = chance.random() < 0.3
         self._refuses_old_tries = chance.random() < 0.3
         # A few kinds in each sequence, so that the same ones meet often.
         self._faults = chance.sample(faults, min(len(faults), chance.randint(2, 7)))
+        if has_places:
+            self._faults += chance.choices(FAULTS_OF_PLACES, [4, 2, 2, 4, 1, 3], k=len(self._faults))
+            self.backend.full = {"first"} if chance.random() < 0.8 else set()
+            for task in self._tasks.values():
+                task.places, task.has_store = (
+                    ("first", "second", "third")[: chance.randint(2, 3)],
+                    chance.random() < 0.5,
+                )
+        self._steps = chance.randint(15, 70) * (3 if has_places else 1)
         self._processes, self._events, self._triggers = [], [], {}
         """``_triggers`` is Airflow's table: the task, try and request of each id."""
         self.story = []
 
     def run(self):
         try:
-            for _ in range(self._chance.randint(15, 70)):
+            for _ in range(self._steps):
                 if self._chance.random() < 0.25:
                     fault, task = self._chance.choice(self._faults), self._chance.choice([*self._tasks.values()])
                     self.story.append(f"{fault} {task.key.run_id} ({task.state})")
@@ -78,6 +103,7 @@ class World:
     def _settle(self):
         """With no more faults, every task ends. A job ends by itself only while its task still wants it."""
         self.backend.points_to = HOME
+        self.backend.down, self.backend.full, self.backend.refusing = set(), set(), set()
         for _ in range(_MAX_STEPS_TO_SETTLE):
             if not self._advance(is_settling=True):
                 break
@@ -108,9 +134,17 @@ class World:
     def _advance_job(self, job):
         if job.state is JobState.RUNNING and self._chance.random() < 0.6:
             return
-        following = {JobState.QUEUED: JobState.RUNNING, JobState.RUNNING: JobState.SUCCEEDED}
-        job.state = following.get(job.state, JobState.CANCELLED)
-        self.story.append(f"{job.ref.submission} is {job.state}")
+        if job.state is JobState.STOPPING:
+            self.backend.end(job)
+        elif job.state is JobState.RUNNING:
+            job.state = JobState.SUCCEEDED
+        elif job.ref.conn_id in self.backend.full and (not job.is_overdue or self._chance.random() < 0.8):
+            # Even a full place may start the job, at the worst moment.
+            job.is_overdue = True
+            return
+        else:
+            job.state, job.has_run = JobState.RUNNING, True
+        self.story.append(f"{job.ref.submission} is {job.state} at {job.ref.conn_id}")
 
     def _start(self, kind, task, coroutine):
         self._processes.append(process := Process(kind, task, coroutine))
@@ -161,11 +195,15 @@ class World:
             task.id,
             task.max_tries,
             task.clear_mark,
+            conn_ids=task.places,
             deferrable=task.deferrable,
             is_starting=event is None,
             has_all_retries=task.max_tries - (task.try_number - 1) == task.retries,
         )
-        runner = TaskRunner(JobRequest(task.key, NOW, _spec, max_preemptions=2), current, services, services)
+        # The model has no clock. Its backends say which jobs are overdue, and any other wait is over at once.
+        failover_after = 1e-9 if len(task.places) > 1 else None
+        places = [Place(one, functools.partial(_spec, task), LIMITS, failover_after) for one in task.places]
+        runner = TaskRunner(JobRequest(task.key, NOW, places, max_preemptions=2), current, services, services)
 
         await pause()
         worker = task.worker
@@ -184,7 +222,7 @@ class World:
             worker.was_interrupted = True
             if is_current():
                 self._check_failure(task, error, runner.record, runs_again)
-            if (record := runner.record) and not record.has_finished:
+            if (record := runner.record) and record.may_be_live:
                 with contextlib.suppress(BackendError, RuntimeError):
                     status = await interruption.status_after_error(
                         record.ref, task.key, services, services, runs_again=runs_again
@@ -199,7 +237,10 @@ class World:
 
     def _check_failure(self, task, error, record, runs_again):
         self.story.append(f"try {task.id} raises {error!r}")
-        if isinstance(error, DistJobError) and not isinstance(error, BackendError):
+        if "before any place had room" in str(error) or str(error).endswith("(timed_out)."):
+            require(record.failover.waiting_since < NOW, "the verdict is this try's")
+            require(not any(one.is_live for one in self.backend.of_task(task)), "the verdict is this try's")
+        elif isinstance(error, DistJobError) and not isinstance(error, BackendError):
             require(not str(error).endswith("lost"), "the verdict is this try's")
             self._check_verdict(task, str(error).split()[0], None)
         elif not isinstance(error, (BackendError, RuntimeError, SigtermError, TryEndedError)):
@@ -212,13 +253,17 @@ class World:
         job = self.backend.jobs.get(submission)
         require(job and job.task is task and not job.is_live, "the verdict is this try's")
         require(job.clears == task.clears, "a clear starts anew")
+        is_ours = job.is_withdrawn and job.state is JobState.TIMED_OUT and job.state_last_told is not JobState.RUNNING
+        require(not is_ours, "a withdrawal is no verdict")
         require((job.state is JobState.SUCCEEDED) == (state is JobState.SUCCEEDED), "the verdict is this try's")
         require(not any(one.is_live for one in self.backend.of_task(task)), "the verdict is this try's")
 
     def _defer(self, task, request):
-        job = self.backend.jobs[request.job.submission]
-        require(job.clears == task.clears, "a clear starts anew")
-        self.backend.require_no_lost_cancel(job.ref)
+        if not request.pause_until:
+            job = self.backend.jobs[request.job.submission]
+            require(job.clears == task.clears, "a clear starts anew")
+            require(task.xcoms["job_ref"] == job.ref.to_dict(), "job_ref follows the job")
+            self.backend.require_no_lost_cancel(job.ref)
         # As SQLite does, which gives a deleted row's id to the next.
         task.trigger_id = max(self._triggers, default=0) + 1
         self._triggers[task.trigger_id] = (task, self._services(task), request)
@@ -265,7 +310,8 @@ class World:
                 was_stale = False
             self._events.append(Event(trigger_id, verdict.model_copy(update={"try_id": request.try_id}), was_stale))
         except SigtermError:
-            await interruption.stop_for_killed_trigger(request.job, task.key, services)
+            if request.owns_job:
+                await interruption.stop_for_killed_trigger(request.job, task.key, services)
 
     def _deliver(self, event):
         """By the trigger's id alone."""
@@ -317,7 +363,7 @@ class World:
     def cancel_by_hand(self, task):
         async def cancel(ref):
             with contextlib.suppress(BackendError):
-                status = await generations.cancel(self.backend, ref, "by hand", Services.log)
+                status = await generations.cancel(ref, "by hand", Services(task, self.backend))
                 if status.state is JobState.CANCELLED:
                     self.backend.cancelled.add(ref.name)
 
@@ -403,7 +449,7 @@ class World:
         """For the whole of one execution of a try that no person has cleared."""
         is_quiet = not any(process.is_alive for process in self._processes if process.kind != "trigger")
         is_followed = task.record and task.record["phase"] == "submitted" and not task.clears
-        if task.state == "queued" and is_followed and is_quiet:
+        if task.state == "queued" and is_followed and is_quiet and not self.backend.down:
             self.backend.points_to, before = "https://second", len(self.backend.jobs)
             self._start_worker(task)
             for _ in range(_MAX_STEPS_TO_SETTLE):
@@ -417,6 +463,38 @@ class World:
         for process in self._alive("sweeper", task):
             process.kill()
 
+    def fill_place(self, task):
+        self.backend.full.add(self._chance.choice(task.places))
 
-async def _spec():
-    return SPEC
+    def take_place_down(self, task):
+        self.backend.down.add(self._chance.choice(task.places))
+
+    def refuse_jobs(self, task):
+        self.backend.refusing.add(self._chance.choice(task.places))
+
+    def free_place(self, task):
+        place = self._chance.choice(task.places)
+        for places in (self.backend.full, self.backend.down, self.backend.refusing):
+            places.discard(place)
+
+    def crash_in_a_move(self, task):
+        """Left to chance, too few crashes fall between the effects of a move. The job may start just then."""
+        for _ in range(100):
+            if task.record and task.record["phase"] == "withdrawing":
+                break
+            self._advance()
+        for _ in range(self._chance.choice([0, 1, self._chance.randrange(30)])):
+            for worker in self._alive("worker", task):
+                worker.step()
+        self.kill_worker(task)
+        for job in self.backend.of_task(task):
+            if job.state is JobState.QUEUED and self._chance.random() < 0.5:
+                job.state, job.has_run = JobState.RUNNING, True
+
+    def reach_queue_timeout(self, task):
+        if task.record and task.record["phase"] == "searching":
+            task.record = {**task.record, "failover": {**task.record["failover"], "waiting_since": 1}}
+
+
+async def _spec(task):
+    return SPECS[task.has_store]

@@ -5,6 +5,7 @@ block is loaded as a job file.
 """
 
 import ast
+import asyncio
 import functools
 import re
 import runpy
@@ -16,7 +17,7 @@ from airflow.sdk import DAG, BaseOperator, task
 from airflow_provider_distjob import builders, operators
 from airflow_provider_distjob.builders import load_job
 from airflow_provider_distjob.builders.base import JobBuilder
-from airflow_provider_distjob.cli.submit import spec_and_conn_id
+from airflow_provider_distjob.cli.submit import places_of
 from airflow_provider_distjob.operators.base import JobOperator
 from tests.support.dag_runs import run_through_airflow
 
@@ -66,7 +67,8 @@ def test_fragment(block, dags, tmp_path):
     for dag in dags:
         dag.fileloc = str(tmp_path / "example.py")
     tasks = [one for dag in dags for one in dag.tasks]
-    jobs = [spec_and_conn_id(one, None, is_dry_run=True) for one in tasks if isinstance(one, JobOperator)]
+    submitting = [one for one in tasks if isinstance(one, JobOperator)]
+    jobs = [asyncio.run(place.make_spec()) for one in submitting for place in places_of(one, None, is_dry_run=True)]
     jobs += [one.build() for one in made.values() if isinstance(one, JobBuilder)]
     assert jobs or any(isinstance(one, operators.ElasticScaleOperator) for one in tasks)
 

@@ -26,10 +26,10 @@ def record(phase):
     ],
 )
 def test_a_preempted_job_is_submitted_again_whatever_connection_the_dag_names_by_now(conn_id, state, has_arrived):
-    current = CurrentTry("1", 0, conn_id=conn_id, is_starting=False)
+    current = CurrentTry("1", 0, conn_ids=(conn_id,), is_starting=False)
     assert next_action(record(Phase.SUBMITTING), current, Observation(state=state)) == states.Submit(has_arrived)
 
 
 def test_a_resubmit_is_not_settled_while_a_cancel_cannot_be_looked_for():
-    current = CurrentTry("1", 0, conn_id="first", is_starting=False)
+    current = CurrentTry("1", 0, conn_ids=("first",), is_starting=False)
     assert next_action(record(Phase.RESUBMITTED), current, Observation(obstacle=Obstacle.NO_ANSWER)) == states.Leave()

@@ -9,7 +9,7 @@ from airflow.sdk import DAG
 
 from airflow_provider_distjob.backends.kubernetes.status.job_status import status_of
 from airflow_provider_distjob.backends.kubernetes.status.views import Condition, JobView
-from airflow_provider_distjob.cli.submit import spec_and_conn_id
+from airflow_provider_distjob.cli.submit import places_of
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle import client
 from airflow_provider_distjob.operators import RayActorPoolOperator
@@ -31,7 +31,8 @@ def render(monkeypatch, tmp_path):
         with DAG("d") as dag:
             task = RayActorPoolOperator(task_id="t", **{"actor": echo, "items": [1], "image": "ray", **arguments})
         dag.fileloc = str(tmp_path / "dag.py")
-        return asyncio.run(client.dry_run(spec_and_conn_id(task, None, is_dry_run=True)[0], conn_id, SERVICES))
+        spec = asyncio.run(places_of(task, None, is_dry_run=True)[0].make_spec())
+        return asyncio.run(client.dry_run(spec, conn_id, SERVICES))
 
     return dry_run
 

@@ -102,6 +102,7 @@ def status_of(job: Json, details: Json, history: WatchHistory, now: float) -> Ba
         reason = {**WAITING, **_ACTIVE}.get(azure_state, f"Azure calls it {azure_state}, from which it may come back")
         fields = {"state": JobState.RUNNING if has_run else JobState.QUEUED, "reason": reason}
         fields["is_finalizing"] = azure_state == "Finalizing"
+        fields["is_requeued"] = not has_run and bool(history.requeued_at)
         if not has_run and warnings:
             fields["reason"] += f". {warnings[-1]}"
         # Azure's own timeout does not count the time in the queue, so this deadline is checked here.

@@ -227,6 +227,13 @@ class KubernetesBackend(api.Backend[api.Request]):
     async def capacity(self, need: WorkerResources) -> api.Capacity:
         return await capacity.read(self._client, need.place["namespace"], need)
 
+    async def lacking_quota(self, spec: JobSpec) -> str | None:
+        # A queue's job takes no quota until it is admitted, and the queue may preempt others to make room.
+        if not spec.roles or spec.options.queue or spec.options.min_available:
+            return None
+        workers = (spec.scalable_role or spec.roles[0]).replicas
+        return await capacity.lacking_quota(self._client, self.worker_resources(spec), workers)
+
     async def release(self, ref: JobRef) -> None:
         await self._objects(ref).clean_up()
         await companions.Companions(self._client, ref).release()

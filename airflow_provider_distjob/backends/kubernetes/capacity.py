@@ -51,6 +51,16 @@ async def read(client: rest.KubernetesClient, namespace: str, need: WorkerResour
     return await asyncio.to_thread(count, nodes, used, quotas, need)
 
 
+async def lacking_quota(client: rest.KubernetesClient, need: WorkerResources, workers: int) -> str | None:
+    """The permission to list quotas is optional."""
+    try:
+        quotas = [one async for one in client.items(rest.QUOTAS, need.place["namespace"])]
+    except rest.RefusedError:
+        return None
+    limit, cause = min((one for quota in quotas for one in _quota_limits(quota, need)), default=(workers, ""))
+    return f"{cause} leave room for only {limit} of {workers} worker(s)." if limit < workers else None
+
+
 def count(
     nodes: list[rest.Object], used: Mapping[str, Requests], quotas: list[rest.Object], need: WorkerResources
 ) -> Capacity:

@@ -38,6 +38,15 @@ async def with_initial_size(backend: Backend, spec: JobSpec, log: Logger) -> Job
     return with_elastic_range(backend, spec, None if was_auto else log)
 
 
+def with_fewest_workers(backend: Backend, spec: JobSpec, log: Logger) -> JobSpec:
+    """Size a job without asking the backend what is free."""
+    spec = with_cluster_nodes(backend, spec)
+    if spec.is_auto:
+        log.warning("num_nodes is auto, which depends on what is free. This shows the fewest.")
+        spec = spec.resized(spec.options.min_workers or 1)
+    return with_elastic_range(backend, spec, log)
+
+
 def with_elastic_range(backend: Backend, spec: JobSpec, log: Logger | None) -> JobSpec:
     size = initial_elastic_state(spec)
     obstacle: str | None = "its framework cannot change size, or its range is one size"
@@ -49,6 +58,16 @@ def with_elastic_range(backend: Backend, spec: JobSpec, log: Logger | None) -> J
         return spec
     need = backend.worker_resources(spec) if isinstance(backend, ReportsCapacity) else None
     return spec.model_copy(update={"size": size.model_copy(update={"need": need})})
+
+
+def with_size_from_last_place(spec: JobSpec, workers: int | None, size: ElasticState | None) -> JobSpec:
+    """Keep what scale tasks have changed, if this place gives the job the same size and range as the last one did."""
+    if not (size and size.changes and (own := spec.size)):
+        return spec
+    if (spec.workers, own.min_nodes, own.max_nodes) != (workers, size.min_nodes, size.max_nodes):
+        return spec
+    kept = own.model_copy(update={name: getattr(size, name) for name in ("workers", "nodes", "settled", "changes")})
+    return (spec.resized(size.workers) if size.workers else spec).model_copy(update={"size": kept})
 
 
 def with_previous_size(backend: Backend, spec: JobSpec, workers: int | None, size: ElasticState | None) -> JobSpec:

@@ -8,7 +8,7 @@ from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.builders.elasticity import WHAT_IS_ELASTIC
 from airflow_provider_distjob.exceptions import InvalidJobError, ScaleError
-from airflow_provider_distjob.lifecycle.connections import open_backend_of
+from airflow_provider_distjob.lifecycle.connections import OpenBackends
 from airflow_provider_distjob.lifecycle.follow import job_of_task
 from airflow_provider_distjob.lifecycle.generations import wait_for_resubmit
 from airflow_provider_distjob.lifecycle.resize.capacity import read_capacity
@@ -51,15 +51,18 @@ async def scale(request: JobResizeRequest | ClusterResizeRequest, services: Serv
     if isinstance(found, Verdict):
         raise ScaleError(f"There is no running job to resize. {found.message}")
     ref, log = found, services.log
-    async with open_backend_of(ref, services) as backend:
-        if not isinstance(backend, Resizable):
-            raise InvalidJobError(f"{ref.submission} cannot be resized: {cannot_resize(backend)}.")
+    async with OpenBackends(services) as backends:
         while True:
-            attempts = _ResizeAttempts(backend, ref, request, log)
+            if not isinstance(backend := await backends.of(ref), Resizable):
+                raise InvalidJobError(f"{ref.submission} cannot be resized: {cannot_resize(backend)}.")
+            attempts, deadline = _ResizeAttempts(backend, ref, request, log), request.target.deadline
             ending = await attempts.run()
             if not isinstance(ending, BackendStatus):
                 return ending
-            later = await wait_for_resubmit(backend, ref, ending.state, request.target.deadline, log)
+            try:
+                later = await wait_for_resubmit(backend, ref, ending.state, ending.limit, deadline, services)
+            except TimeoutError:
+                raise ScaleError(f"{ref.submission} has ended ({ending.state}), and is not back in time.") from None
             if isinstance(later, JobRef):
                 ref = later
             elif ending.state in (JobState.PREEMPTED, JobState.MISSING):

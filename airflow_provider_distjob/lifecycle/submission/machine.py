@@ -2,10 +2,14 @@
 
 from airflow_provider_distjob.lifecycle.services import ENDED_TASK_STATES
 from airflow_provider_distjob.lifecycle.submission import states
+from airflow_provider_distjob.lifecycle.submission.failover import Departure, Failover
 from airflow_provider_distjob.lifecycle.submission.record import Phase, TaskRecord
-from airflow_provider_distjob.spec.status import JobState, Stop, StopOrigin
+from airflow_provider_distjob.spec.status import FAILOVER_LIMIT, JobState, Stop, StopOrigin
 
 _HEALTHY = (JobState.QUEUED, JobState.STARTING, JobState.RUNNING, JobState.SUCCEEDED)
+_RETRIED = "was retried"
+_WITHDRAWN = "its task withdrew it, to try another place"
+_NOT_STARTED = "it did not start within failover_after."
 
 
 def next_action(record: TaskRecord | None, caller: states.Caller, seen: states.Observation | None) -> states.Action:
@@ -38,6 +42,10 @@ def was_cleared(record: TaskRecord, task: states.CurrentTry | states.TaskStatus)
     return is_like_a_first_try and record.outcome is JobState.SUCCEEDED
 
 
+def is_abandoned(record: TaskRecord, task: states.TaskStatus) -> bool:
+    return not isinstance(_clean_up(record, task, None), states.Leave)
+
+
 def ends_with_worker(record: TaskRecord, current: states.CurrentTry) -> bool:
     """True if the job would be killed as soon as the task left its worker."""
     return record.runs_on_worker and current.ephemeral_worker is not None
@@ -50,13 +58,15 @@ def _run(record: TaskRecord, current: states.CurrentTry, seen: states.Observatio
         return states.Release() if record.phase is Phase.FINISHED else states.Report()
     if seen is None:
         return states.Look()
+    if record.failover and (action := _fail_over(record, record.failover, current, seen)):
+        return action
     if seen.obstacle in (states.Obstacle.OUT_OF_REACH, states.Obstacle.DEADLINE_PASSED):
         return states.Leave()
     if seen.obstacle and record.phase is not Phase.SUBMITTED:
         return states.Leave()
     if record.phase is Phase.SUBMITTING:
         # The DAG may by now describe a job for another cluster, so it is not sent again over a job that has arrived.
-        is_complete = seen.state not in (JobState.QUEUED, JobState.STARTING) or ref.conn_id != current.conn_id
+        is_complete = seen.state not in (JobState.QUEUED, JobState.STARTING) or ref.conn_id not in current.conn_ids
         return states.Submit(has_arrived=seen.state is not JobState.MISSING and is_complete)
     if record.phase is Phase.RESUBMITTED:
         return states.StopJob(seen.veto) if seen.veto and _is_live(seen) else states.ReleasePreempted(seen.veto)
@@ -70,18 +80,55 @@ def _run(record: TaskRecord, current: states.CurrentTry, seen: states.Observatio
     return states.SaveOutcome()
 
 
+def _fail_over(
+    record: TaskRecord, failover: Failover, current: states.CurrentTry, seen: states.Observation
+) -> states.Action | None:
+    """The next step for a job with several places, or None if it is the same as for any job."""
+    if seen.obstacle:
+        return None
+    if record.phase is Phase.SEARCHING:
+        if seen.verdict:
+            return states.SaveOutcome()
+        in_trigger = current.deferrable and not seen.trigger_has_ended
+        return states.Pause(failover, in_trigger) if failover.has_tried_all else states.TryPlace(failover)
+    if departure := failover.departure:
+        if seen.state is JobState.MISSING or seen.is_withdrawn:
+            return states.MoveOn(failover, departure)
+        if seen.is_waiting or seen.state is JobState.STOPPING:
+            stop = Stop(ending=JobState.TIMED_OUT, limit=FAILOVER_LIMIT, reason=_WITHDRAWN, origin=StopOrigin.TASK)
+            return states.StopJob(stop)
+        return states.Keep()
+    if seen.refusal:
+        reason = f"it refused the job. {seen.refusal}"
+        return states.Withdraw(failover, Departure(reason=reason, destination=failover.next_place, was_refused=True))
+    if seen.is_withdrawn:
+        # A job was kept because it ran, but a stop from before a crash has reached it since.
+        return states.Withdraw(failover, Departure(reason=_NOT_STARTED, destination=failover.next_place))
+    if not (seen.is_overdue and record.phase is Phase.SUBMITTED):
+        return None
+    if seen.destination is None:
+        return states.FindOtherPlace(failover)
+    reason = f"{_NOT_STARTED} {seen.reason}".strip()
+    return states.Withdraw(failover, Departure(reason=reason, destination=seen.destination))
+
+
 def _adopt_or_replace(record: TaskRecord, current: states.CurrentTry, seen: states.Observation | None) -> states.Action:
     """The next step for an earlier try's job, which is kept unless it has failed."""
     if record.has_finished:
-        return states.Adopt() if record.outcome is JobState.SUCCEEDED else _replace(record, "was retried", seen)
+        return states.Adopt() if record.outcome is JobState.SUCCEEDED else _replace(record, _RETRIED, seen)
+    if record.phase is Phase.SEARCHING:
+        return states.Adopt()
     if seen is None:
         return states.Look()
     if seen.obstacle is states.Obstacle.OUT_OF_REACH:
         return states.Leave()
-    was_never_sent = record.phase is Phase.SUBMITTING and seen.state is JobState.MISSING
-    if seen.obstacle or seen.state in _HEALTHY or (was_never_sent and record.ref.conn_id == current.conn_id):
+    is_leaving = record.phase is Phase.WITHDRAWING and seen.state in (JobState.STOPPING, JobState.MISSING)
+    if is_leaving or seen.is_withdrawn:
         return states.Adopt()
-    return _replace(record, "was retried", seen)
+    was_never_sent = record.phase is Phase.SUBMITTING and seen.state is JobState.MISSING
+    if seen.obstacle or seen.state in _HEALTHY or (was_never_sent and record.ref.conn_id in current.conn_ids):
+        return states.Adopt()
+    return _replace(record, _RETRIED, seen)
 
 
 def _replace(record: TaskRecord, why: str, seen: states.Observation | None) -> states.Action:
@@ -92,7 +139,8 @@ def _replace(record: TaskRecord, why: str, seen: states.Observation | None) -> s
         return _end_job(record, why, seen)
     # Nobody recorded how a detached job ended. Reusing a finished job's checkpoints would pass its result off as new.
     may_have_succeeded = record.ref.detached and record.outcome is JobState.MISSING
-    return states.NameJob(keeps_checkpoints=record.outcome is not JobState.SUCCEEDED and not may_have_succeeded)
+    keeps_checkpoints = record.outcome is not JobState.SUCCEEDED and not may_have_succeeded
+    return states.NameJob(keeps_checkpoints, is_retry=why == _RETRIED and not is_given_up)
 
 
 def _clean_up(record: TaskRecord, task: states.TaskStatus, seen: states.Observation | None) -> states.Action:
@@ -113,7 +161,7 @@ def _clean_up(record: TaskRecord, task: states.TaskStatus, seen: states.Observat
 def _end_job(record: TaskRecord, why: str, seen: states.Observation | None) -> states.Action:
     if record.phase is Phase.FINISHED:
         return states.Release()
-    if seen and not _is_live(seen):
+    if record.phase is Phase.SEARCHING or (seen and not _is_live(seen)):
         return states.SaveOutcome()
     return states.StopJob(Stop(reason=f"its task {why}", origin=StopOrigin.TASK))
 
@@ -123,6 +171,8 @@ def _follow(record: TaskRecord, follower: states.Follower, seen: states.Observat
         return states.Look()
     if _is_live(seen):
         return states.StopJob(Stop(origin=StopOrigin.OUTSIDE)) if follower.cancels else states.Watch()
+    if record.ref.may_move and (seen.state is JobState.MISSING or seen.is_withdrawn):
+        return states.FindNextGeneration(is_expected=True)
     # Once its pods are gone, a job that was preempted can look failed, cancelled or missing.
     if seen.state is not JobState.SUCCEEDED and record.ref.generation < record.ref.max_generation:
         return states.FindNextGeneration(is_expected=seen.state is JobState.PREEMPTED and not seen.veto)

@@ -10,6 +10,7 @@ from airflow_provider_distjob.lifecycle.follow import follow
 from airflow_provider_distjob.lifecycle.generations import as_vetoed
 from airflow_provider_distjob.lifecycle.results import fetch_result
 from airflow_provider_distjob.lifecycle.services import Services, TaskKey
+from airflow_provider_distjob.lifecycle.submission.failover import place_name
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord, TaskStore
 from airflow_provider_distjob.lifecycle.verdict import SUMMARY_VERSION, Verdict, WatchRequest
 from airflow_provider_distjob.spec.base import check_version
@@ -36,21 +37,30 @@ async def conclude(
     if verdict.state is JobState.PREEMPTED and veto:
         verdict = as_vetoed(verdict, record.ref, veto)
     elif verdict.state is JobState.PREEMPTED:
-        budget = f" That is one more than max_preemptions ({record.ref.max_generation}) allows."
+        budget = f" That is one more than max_preemptions ({record.ref.max_preemptions}) allows."
         verdict = verdict.model_copy(update={"message": verdict.message + budget})
     elif verdict.state is JobState.SUCCEEDED:
         try:
             result = await fetch_result(verdict, services, task)
         except JobFailedError as error:
             verdict = verdict.model_copy(update={"state": JobState.FAILED, "message": str(error)})
+    places = record.place_history(verdict.summary.get("queue_seconds"))
+    if places and verdict.limit == "queue_timeout":
+        verdict = verdict.model_copy(update={"message": verdict.message + _last_word_of_each(places)})
     summary = {
         "version": SUMMARY_VERSION,
         **verdict.summary,
         "state": str(verdict.state),
         "message": verdict.message,
         "checkpoint_dir": record.checkpoint_dir,
+        "places": places,
     }
     return Outcome(verdict.state, result, summary)
+
+
+def _last_word_of_each(places: list[dict[str, Any]]) -> str:
+    reasons = {place_name(visit["conn_id"]): visit["reason"] for visit in places if visit["reason"]}
+    return "".join(f"\n  {name}: {reason}" for name, reason in reasons.items())
 
 
 async def keep_success(record: TaskRecord, outcome: Outcome, store: TaskStore, log: Logger) -> dict[str, Any] | None:

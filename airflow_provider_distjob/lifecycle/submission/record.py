@@ -1,10 +1,12 @@
 """What a task saves about its job. It is kept in the task state store, which outlasts retries and clears."""
 
+import datetime
 import enum
 from typing import Any, ClassVar, Protocol, Self
 
 from pydantic import model_validator
 
+from airflow_provider_distjob.lifecycle.submission.failover import Failover
 from airflow_provider_distjob.spec.base import Stored, Timestamp, Value
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import ElasticState
@@ -12,14 +14,24 @@ from airflow_provider_distjob.spec.status import JobState
 
 RECORD_KEY = "distjob"
 RESULT_KEY = "distjob_result"
+OPEN_RECORD_RETENTION = datetime.timedelta(days=1000)
+"""Open records, whose job may still be live, expire in the far future. Closed records never expire.
+
+The expiry is the only indexed column of the task state store that a task can set, so it lets the orphan sweeper find
+the open records without scanning the rest. It must stay before 2038, the last year that MySQL can store.
+"""
 
 
 class Phase(enum.StrEnum):
+    SEARCHING = "searching"
+    """The job has several places, and none of them has it. The record's reference has never been sent."""
     SUBMITTING = "submitting"
     """The job's name is saved. The backend may have all of the job, part of it, or none."""
     RESUBMITTED = "resubmitted"
     """The backend has a new generation, and still has the one that was preempted."""
     SUBMITTED = "submitted"
+    WITHDRAWING = "withdrawing"
+    """The job is to leave its place, which may still have it. A job that is missing now was not deleted by a person."""
     FINISHED = "finished"
     """The outcome is saved, and the backend has yet to clean up."""
     RELEASED = "released"
@@ -70,6 +82,8 @@ class TaskRecord(Stored):
     """The result and its summary, if they are small. Larger ones are saved under ``RESULT_KEY``."""
     left_behind: JobRef | None = None
     """The job before this one, if it was out of reach when a clear replaced it. The orphan sweeper keeps trying."""
+    failover: Failover | None = None
+    """Set if the job has several places."""
 
     @model_validator(mode="before")
     @classmethod
@@ -94,9 +108,17 @@ class TaskRecord(Stored):
         return self.phase in (Phase.FINISHED, Phase.RELEASED)
 
     @property
+    def may_be_live(self) -> bool:
+        return not self.has_finished and self.phase is not Phase.SEARCHING
+
+    @property
     def is_open(self) -> bool:
         """True while the job would be left behind if its task ended now."""
         return self.phase is not Phase.RELEASED and not self.ref.detached
+
+    def place_history(self, waited_seconds: float | None = None) -> list[dict[str, Any]]:
+        submission = None if self.phase is Phase.SEARCHING else self.ref.submission
+        return self.failover.history(submission, waited_seconds) if self.failover else []
 
     def with_changes(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)

@@ -1,11 +1,14 @@
 """The inputs and outputs of the state machine: who asks, what the backend said, and what to do next."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+import pendulum
+
+from airflow_provider_distjob.lifecycle.submission.failover import Departure, Failover
 from airflow_provider_distjob.lifecycle.submission.record import ClearMark
 from airflow_provider_distjob.lifecycle.verdict import Verdict
-from airflow_provider_distjob.spec.status import JobState, Stop
+from airflow_provider_distjob.spec.status import FAILOVER_LIMIT, JobState, Stop
 
 
 @dataclass(frozen=True)
@@ -15,7 +18,7 @@ class CurrentTry:
     id: str
     max_tries: int
     clear_mark: ClearMark | None = None
-    conn_id: str | None = None
+    conn_ids: tuple[str | None, ...] = (None,)
     deferrable: bool = False
     is_starting: bool = True
     """False when it resumes from a deferral, and once it has named or adopted a job."""
@@ -62,12 +65,29 @@ class Observation:
     state: JobState | None = None
     obstacle: Obstacle | None = None
     problem: str = ""
+    reason: str = ""
+    """What the job waits for."""
     verdict: Verdict | None = None
     """Set once the job has finished, and its log has been read and judged."""
     veto: Stop | None = None
     """A cancel that came after the preemption, and forbids the next generation."""
     trigger_has_ended: bool = False
     """True if this try's trigger for this job has already fired or crashed, so deferring again would not help."""
+    limit: str | None = None
+    """The name of the limit that ended the job."""
+    is_waiting: bool = False
+    is_overdue: bool = False
+    """True if the job is still waiting after its ``failover_after``."""
+    requeued_at: pendulum.DateTime | None = None
+    """Set if the backend has taken the job's machines away, and queued it again by itself."""
+    destination: int | None = None
+    """Another place that was found ready for the job, just before this look."""
+    refusal: str = ""
+    """Why the place has turned down a submit. An earlier one, whose answer was lost, may still have arrived."""
+
+    @property
+    def is_withdrawn(self) -> bool:
+        return self.state is JobState.TIMED_OUT and self.limit == FAILOVER_LIMIT
 
 
 @dataclass(frozen=True)
@@ -77,9 +97,10 @@ class Look:
 
 @dataclass(frozen=True)
 class NameJob:
-    """Check a new job and save its name, in the phase SUBMITTING."""
+    """Check a new job and save its name, in the phase SUBMITTING, or SEARCHING if it has several places."""
 
     keeps_checkpoints: bool
+    is_retry: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -92,6 +113,49 @@ class Submit:
     """Send the job, unless it is known to have arrived whole, and leave the phase SUBMITTING."""
 
     has_arrived: bool
+
+
+@dataclass(frozen=True)
+class TryPlace:
+    """Check the next place, and go to the phase SUBMITTING if it can take the job. Nothing is sent."""
+
+    failover: Failover
+
+
+@dataclass(frozen=True)
+class Pause:
+    """Every place has turned the job away, so wait before going round again."""
+
+    failover: Failover
+    in_trigger: bool = False
+
+
+@dataclass(frozen=True)
+class FindOtherPlace:
+    """The job has waited long enough: see whether another place could take it. Nothing is sent."""
+
+    failover: Failover
+
+
+@dataclass(frozen=True)
+class Withdraw:
+    """Go to the phase WITHDRAWING."""
+
+    failover: Failover
+    departure: Departure
+
+
+@dataclass(frozen=True)
+class Keep:
+    """The job has started, or has ended by itself, before it was withdrawn. It stays."""
+
+
+@dataclass(frozen=True)
+class MoveOn:
+    """The place holds no live job: clean up there, and go to the phase SEARCHING."""
+
+    failover: Failover
+    departure: Departure
 
 
 @dataclass(frozen=True)
@@ -146,6 +210,8 @@ class Leave:
     """Do nothing more to the job. For the task's own try, that is an error."""
 
 
-Action = (Look | NameJob | Adopt | Submit | Watch | NameNextGeneration | ReleasePreempted | FindNextGeneration) | (
-    StopJob | SaveOutcome | Release | Report | Leave
+Action = (
+    (Look | NameJob | Adopt | Submit | Watch | NameNextGeneration | ReleasePreempted | FindNextGeneration)
+    | (TryPlace | Pause | FindOtherPlace | Withdraw | Keep | MoveOn)
+    | (StopJob | SaveOutcome | Release | Report | Leave)
 )

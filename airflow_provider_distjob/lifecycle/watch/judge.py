@@ -73,6 +73,19 @@ async def judge(
     )
 
 
+def verdict_without_a_job(ref: JobRef, limit: str, limits: Limits) -> Verdict:
+    """For a job that has reached a time limit while no place had it."""
+    status = BackendStatus(state=JobState.TIMED_OUT, limit=limit)
+    message = f"{ref.name} reached its {limit} of {duration(getattr(limits, limit) or 0)} before any place had room."
+    summary: dict[str, Any] = {
+        **_summary(ref, status, Progress(), None),
+        "backend": None,
+        "conn_id": None,
+        "warnings": [],
+    }
+    return Verdict(job=ref, state=status.state, message=message, summary=summary)
+
+
 def _may_hold_master(status: BackendStatus, progress: Progress) -> list[str]:
     if master := progress.membership.master:
         return [master]
@@ -147,11 +160,12 @@ def _summary(ref: JobRef, status: BackendStatus, progress: Progress, first: Inci
     return {
         "name": ref.name,
         "backend": ref.backend,
+        "conn_id": ref.conn_id,
         "state": status.state.value,
         "limit": status.limit,
         "nodes": status.nodes,
         "resizes": [change.state for change in size.changes].count("done") if size else 0,
-        "preemptions": ref.generation + 1 if status.state is JobState.PREEMPTED else ref.generation,
+        "preemptions": ref.preemptions + 1 if status.state is JobState.PREEMPTED else ref.preemptions,
         "node_losses": progress.membership.losses,
         "queue_seconds": between(status.submitted_at, status.placed_at or status.finished_at),
         "run_seconds": between(status.started_at, status.finished_at),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from airflow_provider_distjob.lifecycle.logs.processor import LogProcessor, label_of
 from airflow_provider_distjob.lifecycle.verdict import WatchRequest
 from airflow_provider_distjob.lifecycle.watch.blame import duration
-from airflow_provider_distjob.spec.status import BackendStatus, JobState
+from airflow_provider_distjob.spec.status import FAILOVER_LIMIT, BackendStatus, JobState
 
 EXECUTION = "execution_timeout"
 STALL = "stall_timeout"
@@ -27,8 +27,10 @@ def next_limit(request: WatchRequest, status: BackendStatus | None, quiet_since:
     limits, now = request.limits, time.time()
     coming = [NextLimit(request.deadline.timestamp() - now if request.deadline else math.inf, EXECUTION)]
     if status is not None and not status.is_finalizing:
+        timer = request.failover
+        queued_since = timer.waiting_since if timer and not status.is_requeued else status.submitted_at
         phases = {
-            JobState.QUEUED: ("queue_timeout", limits.queue_timeout, status.submitted_at),
+            JobState.QUEUED: ("queue_timeout", limits.queue_timeout, queued_since),
             JobState.STARTING: ("startup_timeout", limits.startup_timeout, status.placed_at),
             JobState.RUNNING: ("run_timeout", limits.run_timeout, status.started_at),
         }
@@ -37,6 +39,9 @@ def next_limit(request: WatchRequest, status: BackendStatus | None, quiet_since:
             coming.append(NextLimit(since.timestamp() + seconds - now, name))
         if status.state is JobState.RUNNING and limits.stall_timeout:
             coming.append(NextLimit(quiet_since + limits.stall_timeout - time.monotonic(), STALL))
+        # Once another limit has been reached, the job must be stopped, not moved.
+        if timer and min(coming).seconds_left > 0:
+            coming.append(NextLimit(timer.seconds_left(status), FAILOVER_LIMIT))
     return min(coming)
 
 

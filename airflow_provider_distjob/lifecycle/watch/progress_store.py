@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
+from typing import Any
 
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.lifecycle.logs.storable import storable
@@ -23,10 +25,23 @@ _NEVER_UPLOADED = (
 )
 
 
-async def start_progress(task: TaskKey, services: Services) -> None:
+async def start_progress(task: TaskKey, services: Services, places: Sequence[dict[str, Any]] = ()) -> None:
     """Save an empty progress, because Airflow logs an error when an XCom that does not exist is read."""
-    empty = Progress().to_dict()
+    empty = Progress(places=list(places)).to_dict()
     await retry_transient(lambda: services.push_xcom(task, JOB_PROGRESS, empty), services.log, "save the progress")
+
+
+async def save_places(task: TaskKey, services: Services, places: list[dict[str, Any]], *, is_nowhere: bool) -> None:
+    """Call this only while no watcher runs. A job that is nowhere has no nodes to show, and no links."""
+
+    async def update() -> None:
+        progress = Progress.from_dict(await services.pull_xcom(task, JOB_PROGRESS) or {})
+        for name in LINKS.keys() & progress.view.links.keys() if is_nowhere and progress.view else ():
+            await services.push_xcom(task, LINKS[name], "")
+        progress.set_places(places, is_nowhere=is_nowhere)
+        await services.push_xcom(task, JOB_PROGRESS, progress.to_dict())
+
+    await retry_transient(update, services.log, "save the progress")
 
 
 class ProgressStore:

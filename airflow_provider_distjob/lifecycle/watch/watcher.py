@@ -20,7 +20,7 @@ from airflow_provider_distjob.lifecycle.watch.view import JobTabView
 from airflow_provider_distjob.runtime.protocol.redaction import Redactor
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import ElasticState
-from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
+from airflow_provider_distjob.spec.status import FAILOVER_LIMIT, BackendStatus, JobState, Stop
 
 _STALL_RECHECK_SECONDS = 2
 _TRIGGER_DRAIN_SECONDS = 20
@@ -63,7 +63,8 @@ class JobWatcher:
         try:
             status = await self._wait(listener)
             if status is None:
-                return Verdict(job=self._ref, message=self._last_seen())
+                problem = WatchProblem.NO_ROOM if self._has_waited_enough else None
+                return Verdict(job=self._ref, message=self._last_seen(), problem=problem)
             worker_continues = bool(self._request.task) and self._services.in_triggerer
             drained = await self._drain(status, worker_continues=worker_continues)
             read_all = drained == "read"
@@ -167,7 +168,7 @@ class JobWatcher:
             self._progress_store.note_change()
 
     async def _wait(self, listener: asyncio.Task[None]) -> BackendStatus | None:
-        """The status that was waited for, or None if the deadline came first."""
+        """The status that was waited for, or None if the deadline or the time to move on came first."""
         backoff = Backoff(self._log, f"check the limits of {self._ref.submission}")
         while True:
             self._changed.clear()
@@ -195,7 +196,7 @@ class JobWatcher:
                 self._accept(status := self._redacted(await self._backend.status(self._ref)))
                 if self._is_awaited(status):
                     return status
-                if not self._request.owns_job:
+                if not self._request.owns_job or self._has_waited_enough:
                     return None
                 await self._enforce(status)
             except OutOfReachError:
@@ -220,6 +221,11 @@ class JobWatcher:
     def _has_ended(self) -> bool:
         return self._status is not None and self._status.state.is_finished
 
+    @property
+    def _has_waited_enough(self) -> bool:
+        due = self._next_limit()
+        return due.limit == FAILOVER_LIMIT and due.seconds_left <= 0
+
     def _next_limit(self) -> limits.NextLimit:
         stopping = self._stop_requested or (self._status and self._status.state is JobState.STOPPING)
         if stopping and self._request.owns_job:
@@ -234,7 +240,7 @@ class JobWatcher:
             if not self._streams.all_connected:
                 self._watching_since = time.monotonic()
         due = self._next_limit()
-        if due.seconds_left <= 0:
+        if due.seconds_left <= 0 and due.limit != FAILOVER_LIMIT:
             reason = (
                 limits.stall_report(self._progress.membership.applied_to(status), self._output)
                 if due.limit == limits.STALL

@@ -115,6 +115,10 @@ function rankRows([node, span, host, state], incidents) {
 
 function noticeOf({ progress, summary, job, hasEnded }) {
   const view = progress?.view;
+  if (!view && progress?.places?.length) {
+    if (hasEnded) return summary?.message.split("\n")[0] ?? "The task has ended.";
+    return progress.places.at(-1).reason ? "No place has the job now. The task is looking for one that has room." : "";
+  }
   if (!hasEnded) return view ? "" : "If this task follows a distributed job, it appears here some seconds after the submit.";
   if (summary || view?.is_finished) return "";
   if (!job) return view ? "The task has ended. This is what it last saw." : "This task followed no distributed job in its latest try.";
@@ -122,11 +126,31 @@ function noticeOf({ progress, summary, job, hasEnded }) {
   return `The task has ended, and ${outcome}.${view ? " The rest is what the task last saw." : ""}`;
 }
 
+function formatSeconds(seconds) {
+  if (seconds === null) return "";
+  if (seconds < 120) return `${Math.round(seconds)} s`;
+  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
+}
+
+function showPlaces({ progress, summary }) {
+  const places = summary?.places ?? progress?.places ?? [];
+  select("#places").hidden = !places.length;
+  const row = (visit) => [
+    new Date(visit.since).toLocaleString(),
+    visit.conn_id ?? "this machine",
+    visit.job ?? "not submitted",
+    formatSeconds(visit.waited_seconds),
+    visit.reason,
+  ];
+  fill("#places", places.map(row));
+}
+
 function show(data) {
   const { progress, summary, job } = data;
   const view = progress?.view;
   select("main").hidden = !view;
   select("#notice").textContent = noticeOf(data);
+  showPlaces(data);
   if (!view) return;
   const state = summary?.state ?? job?.outcome ?? view.state;
   select("#name").textContent = progress.submission;
@@ -169,7 +193,7 @@ async function refresh() {
   try {
     hasEnded = ENDED.includes((await read(`${instance}/${index}`))?.state);
     const progress = await xcom("job_progress");
-    const summary = hasEnded && progress?.view ? await xcom("job_summary") : null;
+    const summary = hasEnded && (progress?.view || progress?.places?.length) ? await xcom("job_summary") : null;
     const job = hasEnded && progress && !summary && !progress.view?.is_finished ? await recordedJob() : null;
     const now = JSON.stringify({ progress, summary, job, hasEnded });
     if (now !== shown) show(JSON.parse((shown = now)));

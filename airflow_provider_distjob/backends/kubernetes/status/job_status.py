@@ -73,7 +73,8 @@ def status_of(
 
     if fields["started_at"]:
         return BackendStatus(state=JobState.RUNNING, **fields)
-    if jobs[0].record.controller_decides and any(pod.started_at for pod in every_pod):
+    is_replacing_a_pod = jobs[0].record.controller_decides and any(pod.started_at for pod in every_pod)
+    if is_replacing_a_pod:
         # The controller is replacing a pod of a job that may have run for days, so its queue time starts again.
         changes = [time for pod in every_pod for time in (pod.created_at, pod.delete_asked_at) if time]
         fields["submitted_at"] = max(fields["submitted_at"], *changes)
@@ -82,6 +83,7 @@ def status_of(
         state=JobState.STARTING if fields["placed_at"] else JobState.QUEUED,
         reason=wait.reason,
         pending_outcome=JobState.FAILED if wait.hopeless else None,
+        is_requeued=is_replacing_a_pod or any(job.was_suspended_after_admission for job in jobs),
         **fields,
     )
 

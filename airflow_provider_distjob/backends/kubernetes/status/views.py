@@ -140,6 +140,7 @@ class JobView:
     running_since: float | None = None
     deadline_at: float | None = None
     reports_failed_pods: bool = False
+    spec_changes: int = 0
 
     @classmethod
     def of(cls, item: dict[str, Any], **read_by_kind: Any) -> Self:
@@ -162,12 +163,18 @@ class JobView:
             resumed_at=resumed.time if (resumed := conditions_of(item, "False").get("Suspended")) else None,
             conditions=conditions_of(item, "True"),
             completed=(item.get("status") or {}).get("completedIndexes", ""),
+            spec_changes=meta.get("generation", 1) - 1,
         )
         return replace(view, **read_by_kind)
 
     @property
     def record(self) -> JobRecord:
         return _read_record(self.record_text)
+
+    @property
+    def was_suspended_after_admission(self) -> bool:
+        """The pods that could show this are deleted. But to admit a job and to suspend it each change its spec."""
+        return self.spec_changes > (0 if self.suspended else 1)
 
     @property
     def roles(self) -> list[RoleRecord]:
