@@ -148,7 +148,7 @@ async def _running_job(task: TaskKey, services: Services) -> JobRef | None:
     ref = JobRef.from_dict(saved)
     async with open_backend_of(ref, services) as backend:
         try:
-            return ref if (await backend.status(ref)).state is JobState.RUNNING else None
+            return ref if (await backend.status(ref)).is_at_work else None
         except OutOfReachError:
             raise
         except BackendError:

@@ -34,8 +34,7 @@ class FailoverTimer(Value):
     """When the job began to look for room, perhaps at another place."""
 
     def seconds_left(self, status: BackendStatus) -> float:
-        """A job that gets its machines has as long again to start on them."""
-        since = status.submitted_at if status.state is JobState.QUEUED else status.placed_at
+        since = status.waiting_since
         if not (self.seconds and since and status.is_waiting):
             return math.inf
         return (

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
+import pendulum
 from pydantic import Field
 
 from airflow_provider_distjob.spec.base import Stored, Timestamp, Value
@@ -124,6 +125,8 @@ class BackendStatus(JobStatus):
     """Who stopped the job, if it was cancelled."""
     is_requeued: bool = Field(default=False, exclude=True)
     """True if the job waits for machines again, and may have run before. ``submitted_at`` is then when it lost them."""
+    idle_since: Timestamp | None = Field(default=None, exclude=True)
+    """Set while a job's driver runs, but has had no room for any of its work, as a pool on a full Ray cluster."""
 
     @classmethod
     def from_status_file(cls, saved: Mapping[str, Any]) -> Self:
@@ -131,10 +134,21 @@ class BackendStatus(JobStatus):
         return cls.model_validate(_with_origin(saved))
 
     @property
+    def waiting_since(self) -> pendulum.DateTime | None:
+        """When its present wait began. A job that gets its machines begins another: that for its nodes to start."""
+        return {JobState.QUEUED: self.submitted_at, JobState.STARTING: self.placed_at}.get(self.state, self.idle_since)
+
+    @property
     def is_waiting(self) -> bool:
         """True until every node has begun its work, even if that is only to install packages."""
+        if self.state is JobState.RUNNING:
+            return self.idle_since is not None
         has_idle_node = any(replica.decides and not replica.has_output for replica in self.replicas)
         return self.state is JobState.QUEUED or (self.state is JobState.STARTING and has_idle_node)
+
+    @property
+    def is_at_work(self) -> bool:
+        return self.state is JobState.RUNNING and not self.is_waiting
 
     def stopped_by(self, stop: Stop) -> Self:
         return self.model_copy(update=stop.status_fields)

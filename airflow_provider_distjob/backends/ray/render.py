@@ -85,13 +85,14 @@ def render(submission: Submission) -> RayRequest:
 def _settings_files(submission: Submission) -> dict[str, bytes]:
     """The job's settings. Variables go in these files because Ray shows a request's to everyone and expands ``$``."""
     spec = submission.spec
+    on_ray = {environment.ON_RAY: "1", **({environment.MAY_MOVE: "1"} if submission.ref.may_move else {})}
     roles = {
         role.name: {
             "bundle": _bundle(spec, role),
             "selectors": {} if describes_nodes(spec) else role.node_selectors,
             "working_dir": role.working_dir,
             "max_log_bytes": max_log_bytes(role),
-            "env": {**submission.env(role, checkpoint_dir(submission)), environment.ON_RAY: "1"},
+            "env": {**submission.env(role, checkpoint_dir(submission)), **on_ray},
         }
         for role in spec.roles
     }

@@ -87,7 +87,7 @@ class _ResizeAttempts:
             status = await retry_transient(lambda: self._backend.status(ref), self._log, f"see {ref.submission}")
             if status.state.is_finished:
                 return status
-            if status.state is not JobState.RUNNING:
+            if not status.is_at_work:
                 self._give_up_if_late()
                 resizer.log_once(f"Waiting for {ref.submission} to run. It is {status.state}.")
             elif status.elastic is None:

@@ -28,16 +28,17 @@ def next_limit(request: WatchRequest, status: BackendStatus | None, quiet_since:
     coming = [NextLimit(request.deadline.timestamp() - now if request.deadline else math.inf, EXECUTION)]
     if status is not None and not status.is_finalizing:
         timer = request.failover
+        state = JobState.QUEUED if status.state is JobState.RUNNING and status.is_waiting else status.state
         queued_since = timer.waiting_since if timer and not status.is_requeued else status.submitted_at
         phases = {
             JobState.QUEUED: ("queue_timeout", limits.queue_timeout, queued_since),
             JobState.STARTING: ("startup_timeout", limits.startup_timeout, status.placed_at),
             JobState.RUNNING: ("run_timeout", limits.run_timeout, status.started_at),
         }
-        name, seconds, since = phases.get(status.state, ("", None, None))
+        name, seconds, since = phases.get(state, ("", None, None))
         if seconds and since:
             coming.append(NextLimit(since.timestamp() + seconds - now, name))
-        if status.state is JobState.RUNNING and limits.stall_timeout:
+        if state is JobState.RUNNING and limits.stall_timeout:
             coming.append(NextLimit(quiet_since + limits.stall_timeout - time.monotonic(), STALL))
         # Once another limit has been reached, the job must be stopped, not moved.
         if timer and min(coming).seconds_left > 0:

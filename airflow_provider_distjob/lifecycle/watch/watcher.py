@@ -215,7 +215,7 @@ class JobWatcher:
             self._changed.set()
 
     def _is_awaited(self, status: BackendStatus) -> bool:
-        return status.state.is_finished or (self._request.until, status.state) == ("running", JobState.RUNNING)
+        return status.state.is_finished or (self._request.until == "running" and status.is_at_work)
 
     @property
     def _has_ended(self) -> bool:

@@ -7,6 +7,7 @@ import math
 import os
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
@@ -21,6 +22,7 @@ from airflow_provider_distjob.runtime.pool.agent_connection import AgentConnecti
 from airflow_provider_distjob.runtime.pool.chunks import Chunk
 from airflow_provider_distjob.runtime.pool.settings import PoolSettings
 from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol.job_folder import write_json
 from airflow_provider_distjob.runtime.ranks import api
 from airflow_provider_distjob.runtime.ray.deaths import death_reason, draining_nodes, is_node_loss
 from airflow_provider_distjob.sizing import Stage, create_named_ray_actor_pool_stage_adapter, ray_capacity
@@ -80,6 +82,7 @@ class ActorGroup:
         self._actor_class = create_named_ray_actor_pool_stage_adapter(self._stage, PoolActor)
         self._min_workers = settings.min_workers
         self._short_since: float | None = time.monotonic()
+        self._waiting_file = os.environ.get(environment.WAITING_FILE)
         self._deaths_while_building = 0
         self._has_explained = False
         self._announced: dict[str, Any] = {}
@@ -129,7 +132,7 @@ class ActorGroup:
             log(f"{growth}{explanation}" + (f" {waiting} more wait for capacity." if waiting else ""))
         excluded = next((node.name for node in all_nodes if node not in nodes), None)
         self.workers += [self._start(excluded) for _ in range(count - len(self.workers))]
-        self._check_resource_timeout(placed, sizing.explanation)
+        self._check_resource_timeout(placed, placed + slots(nodes, need, reserved)[0], sizing.explanation)
         self._announce(size["revision"], slots(nodes, need, reserved)[0] if any(need) else 0, need)
 
     def _leave_draining_nodes(self) -> None:
@@ -256,10 +259,20 @@ class ActorGroup:
         agent = self._agents.invite()
         return ActorState(actor, actor.start.remote(agent.invitation, actor_process.variables_from_driver()), agent)
 
-    def _check_resource_timeout(self, placed: int, explanation: str) -> None:
+    def _check_resource_timeout(self, placed: int, fitting: int, explanation: str) -> None:
         if placed >= self._min_workers:
             # ``min_workers`` applies only at the start. After that the pool continues with any number of actors.
             self._min_workers, self._short_since = 1, None
+            if self._waiting_file:
+                Path(self._waiting_file).unlink(missing_ok=True)
+                self._waiting_file = None
+        elif self._waiting_file:
+            # The task's failover_after and queue_timeout bound this wait.
+            if fitting < self._min_workers:
+                reason = f"the cluster has room for {fitting} of the {self._min_workers} actor(s) that the pool needs"
+                write_json(Path(self._waiting_file), {"reason": reason})
+            else:
+                Path(self._waiting_file).unlink(missing_ok=True)
         elif self._short_since is None or self._exits:
             self._short_since = time.monotonic()
         elif time.monotonic() - self._short_since > self._settings.resource_timeout:

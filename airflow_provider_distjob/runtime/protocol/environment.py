@@ -47,6 +47,10 @@ STARTED_FILE = "DISTJOB_STARTED_FILE"
 READY_DIR = "DISTJOB_READY_DIR"
 """Each rank of a function job makes a file here once its imports are done."""
 
+MAY_MOVE = "DISTJOB_MAY_MOVE"
+WAITING_FILE = "DISTJOB_WAITING_FILE"
+"""On Ray, a pool that may move to another place says in this file why its first actors have no room."""
+
 SIZE_FILE = "DISTJOB_SIZE_FILE"
 """Set in a job that can be resized."""
 

@@ -22,7 +22,7 @@ from airflow_provider_distjob.runtime.agent.commands import library_folder, modu
 from airflow_provider_distjob.runtime.agent.freeze_watch import FreezeWatch
 from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree, owner_mark
 from airflow_provider_distjob.runtime.protocol import environment
-from airflow_provider_distjob.runtime.protocol.job_folder import NODES_FILE, SIZE_FILE, write_json
+from airflow_provider_distjob.runtime.protocol.job_folder import NODES_FILE, SIZE_FILE, read_json, write_json
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 from airflow_provider_distjob.runtime.ray.gpu_mask import assigned_gpus
 from airflow_provider_distjob.runtime.supervisor.leases import Leases
@@ -47,6 +47,8 @@ class NodeUpdate(NamedTuple):
     warned: bool
     ready_ranks: int
     has_started_ranks: bool = False
+    waits_for: str = ""
+    """What a pool's driver needs before it can begin."""
 
 
 class DistJobNode:
@@ -83,6 +85,7 @@ class DistJobNode:
             environment.READY_DIR: str(self._folder / "ready"),
             environment.STARTED_FILE: str(self._folder / "started"),
             environment.SCRATCH: str(self._folder),
+            **({environment.WAITING_FILE: str(self._folder / "waiting")} if environment.MAY_MOVE in env else {}),
         }
         if files is not None:
             agent_env[environment.SIZE_FILE] = str(self._folder / SIZE_FILE)
@@ -120,9 +123,10 @@ class DistJobNode:
         else:
             code = None
         ready, has_started_ranks = len(list(self._folder.glob("ready/*"))), (self._folder / "started").exists()
+        waits_for = (read_json(self._folder / "waiting") or {}).get("reason", "")
         if code is not None:
             self.end()
-        return NodeUpdate(bytes(output), code, warned, ready, has_started_ranks)
+        return NodeUpdate(bytes(output), code, warned, ready, has_started_ranks, waits_for)
 
     def end(self) -> None:
         if self._mark:

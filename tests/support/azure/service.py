@@ -52,6 +52,7 @@ class AzureService:
         self.folder, self.secret = folder, secrets.token_hex(12)
         self.answers, self.faults = Answers(), []
         self.hold = None
+        self.lacks_quota = False
         """The status in which jobs stay."""
         self.failure_text = "Execution failed."
         self.token_seconds = self.signature_seconds = 3600
@@ -304,6 +305,7 @@ class AzureService:
         is_too_many = body.get("computeId") and count > self.cluster["maxNodeCount"]
         checks = {
             "The name is invalid.": not re.fullmatch(r"[A-Za-z0-9][\w-]{0,254}", name),
+            "The subscription has too little quota for this VM family.": self.lacks_quota,
             "The name has been used.": name in self.deleted and not self.answers.deleted_name_is_free,
             "instanceCount is invalid.": type(count) is not int or count < 1,
             "There are more nodes than the cluster has.": is_too_many and not self.answers.too_many_nodes_wait,
