@@ -29,7 +29,7 @@ def draw(seed, count, backends, database):
         return fault, chance.choice([one for one in backends if one in fault.backends])
 
     def can_run(fault):
-        return not set(fault.backends).isdisjoint(backends)
+        return not set(fault.backends).isdisjoint(backends) and fault.next_place in (None, *backends)
 
     drawn = [somewhere(fault) for fault in faults if can_run(fault)]
     if count:
@@ -45,10 +45,12 @@ def draw(seed, count, backends, database):
         yield Case(f"{database[:3]}{number}", fault, backend, deferrable, chance.choice(fault.moments))
 
 
-def run_all(cases, airflow, site_of, folder):
+def run_all(cases, airflow, fixture, folder):
     """The violations. What relies on Airflow's services runs before the faults that stop them."""
     for case in cases:
-        case.airflow, case.site = airflow, None if case.backend == "azure" else site_of(case.backend)
+        case.airflow, case.site = airflow, None if case.backend == "azure" else fixture(f"{case.backend}_site")
+        # Fixtures can be set up only in this thread.
+        case.fixture = {name: fixture(name) for name in case.fault.fixtures}.get
     together = [case for case in cases if not case.fault.is_alone]
     rounds = [
         ([case for case in together if not case.fault.bears_others], AT_ONCE[airflow.database]),

@@ -13,6 +13,11 @@ _COUNT_SECONDS = 5
 _JOB = """
 note() { echo "$DISTJOB_JOB_ID $RANK $1 $2" >>"$BOARD/ledger"; }
 number=0
+if [ -n "$SAVES" ]; then
+  step=$DISTJOB_CHECKPOINT_DIR/step-$RANK
+  [ ! -e "$step" ] || note resumed "$(cat "$step")"
+  trap 'echo $number >"$step"; note saved $number; exit 0' TERM
+fi
 until [ -e "$BOARD/finish" ] && [ $number -gt 0 ]; do
   if rm "$BOARD/kill-$RANK" 2>/dev/null; then note killed 0; kill -KILL $$; fi
   echo "$DISTJOB_JOB_ID line $number"
@@ -41,6 +46,8 @@ class Case:
     moment: str = "running"
     """When an outage begins: at the "submit", while the job is "running", or at its "end"."""
     site: object = None
+    fixture: object = None
+    """Gives the value of a fixture, by its name."""
     airflow: object = None
     task: object = None
     connection: dict | None = None
@@ -68,7 +75,7 @@ class Case:
             name=self.name,
             command=_JOB,
             worker_count=2,
-            envs={"BOARD": inside, "PADDING": self.conf.pop("padding", "")},
+            envs={"BOARD": inside, "PADDING": self.conf.pop("padding", ""), "SAVES": "1" * self.conf.pop("saves", 0)},
         )
         self.task = self.airflow.trigger(
             self.fault.dag_id, self.site, self.connection, job=job, deferrable=self.deferrable, **self.conf

@@ -4,6 +4,8 @@ import collections
 import itertools
 import re
 
+from tests.chaos import moves
+
 ORPHAN_SECONDS = 120
 _SUMMARY_STATES = {"timeout": "timed_out", "rank killed": "failed"}
 _NOTE = r"log of .*worker-{0}.* (is missing|breaks off)|^\[rank {0}\] \[distjob\] .*(may be missing|no longer on Ray)"
@@ -16,6 +18,8 @@ def violations(case):
     yield from _duplicates(case)
     yield from _verdict(case, details)
     yield from _tries(case, logs)
+    if case.fault.next_place:
+        yield from moves.violations(case)
     # A task that a person has ended logs no more.
     if case.fault.finishes or case.fault.name in _SUMMARY_STATES:
         yield from _lost_lines(case, list(itertools.chain(*logs)))

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from tests.chaos import moves
 from tests.support.api_proxy import ApiProxy
 from tests.support.azure.service import Fault as AzureFault
 from tests.support.cluster import evict
@@ -53,6 +54,13 @@ class Fault:
     is_alone: bool = False
     """Whether no other case may run beside it."""
     databases: tuple = ("postgresql", "sqlite")
+    next_place: str | None = None
+    """The backend that its task lists after the case's own."""
+    needs_store: bool = False
+
+    @property
+    def fixtures(self):
+        return [f"{self.next_place}_site"] * bool(self.next_place) + ["s3"] * self.needs_store
 
 
 def _nothing(case):
@@ -296,7 +304,10 @@ def pair(first, second):
     prepared = [fault for fault in faults if fault.prepare is not Fault.prepare]
     if not first.finishes or second.inject is _nothing or not backends or len(modes) > 1 or len(prepared) > 1:
         return None
-    if any(one.dag_id != "chaos" or one.hits_all or one.is_alone or not one.follows_first for one in faults):
+    if any(
+        one.dag_id != "chaos" or one.hits_all or one.is_alone or not one.follows_first or one.next_place
+        for one in faults
+    ):
         return None
     if any(fault.prepare in (_on_a_small_disk, _prepare_to_linger) for fault in faults):
         return None
@@ -316,6 +327,7 @@ def pair(first, second):
 
 _cancels = partial(Fault, state="failed", finishes=False)
 _passes = partial(Fault, bears_others=True)
+_moves = partial(Fault, backends=("kubernetes",), next_place="local")
 _CLUSTERS = ("kubernetes", "ray", "azure")
 _POSTGRESQL = ("postgresql",)
 _MOMENTS = ("submit", "running", "end")
@@ -355,6 +367,21 @@ FAULTS = [
         deferrable=True,
         hits_all=True,
         bears_others=True,
+    ),
+    _moves("no room on the cluster", _nothing, moves.prepare_no_room, next_place="ray"),
+    *(
+        _moves(f"worker killed {step}", _nothing, partial(moves.prepare_no_room, die_at=step), tries=2)
+        for step in ("before the withdrawal", "after the withdrawal")
+    ),
+    _moves("evicted with no room again", moves.evict_for_good, moves.prepare_eviction, jobs=2, needs_store=True),
+    _moves(
+        "last try killed after a move",
+        lambda case: case.task.signal_worker(signal.SIGKILL),
+        moves.prepare_no_room,
+        state="failed",
+        finishes=False,
+        deferrable=False,
+        dag_id="last_try",
     ),
     Fault("cleared", lambda case: case.task.clear(), jobs=2, tries=2),
     _cancels("marked failed", partial(_mark, "failed")),

@@ -21,7 +21,7 @@ ON_SQLITE = "clear|event|verdict|defers|last try|between tries|run deleted|, the
 
 
 @pytest.mark.timeout(0)  # Each wait has its own limit.
-def test_no_fault_breaks_a_promise_on_sqlite(local_site, request, tmp_path_factory):
+def test_no_fault_breaks_a_promise_on_sqlite(request, tmp_path_factory):
     """It comes first, so that only one Airflow runs at a time. The short campaign has only the clears."""
     seed, count = (request.config.getoption(name) for name in ("--seed", "--faults"))
     cases = [
@@ -33,7 +33,7 @@ def test_no_fault_breaks_a_promise_on_sqlite(local_site, request, tmp_path_facto
     # the cases would miscount. SQLite's locks stall it, and no case here needs a dead scheduler to be noticed.
     patient = {"SCHEDULER__SCHEDULER_HEALTH_CHECK_THRESHOLD": 300}
     with running_airflow(tmp_path_factory.mktemp("sqlite"), database="sqlite", **patient) as airflow:
-        found = run_all(cases, airflow, lambda _: local_site, tmp_path_factory.mktemp("cases"))
+        found = run_all(cases, airflow, request.getfixturevalue, tmp_path_factory.mktemp("cases"))
     print(f"seed {seed}, SQLite: {len(cases)} faults, {len(found)} violations")
     assert not found, "\n".join(found)
 
@@ -46,7 +46,7 @@ def test_no_fault_breaks_a_promise(airflow, request, tmp_path):
     drawn = draw(seed, count, EVERY_BACKEND if count else MOSTLY_CHEAP, "postgresql")
     # A fault that needs Airflow to itself takes a minute or more, which the short campaign cannot spare.
     cases = [case for case in drawn if count or not case.fault.is_alone]
-    found = run_all(cases, airflow, lambda backend: request.getfixturevalue(f"{backend}_site"), tmp_path)
+    found = run_all(cases, airflow, request.getfixturevalue, tmp_path)
     print(f"seed {seed}, PostgreSQL: {len(cases)} faults, {len(found)} violations")
     assert not found, "\n".join(found)
 

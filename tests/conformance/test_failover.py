@@ -21,15 +21,15 @@ from tests.support.crashing import crash_once
 from tests.support.dag_runs import logged_so_far
 from tests.support.places import entry, places_of, taken_away, unreachable, with_no_room
 from tests.support.resizing import Elastic
-from tests.support.sites import LocalSite, assert_nothing_left, beside_the_job, use
+from tests.support.sites import assert_nothing_left, beside_the_job
 from tests.support.waiting import eventually
 
 WHERE = 'echo "ran as $DISTJOB_JOB_ID for $WHERE"'
 
 
 @pytest.fixture
-def fallback(tmp_path_factory, monkeypatch):
-    yield from use(LocalSite(tmp_path_factory.mktemp("fallback")), monkeypatch)
+def fallback(other_local_site):
+    return other_local_site
 
 
 def job(conn_id, **arguments):
@@ -37,6 +37,7 @@ def job(conn_id, **arguments):
     return DistributedTrainingOperator(task_id="job", conn_id=conn_id, **{**defaults, **arguments})
 
 
+@pytest.mark.slow
 def test_a_job_that_finds_no_room_is_withdrawn_and_runs_at_the_next_place(site, fallback, deferrable, monkeypatch, run):
     with with_no_room(site, monkeypatch) as full:
         job([full, entry(fallback, envs={"WHERE": "the second"})], envs={"WHERE": "any"}, deferrable=deferrable)
@@ -191,6 +192,7 @@ def test_a_submit_to_azure_whose_answer_is_lost_starts_no_second_job(azure_site,
     assert places_of(run()) == [azure_site.conn_id]
 
 
+@pytest.mark.extended
 def test_a_submit_whose_answer_is_lost_is_settled_before_any_move(kubernetes_site, fallback, monkeypatch, run):
     site = kubernetes_site
     with contextlib.closing(ApiProxy(site)) as proxy:

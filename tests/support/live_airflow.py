@@ -237,12 +237,15 @@ class LiveAirflow:
         assert reply.is_success, reply.text
         return reply.json()
 
-    def trigger(self, dag_id, site, connection=None, **conf):
-        run_id, connection = uuid.uuid4().hex, connection or site.connection
+    def add_connection(self, conn_id, connection):
         fields = {**connection, "extra": json.dumps(connection.get("extra", {}))}
-        conn_id = site.conn_id if connection is site.connection else f"other_{run_id}"
         reply = self.request("POST", "/connections", connection_id=conn_id, **fields)
         assert reply.status_code in (201, 409), reply.text
+
+    def trigger(self, dag_id, site, connection=None, **conf):
+        run_id, connection = uuid.uuid4().hex, connection or site.connection
+        conn_id = site.conn_id if connection is site.connection else f"other_{run_id}"
+        self.add_connection(conn_id, connection)
         conf = {"conn_id": conn_id, "checkpoint_root": site.checkpoint_root, **conf}
         self.call("POST", f"/dags/{dag_id}/dagRuns", dag_run_id=run_id, logical_date=None, conf=conf)
         return LiveTask(self, dag_id, run_id, "job", conn_id)

@@ -161,6 +161,11 @@ def local_site(tmp_path_factory, monkeypatch):
     yield from use(LocalSite(tmp_path_factory.mktemp("jobs")), monkeypatch)
 
 
+@pytest.fixture
+def other_local_site(tmp_path_factory, monkeypatch):
+    yield from use(LocalSite(tmp_path_factory.mktemp("other-jobs")), monkeypatch)
+
+
 @pytest.fixture(params=SITES)
 def site(request):
     return request.getfixturevalue(f"{request.param}_site")

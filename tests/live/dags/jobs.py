@@ -19,6 +19,7 @@ def job(**arguments):
         conn_id="{{ dag_run.conf.conn_id }}",
         checkpoint_root="{{ dag_run.conf.checkpoint_root }}",
         deferrable="{{ dag_run.conf.deferrable }}",
+        failover_after="{{ dag_run.conf.get('failover_after') }}",
         run_timeout="{{ dag_run.conf.get('run_timeout') }}",
         **{"grace_period": 5, "retry_delay": timedelta(0), **arguments},
     )
@@ -38,7 +39,11 @@ def arrange_to_die(context):
 
     async def save_or_die(job, record):
         die_if("after the create" if saves else "before the name is saved")
+        if record.phase == "searching" and record.ref.moves:
+            die_if("after the withdrawal")
         saves.append(await save(job, record))
+        if record.phase == "withdrawing":
+            die_if("before the withdrawal")
         die_if("after the name is saved")
 
     def defer_or_die(operator, **arguments):
