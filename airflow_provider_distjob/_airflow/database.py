@@ -22,16 +22,15 @@ from sqlalchemy.exc import SQLAlchemyError
 from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.exceptions import DistJobError, InvalidJobError
 from airflow_provider_distjob.lifecycle.services import Whereabouts
-from airflow_provider_distjob.lifecycle.submission.machine import is_abandoned
 from airflow_provider_distjob.lifecycle.submission.record import (
     OPEN_RECORD_RETENTION,
     RECORD_KEY,
     ClearMark,
-    Phase,
     TaskRecord,
 )
 from airflow_provider_distjob.lifecycle.submission.states import TaskStatus
-from airflow_provider_distjob.spec.ref import JobRef, Owner, matches_name, name_stem, stem_of
+from airflow_provider_distjob.lifecycle.submission.whereabouts import whereabouts_in
+from airflow_provider_distjob.spec.ref import JobRef, Owner, name_stem, stem_of
 
 _OPEN_EXPIRY_THRESHOLD = datetime.timedelta(days=400)
 """Records that expire later than this are open. Other keys in the store expire much sooner."""
@@ -110,7 +109,7 @@ def open_rows() -> list[OpenRow]:
     query = (
         select(_states.c.id, _states.c.updated_at, *_STATUS_COLUMNS)
         .select_from(_states.join(_runs, _runs.c.id == _states.c.dag_run_id).outerjoin(_tasks, join_task))
-        .where(_states.c.expires_at > pendulum.now("UTC") + _OPEN_EXPIRY_THRESHOLD, _states.c.key == RECORD_KEY)
+        .where(_is_open(), _states.c.key == RECORD_KEY)
     )
     with create_session() as session:
         rows = session.execute(query).all()
@@ -176,24 +175,22 @@ def read_whereabouts(ref: JobRef, log: Logger) -> Whereabouts:
         return Whereabouts()
     if task is None or not task.store.has_row:
         return Whereabouts()
-    record = task.record
-    is_sent = record.phase not in (Phase.SEARCHING, Phase.SUBMITTING)
-    is_followed = not record.has_finished and not is_abandoned(record, task.status)
-    return Whereabouts(record.ref if is_sent else None, is_followed)
+    return whereabouts_in(task.record, task.status, ref)
 
 
-def records_with_places(name: str | None = None) -> list[TaskRecord]:
-    """The records of jobs that have several places, newest first: those that match ``name``, or else the open ones."""
-    query = select(_states.c.value).where(_states.c.key == RECORD_KEY, _states.c.value.like('%"failover": {%'))
-    if name:
-        query = query.where(_states.c.value.contains(f'"name": "{stem_of(name) or name_stem(name)}-', autoescape=True))
-    else:
-        query = query.where(_states.c.expires_at > pendulum.now("UTC") + _OPEN_EXPIRY_THRESHOLD)
+def records_with_places(*, are_open: bool, name: str = "") -> list[TaskRecord]:
+    """The records of jobs that have several places, newest first. Only the search for open ones uses an index."""
+    stem = name and (stem_of(name) or name_stem(name))
+    query = select(_states.c.value).where(_states.c.key == RECORD_KEY, _states.c.value.contains('"waiting_since"'))
+    query = query.where(_is_open() if are_open else _states.c.expires_at.is_(None), _states.c.value.contains(stem))
     # The commands also work on a machine that has the connections, and no database.
     with contextlib.suppress(SQLAlchemyError), create_session() as session:
-        records = filter(None, map(_parse, session.scalars(query.order_by(_states.c.updated_at.desc()))))
-        return [one for one in records if not name or matches_name(one.ref, name)]
+        return list(filter(None, map(_parse, session.scalars(query.order_by(_states.c.updated_at.desc())))))
     return []
+
+
+def _is_open() -> Any:
+    return _states.c.expires_at > pendulum.now("UTC") + _OPEN_EXPIRY_THRESHOLD
 
 
 def _coordinates_of_record(session: Any, job_name: str, owner: Owner) -> dict[str, Any] | None:

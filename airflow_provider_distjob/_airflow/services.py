@@ -16,13 +16,13 @@ from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.backends.registry import LOCAL_TYPE, create_backend
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.services import TaskKey, Whereabouts
-from airflow_provider_distjob.lifecycle.submission.interruption import read_whereabouts
 from airflow_provider_distjob.lifecycle.submission.record import (
     OPEN_RECORD_RETENTION,
     RECORD_KEY,
     RESULT_KEY,
     TaskRecord,
 )
+from airflow_provider_distjob.lifecycle.submission.whereabouts import read_whereabouts
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import FAILOVER_LIMIT, JobState
 

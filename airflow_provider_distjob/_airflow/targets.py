@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from airflow_provider_distjob._airflow.conn_id_list import entries_of, plain_conn_id
 from airflow_provider_distjob._airflow.execution import LifecycleOperator
-from airflow_provider_distjob._airflow.places import entries_of, plain_conn_id
 from airflow_provider_distjob._airflow.settings import TaskSettings
 from airflow_provider_distjob.builders.base import Items, Number, Switch, Table, Text
 from airflow_provider_distjob.exceptions import InvalidJobError

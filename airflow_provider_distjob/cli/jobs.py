@@ -8,7 +8,7 @@ from typing import Any
 from airflow_provider_distjob._airflow import database
 from airflow_provider_distjob._airflow.orphans import stop_orphan
 from airflow_provider_distjob.cli.console import command, console_services, show
-from airflow_provider_distjob.cli.finding import job_of, jobs_of
+from airflow_provider_distjob.cli.moved_jobs import job_of, jobs_of
 from airflow_provider_distjob.exceptions import BackendError, DistJobError
 from airflow_provider_distjob.lifecycle import client, generations
 from airflow_provider_distjob.lifecycle.submission.machine import next_action

@@ -27,6 +27,9 @@ from airflow_provider_distjob.spec.scaling import NO_WORKERS, ScaleArguments
 from airflow_provider_distjob.spec.secrets import with_urls_masked
 
 _MAX_CONCURRENT_REQUESTS = 16
+BETWEEN_PLACES = JobStatus.model_construct(
+    state=JobState.QUEUED, reason="its task is looking for a place that has room"
+)
 
 
 async def submit(spec: JobSpec, conn_id: str | None, services: Services) -> JobRef:
@@ -50,9 +53,7 @@ async def dry_run(spec: JobSpec, conn_id: str | None, services: Services) -> lis
 async def status(ref: JobRef, services: Services) -> JobStatus:
     async with open_backend_of(ref, services) as backend:
         ref, found = await generations.newest(backend, ref)
-    if await generations.is_between_places(ref, found, services):
-        return JobStatus(state=JobState.QUEUED, reason="its task is looking for a place that has room")
-    return found
+    return BETWEEN_PLACES if await generations.is_between_places(ref, found, services) else found
 
 
 async def wait(ref: JobRef, services: Services, time_limit: datetime.timedelta | None = None) -> Any:

@@ -9,7 +9,7 @@ from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.backends.retry import BRIEF_RETRY_SECONDS, retry_limit, retry_transient
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.lifecycle.connections import open_backend
-from airflow_provider_distjob.lifecycle.services import Services
+from airflow_provider_distjob.lifecycle.services import Services, Whereabouts
 from airflow_provider_distjob.spec.ref import JobRef, matches_name
 
 
@@ -48,10 +48,11 @@ def the_only_one(name: str, live: Sequence[JobRef]) -> JobRef:
 
 async def where_it_is_now(ref: JobRef, services: Services) -> JobRef:
     """This asks no backend, since the place that a job has left may be down."""
-    if not ref.may_move:
-        return ref
-    whereabouts = await retry_transient(lambda: services.whereabouts(ref), services.log, "see the job's task")
-    return whereabouts.later_than(ref) or ref
+    return ((await whereabouts_of(ref, services)).later_than(ref) if ref.may_move else None) or ref
+
+
+async def whereabouts_of(ref: JobRef, services: Services) -> Whereabouts:
+    return await retry_transient(lambda: services.whereabouts(ref), services.log, "see the job's task")
 
 
 async def latest_generations(backend: api.Backend, conn_id: str | None, name: str | None, log: Logger) -> list[JobRef]:

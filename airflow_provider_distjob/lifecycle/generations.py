@@ -14,13 +14,14 @@ from airflow_provider_distjob.backends.retry import Backoff, retry_transient
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle import actions
 from airflow_provider_distjob.lifecycle.connections import OpenBackends
+from airflow_provider_distjob.lifecycle.finding import whereabouts_of
 from airflow_provider_distjob.lifecycle.services import AirflowUnavailableError, Services
 from airflow_provider_distjob.lifecycle.submission import states
 from airflow_provider_distjob.lifecycle.submission.machine import next_action
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord
 from airflow_provider_distjob.lifecycle.verdict import Verdict
 from airflow_provider_distjob.spec.ref import JobRef
-from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
+from airflow_provider_distjob.spec.status import FAILOVER_LIMIT, BackendStatus, JobState, Stop
 
 RESUBMIT_POLL_SECONDS = 3
 RESUBMIT_WAIT_SECONDS = 600
@@ -47,9 +48,14 @@ async def newest(backend: Backend, ref: JobRef) -> tuple[JobRef, BackendStatus]:
 
 
 async def is_between_places(ref: JobRef, status: BackendStatus, services: Services) -> bool:
-    if not ref.may_move or follower_action(ref, status.state, status.limit) != states.FindNextGeneration(True):
-        return False
-    return (await retry_transient(lambda: services.whereabouts(ref), services.log, "see the job's task")).is_followed
+    has_left = status.state is JobState.MISSING or status.limit == FAILOVER_LIMIT
+    return ref.may_move and has_left and (await whereabouts_of(ref, services)).may_be_resubmitted
+
+
+def between_places_error(ref: JobRef) -> BackendError:
+    return BackendError(
+        f"{ref.name} is at no place now, and its task may submit it again. To prevent that, mark the task failed."
+    )
 
 
 async def wait_for_resubmit(
@@ -90,7 +96,7 @@ async def _wait_for_move(
             whereabouts = await services.whereabouts(ref)
             if later := whereabouts.later_than(ref):
                 return later
-            if not (is_expected and whereabouts.is_followed):
+            if not (is_expected and whereabouts.may_be_resubmitted):
                 return None
         except AirflowUnavailableError as error:
             await backoff.wait(error)
@@ -105,7 +111,7 @@ async def _pause_before(deadline: pendulum.DateTime | None) -> None:
 
 async def cancel(ref: JobRef, reason: str, services: Services) -> BackendStatus:
     """Stop the newest generation, and make sure that its task submits no further one."""
-    log, stop = services.log, Stop(reason=reason)
+    log, stop, stopped = services.log, Stop(reason=reason), None
 
     async def veto_and_find_later() -> tuple[JobRef, BackendStatus] | None:
         # The task submits and then looks for a veto. This does the reverse, so at least one of the two sees the other.
@@ -118,9 +124,10 @@ async def cancel(ref: JobRef, reason: str, services: Services) -> BackendStatus:
         while True:
             match follower_action(ref, status.state, status.limit, cancels=True):
                 case states.StopJob():
-                    status = await actions.stop_and_wait(backend, ref, stop, log)
-                case states.FindNextGeneration(is_expected) if ref.may_move:
-                    if not (moved := await _wait_to_cancel(ref, services, is_expected=is_expected)):
+                    status, stopped = await actions.stop_and_wait(backend, ref, stop, log), ref
+                case states.FindNextGeneration() if ref.may_move:
+                    was_stopped_here = ref == stopped and status.state in (JobState.CANCELLED, JobState.MISSING)
+                    if not (moved := await _wait_to_cancel(ref, services, was_stopped_here=was_stopped_here)):
                         return status
                     backend = await backends.of(moved)
                     ref, status = await retry_transient(functools.partial(newest, backend, moved), log, "see the job")
@@ -133,16 +140,18 @@ async def cancel(ref: JobRef, reason: str, services: Services) -> BackendStatus:
                     return status
 
 
-async def _wait_to_cancel(ref: JobRef, services: Services, *, is_expected: bool) -> JobRef | None:
+async def _wait_to_cancel(ref: JobRef, services: Services, *, was_stopped_here: bool) -> JobRef | None:
     """A veto would stay behind at a place that the job has left, so the job is stopped when it is at the next."""
+    if was_stopped_here:
+        # A job that has to be deleted keeps no reason, and a task that is withdrawing it takes that for its own doing.
+        whereabouts = await whereabouts_of(ref, services)
+        if not (whereabouts.is_leaving or whereabouts.later_than(ref)):
+            return None
     try:
         deadline = pendulum.now() + pendulum.duration(seconds=CANCEL_WAIT_SECONDS)
-        return await _wait_for_move(ref, deadline, services, is_expected=is_expected)
+        return await _wait_for_move(ref, deadline, services, is_expected=True)
     except TimeoutError:
-        raise BackendError(
-            f"{ref.name} is between places, so there is nothing to stop, and its task will submit it again. "
-            "Mark that task failed."
-        ) from None
+        raise between_places_error(ref) from None
 
 
 def as_vetoed(verdict: Verdict, ref: JobRef, veto: Stop) -> Verdict:

@@ -101,6 +101,8 @@ class Progress(Stored):
     timeline: list[tuple[float, str, str]] = []
     """The time, state and reason of each change."""
     membership: MembershipSeen = MembershipSeen.model_construct()
+    has_run: bool = False
+    """A backend may forget this when it takes the job's machines away and queues it again."""
     places: list[dict[str, Any]] = []
     """Where a job with several places has waited. The task's worker writes this, between watches."""
 
@@ -111,6 +113,9 @@ class Progress(Stored):
         kept = ("metrics", "timeline", "triggerers") if self.try_id == try_id else ()
         fresh = type(self)(try_id=try_id, submission=submission, places=self.places)
         return fresh.model_copy(update={name: getattr(self, name) for name in kept})
+
+    def note_run(self) -> None:
+        self.has_run = True
 
     def set_places(self, places: list[dict[str, Any]], *, is_nowhere: bool) -> None:
         self.places = places

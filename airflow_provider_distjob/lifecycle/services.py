@@ -38,8 +38,10 @@ class Whereabouts(NamedTuple):
 
     job: JobRef | None = None
     """The generation that the task has submitted last."""
-    is_followed: bool = False
-    """True while the task may submit it again."""
+    may_be_resubmitted: bool = False
+    """True until the task has taken a verdict on the job, or has ended."""
+    is_leaving: bool = False
+    """True if the task is known to be moving the job. Only the database tells."""
 
     def later_than(self, ref: JobRef) -> JobRef | None:
         return self.job if self.job and self.job.generation > ref.generation else None

@@ -55,7 +55,7 @@ async def _with_data_stores(submission: Submission, services: Services) -> Submi
             continue
         access = await _access(url, submission, services)
         # Without a connection, the nodes may have rights that this worker lacks.
-        if url.conn_id and not submission.is_dry_run and not submission.ref.generation:
+        if url.conn_id and not submission.is_dry_run and not submission.ref.preemptions:
             check = functools.partial(_check_data, field, pool)
             await _use(url._replace(path=""), field, access, check, services)
         submission = _with_credentials(submission, variable, url, access)

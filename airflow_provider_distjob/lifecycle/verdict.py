@@ -99,6 +99,7 @@ class Verdict(Stored):
     summary: dict[str, Any] = {}
     size: ElasticState | None = None
     """The last size of an elastic job that was preempted. Its backend may no longer have it."""
+    has_run: bool = False
 
     @model_validator(mode="before")
     @classmethod

@@ -14,10 +14,10 @@ from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTimeout
 
 from airflow_provider_distjob._airflow import sdk
+from airflow_provider_distjob._airflow.conn_id_list import entries_of, plain_conn_id
 from airflow_provider_distjob._airflow.execution import LifecycleOperator, WorkerStoppedError, clear_mark_of
 from airflow_provider_distjob._airflow.executors import ephemeral_worker
 from airflow_provider_distjob._airflow.non_retryable import no_retry_if_invalid
-from airflow_provider_distjob._airflow.places import entries_of, plain_conn_id
 from airflow_provider_distjob._airflow.services import TaskStateStore
 from airflow_provider_distjob._airflow.settings import TaskSettings, checkpoint_root_or_default
 from airflow_provider_distjob.builders.base import Duration, Items, Number, Switch, Table, Text
@@ -45,7 +45,8 @@ from airflow_provider_distjob.triggers import JobTrigger
 _STOP_WAIT_SECONDS = 60
 _FAILOVER_SECONDS = 10 * 60
 _SAME_AT_EVERY_PLACE = (
-    *("deferrable", "wait_for_completion", "queue_timeout", "execution_timeout", "max_preemptions", "log_ranks"),
+    *("deferrable", "wait_for_completion", "log_ranks"),
+    *("queue_timeout", "execution_timeout", "max_preemptions"),
 )
 
 

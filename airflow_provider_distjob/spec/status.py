@@ -125,8 +125,10 @@ class BackendStatus(JobStatus):
     """Who stopped the job, if it was cancelled."""
     is_requeued: bool = Field(default=False, exclude=True)
     """True if the job waits for machines again, and may have run before. ``submitted_at`` is then when it lost them."""
-    idle_since: Timestamp | None = Field(default=None, exclude=True)
-    """Set while a job's driver runs, but has had no room for any of its work, as a pool on a full Ray cluster."""
+    is_idle: bool = Field(default=False, exclude=True)
+    """True while only a job's driver runs, as in a pool that has no actors yet."""
+    lacks_room_since: Timestamp | None = Field(default=None, exclude=True)
+    """Set if that is because the cluster is full."""
 
     @classmethod
     def from_status_file(cls, saved: Mapping[str, Any]) -> Self:
@@ -136,19 +138,21 @@ class BackendStatus(JobStatus):
     @property
     def waiting_since(self) -> pendulum.DateTime | None:
         """When its present wait began. A job that gets its machines begins another: that for its nodes to start."""
-        return {JobState.QUEUED: self.submitted_at, JobState.STARTING: self.placed_at}.get(self.state, self.idle_since)
+        return {JobState.QUEUED: self.submitted_at, JobState.STARTING: self.placed_at}.get(
+            self.state, self.lacks_room_since
+        )
 
     @property
     def is_waiting(self) -> bool:
         """True until every node has begun its work, even if that is only to install packages."""
         if self.state is JobState.RUNNING:
-            return self.idle_since is not None
+            return self.lacks_room_since is not None
         has_idle_node = any(replica.decides and not replica.has_output for replica in self.replicas)
         return self.state is JobState.QUEUED or (self.state is JobState.STARTING and has_idle_node)
 
     @property
     def is_at_work(self) -> bool:
-        return self.state is JobState.RUNNING and not self.is_waiting
+        return self.state is JobState.RUNNING and not self.is_idle
 
     def stopped_by(self, stop: Stop) -> Self:
         return self.model_copy(update=stop.status_fields)

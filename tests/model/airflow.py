@@ -9,9 +9,9 @@ from airflow_provider_distjob.lifecycle.services import (
     TaskKey,
     TryEndedError,
 )
-from airflow_provider_distjob.lifecycle.submission.interruption import read_whereabouts
 from airflow_provider_distjob.lifecycle.submission.record import ClearMark, TaskRecord
 from airflow_provider_distjob.lifecycle.submission.states import TaskStatus
+from airflow_provider_distjob.lifecycle.submission.whereabouts import whereabouts_in
 from tests.model.processes import effect
 
 
@@ -89,9 +89,6 @@ class Services:
     async def create_backend(self, conn_id):
         return self._backend.at(conn_id)
 
-    async def whereabouts(self, ref):
-        return await read_whereabouts(ref, self)
-
     async def resolve_secrets(self, secret_envs):
         return {}
 
@@ -119,6 +116,13 @@ class Services:
 
     async def save_result(self, result):
         await self._call(lambda: setattr(self._task, "result", result), needs_current_try=True)
+
+
+class ConsoleServices(Services):
+    """A command reads the task's record in the database."""
+
+    async def whereabouts(self, ref):
+        return await effect(lambda: whereabouts_in(TaskRecord.from_dict(self._task.record), self._task.status, ref))
 
 
 class RecordChangedError(Exception):

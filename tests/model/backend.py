@@ -27,6 +27,8 @@ class Job:
     stop: Stop | None = None
     is_overdue: bool = False
     has_run: bool = False
+    has_saved: bool = False
+    """It had run for long when it lost its machines or failed. One that starts as it is withdrawn saves nothing."""
     state_last_told: JobState | None = None
     """To its task's worker."""
 
@@ -86,8 +88,7 @@ class Places:
         require(not any(job.state is JobState.FAILED for job in namesakes), "a failure moves no job")
         # One generation may be on its way as the cancel returns. Its task then stops it, and submits no other.
         require(not any(job.came_after_a_cancel for job in namesakes), "a cancel is not lost")
-        worked = [job for job in own if job.has_run and job.clears == clears and not job.is_withdrawn]
-        worked = [job for job in worked if job.state in (JobState.PREEMPTED, JobState.FAILED)]
+        worked = [job for job in own if job.has_saved and job.clears == clears]
         is_at_checkpoint = all(job.ref.conn_id == ref.conn_id for job in worked)
         require(task.has_store or is_at_checkpoint, "no checkpoint is left behind")
         self.jobs[ref.submission] = Job(ref, task, clears, came_after_a_cancel=ref.name in self.cancelled)
@@ -104,7 +105,7 @@ class Places:
 
     def end(self, job):
         job.state = job.stop.ending
-        job.is_deleted = job.is_withdrawn and self.deletes_on_stop
+        job.is_deleted = self.deletes_on_stop
 
     def require_no_lost_cancel(self, ref):
         """For the moment at which a task settles down to wait for the job."""
@@ -119,12 +120,12 @@ class Places:
             await pause()
             if timer and timer.seconds and status is _OVERDUE:
                 break
+        has_run = bool((job := self.jobs.get(ref.submission)) and job.has_run)
         await pause()
         if request.pause_until or not status.state.is_finished:
-            return Verdict(job=ref, problem=WatchProblem.NO_ROOM)
-        has_run = (job := self.jobs.get(ref.submission)) and job.has_run
-        summary = {"name": ref.name, "limit": status.limit, "run_seconds": 1 if has_run else None}
-        return Verdict(job=ref, state=status.state, message=f"{ref.submission} {status.state}", summary=summary)
+            return Verdict(job=ref, problem=WatchProblem.NO_ROOM, has_run=has_run)
+        summary, message = {"name": ref.name, "limit": status.limit}, f"{ref.submission} {status.state}"
+        return Verdict(job=ref, state=status.state, message=message, summary=summary, has_run=has_run)
 
     async def fetch_result(self, verdict, *_):
         await pause()

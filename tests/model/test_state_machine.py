@@ -11,7 +11,7 @@ from airflow_provider_distjob.lifecycle import follow, generations
 from airflow_provider_distjob.lifecycle.submission import events, failover, machine, outcome, runner, states
 from airflow_provider_distjob.lifecycle.submission.record import ClearMark
 from airflow_provider_distjob.spec.status import JobState, Stop
-from tests.model.backend import Backend
+from tests.model.backend import Backend, Places
 from tests.model.processes import pause
 from tests.model.world import FAULTS, World
 
@@ -186,10 +186,20 @@ def move_on_however_the_job_has_ended(record, seen, action):
 
 
 def move_without_the_checkpoint(patch):
-    patch.setattr(failover.Failover, "_can_resume_at", lambda *_: True)
+    patch.setattr(failover.Failover, "can_resume_at", lambda *_: True)
+
+
+def ask_only_the_backend_whether_the_job_has_run(patch):
+    follow_it = Places.follow
+
+    async def forgetful(*arguments):
+        return (await follow_it(*arguments)).model_copy(update={"has_run": False})
+
+    patch.setattr(Places, "follow", forgetful)
 
 
 SAFEGUARDS_OF_A_MOVE = [
+    (ask_only_the_backend_whether_the_job_has_run, ["requeue_job"], {"no checkpoint is left behind"}),
     (move_on_without_stopping_the_job, ["fail_a_call"], {"no live job is released"}),
     (trust_that_a_refusal_left_no_job, ["fail_a_call"], {"no live job is released", "no finished job runs again"}),
     (stop_without_saving_why, ["kill_worker"], {"a withdrawal is no verdict"}),

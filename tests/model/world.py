@@ -27,7 +27,7 @@ from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchProblem
 from airflow_provider_distjob.lifecycle.xcom_keys import JOB_TRY
 from airflow_provider_distjob.spec.job import Limits
 from airflow_provider_distjob.spec.status import JobState
-from tests.model.airflow import Database, RecordChangedError, Services, Task
+from tests.model.airflow import ConsoleServices, Database, RecordChangedError, Services, Task
 from tests.model.backend import HOME, Places
 from tests.model.processes import Process, SigtermError, ViolationError, pause, require
 
@@ -48,6 +48,7 @@ FAULTS_OF_PLACES = (
     "free_place",
     "reach_queue_timeout",
     "crash_in_a_move",
+    "requeue_job",
 )
 _MAX_STEPS_TO_SETTLE = 5000
 
@@ -71,7 +72,7 @@ class World:
         # A few kinds in each sequence, so that the same ones meet often.
         self._faults = chance.sample(faults, min(len(faults), chance.randint(2, 7)))
         if has_places:
-            self._faults += chance.choices(FAULTS_OF_PLACES, [4, 2, 2, 4, 1, 3], k=len(self._faults))
+            self._faults += chance.choices(FAULTS_OF_PLACES, [4, 2, 2, 4, 1, 3, 3], k=len(self._faults))
             self.backend.full = {"first"} if chance.random() < 0.8 else set()
             for task in self._tasks.values():
                 task.places, task.has_store = (
@@ -363,8 +364,9 @@ class World:
     def cancel_by_hand(self, task):
         async def cancel(ref):
             with contextlib.suppress(BackendError):
-                status = await generations.cancel(ref, "by hand", Services(task, self.backend))
-                if status.state is JobState.CANCELLED:
+                status = await generations.cancel(ref, "by hand", ConsoleServices(task, self.backend))
+                is_deleted = self.backend.deletes_on_stop and status.state is JobState.MISSING
+                if status.state is JobState.CANCELLED or is_deleted:
                     self.backend.cancelled.add(ref.name)
 
         if jobs := self.backend.of_task(task):
@@ -437,7 +439,15 @@ class World:
     def preempt_job(self, task, ending=JobState.PREEMPTED):
         for job in self.backend.of_task(task):
             if job.is_live:
+                job.has_saved = job.has_saved or (job.state is JobState.RUNNING and not job.is_overdue)
                 job.state, job.is_deleted = ending, ending is JobState.MISSING
+
+    def requeue_job(self, task):
+        """As Kueue and Azure do. Nothing in the job's status then says that it has run."""
+        for job in self.backend.of_task(task):
+            if job.state is JobState.RUNNING and not job.is_overdue:
+                job.state, job.has_saved = JobState.QUEUED, True
+                self.backend.full.add(job.ref.conn_id)
 
     def fail_job(self, task):
         self.preempt_job(task, JobState.FAILED)

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 from airflow.sdk import task
 
-from airflow_provider_distjob._airflow.places import entries_of
+from airflow_provider_distjob._airflow.conn_id_list import entries_of
 from airflow_provider_distjob.builders import PyTorchJobBuilder
 from airflow_provider_distjob.cli.submit import places_of
 from airflow_provider_distjob.exceptions import InvalidJobError

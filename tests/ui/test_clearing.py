@@ -73,8 +73,8 @@ def test_each_clear_of_a_deferred_task_gives_one_new_job(browser, demo, tmp_path
 
     def followed_job(try_number):
         logs = tmp_path.glob(f"logs/dag_id=train_digits/*/*/attempt={try_number}.log.trigger*")
-        is_followed = task()[:2] == ("deferred", try_number) and any("epoch" in log.read_text() for log in logs)
-        return is_followed and site.live_jobs()
+        may_be_resubmitted = task()[:2] == ("deferred", try_number) and any("epoch" in log.read_text() for log in logs)
+        return may_be_resubmitted and site.live_jobs()
 
     counting, dialog = in_background(count_live_jobs), page.get_by_role("dialog")
     try:

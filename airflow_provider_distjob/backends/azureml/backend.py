@@ -24,7 +24,7 @@ from airflow_provider_distjob.frameworks.api import Capability
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, name_stem, readable_refs, stem_of
 from airflow_provider_distjob.spec.size import WorkerResources
-from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
+from airflow_provider_distjob.spec.status import FAILOVER_LIMIT, BackendStatus, JobState, Stop
 
 _REASON_SECONDS = 2
 LATE_DETAILS_SECONDS = 30
@@ -183,7 +183,8 @@ class AzureMLBackend(api.Backend[AzureRequest]):
         history, snapshot = self._history[ref.submission], await self._read(ref)
         if snapshot.status.state.is_finished or snapshot.status.state is JobState.STOPPING:
             return False
-        if not history.asked and not state.stored_stop(snapshot.job, snapshot.details):
+        earlier = history.asked or state.stored_stop(snapshot.job, snapshot.details)
+        if not earlier or earlier.limit == FAILOVER_LIMIT:
             history.asked = stop
             # If the tag cannot be stored, other watchers merely report the job as cancelled outside Airflow.
             with contextlib.suppress(BackendError, TimeoutError):

@@ -15,7 +15,7 @@ from airflow_provider_distjob.backends.azureml.process_layout import ProcessLayo
 from airflow_provider_distjob.backends.http import without_queries
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.spec.ref import JobRef
-from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus, Stop
+from airflow_provider_distjob.spec.status import FAILOVER_LIMIT, BackendStatus, JobState, ReplicaStatus, Stop
 
 STOP_TAG = "distjob_stop"
 ENDED = ("Completed", "Failed", "Canceled")
@@ -28,6 +28,8 @@ WAITING = {
 }
 _ACTIVE = {"Running": "", "Finalizing": "its work is done, and Azure is saving its outputs"}
 _CLOCK_SLACK_SECONDS = 2
+_WITHDRAWAL_SECONDS = 10 * 60
+"""The longest that a job runs if it starts just as it is being withdrawn."""
 
 
 @dataclass
@@ -95,7 +97,10 @@ def status_of(job: Json, details: Json, history: WatchHistory, now: float) -> Ba
         fields["reason"] = error or "\n".join(warnings[-3:])
     elif azure_state == "Canceled":
         lasted = ended - (reported_start or created) if has_run else -math.inf
-        fields = _cancellation(history.asked or stored_stop(job, details), limits, lasted)
+        asked = history.asked or stored_stop(job, details)
+        # A withdrawal's tag is written before its cancel. If that never came, the job was kept, and has run on.
+        is_outdated = asked and asked.limit == FAILOVER_LIMIT and lasted > _WITHDRAWAL_SECONDS
+        fields = _cancellation(None if is_outdated else asked, limits, lasted)
     elif azure_state == "CancelRequested":
         fields = {"state": JobState.STOPPING, "reason": "Azure is cancelling it"}
     else:

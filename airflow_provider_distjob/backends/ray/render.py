@@ -85,7 +85,7 @@ def render(submission: Submission) -> RayRequest:
 def _settings_files(submission: Submission) -> dict[str, bytes]:
     """The job's settings. Variables go in these files because Ray shows a request's to everyone and expands ``$``."""
     spec = submission.spec
-    on_ray = {environment.ON_RAY: "1", **({environment.MAY_MOVE: "1"} if submission.ref.may_move else {})}
+    on_ray = {environment.ON_RAY: "1", **({environment.MAY_MOVE: "1"} if spec.pool and submission.ref.may_move else {})}
     roles = {
         role.name: {
             "bundle": _bundle(spec, role),

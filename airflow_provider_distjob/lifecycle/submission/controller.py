@@ -95,7 +95,9 @@ class JobController:
 
 def _may_have_run(record: TaskRecord, seen: states.Observation) -> bool:
     """A backend may forget that a job has run once its pods are gone, so only a clear sign that it has not counts."""
-    if record.phase is Phase.WITHDRAWING or (record.phase is Phase.SUBMITTING and seen.state is JobState.MISSING):
+    if seen.has_run:
+        return True
+    if seen.state is JobState.MISSING and record.phase in (Phase.SUBMITTING, Phase.WITHDRAWING):
         return False
     has_failed_to_start = seen.verdict and seen.state is JobState.FAILED and not seen.verdict.summary.get("run_seconds")
     return not has_failed_to_start and seen.limit not in ("queue_timeout", "startup_timeout", FAILOVER_LIMIT)

@@ -70,7 +70,7 @@ class Failover(Value):
     def other_places(self) -> list[int]:
         """The places to which the job may go from here, in the order in which it tries them."""
         numbers = [*range(self.place + 1, len(self.places)), *range(self.place)]
-        return [number for number in numbers if self._can_resume_at(number)]
+        return [number for number in numbers if self.can_resume_at(number)]
 
     @property
     def next_place(self) -> int:
@@ -80,11 +80,7 @@ class Failover(Value):
     def has_tried_all(self) -> bool:
         return self.refusals > len(self.other_places)
 
-    @property
-    def has_checkpoint_of_one_place(self) -> bool:
-        return self.ran_at is not None and self.places[self.ran_at].resumes_from is None
-
-    def _can_resume_at(self, number: int) -> bool:
+    def can_resume_at(self, number: int) -> bool:
         if self.ran_at is None or self.ran_at == number:
             return True
         source = self.places[self.ran_at].resumes_from
@@ -104,7 +100,7 @@ class Failover(Value):
 
         ran_at, place = renumbered(self.ran_at), renumbered(self.place)
         changed = self.with_changes(places=tuple(places), ran_at=ran_at, place=place or 0)
-        return changed if changed._can_resume_at(changed.place) else changed.with_changes(place=ran_at)
+        return changed if changed.can_resume_at(changed.place) else changed.with_changes(place=ran_at)
 
     def with_visit(self, visit: Visit) -> Self:
         """A place that turns the job away again and again, with no submit in between, is listed once."""

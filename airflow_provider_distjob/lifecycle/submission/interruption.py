@@ -11,7 +11,7 @@ from collections.abc import Awaitable
 from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.lifecycle.connections import open_backend_of
-from airflow_provider_distjob.lifecycle.services import ENDED_TASK_STATES, Services, TaskKey, TryEndedError, Whereabouts
+from airflow_provider_distjob.lifecycle.services import ENDED_TASK_STATES, Services, TaskKey, TryEndedError
 from airflow_provider_distjob.lifecycle.submission.machine import next_action
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord, TaskStore
 from airflow_provider_distjob.lifecycle.submission.states import StopJob, TaskStatus
@@ -32,22 +32,6 @@ async def read_task_status(ref: JobRef, task: TaskKey, services: Services) -> Ta
             if saved and _is_later(followed := JobRef.from_dict(saved), ref):
                 return TaskStatus(state, job_name=followed.name)
     return TaskStatus(state)
-
-
-async def read_whereabouts(ref: JobRef, services: Services) -> Whereabouts:
-    if ref.owner is None:
-        return Whereabouts()
-    task = TaskKey.model_validate(ref.owner.task_key)
-    try:
-        # The state comes first, so that the reference of a task that has ended is its last.
-        state = await services.task_state(task, if_absent="removed")
-        saved = await services.pull_xcom(task, JOB_REF)
-    except TryEndedError:
-        return Whereabouts()
-    job = JobRef.from_dict(saved) if saved else None
-    if job and job.name != ref.name:
-        return Whereabouts()
-    return Whereabouts(job, is_followed=state not in ENDED_TASK_STATES)
 
 
 def _is_later(one: JobRef, other: JobRef) -> bool:

@@ -171,8 +171,10 @@ def _follow(record: TaskRecord, follower: states.Follower, seen: states.Observat
         return states.Look()
     if _is_live(seen):
         return states.StopJob(Stop(origin=StopOrigin.OUTSIDE)) if follower.cancels else states.Watch()
-    if record.ref.may_move and (seen.state is JobState.MISSING or seen.is_withdrawn):
-        return states.FindNextGeneration(is_expected=True)
+    if record.ref.may_move and seen.state is not JobState.SUCCEEDED:
+        # Its task knows best what the ending means. Only a plain failure is not worth the wait for that.
+        is_failure = seen.state in (JobState.FAILED, JobState.TIMED_OUT) and not seen.is_withdrawn
+        return states.FindNextGeneration(is_expected=follower.cancels or not is_failure)
     # Once its pods are gone, a job that was preempted can look failed, cancelled or missing.
     if seen.state is not JobState.SUCCEEDED and record.ref.generation < record.ref.max_generation:
         return states.FindNextGeneration(is_expected=seen.state is JobState.PREEMPTED and not seen.veto)

@@ -117,6 +117,7 @@ class PlaceChecker:
                 await self._check_stores(job)
                 if counts_quota and isinstance(backend, HasQuota) and (lack := await backend.lacking_quota(job.spec)):
                     raise PlaceUnavailableError(f"it has no quota for the job. {lack}")
+        self._found_unavailable.clear()  # By the time that the job leaves this place, that is old news.
         return job
 
     async def _spec(self, number: int) -> JobSpec:

@@ -43,8 +43,8 @@ class TaskRunner(JobSubmitter):
         self.links: dict[str, str] = {}
         self._store = store
         self._outcome: Outcome | None = None
-        self._overdue: str | None = None
-        """The submission whose watch has ended for ``failover_after``. Only a watcher may know how long it waited."""
+        self._overdue: Verdict | None = None
+        """That of a watch which has ended for ``failover_after``. Only a watcher may know that the job has run."""
 
     async def run(self, event: Verdict | None = None) -> Done | WatchRequest:
         """Run until the task has its value, or until there is a job for a trigger to watch."""
@@ -73,7 +73,7 @@ class TaskRunner(JobSubmitter):
                 case states.Submit(has_arrived=False):
                     await self._submit(record)
                 case states.Submit() | states.Keep():
-                    await self._keep(record)
+                    await self._mark_submitted(record)
                 case states.FindOtherPlace(failover):
                     await self._look_elsewhere(record, failover)
                 case states.Withdraw(failover, departure):
@@ -105,7 +105,7 @@ class TaskRunner(JobSubmitter):
             return None
         if event.problem is WatchProblem.NO_ROOM and events.is_about(event, self._try.id, self.record.ref):
             # The task defers again after this event. The one that ends a pause says nothing of a job's wait.
-            self._overdue = self.record.ref.submission if self.record.phase is Phase.SUBMITTED else None
+            self._overdue = event if self.record.phase is Phase.SUBMITTED else None
             return None
         if event.problem is WatchProblem.CRASHED or events.is_about(event, self._try.id, self.record.ref):
             return event
@@ -133,16 +133,20 @@ class TaskRunner(JobSubmitter):
             await self._accept(record, self._event)
 
     def _with_wait(self, seen: Observation, record: TaskRecord, status: BackendStatus) -> Observation:
-        timer = self._failover_timer(record)
-        seconds_left = timer.seconds_left(status) if timer else math.inf
-        is_overdue = seconds_left <= 0 or (self._overdue == record.ref.submission and math.isfinite(seconds_left))
+        timer, watched = self._failover_timer(record), self._overdue
+        if watched and not events.is_about(watched, self._try.id, record.ref):
+            watched = None
+        has_run = status.is_requeued or bool(watched and watched.has_run)
+        seconds_left = timer.seconds_left(status) if timer and watched else math.inf
+        # A backend may not say since when a job waits again. The watcher has seen that.
+        is_overdue = math.isfinite(seconds_left) if has_run and status.state is JobState.QUEUED else seconds_left <= 0
         return replace(
             seen,
             limit=status.limit,
             reason=status.reason,
             is_waiting=status.is_waiting,
             is_overdue=is_overdue,
-            requeued_at=status.submitted_at if status.is_requeued else None,
+            has_run=has_run,
         )
 
     def _look_at_the_clock(self, record: TaskRecord) -> Observation:
@@ -180,7 +184,9 @@ class TaskRunner(JobSubmitter):
             self.seen = Observation(obstacle=obstacle, problem=verdict.message)
             return
         veto = await self._veto(record.ref) if verdict.state is JobState.PREEMPTED else None
-        self.seen = Observation(state=verdict.state, verdict=verdict, limit=verdict.limit, veto=veto)
+        self.seen = Observation(
+            state=verdict.state, verdict=verdict, limit=verdict.limit, veto=veto, has_run=verdict.has_run
+        )
 
     async def _watch(self, record: TaskRecord) -> None:
         request, services = self._watch_request(record), self._services
@@ -192,7 +198,7 @@ class TaskRunner(JobSubmitter):
             )
         verdict = await (follow_on_worker(request, self._event, services) if self._event else follow(request, services))
         if verdict.problem is WatchProblem.NO_ROOM:
-            self._overdue, self.seen = record.ref.submission, None
+            self._overdue, self.seen = verdict, None
             return
         try:
             if verdict.state:
@@ -202,7 +208,7 @@ class TaskRunner(JobSubmitter):
         await self._accept(record, verdict)
 
     async def _look_elsewhere(self, record: TaskRecord, failover: Failover) -> None:
-        destination = await self._find_other_place(record, failover, self.seen.requeued_at if self.seen else None)
+        destination = await self._find_other_place(record, failover, has_run=bool(self.seen and self.seen.has_run))
         if destination is None:
             self._overdue = None
         # That took time, in which the job may have started, or a person may have deleted it.

@@ -3,8 +3,6 @@
 import enum
 from dataclasses import dataclass, field
 
-import pendulum
-
 from airflow_provider_distjob.lifecycle.submission.failover import Departure, Failover
 from airflow_provider_distjob.lifecycle.submission.record import ClearMark
 from airflow_provider_distjob.lifecycle.verdict import Verdict
@@ -78,8 +76,8 @@ class Observation:
     is_waiting: bool = False
     is_overdue: bool = False
     """True if the job is still waiting after its ``failover_after``."""
-    requeued_at: pendulum.DateTime | None = None
-    """Set if the backend has taken the job's machines away, and queued it again by itself."""
+    has_run: bool = False
+    """True if it is known to have run at this place, even if it waits again now."""
     destination: int | None = None
     """Another place that was found ready for the job, just before this look."""
     refusal: str = ""

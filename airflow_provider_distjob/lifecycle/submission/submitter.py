@@ -11,7 +11,7 @@ from airflow_provider_distjob.backends.logger import SilentLogger
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.lifecycle import actions
-from airflow_provider_distjob.lifecycle.connections import retry_lookup
+from airflow_provider_distjob.lifecycle.connections import redactor_for, retry_lookup
 from airflow_provider_distjob.lifecycle.resize.initial_size import with_previous_size, with_size_from_last_place
 from airflow_provider_distjob.lifecycle.services import Services, TaskKey
 from airflow_provider_distjob.lifecycle.submission import states
@@ -77,7 +77,7 @@ class JobSubmitter(JobController):
             jobs, failover = [await self._checker.check(0, seed, self._log, **ref_fields)], None
         else:
             jobs = await self._checker.check_all(seed, may_move=request.wait, **ref_fields)
-            failover = await self._new_failover(kept.failover if kept else None, is_retry=action.is_retry)
+            failover = await self._new_failover(kept, is_retry=action.is_retry)
         if not request.wait:
             self._check_detached(jobs)
         left_behind = previous.ref if previous and previous.phase is not Phase.RELEASED else None
@@ -121,24 +121,25 @@ class JobSubmitter(JobController):
         if unenforced:
             self._log.warning("No effect here with wait_for_completion=False: %s.", ", ".join(unenforced))
 
-    async def _new_failover(self, earlier: Failover | None, *, is_retry: bool) -> Failover:
-        """``earlier`` is that of the job whose checkpoints this one takes over."""
+    async def _new_failover(self, kept: TaskRecord | None, *, is_retry: bool) -> Failover:
+        """``kept`` is the record of the job whose checkpoints this one takes over."""
         places, now = await self._checker.records(), pendulum.now()
         failover = Failover(places=tuple(places), waiting_since=now, arrived_at=now)
         self._log.info("Places to try, in order: %s.", ", ".join(map(place_name, failover.conn_ids)))
-        earlier = earlier and earlier.with_places(places)
-        if earlier is None or earlier.ran_at is None:
+        ran_at = kept.failover.with_places(places).ran_at if kept and kept.failover else None
+        if kept and not kept.failover and kept.ref.conn_id in failover.conn_ids:
+            ran_at = failover.conn_ids.index(kept.ref.conn_id)  # The task had only that connection then.
+        if ran_at is None:
             return failover
-        resumed = failover.with_changes(place=earlier.ran_at, ran_at=earlier.ran_at)
+        resumed = failover.with_changes(place=ran_at, ran_at=ran_at)
         if is_retry:
             self._log.info("The last job ran at %s, so this one begins there.", place_name(resumed.conn_id))
             self._explain_checkpoint(resumed)
             return resumed
-        if not resumed.has_checkpoint_of_one_place:
+        if resumed.can_resume_at(0):
             return failover
         self._log.warning(
-            "This job begins at %s, since any checkpoint from before the clear is there. If it moves on, it starts "
-            "from the beginning.",
+            "This job begins at %s, since any checkpoint from before the clear is there. It may move on without that.",
             place_name(resumed.conn_id),
         )
         return resumed.with_changes(ran_at=None)
@@ -161,7 +162,7 @@ class JobSubmitter(JobController):
         if not record.ref.detached and not record.has_finished:
             await start_progress(self._request.task, self._services, record.place_history())
 
-    async def _save_and_show(self, record: TaskRecord) -> None:
+    async def _save_with_places(self, record: TaskRecord) -> None:
         """Save a record whose places have changed, and tell the Job tab."""
         await self._save(record)
         if record.failover and not record.ref.detached:
@@ -174,17 +175,20 @@ class JobSubmitter(JobController):
         failover, self._event = failover.with_changes(arrived_at=pendulum.now()), None
         try:
             job = await self._checker.probe(failover.place, record.ref, self._log)
-        except PlaceUnavailableError as error:
+        except (PlaceUnavailableError, InvalidJobError) as error:
+            # Once the job is on its way, perhaps for days, one broken place must not end it while there are others.
+            if isinstance(error, InvalidJobError) and not (record.ref.generation and failover.other_places):
+                raise
             self._log.warning("%s is passed over: %s", place_name(failover.conn_id), error)
             departure = Departure(reason=str(error), destination=failover.next_place, was_refused=True)
             self.seen = None
-            await self._save_and_show(
+            await self._save_with_places(
                 record.with_changes(failover=failover.after_turn(departure, None, pendulum.now()))
             )
             return
         self._spec = with_size_from_last_place(job.spec, record.workers, record.size)
         self.seen = Observation(state=JobState.MISSING)
-        await self._save_and_show(
+        await self._save_with_places(
             record.with_changes(
                 ref=job.ref,
                 phase=Phase.SUBMITTING,
@@ -196,16 +200,16 @@ class JobSubmitter(JobController):
             )
         )
 
-    async def _find_other_place(
-        self, record: TaskRecord, failover: Failover, requeued_at: pendulum.DateTime | None
-    ) -> int | None:
+    async def _find_other_place(self, record: TaskRecord, failover: Failover, *, has_run: bool) -> int | None:
         """A job gives up its place in a queue only if another place may take it. Returns that place."""
         here, destination = place_name(failover.conn_id), None
         patience = pendulum.duration(seconds=self._place_of(record).failover_after or 0)
-        if requeued_at:
-            # Azure ML does not say when that was, but the watch has lasted at least this long.
-            since = min(requeued_at, pendulum.now() - patience)
-            failover = failover.with_changes(ran_at=failover.place, waiting_since=since, arrived_at=since)
+        if has_run:
+            # The backend has queued it again by itself. Unless it was kept waiting since, that was one wait ago.
+            since = pendulum.now() - patience
+            if not failover.stays_until or failover.stays_until < since:
+                failover = failover.with_changes(waiting_since=since, arrived_at=since)
+            failover = failover.with_changes(ran_at=failover.place)
             self._explain_checkpoint(failover)
         for number in failover.other_places:
             if failover.conn_ids != self._try.conn_ids:
@@ -215,7 +219,7 @@ class JobSubmitter(JobController):
             try:
                 # At the same connection, the quota may be taken by this job's own nodes.
                 await self._checker.probe(number, record.ref, SilentLogger(), counts_quota=conn_id != failover.conn_id)
-            except PlaceUnavailableError as error:
+            except (PlaceUnavailableError, InvalidJobError) as error:
                 self._log.warning("%s is passed over: %s", place_name(conn_id), error)
                 failover = failover.with_visit(Visit(conn_id=conn_id, since=began, reason=str(error)))
             else:
@@ -225,12 +229,15 @@ class JobSubmitter(JobController):
             more = duration(patience.total_seconds())
             self._log.info("%s goes on waiting at %s, for another %s.", record.ref.submission, here, more)
             failover = failover.with_changes(stays_until=pendulum.now() + patience)
-        await self._save_and_show(record.with_changes(failover=failover))
+        await self._save_with_places(record.with_changes(failover=failover))
         return destination
 
     async def _withdraw(self, record: TaskRecord, failover: Failover, departure: Departure) -> None:
         if departure.was_refused:
             self.seen = None
+        # The backend's reason can quote what the job has printed.
+        redact = await redactor_for(record.ref.secrets, self._services)
+        departure = departure.model_copy(update={"reason": redact(departure.reason)})
         await self._save(
             record.with_changes(phase=Phase.WITHDRAWING, failover=failover.with_changes(departure=departure))
         )
@@ -253,7 +260,7 @@ class JobSubmitter(JobController):
             self._services.record_ending(self._request.task, ending)
         self._spec = self._event = self.seen = None
         failover = failover.after_turn(departure, ref.submission, now)
-        await self._save_and_show(
+        await self._save_with_places(
             record.with_changes(ref=ref.after_move(), phase=Phase.SEARCHING, checkpoint_dir=None, failover=failover)
         )
 
@@ -267,7 +274,7 @@ class JobSubmitter(JobController):
             failover = failover.after_preemption(record.ref.submission, waited, verdict.message, pendulum.now())
             self._explain_checkpoint(failover)
         self._spec, self._event, self.seen = None, None, Observation(state=JobState.MISSING)
-        await self._save_and_show(
+        await self._save_with_places(
             record.with_changes(ref=ref, phase=Phase.SUBMITTING, checkpoint_dir=None, size=size, failover=failover)
         )
 
@@ -289,9 +296,9 @@ class JobSubmitter(JobController):
             self.seen = Observation(refusal=str(error))
             return
         self.seen = Observation(state=JobState.QUEUED)
-        await self._keep(record.with_changes(checkpoint_dir=checkpoint_dir))
+        await self._mark_submitted(record.with_changes(checkpoint_dir=checkpoint_dir))
 
-    async def _keep(self, record: TaskRecord) -> None:
+    async def _mark_submitted(self, record: TaskRecord) -> None:
         if record.phase is Phase.WITHDRAWING:
             self._log.info("%s is kept after all, since it is no longer waiting.", record.ref.submission)
         if record.ref.generation:

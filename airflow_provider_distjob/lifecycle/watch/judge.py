@@ -68,6 +68,7 @@ async def judge(
         message=message,
         result_at=progress.result_at or ({} if read_all else dict.fromkeys(_may_hold_master(status, progress))),
         has_result=bool(progress.result_at),
+        has_run=progress.has_run,
         summary={**_summary(ref, status, progress, first), "warnings": warnings},
         size=status.elastic.size if status.elastic and status.state is JobState.PREEMPTED else None,
     )

@@ -22,14 +22,16 @@ class NextLimit(NamedTuple):
     limit: str
 
 
-def next_limit(request: WatchRequest, status: BackendStatus | None, quiet_since: float) -> NextLimit:
+def next_limit(
+    request: WatchRequest, status: BackendStatus | None, quiet_since: float, *, has_run: bool = False
+) -> NextLimit:
     """Only the limit of the job's current phase applies. ``quiet_since`` is on the monotonic clock."""
     limits, now = request.limits, time.time()
     coming = [NextLimit(request.deadline.timestamp() - now if request.deadline else math.inf, EXECUTION)]
     if status is not None and not status.is_finalizing:
         timer = request.failover
         state = JobState.QUEUED if status.state is JobState.RUNNING and status.is_waiting else status.state
-        queued_since = timer.waiting_since if timer and not status.is_requeued else status.submitted_at
+        queued_since = timer.waiting_since if timer and not has_run else status.submitted_at
         phases = {
             JobState.QUEUED: ("queue_timeout", limits.queue_timeout, queued_since),
             JobState.STARTING: ("startup_timeout", limits.startup_timeout, status.placed_at),

@@ -64,7 +64,9 @@ class JobWatcher:
             status = await self._wait(listener)
             if status is None:
                 problem = WatchProblem.NO_ROOM if self._has_waited_enough else None
-                return Verdict(job=self._ref, message=self._last_seen(), problem=problem)
+                return Verdict(
+                    job=self._ref, message=self._last_seen(), problem=problem, has_run=self._progress.has_run
+                )
             worker_continues = bool(self._request.task) and self._services.in_triggerer
             drained = await self._drain(status, worker_continues=worker_continues)
             read_all = drained == "read"
@@ -122,6 +124,8 @@ class JobWatcher:
         for name, address in status.links.items() - (self._status.links.items() if self._status else set()):
             if not status.state.is_finished:
                 self._log.info("%s: %s", name, address)
+        if status.is_at_work or status.is_requeued:
+            self._progress.note_run()
         if status.elastic:
             self._record_size(status.elastic.size)
         reason, last = status.reason.partition("\n")[0], self._status
@@ -231,7 +235,7 @@ class JobWatcher:
         if stopping and self._request.owns_job:
             return limits.NextLimit(math.inf, "")
         quiet_since = max(self._watching_since, max(self._output.last_activity.values(), default=0))
-        return limits.next_limit(self._request, self._status, quiet_since)
+        return limits.next_limit(self._request, self._status, quiet_since, has_run=self._progress.has_run)
 
     async def _enforce(self, status: BackendStatus) -> None:
         if self._next_limit().limit == limits.STALL:

@@ -260,20 +260,18 @@ class ActorGroup:
         return ActorState(actor, actor.start.remote(agent.invitation, actor_process.variables_from_driver()), agent)
 
     def _check_resource_timeout(self, placed: int, fitting: int, explanation: str) -> None:
+        lacks_room = bool(self._waiting_file) and fitting < self._min_workers
+        if self._waiting_file and placed >= self._min_workers:
+            os.unlink(self._waiting_file)
+            self._waiting_file = None
+        elif self._waiting_file:
+            reason = f"the cluster has room for {fitting} of the {self._min_workers} actor(s) that the pool needs"
+            write_json(Path(self._waiting_file), {"reason": reason if lacks_room else ""})
         if placed >= self._min_workers:
             # ``min_workers`` applies only at the start. After that the pool continues with any number of actors.
             self._min_workers, self._short_since = 1, None
-            if self._waiting_file:
-                Path(self._waiting_file).unlink(missing_ok=True)
-                self._waiting_file = None
-        elif self._waiting_file:
-            # The task's failover_after and queue_timeout bound this wait.
-            if fitting < self._min_workers:
-                reason = f"the cluster has room for {fitting} of the {self._min_workers} actor(s) that the pool needs"
-                write_json(Path(self._waiting_file), {"reason": reason})
-            else:
-                Path(self._waiting_file).unlink(missing_ok=True)
-        elif self._short_since is None or self._exits:
+        elif self._short_since is None or self._exits or lacks_room:
+            # The task's failover_after and queue_timeout bound the wait of a pool that may move.
             self._short_since = time.monotonic()
         elif time.monotonic() - self._short_since > self._settings.resource_timeout:
             raise NoResourcesAvailableError(

@@ -49,7 +49,7 @@ READY_DIR = "DISTJOB_READY_DIR"
 
 MAY_MOVE = "DISTJOB_MAY_MOVE"
 WAITING_FILE = "DISTJOB_WAITING_FILE"
-"""On Ray, a pool that may move to another place says in this file why its first actors have no room."""
+"""On Ray, a pool that may move to another place deletes this file once its first actors have room."""
 
 SIZE_FILE = "DISTJOB_SIZE_FILE"
 """Set in a job that can be resized."""

@@ -47,8 +47,8 @@ class NodeUpdate(NamedTuple):
     warned: bool
     ready_ranks: int
     has_started_ranks: bool = False
-    waits_for: str = ""
-    """What a pool's driver needs before it can begin."""
+    waiting: dict[str, str] | None = None
+    """Set until a pool that may move has its first actors. The ``reason`` in it is empty unless they lack room."""
 
 
 class DistJobNode:
@@ -85,8 +85,10 @@ class DistJobNode:
             environment.READY_DIR: str(self._folder / "ready"),
             environment.STARTED_FILE: str(self._folder / "started"),
             environment.SCRATCH: str(self._folder),
-            **({environment.WAITING_FILE: str(self._folder / "waiting")} if environment.MAY_MOVE in env else {}),
         }
+        if environment.MAY_MOVE in env:
+            write_json(self._folder / "waiting", {"reason": ""})
+            agent_env[environment.WAITING_FILE] = str(self._folder / "waiting")
         if files is not None:
             agent_env[environment.SIZE_FILE] = str(self._folder / SIZE_FILE)
             agent_env[environment.NODES_FILE] = str(self._folder / NODES_FILE)
@@ -123,10 +125,10 @@ class DistJobNode:
         else:
             code = None
         ready, has_started_ranks = len(list(self._folder.glob("ready/*"))), (self._folder / "started").exists()
-        waits_for = (read_json(self._folder / "waiting") or {}).get("reason", "")
+        waiting = read_json(self._folder / "waiting")
         if code is not None:
             self.end()
-        return NodeUpdate(bytes(output), code, warned, ready, has_started_ranks, waits_for)
+        return NodeUpdate(bytes(output), code, warned, ready, has_started_ranks, waiting)
 
     def end(self) -> None:
         if self._mark:

@@ -304,16 +304,18 @@ class RaySupervisor(Supervisor):
             self._replicas[name].update(has_output=True, is_started=True)
             node.ready_ranks, node.has_started_ranks = update.ready_ranks, update.has_started_ranks
             self._write(name, update.output)
-            self._note_wait(update.waits_for)
+            self._note_wait(update.waiting)
             self._record_node(name, update.exit_code, warned=update.warned, stopped=stopped)
             if update.exit_code is None:
                 is_to_stop = stopped or node.is_leaving or node.node_id in self._draining
                 node.call, node.files = node.actor.poll.remote(is_to_stop, node.files), {}
 
-    def _note_wait(self, reason: str) -> None:
-        since = self._status.get("idle_since")
-        if self._status["state"] == "running" and (reason or since):
-            self._status.update(reason=reason, idle_since=(since or time.time()) if reason else None)
+    def _note_wait(self, waiting: dict[str, str] | None) -> None:
+        if self._status["state"] != "stopping" and (waiting or self._status.get("is_idle")):
+            reason, since = waiting["reason"] if waiting else "", self._status.get("lacks_room_since") or time.time()
+            self._status.update(is_idle=bool(waiting), lacks_room_since=since if reason else None)
+            if self._status["state"] == "running":
+                self._status["reason"] = reason
 
     def _write(self, replica: str, output: bytes) -> None:
         if replica not in self._node_logs:
