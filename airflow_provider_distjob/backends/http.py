@@ -66,6 +66,7 @@ class HttpClient:
             if through and isinstance(error, aiohttp.ClientHttpProxyError):
                 raise _proxy_refusal(failure, through, error.status) from None
             cause = _without_logins(without_queries(str(error))) or "timed out"
+            cause = re.sub(r" ssl:<.*?>", "", cause)
             raise TransientBackendError(f"{failure}{_route(through)}: {cause}") from None
 
     async def route_to(self, url: str | URL) -> str:

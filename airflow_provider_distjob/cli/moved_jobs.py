@@ -36,11 +36,11 @@ async def job_of(args: Namespace) -> JobRef:
 
 
 async def jobs_of(conn_id: str | None) -> list[tuple[JobRef, JobStatus]]:
-    """Every job of a connection, and the unfinished ones that could have run there and are elsewhere."""
+    """Every job of a connection, and the unfinished ones that have gone on from there."""
     services, elsewhere = console_services(), []
     for record in await asyncio.to_thread(database.records_with_places, are_open=True):
         ref = record.ref
-        if not _has_place(record, conn_id):
+        if not any(visit["conn_id"] == conn_id for visit in record.place_history()):
             continue
         try:
             if record.phase is Phase.SEARCHING:

@@ -21,7 +21,8 @@ from airflow.utils.cli import get_bagged_dag
 from airflow_provider_distjob.cli.console import command, console_services, show
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle import client, generations
-from airflow_provider_distjob.lifecycle.submission.places import Place, entry_name, naming_entry
+from airflow_provider_distjob.lifecycle.submission.failover import entry_name, place_name
+from airflow_provider_distjob.lifecycle.submission.places import Place, naming_entry
 from airflow_provider_distjob.operators import DistributedTrainingOperator
 from airflow_provider_distjob.operators.base import JobOperator
 from airflow_provider_distjob.spec.fields import MASK, suggestion
@@ -40,6 +41,9 @@ async def render(args: Namespace) -> None:
     numbered = list(enumerate(places))
     if args.is_conn_id_given:
         own = [(number, place) for number, place in numbered if place.conn_id == args.conn_id]
+        if is_list and not own:
+            names = ", ".join(place_name(place.conn_id) for place in places)
+            raise InvalidJobError(f"--conn-id is {args.conn_id!r}, but must be one of the task's places: {names}.")
         numbered = own or [(0, replace(places[0], conn_id=args.conn_id))]
     for number, place in numbered:
         if is_list:

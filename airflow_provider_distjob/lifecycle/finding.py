@@ -32,11 +32,16 @@ async def find_job(job: JobRef | Mapping[str, Any] | str, conn_ids: Sequence[str
         except BackendError as error:
             errors.append(error)
     live = [ref for ref, is_live in found if is_live]
-    if errors and not live:
+    if errors and len(conn_ids) == 1:
         raise errors[0]
+    if errors and not live:
+        raise BackendError(f"No place that answers has a live job named {job!r}, and not all answer. {errors[0]}")
     if not found:
-        places = " or ".join(conn_id or "the default backend" for conn_id in conn_ids)
-        raise InvalidJobError(f"job is {job!r}, but {places} has no job of that name.")
+        places, verb = (
+            " and ".join(conn_id or "the default backend" for conn_id in conn_ids),
+            "have" if conn_ids[1:] else "has",
+        )
+        raise InvalidJobError(f"job is {job!r}, but {places} {verb} no job of that name.")
     return await where_it_is_now(the_only_one(job, live) if live else found[0][0], services)
 
 

@@ -37,9 +37,8 @@ class FailoverTimer(Value):
         since = status.waiting_since
         if not (self.seconds and since and status.is_waiting):
             return math.inf
-        return (
-            max(since.timestamp() + self.seconds, self.not_before.timestamp() if self.not_before else 0) - time.time()
-        )
+        due = 0 if status.is_hopeless else since.timestamp() + self.seconds
+        return max(due, self.not_before.timestamp() if self.not_before else 0) - time.time()
 
 
 class WatchRequest(Stored):
@@ -100,6 +99,10 @@ class Verdict(Stored):
     size: ElasticState | None = None
     """The last size of an elastic job that was preempted. Its backend may no longer have it."""
     has_run: bool = False
+    waits_for: str = ""
+    """Why the job has not started. Only a watcher reads the events in which a cluster says so."""
+    is_hopeless: bool = False
+    """True if it never will at its place."""
 
     @model_validator(mode="before")
     @classmethod

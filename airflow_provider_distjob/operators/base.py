@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import difflib
 import functools
 import math
 import os
@@ -44,9 +45,11 @@ from airflow_provider_distjob.triggers import JobTrigger
 
 _STOP_WAIT_SECONDS = 60
 _FAILOVER_SECONDS = 10 * 60
+_TYPING_ERROR = 0.9
+"""No job option is this similar to an argument."""
 _SAME_AT_EVERY_PLACE = (
-    *("deferrable", "wait_for_completion", "log_ranks"),
-    *("queue_timeout", "execution_timeout", "max_preemptions"),
+    *("deferrable", "wait_for_completion", "log_ranks", "queue_timeout", "execution_timeout", "max_preemptions"),
+    *("name", "python_callable", "actor", "retries", "retry_delay", "pool", "executor", "executor_config"),
 )
 
 
@@ -159,6 +162,9 @@ class JobOperator(LifecycleOperator):
             raise InvalidJobError(f"{fixed[0]} cannot differ between places. Give it to the task itself.")
         arguments = {name: value for name, value in given.items() if name in self.template_fields}
         options = {name: value for name, value in given.items() if name not in arguments}
+        for name in options:
+            if close := difflib.get_close_matches(name, self.template_fields, n=1, cutoff=_TYPING_ERROR):
+                raise InvalidJobError(f"{name}: unknown argument; did you mean {close[0]!r}?")
         job = plain_job(arguments.get("job"))
         if isinstance(job, Mapping) and split_kind(job)[0] is None:
             options = {**arguments.pop("job"), **options}

@@ -151,6 +151,11 @@ class BackendStatus(JobStatus):
         return self.state is JobState.QUEUED or (self.state is JobState.STARTING and has_idle_node)
 
     @property
+    def is_hopeless(self) -> bool:
+        """True if the job will never start, as when its image does not exist."""
+        return self.is_waiting and self.pending_outcome is JobState.FAILED
+
+    @property
     def is_at_work(self) -> bool:
         return self.state is JobState.RUNNING and not self.is_idle
 

@@ -38,6 +38,7 @@ def test_a_dry_run_shows_each_place(distjob, airflow_home, monkeypatch):
     assert "# conn_id[2] (this machine)\n---\n" in text
     assert len(list(yaml.safe_load_all(text))) == sum(len(one["documents"]) for one in (cluster, ray, here))
     assert "conn_id[1] (cluster): " in distjob("render", "--task", "placed", "bad").code
+    assert "must be one of the task's places" in distjob("render", "--task", "placed", "bad", "-c", "nowhere").code
 
 
 @pytest.mark.slow

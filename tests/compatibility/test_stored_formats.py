@@ -161,3 +161,12 @@ def test_a_pools_unfinished_results_are_resumed(folder, tmp_path, monkeypatch):
     written = pq.read_table(tmp_path / "out.parquet").to_pydict()
     assert written["by"] == ["an earlier try", "an earlier try", None, "this try"]
     assert written["error"] == [None, None, "ValueError: no", None]
+
+
+@pytest.mark.parametrize(
+    "name", ["searching task state", "withdrawing task state", "job trigger", "verdict", "reference", "progress"]
+)
+def test_what_a_job_with_several_places_has_stored_opens_whole(folder, name):
+    stored = json.loads((folder / "failover.json").read_text())[name]
+    reader = {**READERS, "job trigger": WatchRequest}.get(name, TaskRecord)
+    assert holds(reader.from_dict(stored).to_dict(), stored)

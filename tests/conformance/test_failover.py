@@ -156,6 +156,21 @@ def test_a_cluster_without_quota_is_passed_over_at_once(kubernetes_site, fallbac
     assert not kubernetes_site.everything()
 
 
+@pytest.mark.parametrize("has_good_place", [True, pytest.param(False, marks=pytest.mark.extended)])
+def test_a_place_that_will_never_start_the_job_is_left_at_once(kubernetes_site, fallback, has_good_place, run):
+    site = kubernetes_site
+    site.apply(item("v1", "ResourceQuota", "small", spec={"hard": {"requests.cpu": "1"}}))
+    eventually(lambda: site.get("resourcequotas")[0]["status"], "the quota is counted")
+    job([entry(site), fallback.conn_id if has_good_place else entry(site)], failover_after=600, deferrable=True)
+    outcome = run()
+    first, _ = outcome.xcom("job_summary")["places"]
+    assert re.match("it can never start there: .*must specify requests.cpu", first["reason"])
+    if has_good_place:
+        outcome.value()
+    else:
+        assert re.search(r"must specify(?s:.*)conn_id\[1\] .*: it ended there", outcome.failure(JobFailedError))
+
+
 def test_azure_without_quota_is_passed_over_at_once(azure_site, fallback, run):
     azure_site.service.lacks_quota = True
     job([entry(azure_site), fallback.conn_id], failover_after=600)
@@ -245,7 +260,9 @@ def test_with_no_place_that_answers_the_task_goes_round_until_its_queue_timeout(
     )
     outcome = run()
     message = outcome.failure(JobTimeoutError)
-    assert re.search(r"queue_timeout of 6 s before any place had room.\n  nowhere: it cannot.*\n  other: it", message)
+    assert re.search(
+        r"queue_timeout of 6 s before any place took it.\n.*\(nowhere\): it cannot.*\n.*\(other\): it", message
+    )
     assert len(outcome.logged("other is passed over")) > 1
     assert places_of(outcome) == ["nowhere", "other"]
 
@@ -353,3 +370,11 @@ def test_a_cancel_through_an_earlier_reference_ends_the_task(local_site, fallbac
         outcome = run()
     assert cancelling.result().state == "cancelled"
     assert "-r1 was cancelled outside Airflow" in outcome.failure(JobCancelledError)
+
+
+def test_a_retry_stays_with_the_checkpoint_when_one_connection_has_become_a_list(local_site, fallback, run):
+    places = f"{{{{ {local_site.conn_id!r} if ti.try_number == 1 else {[fallback.conn_id, local_site.conn_id]} }}}}"
+    job(places, command='cd "$DISTJOB_CHECKPOINT_DIR"; [ -e saved ] || { touch saved; exit 1; }', retries=1)
+    outcome = run()
+    outcome.value()
+    assert places_of(outcome) == [local_site.conn_id]

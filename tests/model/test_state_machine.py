@@ -57,7 +57,14 @@ def test_no_cancel_is_lost_among_preemptions(first_violation, request):
     assert broken is None, story
 
 
-@pytest.mark.parametrize("faults", [["kill_worker", "fail_a_call"], ["preempt_job", "cancel_by_hand"]], ids=" ".join)
+@pytest.mark.parametrize(
+    "faults",
+    [
+        ["crash_in_a_move", "fail_a_call", "refuse_jobs", "free_place"],
+        ["preempt_job", "cancel_by_hand", "crash_in_a_move"],
+    ],
+    ids=" ".join,
+)
 def test_no_crash_or_cancel_during_a_move_breaks_a_promise(first_violation, request, faults):
     seed = request.config.getoption("--seed")
     broken, story = first_violation(seed, range(300), faults=faults, tasks=1, has_places=True)
@@ -201,10 +208,18 @@ def ask_only_the_backend_whether_the_job_has_run(patch):
 SAFEGUARDS_OF_A_MOVE = [
     (ask_only_the_backend_whether_the_job_has_run, ["requeue_job"], {"no checkpoint is left behind"}),
     (move_on_without_stopping_the_job, ["fail_a_call"], {"no live job is released"}),
-    (trust_that_a_refusal_left_no_job, ["fail_a_call"], {"no live job is released", "no finished job runs again"}),
+    (
+        trust_that_a_refusal_left_no_job,
+        ["fail_a_call", "refuse_jobs", "free_place"],
+        {"no live job is released", "no finished job runs again"},
+    ),
     (stop_without_saving_why, ["kill_worker"], {"a withdrawal is no verdict"}),
     (withdraw_a_job_that_has_started, ["crash_in_a_move"], {"no healthy job is killed"}),
-    (move_on_however_the_job_has_ended, ["fail_job"], {"a failure moves no job", "no finished job runs again"}),
+    (
+        move_on_however_the_job_has_ended,
+        ["fail_job", "crash_in_a_move"],
+        {"a failure moves no job", "no finished job runs again"},
+    ),
     (move_without_the_checkpoint, ["preempt_job"], {"no checkpoint is left behind"}),
 ]
 

@@ -72,7 +72,8 @@ class World:
         # A few kinds in each sequence, so that the same ones meet often.
         self._faults = chance.sample(faults, min(len(faults), chance.randint(2, 7)))
         if has_places:
-            self._faults += chance.choices(FAULTS_OF_PLACES, [4, 2, 2, 4, 1, 3, 3], k=len(self._faults))
+            if faults is FAULTS:
+                self._faults += chance.choices(FAULTS_OF_PLACES, [4, 2, 2, 4, 1, 3, 3], k=len(self._faults))
             self.backend.full = {"first"} if chance.random() < 0.8 else set()
             for task in self._tasks.values():
                 task.places, task.has_store = (
@@ -238,7 +239,7 @@ class World:
 
     def _check_failure(self, task, error, record, runs_again):
         self.story.append(f"try {task.id} raises {error!r}")
-        if "before any place had room" in str(error) or str(error).endswith("(timed_out)."):
+        if "before any place took it" in str(error) or str(error).endswith("(timed_out)."):
             require(record.failover.waiting_since < NOW, "the verdict is this try's")
             require(not any(one.is_live for one in self.backend.of_task(task)), "the verdict is this try's")
         elif isinstance(error, DistJobError) and not isinstance(error, BackendError):

@@ -9,6 +9,7 @@ from airflow.sdk import task
 
 from airflow_provider_distjob._airflow.conn_id_list import entries_of
 from airflow_provider_distjob.builders import PyTorchJobBuilder
+from airflow_provider_distjob.builders.kinds import KINDS
 from airflow_provider_distjob.cli.submit import places_of
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.operators import DistributedTrainingOperator, RayActorPoolOperator
@@ -38,6 +39,14 @@ def test_a_whole_job_replaces_the_tasks_and_options_are_added_to_it(dag):
     assert (second.command, second.queue, second.namespace) == ("usual", "shared", "ml")
 
 
+@pytest.mark.parametrize("operator", [DistributedTrainingOperator, RayActorPoolOperator])
+def test_no_job_option_is_taken_for_a_mistyped_argument(dag, operator):
+    arguments = {"actor": len, "items": [1]} if operator is RayActorPoolOperator else {}
+    options = {name for kind in KINDS for name in kind.options.model_fields} - {"name", *operator.template_fields}
+    changed = operator(task_id="job", **arguments)._with_arguments(dict.fromkeys(options, 1))
+    assert changed._job_overrides.keys() == options
+
+
 def test_each_place_has_its_own_patience(dag):
     entries = ["a", {"conn_id": "b", "failover_after": timedelta(hours=1)}]
     operator = RayActorPoolOperator(task_id="job", actor=len, items=[1], conn_id=entries)
@@ -59,6 +68,8 @@ def test_a_list_may_have_become_text(as_given):
         (["a", {"image": "x"}], r"conn_id\[1\] is a dict without the key conn_id"),
         (["a", {"conn_id": "b", "queue_timeout": 5}], r"conn_id\[1\] \(b\): queue_timeout cannot differ"),
         (["a", {"conn_id": "b", "failover_after": "soon"}], r"conn_id\[1\] \(b\): .*failover_after is 'soon'"),
+        (["a", {"conn_id": "b", "retries": 5}], "retries cannot differ"),
+        (["a", {"conn_id": "b", "num_node": 5}], "did you mean 'num_nodes'"),
         ("[a, b]", "begins like a list, but is none"),
     ],
 )

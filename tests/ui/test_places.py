@@ -32,5 +32,6 @@ def test_the_tab_says_where_the_job_has_waited(full, page, airflow, local_site, 
     expect(rows.locator("td:nth-child(2)")).to_have_text(["nowhere", local_site.conn_id, other_local_site.conn_id])
     expect(rows.nth(0)).to_contain_text("it cannot be reached")
     expect(rows.nth(1)).to_contain_text("it needs 1 of this machine's GPUs")
+    expect(tab.locator("#place")).to_have_text(f"at {other_local_site.conn_id}")
     shoot(page, "places")
     task.beside("succeeded").reaches("success")

@@ -9,7 +9,7 @@ from airflow_provider_distjob.spec.status import FAILOVER_LIMIT, JobState, Stop,
 _HEALTHY = (JobState.QUEUED, JobState.STARTING, JobState.RUNNING, JobState.SUCCEEDED)
 _RETRIED = "was retried"
 _WITHDRAWN = "its task withdrew it, to try another place"
-_NOT_STARTED = "it did not start within failover_after."
+_NOT_STARTED = "it did not start within failover_after"
 
 
 def next_action(record: TaskRecord | None, caller: states.Caller, seen: states.Observation | None) -> states.Action:
@@ -100,7 +100,10 @@ def _fail_over(
         return states.Keep()
     if seen.refusal:
         reason = f"it refused the job. {seen.refusal}"
-        return states.Withdraw(failover, Departure(reason=reason, destination=failover.next_place, was_refused=True))
+        departure = Departure(
+            reason=reason, destination=failover.next_place, was_refused=True, is_final=seen.is_hopeless
+        )
+        return states.Withdraw(failover, departure)
     if seen.is_withdrawn:
         # A job was kept because it ran, but a stop from before a crash has reached it since.
         return states.Withdraw(failover, Departure(reason=_NOT_STARTED, destination=failover.next_place))
@@ -108,8 +111,8 @@ def _fail_over(
         return None
     if seen.destination is None:
         return states.FindOtherPlace(failover)
-    reason = f"{_NOT_STARTED} {seen.reason}".strip()
-    return states.Withdraw(failover, Departure(reason=reason, destination=seen.destination))
+    reason = ": ".join(filter(None, ["it can never start there" if seen.is_hopeless else _NOT_STARTED, seen.reason]))
+    return states.Withdraw(failover, Departure(reason=reason, destination=seen.destination, is_final=seen.is_hopeless))
 
 
 def _adopt_or_replace(record: TaskRecord, current: states.CurrentTry, seen: states.Observation | None) -> states.Action:

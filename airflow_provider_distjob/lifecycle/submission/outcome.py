@@ -3,6 +3,8 @@
 import json
 from typing import Any, NamedTuple
 
+import pendulum
+
 from airflow_provider_distjob.backends.logger import Logger
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import JobFailedError
@@ -10,8 +12,8 @@ from airflow_provider_distjob.lifecycle.follow import follow
 from airflow_provider_distjob.lifecycle.generations import as_vetoed
 from airflow_provider_distjob.lifecycle.results import fetch_result
 from airflow_provider_distjob.lifecycle.services import Services, TaskKey
-from airflow_provider_distjob.lifecycle.submission.failover import place_name
-from airflow_provider_distjob.lifecycle.submission.record import TaskRecord, TaskStore
+from airflow_provider_distjob.lifecycle.submission.failover import Failover, entry_name
+from airflow_provider_distjob.lifecycle.submission.record import Phase, TaskRecord, TaskStore
 from airflow_provider_distjob.lifecycle.verdict import SUMMARY_VERSION, Verdict, WatchRequest
 from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.status import JobState, Stop
@@ -44,12 +46,17 @@ async def conclude(
             result = await fetch_result(verdict, services, task)
         except JobFailedError as error:
             verdict = verdict.model_copy(update={"state": JobState.FAILED, "message": str(error)})
-    places = record.place_history(verdict.summary.get("queue_seconds"))
-    if places and verdict.limit == "queue_timeout":
-        verdict = verdict.model_copy(update={"message": verdict.message + _last_word_of_each(places)})
+    waited = verdict.summary.get("queue_seconds")
+    places, totals = record.place_history(waited), {}
+    if failover := record.failover:
+        arrived_at = pendulum.now() if record.phase is Phase.SEARCHING else failover.arrived_at
+        totals["queue_seconds"] = round((arrived_at - failover.waiting_since).total_seconds() + (waited or 0), 3)
+        if verdict.state in (JobState.TIMED_OUT, JobState.FAILED) and not verdict.has_run:
+            verdict = verdict.model_copy(update={"message": verdict.message + _last_word_of_each(record, failover)})
     summary = {
         "version": SUMMARY_VERSION,
         **verdict.summary,
+        **totals,
         "state": str(verdict.state),
         "message": verdict.message,
         "checkpoint_dir": record.checkpoint_dir,
@@ -58,9 +65,11 @@ async def conclude(
     return Outcome(verdict.state, result, summary)
 
 
-def _last_word_of_each(places: list[dict[str, Any]]) -> str:
-    reasons = {place_name(visit["conn_id"]): visit["reason"] for visit in places if visit["reason"]}
-    return "".join(f"\n  {name}: {reason}" for name, reason in reasons.items())
+def _last_word_of_each(record: TaskRecord, failover: Failover) -> str:
+    reasons = {visit.entry: f"{entry_name(visit.entry, visit.conn_id)}: {visit.reason}" for visit in failover.visits}
+    if record.phase is not Phase.SEARCHING:
+        reasons[failover.place] = f"{entry_name(failover.place, failover.conn_id)}: it ended there"
+    return "".join(f"\n  {line}" for _, line in sorted(reasons.items()))
 
 
 async def keep_success(record: TaskRecord, outcome: Outcome, store: TaskStore, log: Logger) -> dict[str, Any] | None:

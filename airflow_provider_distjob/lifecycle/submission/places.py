@@ -15,7 +15,7 @@ from airflow_provider_distjob.lifecycle import actions, stores
 from airflow_provider_distjob.lifecycle.connections import OpenBackends
 from airflow_provider_distjob.lifecycle.resize.initial_size import with_fewest_workers, with_initial_size
 from airflow_provider_distjob.lifecycle.services import Services
-from airflow_provider_distjob.lifecycle.submission.failover import PlaceRecord, place_name
+from airflow_provider_distjob.lifecycle.submission.failover import PlaceRecord, entry_name
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.job import JobSpec, Limits
 from airflow_provider_distjob.spec.ref import JobRef
@@ -46,10 +46,6 @@ class CheckedJob(NamedTuple):
 
 class PlaceUnavailableError(Exception):
     """The place cannot take the job now. The text completes "... is passed over: "."""
-
-
-def entry_name(number: int, conn_id: str | None) -> str:
-    return f"conn_id[{number}] ({place_name(conn_id)})"
 
 
 @contextlib.contextmanager
@@ -95,6 +91,8 @@ class PlaceChecker:
                     checked.append(await self._check_thoroughly(number, seed, ref_fields))
             except InvalidJobError as error:
                 problems.append(str(error).replace("\n", "\n  "))
+        if len(problems) == 1:
+            raise InvalidJobError(problems[0])
         refuse("The task", problems)
         return checked
 

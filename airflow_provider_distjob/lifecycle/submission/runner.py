@@ -138,12 +138,15 @@ class TaskRunner(JobSubmitter):
             watched = None
         has_run = status.is_requeued or bool(watched and watched.has_run)
         seconds_left = timer.seconds_left(status) if timer and watched else math.inf
-        # A backend may not say since when a job waits again. The watcher has seen that.
-        is_overdue = math.isfinite(seconds_left) if has_run and status.state is JobState.QUEUED else seconds_left <= 0
+        is_hopeless = bool(watched and watched.is_hopeless)
+        # One look may not show since when a job waits again, or that it never will start.
+        trusts_watcher = is_hopeless or (has_run and status.state is JobState.QUEUED)
+        is_overdue = math.isfinite(seconds_left) if trusts_watcher else seconds_left <= 0
         return replace(
             seen,
             limit=status.limit,
-            reason=status.reason,
+            reason=watched.waits_for if watched else "",
+            is_hopeless=is_hopeless,
             is_waiting=status.is_waiting,
             is_overdue=is_overdue,
             has_run=has_run,

@@ -76,6 +76,8 @@ class Observation:
     is_waiting: bool = False
     is_overdue: bool = False
     """True if the job is still waiting after its ``failover_after``."""
+    is_hopeless: bool = False
+    """True if the job can never start at this place."""
     has_run: bool = False
     """True if it is known to have run at this place, even if it waits again now."""
     destination: int | None = None

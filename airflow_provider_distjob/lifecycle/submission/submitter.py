@@ -11,7 +11,7 @@ from airflow_provider_distjob.backends.logger import SilentLogger
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.lifecycle import actions
-from airflow_provider_distjob.lifecycle.connections import redactor_for, retry_lookup
+from airflow_provider_distjob.lifecycle.connections import retry_lookup
 from airflow_provider_distjob.lifecycle.resize.initial_size import with_previous_size, with_size_from_last_place
 from airflow_provider_distjob.lifecycle.services import Services, TaskKey
 from airflow_provider_distjob.lifecycle.submission import states
@@ -76,8 +76,9 @@ class JobSubmitter(JobController):
         if len(request.places) == 1:
             jobs, failover = [await self._checker.check(0, seed, self._log, **ref_fields)], None
         else:
+            self._log.info("Checking the places to try, in order: %s.", ", ".join(map(place_name, current.conn_ids)))
             jobs = await self._checker.check_all(seed, may_move=request.wait, **ref_fields)
-            failover = await self._new_failover(kept, is_retry=action.is_retry)
+            failover = await self._new_failover(kept, jobs, is_retry=action.is_retry)
         if not request.wait:
             self._check_detached(jobs)
         left_behind = previous.ref if previous and previous.phase is not Phase.RELEASED else None
@@ -121,11 +122,10 @@ class JobSubmitter(JobController):
         if unenforced:
             self._log.warning("No effect here with wait_for_completion=False: %s.", ", ".join(unenforced))
 
-    async def _new_failover(self, kept: TaskRecord | None, *, is_retry: bool) -> Failover:
+    async def _new_failover(self, kept: TaskRecord | None, jobs: Sequence[CheckedJob], *, is_retry: bool) -> Failover:
         """``kept`` is the record of the job whose checkpoints this one takes over."""
         places, now = await self._checker.records(), pendulum.now()
         failover = Failover(places=tuple(places), waiting_since=now, arrived_at=now)
-        self._log.info("Places to try, in order: %s.", ", ".join(map(place_name, failover.conn_ids)))
         ran_at = kept.failover.with_places(places).ran_at if kept and kept.failover else None
         if kept and not kept.failover and kept.ref.conn_id in failover.conn_ids:
             ran_at = failover.conn_ids.index(kept.ref.conn_id)  # The task had only that connection then.
@@ -133,26 +133,29 @@ class JobSubmitter(JobController):
             return failover
         resumed = failover.with_changes(place=ran_at, ran_at=ran_at)
         if is_retry:
-            self._log.info("The last job ran at %s, so this one begins there.", place_name(resumed.conn_id))
+            self._log.info("The last job ran at %s, so this one begins there.", resumed.here)
             self._explain_checkpoint(resumed)
             return resumed
         if resumed.can_resume_at(0):
             return failover
+        if not (jobs[ran_at].spec.checkpoint_root or jobs[ran_at].spec.pool):
+            self._log.info("With no checkpoint_root, anything that was saved at %s stays there.", resumed.here)
+            return failover
         self._log.warning(
             "This job begins at %s, since any checkpoint from before the clear is there. It may move on without that.",
-            place_name(resumed.conn_id),
+            resumed.here,
         )
         return resumed.with_changes(ran_at=None)
 
     def _explain_checkpoint(self, failover: Failover) -> None:
         """Name the places to which the job can no longer go."""
-        allowed = [failover.place, *failover.other_places]
-        if not (others := [place_name(one) for n, one in enumerate(failover.conn_ids) if n not in allowed]):
+        numbers = range(len(failover.places))
+        if not (others := [failover.name_of(number) for number in numbers if not failover.can_resume_at(number)]):
             return
         self._log.warning(
             "The job %s, because its checkpoint cannot follow it to %s. For that, checkpoint_root, or a pool's "
             "output_path, must be the same URL in an object store at each place.",
-            "can go only to some places" if failover.other_places else f"stays at {place_name(failover.conn_id)}",
+            "can go only to some places" if failover.other_places else f"stays at {failover.here}",
             " or ".join(others),
         )
 
@@ -176,11 +179,15 @@ class JobSubmitter(JobController):
         try:
             job = await self._checker.probe(failover.place, record.ref, self._log)
         except (PlaceUnavailableError, InvalidJobError) as error:
-            # Once the job is on its way, perhaps for days, one broken place must not end it while there are others.
-            if isinstance(error, InvalidJobError) and not (record.ref.generation and failover.other_places):
+            if isinstance(error, InvalidJobError) and not _outlasts_a_broken_place(record):
                 raise
-            self._log.warning("%s is passed over: %s", place_name(failover.conn_id), error)
-            departure = Departure(reason=str(error), destination=failover.next_place, was_refused=True)
+            self._log.warning("%s is passed over: %s", failover.here, error)
+            departure = Departure(
+                reason=str(error),
+                destination=failover.next_place,
+                was_refused=True,
+                is_final=isinstance(error, InvalidJobError),
+            )
             self.seen = None
             await self._save_with_places(
                 record.with_changes(failover=failover.after_turn(departure, None, pendulum.now()))
@@ -202,7 +209,7 @@ class JobSubmitter(JobController):
 
     async def _find_other_place(self, record: TaskRecord, failover: Failover, *, has_run: bool) -> int | None:
         """A job gives up its place in a queue only if another place may take it. Returns that place."""
-        here, destination = place_name(failover.conn_id), None
+        here, destination = failover.here, None
         patience = pendulum.duration(seconds=self._place_of(record).failover_after or 0)
         if has_run:
             # The backend has queued it again by itself. Unless it was kept waiting since, that was one wait ago.
@@ -220,8 +227,8 @@ class JobSubmitter(JobController):
                 # At the same connection, the quota may be taken by this job's own nodes.
                 await self._checker.probe(number, record.ref, SilentLogger(), counts_quota=conn_id != failover.conn_id)
             except (PlaceUnavailableError, InvalidJobError) as error:
-                self._log.warning("%s is passed over: %s", place_name(conn_id), error)
-                failover = failover.with_visit(Visit(conn_id=conn_id, since=began, reason=str(error)))
+                self._log.warning("%s is passed over: %s", failover.name_of(number), error)
+                failover = failover.with_visit(Visit(entry=number, conn_id=conn_id, since=began, reason=str(error)))
             else:
                 destination = number
                 break
@@ -235,9 +242,6 @@ class JobSubmitter(JobController):
     async def _withdraw(self, record: TaskRecord, failover: Failover, departure: Departure) -> None:
         if departure.was_refused:
             self.seen = None
-        # The backend's reason can quote what the job has printed.
-        redact = await redactor_for(record.ref.secrets, self._services)
-        departure = departure.model_copy(update={"reason": redact(departure.reason)})
         await self._save(
             record.with_changes(phase=Phase.WITHDRAWING, failover=failover.with_changes(departure=departure))
         )
@@ -247,11 +251,11 @@ class JobSubmitter(JobController):
         # If the refused submit was to replace a preempted job, that one has not been released yet.
         for ended in [ref.previous_generation(), ref] if departure.was_refused and ref.generation else [ref]:
             await self._release_job(ended)
-        here, waited = place_name(failover.conn_id), (now - failover.arrived_at).total_seconds()
+        here, waited = failover.here, (now - failover.arrived_at).total_seconds()
         if departure.was_refused:
             self._log.warning("%s is passed over: %s", here, departure.reason)
         else:
-            there = place_name(failover.conn_ids[departure.destination])
+            there = failover.name_of(departure.destination)
             self._log.warning(
                 "%s waited at %s for %s, and moves on to %s: %s",
                 *(ref.submission, here, duration(waited), there, departure.reason),
@@ -283,7 +287,10 @@ class JobSubmitter(JobController):
         try:
             with naming_entry(number, record.ref.conn_id, is_one_of_several=record.failover is not None):
                 checkpoint_dir = await self._send(record)
-        except InvalidJobError:
+        except InvalidJobError as error:
+            if _outlasts_a_broken_place(record):
+                self.seen = Observation(refusal=str(error), is_hopeless=True)
+                return
             if self.seen and self.seen.state is JobState.MISSING:
                 # The job was refused, so there is nothing to stop or to clean up later.
                 await self._save_outcome(record)
@@ -329,10 +336,15 @@ class JobSubmitter(JobController):
         checkpoint_dir = await actions.render_and_submit(backend, submission, services)
         shape = ", ".join(f"{role.replicas} x {role.name} with {role.processes} process(es)" for role in spec.roles)
         shape = shape or f"a {spec.options.manifest['kind']} as written"
-        where = f"to {place_name(ref.conn_id)} ({ref.backend})" if failover else f"({ref.backend})"
+        where = f"to {failover.here} ({ref.backend})" if failover else f"({ref.backend})"
         self._log.info("Submitted %s %s: %s. Checkpoints: %s", ref.submission, where, shape, checkpoint_dir)
         return checkpoint_dir
 
     async def _push(self, key: str, value: Any) -> None:
         task = self._request.task
         await retry_transient(lambda: self._services.push_xcom(task, key, value), self._log, f"save the XCom {key}")
+
+
+def _outlasts_a_broken_place(record: TaskRecord) -> bool:
+    """Once a job is on its way, perhaps for days, a place that can never run it is only ruled out."""
+    return bool(record.ref.generation and record.failover and record.failover.other_places)

@@ -77,7 +77,7 @@ async def judge(
 def verdict_without_a_job(ref: JobRef, limit: str, limits: Limits) -> Verdict:
     """For a job that has reached a time limit while no place had it."""
     status = BackendStatus(state=JobState.TIMED_OUT, limit=limit)
-    message = f"{ref.name} reached its {limit} of {duration(getattr(limits, limit) or 0)} before any place had room."
+    message = f"{ref.name} reached its {limit} of {duration(getattr(limits, limit) or 0)} before any place took it."
     summary: dict[str, Any] = {
         **_summary(ref, status, Progress(), None),
         "backend": None,

@@ -69,13 +69,16 @@ class ProgressStore:
             self._log.warning("Cannot tell how far the log has been read, so it is shown from the start: %s", error)
 
     def progress_for(self, submission: str) -> Progress:
+        has_shown_output = bool(self._progress.cursors)
         progress = self._progress = self._progress.for_submission(self._try_id, submission)
         triggerer, self._triggerer = self._triggerer, None
         if triggerer is None:
             return progress
         is_overwritten = triggerer in progress.triggerers
         if is_overwritten or (self._loses_earlier_logs and progress.triggerers):
-            self._log.warning(_OVERWRITTEN if is_overwritten else _NEVER_UPLOADED, submission)
+            # A job with several places defers again after each wait, whose reasons its task has kept.
+            if has_shown_output or not progress.places:
+                self._log.warning(_OVERWRITTEN if is_overwritten else _NEVER_UPLOADED, submission)
             progress.rewind_logs()
             # Until this is saved, a triggerer that takes over would skip the lines that are gone.
             self._pause = 0

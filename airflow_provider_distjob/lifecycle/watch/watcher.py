@@ -63,10 +63,7 @@ class JobWatcher:
         try:
             status = await self._wait(listener)
             if status is None:
-                problem = WatchProblem.NO_ROOM if self._has_waited_enough else None
-                return Verdict(
-                    job=self._ref, message=self._last_seen(), problem=problem, has_run=self._progress.has_run
-                )
+                return self._verdict_of_the_wait()
             worker_continues = bool(self._request.task) and self._services.in_triggerer
             drained = await self._drain(status, worker_continues=worker_continues)
             read_all = drained == "read"
@@ -184,10 +181,10 @@ class JobWatcher:
                 # Read the logs now, because the backend may delete those of the ranks that it stops.
                 self._has_evidence = True
                 await examine(self._backend, self._ref, self._status, self._output, self._progress)
-            if self._status and self._status.pending_outcome and not self._stop_requested:
+            if self._status and self._status.pending_outcome and not self._stop_requested and not self._may_leave:
                 if self._request.owns_job:
                     await self._stop_doomed_job(self._status, self._status.pending_outcome, backoff)
-                elif self._status.state is not JobState.STOPPING or self._ref.detached:
+                elif (self._status.state is not JobState.STOPPING or self._ref.detached) and not self._ref.may_move:
                     return self._status.model_copy(update={"state": self._status.pending_outcome})
             due = self._next_limit()
             if due.seconds_left > 0:
@@ -224,6 +221,22 @@ class JobWatcher:
     @property
     def _has_ended(self) -> bool:
         return self._status is not None and self._status.state.is_finished
+
+    def _verdict_of_the_wait(self) -> Verdict:
+        verdict, status = (
+            Verdict(job=self._ref, message=self._last_seen(), has_run=self._progress.has_run),
+            self._status,
+        )
+        if not (status and self._has_waited_enough):
+            return verdict
+        why = {"waits_for": status.reason, "is_hopeless": status.is_hopeless}
+        return verdict.model_copy(update={"problem": WatchProblem.NO_ROOM, **why})
+
+    @property
+    def _may_leave(self) -> bool:
+        """True if the job will never start here, and its task has another place for it."""
+        timer = self._request.failover
+        return bool(timer and timer.seconds and self._status and self._status.is_hopeless)
 
     @property
     def _has_waited_enough(self) -> bool:

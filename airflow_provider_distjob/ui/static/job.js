@@ -115,10 +115,9 @@ function rankRows([node, span, host, state], incidents) {
 
 function noticeOf({ progress, summary, job, hasEnded }) {
   const view = progress?.view;
-  if (!view && progress?.places?.length) {
-    if (hasEnded) return summary?.message.split("\n")[0] ?? "The task has ended.";
-    return progress.places.at(-1).reason ? "No place has the job now. The task is looking for one that has room." : "";
-  }
+  const places = view ? [] : (progress?.places ?? []);
+  if (places.length && summary) return summary.message.split("\n")[0];
+  if (places.length && !hasEnded) return places.every((visit) => visit.reason) ? "No place has the job now. The task is looking for one." : "";
   if (!hasEnded) return view ? "" : "If this task follows a distributed job, it appears here some seconds after the submit.";
   if (summary || view?.is_finished) return "";
   if (!job) return view ? "The task has ended. This is what it last saw." : "This task followed no distributed job in its latest try.";
@@ -132,15 +131,19 @@ function formatSeconds(seconds) {
   return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
-function showPlaces({ progress, summary }) {
+function showPlaces({ progress, summary, hasEnded }) {
   const places = summary?.places ?? progress?.places ?? [];
+  const isListedTwice = ({ conn_id, entry }) => places.some((other) => other.conn_id === conn_id && other.entry !== entry);
+  const nameOf = (visit) => (visit.conn_id ?? "this machine") + (isListedTwice(visit) ? ` (entry ${visit.entry})` : "");
+  const present = places.find((visit) => !visit.reason);
   select("#places").hidden = !places.length;
+  select("#place").textContent = present ? `at ${nameOf(present)}` : "";
   const row = (visit) => [
     new Date(visit.since).toLocaleString(),
-    visit.conn_id ?? "this machine",
+    nameOf(visit),
     visit.job ?? "not submitted",
     formatSeconds(visit.waited_seconds),
-    visit.reason,
+    visit.reason || (hasEnded ? "it ended here" : "it is here now"),
   ];
   fill("#places", places.map(row));
 }
