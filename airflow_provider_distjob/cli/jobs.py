@@ -21,11 +21,11 @@ def _row(ref: JobRef, status: JobStatus) -> dict[str, Any]:
     return {
         "job": ref.submission,
         "state": status.state.value,
-        "conn_id": ref.conn_id,
         "nodes": status.nodes,
         "submitted": status.submitted_at.replace(microsecond=0).isoformat() if status.submitted_at else None,
         **{name: getattr(ref.owner, name) if ref.owner else None for name in ("dag_id", "task_id", "run_id")},
         "reason": status.reason.partition("\n")[0],
+        "conn_id": ref.conn_id,
     }
 
 

@@ -220,7 +220,7 @@ SAFEGUARDS_OF_A_MOVE = [
         ["fail_job", "crash_in_a_move"],
         {"a failure moves no job", "no finished job runs again"},
     ),
-    (move_without_the_checkpoint, ["preempt_job"], {"no checkpoint is left behind"}),
+    (move_without_the_checkpoint, ["preempt_job", "fill_place"], {"no checkpoint is left behind"}),
 ]
 
 

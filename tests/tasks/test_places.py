@@ -9,7 +9,7 @@ from airflow.sdk import task
 
 from airflow_provider_distjob._airflow.conn_id_list import entries_of
 from airflow_provider_distjob.builders import PyTorchJobBuilder
-from airflow_provider_distjob.builders.kinds import KINDS
+from airflow_provider_distjob.builders.kinds import _KINDS
 from airflow_provider_distjob.cli.submit import places_of
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.operators import DistributedTrainingOperator, RayActorPoolOperator
@@ -42,7 +42,7 @@ def test_a_whole_job_replaces_the_tasks_and_options_are_added_to_it(dag):
 @pytest.mark.parametrize("operator", [DistributedTrainingOperator, RayActorPoolOperator])
 def test_no_job_option_is_taken_for_a_mistyped_argument(dag, operator):
     arguments = {"actor": len, "items": [1]} if operator is RayActorPoolOperator else {}
-    options = {name for kind in KINDS for name in kind.options.model_fields} - {"name", *operator.template_fields}
+    options = {name for kind in _KINDS for name in kind.options.model_fields} - {"name", *operator.template_fields}
     changed = operator(task_id="job", **arguments)._with_arguments(dict.fromkeys(options, 1))
     assert changed._job_overrides.keys() == options
 
