@@ -5,7 +5,7 @@ import inspect
 from airflow_provider_distjob.backends import api
 
 NAMES = """
-Backend BackendStatus Capability Capacity ElasticState JobSpec LogChunk OutOfReachError Placement Preemptible
+Backend BackendStatus Capability Capacity ElasticState HasQuota JobSpec LogChunk OutOfReachError Placement Preemptible
 ReleasesJobs ReportsCapacity Request Resizable Stop Submission TransientBackendError WorkerResources code_files
 library_files
 """
