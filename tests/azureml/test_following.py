@@ -22,6 +22,7 @@ from airflow_provider_distjob.lifecycle.logs import streams
 from airflow_provider_distjob.lifecycle.verdict import WatchRequest
 from airflow_provider_distjob.lifecycle.watch.limits import next_limit
 from airflow_provider_distjob.spec import JobState
+from airflow_provider_distjob.spec.status import Stop
 from tests.support.azure.runs import Run
 from tests.support.azure.service import Fault
 from tests.support.sites import in_background, script, when_running
@@ -272,6 +273,19 @@ def test_no_limit_is_held_against_a_job_in_doubt_or_winding_up():
 def test_endings_are_not_mistaken():
     assert status_of("Failed", "Process exited with status code 1. KeyError: preempt").state is JobState.FAILED
     assert status_of("Canceled", limits={"run_timeout": 60}).state is JobState.CANCELLED
+
+
+@pytest.mark.parametrize(
+    ("ended", "expected"),
+    [("00:00:30", (JobState.TIMED_OUT, "failover_after")), ("05:00:00", (JobState.CANCELLED, None))],
+    ids=["withdrawn as it started", "kept, and cancelled hours later"],
+)
+def test_the_tag_of_an_abandoned_withdrawal_hides_no_later_cancel(ended, expected):
+    withdrawal = Stop(ending=JobState.TIMED_OUT, limit="failover_after")
+    job = {"properties": {"status": "Canceled", "tags": {state.STOP_TAG: json.dumps(withdrawal.to_dict())}}}
+    details = {"startTimeUtc": "2020-01-01T00:00:00Z", "endTimeUtc": f"2020-01-01T{ended}Z"}
+    status = state.status_of(job, details, state.WatchHistory(running_since=1), time.time())
+    assert (status.state, status.limit) == expected
 
 
 def test_a_passing_404_is_no_lost_job(site, service):
