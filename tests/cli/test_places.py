@@ -9,7 +9,7 @@ import yaml
 from airflow_provider_distjob.lifecycle.submission import interruption
 from airflow_provider_distjob.lifecycle.submission.runner import TaskRunner
 from airflow_provider_distjob.operators import DistributedTrainingOperator
-from tests.support.places import unreachable, with_no_room
+from tests.support.places import entry, unreachable, with_no_room
 from tests.support.sites import assert_nothing_left
 from tests.support.waiting import eventually
 
@@ -57,7 +57,8 @@ def test_the_commands_follow_a_job_that_has_moved(distjob, local_site, other_loc
     monkeypatch.setattr(TaskRunner, "_watch", die_at_the_second_place)
     monkeypatch.setattr(interruption, "stop_if_abandoned", leave_it)
     with with_no_room(local_site, monkeypatch) as full:
-        places, command = [full, other_local_site.conn_id], "echo moved; sleep 600"
+        # The machine now shows one GPU. With it the job could not grow.
+        places, command = [full, entry(other_local_site, gpu_count=0)], "echo moved; sleep 600"
         DistributedTrainingOperator(task_id="fit", command=command, conn_id=places, failover_after=1, max_workers=2)
         name = run().xcom("job_ref", "fit")["name"]
     shutil.rmtree(local_site.root / "jobs" / name)  # As a cluster does.
@@ -68,7 +69,7 @@ def test_the_commands_follow_a_job_that_has_moved(distjob, local_site, other_loc
     eventually(lambda: "moved" in distjob("logs", "fit", *first).out, "its log is shown")
     assert f"{name} is at {other_local_site.conn_id}" in distjob("logs", name).err
     assert "has no job of that name" in distjob("logs", "fit").code
-    assert distjob("scale", "fit", "--by", 1, *first, "-o", "json").rows[0]["after"] == 2
+    assert distjob("scale", "fit", "--by", 1, "--timeout", 60, *first, "-o", "json").rows[0]["after"] == 2
     words = {"cancel": ("cancel", "fit"), "gc": ("gc", "--delete")}[ending]
     assert distjob(*words, *first, "-o", "json").rows[0]["state"] == "cancelled"
     assert_nothing_left(other_local_site)
