@@ -270,11 +270,25 @@ def test_with_no_place_that_answers_the_task_goes_round_until_its_queue_timeout(
 @pytest.mark.slow
 def test_queue_timeout_counts_the_wait_at_all_places(local_site, monkeypatch, run):
     with with_no_room(local_site, monkeypatch) as full:
+        # No single wait is that long, so a count that began anew at each place would never end the task.
         job([full, full], failover_after=1, queue_timeout=6)
         outcome = run()
     assert "queue_timeout of 6 s" in outcome.failure(JobTimeoutError)
-    assert len(places_of(outcome)) > 2
     assert_nothing_left(local_site)
+
+
+@pytest.mark.slow
+def test_after_the_last_place_the_job_goes_back_to_the_first(local_site, monkeypatch, run):
+    def make_room():
+        eventually(lambda: logged_so_far("Submitted .*-r2 "), "the job has left both places", timeout=120)
+        (local_site.root / "let-go").touch()
+
+    with with_no_room(local_site, monkeypatch) as full:
+        job([full, full], failover_after=1)
+        beside_the_job(local_site, make_room)
+        outcome = run()
+    outcome.value()
+    assert [visit["entry"] for visit in outcome.xcom("job_summary")["places"]][:3] == [0, 1, 0]
 
 
 @pytest.mark.slow
