@@ -60,7 +60,7 @@ def test_no_cancel_is_lost_among_preemptions(first_violation, request):
 @pytest.mark.parametrize(
     "faults",
     [
-        ["crash_in_a_move", "fail_a_call", "refuse_jobs", "free_place"],
+        ["crash_in_a_move", "start_in_a_move", "fail_a_call", "refuse_jobs", "free_place"],
         ["preempt_job", "cancel_by_hand", "crash_in_a_move"],
     ],
     ids=" ".join,

@@ -48,6 +48,7 @@ FAULTS_OF_PLACES = (
     "free_place",
     "reach_queue_timeout",
     "crash_in_a_move",
+    "start_in_a_move",
     "requeue_job",
 )
 _MAX_STEPS_TO_SETTLE = 5000
@@ -73,7 +74,7 @@ class World:
         self._faults = chance.sample(faults, min(len(faults), chance.randint(2, 7)))
         if has_places:
             if faults is FAULTS:
-                self._faults += chance.choices(FAULTS_OF_PLACES, [4, 2, 2, 4, 1, 3, 3], k=len(self._faults))
+                self._faults += chance.choices(FAULTS_OF_PLACES, [4, 2, 2, 4, 1, 3, 3, 3], k=len(self._faults))
             self.backend.full = {"first"} if chance.random() < 0.8 else set()
             for task in self._tasks.values():
                 task.places, task.has_store = (
@@ -134,7 +135,8 @@ class World:
                 process.step()
 
     def _advance_job(self, job):
-        if job.state is JobState.RUNNING and self._chance.random() < 0.6:
+        # A job that has started late runs on for longer, so that the next try after a crash still finds it running.
+        if job.state is JobState.RUNNING and self._chance.random() < (0.9 if job.is_overdue else 0.6):
             return
         if job.state is JobState.STOPPING:
             self.backend.end(job)
@@ -489,17 +491,34 @@ class World:
             places.discard(place)
 
     def crash_in_a_move(self, task):
-        """Left to chance, too few crashes fall between the effects of a move. The job may start just then."""
-        for _ in range(100):
-            if task.record and task.record["phase"] == "withdrawing":
-                break
-            self._advance()
-        for _ in range(self._chance.choice([0, 1, self._chance.randrange(30)])):
-            for worker in self._alive("worker", task):
-                worker.step()
+        self._run_into_a_move(task)
         self.kill_worker(task)
+        if self._chance.random() < 0.5:
+            self._start_waiting_job(task)
+
+    def start_in_a_move(self, task):
+        self._run_into_a_move(task)
+        self._start_waiting_job(task)
+
+    def _run_into_a_move(self, task):
+        """Left to chance, too few faults fall between the effects of a move."""
+        for _ in range(500):
+            if task.has_ended or (task.record and task.record["phase"] == "withdrawing"):
+                break
+            if self._alive("worker", task) and self._chance.random() < 0.9:
+                self._step_workers(task)
+            else:
+                self._advance()
+        for _ in range(self._chance.choice([0, 1, self._chance.randrange(30)])):
+            self._step_workers(task)
+
+    def _step_workers(self, task):
+        for worker in self._alive("worker", task):
+            worker.step()
+
+    def _start_waiting_job(self, task):
         for job in self.backend.of_task(task):
-            if job.state is JobState.QUEUED and self._chance.random() < 0.5:
+            if job.state is JobState.QUEUED:
                 job.state, job.has_run = JobState.RUNNING, True
 
     def reach_queue_timeout(self, task):
