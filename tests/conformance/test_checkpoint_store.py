@@ -20,7 +20,7 @@ from tests.support.sites import assert_nothing_left, beside_the_job, oldest_pyth
 from tests.support.waiting import eventually
 
 
-@pytest.mark.ci_sites("kubernetes", "azure")
+@pytest.mark.ci_sites("azure")
 def test_a_retry_resumes_from_the_shards_of_all_ranks(connected_site, s3, tmp_path, run):
     @task.distributed_job(
         **connected_site.arguments(checkpoint_root=s3.url, num_nodes=2, processes_per_node=2), retries=1

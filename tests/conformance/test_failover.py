@@ -233,6 +233,7 @@ def square(number):
     return number * number
 
 
+@pytest.mark.extended
 def test_a_pool_leaves_a_ray_cluster_that_has_no_room_for_its_actors(ray_site, run):
     places = [entry(ray_site, cpus=1000, failover_after=15), entry(ray_site, failover_after=600)]
     RayActorPoolOperator(task_id="job", actor=square, items=[1, 2, 3], max_workers=1, conn_id=places)

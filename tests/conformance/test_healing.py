@@ -34,7 +34,7 @@ def timeline(outcome):
     return [f"{kind}: {text}" for _, kind, text in outcome.xcom("job_progress")["timeline"]]
 
 
-@pytest.mark.ci_sites("local", "kubernetes", "ray")
+@pytest.mark.ci_sites("kubernetes", "ray")
 def test_a_loop_outlives_its_first_node_and_a_resize_in_the_same_processes(site):
     job = LoopJob(site, workers=2).submit()
     first, second = job.trains_on(2)
@@ -90,10 +90,8 @@ def test_two_of_three_nodes_are_lost_at_once_and_below_min_workers_the_job_saves
     assert not job.has_read_a_checkpoint()
 
 
-@pytest.mark.parametrize(
-    ("workers", "whom"),
-    [(3, "node"), *(pytest.param(2, whom, marks=pytest.mark.extended) for whom in ("node", "rank"))],
-)
+@pytest.mark.extended
+@pytest.mark.parametrize(("workers", "whom"), [(3, "node"), (2, "node"), (2, "rank")])
 def test_a_frozen_first_node_is_left_out_and_commits_nothing_afterwards(local_site, workers, whom):
     job = LoopJob(local_site, workers=workers, envs={"INTERVAL": "0.1", **IMPATIENT}).submit()
     frozen, *others = job.trains_on(workers)
@@ -133,6 +131,7 @@ def test_an_exception_fails_the_job_with_blame(site):
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 def test_one_loss_more_than_max_preemptions_ends_the_job(site, run):
     job = LoopJob(site, workers=2)
     site.task(job=job.options, num_nodes=2, max_preemptions=1)

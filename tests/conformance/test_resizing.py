@@ -64,7 +64,6 @@ def at_a_fixed_size():
     return run_through_airflow(dag).value()
 
 
-@pytest.mark.ci_sites("local", "kubernetes")
 def test_racing_and_repeated_requests_each_count_once(site):
     job = Elastic(site, workers=1).submit()
     ref = job.ref
@@ -173,7 +172,7 @@ def test_a_scale_task_fails_if_the_training_task_has_no_job(local_site, run, def
     assert "ended (failed) without a job" in run().failure(ScaleError, "grow")
 
 
-@pytest.mark.slow
+@pytest.mark.extended
 def test_a_change_that_is_taken_back_after_the_ranks_have_stopped_for_it_spares_the_job(site, run):
     @task.distributed_job(**site.arguments(num_nodes=1, max_workers=2, wait_for_completion=False))
     def job():

@@ -198,6 +198,7 @@ def test_a_running_job_finds_a_request_to_stop_although_rays_own_stop_is_lost(si
     assert_nothing_left(site)
 
 
+@pytest.mark.extended
 def test_a_resize_leaves_no_ray_jobs_behind_even_if_they_end_late(site, monkeypatch):
     create = RayBackend._create
 
