@@ -126,8 +126,8 @@ async def cancel(ref: JobRef, reason: str, services: Services) -> BackendStatus:
                 case states.StopJob():
                     status, stopped = await actions.stop_and_wait(backend, ref, stop, log), ref
                 case states.FindNextGeneration() if ref.may_move:
-                    was_stopped_here = ref == stopped and status.state in (JobState.CANCELLED, JobState.MISSING)
-                    if not (moved := await _wait_to_cancel(ref, services, was_stopped_here=was_stopped_here)):
+                    moved = await _wait_to_cancel(backend, ref, status.state, services, was_stopped_here=ref == stopped)
+                    if moved is None:
                         return status
                     backend = await backends.of(moved)
                     ref, status = await retry_transient(functools.partial(newest, backend, moved), log, "see the job")
@@ -140,18 +140,29 @@ async def cancel(ref: JobRef, reason: str, services: Services) -> BackendStatus:
                     return status
 
 
-async def _wait_to_cancel(ref: JobRef, services: Services, *, was_stopped_here: bool) -> JobRef | None:
-    """A veto would stay behind at a place that the job has left, so the job is stopped when it is at the next."""
-    if was_stopped_here:
-        # A job that has to be deleted keeps no reason, and a task that is withdrawing it takes that for its own doing.
+async def _wait_to_cancel(
+    backend: Backend, ref: JobRef, state: JobState, services: Services, *, was_stopped_here: bool
+) -> JobRef | None:
+    """A veto would stay behind at a place that the job has left, so the job is stopped when it is at the next.
+
+    A job that has to be deleted keeps no reason. A task that is withdrawing it takes that for its own doing, and one
+    that has not recorded its submit sends the same generation again.
+    """
+    deadline = pendulum.now() + pendulum.duration(seconds=CANCEL_WAIT_SECONDS)
+    is_cancelled = was_stopped_here and state in (JobState.CANCELLED, JobState.MISSING)
+    while True:
         whereabouts = await whereabouts_of(ref, services)
-        if not (whereabouts.is_leaving or whereabouts.later_than(ref)):
+        if later := whereabouts.later_than(ref):
+            return later
+        if state is JobState.MISSING and whereabouts.job and not whereabouts.is_leaving:
+            status = await retry_transient(lambda: backend.status(ref), services.log, "see the job")
+            if status.state is not JobState.MISSING:
+                return ref
+        if not whereabouts.may_be_resubmitted or (is_cancelled and not whereabouts.is_leaving):
             return None
-    try:
-        deadline = pendulum.now() + pendulum.duration(seconds=CANCEL_WAIT_SECONDS)
-        return await _wait_for_move(ref, deadline, services, is_expected=True)
-    except TimeoutError:
-        raise between_places_error(ref) from None
+        if deadline.is_past():
+            raise between_places_error(ref)
+        await asyncio.sleep(RESUBMIT_POLL_SECONDS)
 
 
 def as_vetoed(verdict: Verdict, ref: JobRef, veto: Stop) -> Verdict:

@@ -41,7 +41,7 @@ class Whereabouts(NamedTuple):
     may_be_resubmitted: bool = False
     """True until the task has taken a verdict on the job, or has ended."""
     is_leaving: bool = False
-    """True if the task is known to be moving the job. Only the database tells."""
+    """True if the task is known to be moving or submitting the job. Only the database tells."""
 
     def later_than(self, ref: JobRef) -> JobRef | None:
         return self.job if self.job and self.job.generation > ref.generation else None

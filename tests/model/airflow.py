@@ -9,10 +9,10 @@ from airflow_provider_distjob.lifecycle.services import (
     TaskKey,
     TryEndedError,
 )
-from airflow_provider_distjob.lifecycle.submission.record import ClearMark, TaskRecord
+from airflow_provider_distjob.lifecycle.submission.record import ClearMark, Phase, TaskRecord
 from airflow_provider_distjob.lifecycle.submission.states import TaskStatus
 from airflow_provider_distjob.lifecycle.submission.whereabouts import whereabouts_in
-from tests.model.processes import effect
+from tests.model.processes import effect, require
 
 
 class Task:
@@ -39,6 +39,10 @@ class Task:
     @property
     def status(self):
         return TaskStatus(self.state, self.max_tries, self.clear_mark)
+
+    def is_submitting(self, ref):
+        record = TaskRecord.from_dict(self.record)
+        return record.phase is Phase.SUBMITTING and record.ref.submission == ref.submission
 
     def clear(self):
         self.id, self.clears, self.clears_of_run = next(self._ids), self.clears + 1, self.clears_of_run + 1
@@ -121,8 +125,15 @@ class Services:
 class ConsoleServices(Services):
     """A command reads the task's record in the database."""
 
+    _times_told_of_a_live_job = 0
+
     async def whereabouts(self, ref):
-        return await effect(lambda: whereabouts_in(TaskRecord.from_dict(self._task.record), self._task.status, ref))
+        told = await effect(lambda: whereabouts_in(TaskRecord.from_dict(self._task.record), self._task.status, ref))
+        if told.job and not told.is_leaving and not self._backend.status_of(told.job).state.is_finished:
+            # A cancel that keeps asking, and does not stop the job that it is told of, would only time out.
+            self._times_told_of_a_live_job += 1
+            require(self._times_told_of_a_live_job < 10, "a cancel is not lost")
+        return told
 
 
 class RecordChangedError(Exception):

@@ -9,6 +9,7 @@ from airflow_provider_distjob.spec.status import FAILOVER_LIMIT, BackendStatus, 
 from tests.model.processes import CALLER, effect, pause, require
 
 HOME = "https://first"
+BY_HAND = "by hand"
 _STATUSES = {state: BackendStatus(state=state) for state in JobState}
 _OVERDUE = BackendStatus(state=JobState.QUEUED, submitted_at=1)
 _WITHDRAWN = BackendStatus(state=JobState.TIMED_OUT, limit=FAILOVER_LIMIT)
@@ -106,6 +107,9 @@ class Places:
     def end(self, job):
         job.state = job.stop.ending
         job.is_deleted = self.deletes_on_stop
+        if job.is_deleted and job.stop.reason == BY_HAND and job.task.is_submitting(job.ref):
+            # No try can tell this from a submit that never arrived, so the job may be sent again.
+            job.state = JobState.MISSING
 
     def require_no_lost_cancel(self, ref):
         """For the moment at which a task settles down to wait for the job."""
@@ -131,7 +135,7 @@ class Places:
         await pause()
         job = self.jobs.get(verdict.job.submission)
         if not job or job.is_deleted:
-            raise JobFailedError(f"{verdict.job.submission} lost")
+            raise JobFailedError(f"{verdict.job.submission} has lost its result")
         return verdict.job.submission
 
 

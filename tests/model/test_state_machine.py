@@ -62,6 +62,7 @@ def test_no_cancel_is_lost_among_preemptions(first_violation, request):
     [
         ["crash_in_a_move", "start_in_a_move", "fail_a_call", "refuse_jobs", "free_place"],
         ["preempt_job", "cancel_by_hand", "crash_in_a_move"],
+        ["cancel_after_a_crash_in_a_submit"],
     ],
     ids=" ".join,
 )

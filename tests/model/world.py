@@ -28,7 +28,7 @@ from airflow_provider_distjob.lifecycle.xcom_keys import JOB_TRY
 from airflow_provider_distjob.spec.job import Limits
 from airflow_provider_distjob.spec.status import JobState
 from tests.model.airflow import ConsoleServices, Database, RecordChangedError, Services, Task
-from tests.model.backend import HOME, Places
+from tests.model.backend import BY_HAND, HOME, Places
 from tests.model.processes import Process, SigtermError, ViolationError, pause, require
 
 NOW = pendulum.now()
@@ -49,6 +49,7 @@ FAULTS_OF_PLACES = (
     "reach_queue_timeout",
     "crash_in_a_move",
     "start_in_a_move",
+    "cancel_after_a_crash_in_a_submit",
     "requeue_job",
 )
 _MAX_STEPS_TO_SETTLE = 5000
@@ -74,7 +75,7 @@ class World:
         self._faults = chance.sample(faults, min(len(faults), chance.randint(2, 7)))
         if has_places:
             if faults is FAULTS:
-                self._faults += chance.choices(FAULTS_OF_PLACES, [4, 2, 2, 4, 1, 3, 3, 3], k=len(self._faults))
+                self._faults += chance.choices(FAULTS_OF_PLACES, [4, 2, 2, 4, 1, 3, 3, 1, 3], k=len(self._faults))
             self.backend.full = {"first"} if chance.random() < 0.8 else set()
             for task in self._tasks.values():
                 task.places, task.has_store = (
@@ -245,7 +246,7 @@ class World:
             require(record.failover.waiting_since < NOW, "the verdict is this try's")
             require(not any(one.is_live for one in self.backend.of_task(task)), "the verdict is this try's")
         elif isinstance(error, DistJobError) and not isinstance(error, BackendError):
-            require(not str(error).endswith("lost"), "the verdict is this try's")
+            require(not str(error).endswith("has lost its result"), "the verdict is this try's")
             self._check_verdict(task, str(error).split()[0], None)
         elif not isinstance(error, (BackendError, RuntimeError, SigtermError, TryEndedError)):
             raise error
@@ -367,7 +368,7 @@ class World:
     def cancel_by_hand(self, task):
         async def cancel(ref):
             with contextlib.suppress(BackendError):
-                status = await generations.cancel(ref, "by hand", ConsoleServices(task, self.backend))
+                status = await generations.cancel(ref, BY_HAND, ConsoleServices(task, self.backend))
                 is_deleted = self.backend.deletes_on_stop and status.state is JobState.MISSING
                 if status.state is JobState.CANCELLED or is_deleted:
                     self.backend.cancelled.add(ref.name)
@@ -496,6 +497,14 @@ class World:
         if self._chance.random() < 0.5:
             self._start_waiting_job(task)
 
+    def cancel_after_a_crash_in_a_submit(self, task):
+        for _ in range(100):
+            if any(job.is_live and task.is_submitting(job.ref) for job in self.backend.of_task(task)):
+                self.kill_worker(task)
+                self.cancel_by_hand(task)
+                return
+            self._advance_finely(task)
+
     def start_in_a_move(self, task):
         self._run_into_a_move(task)
         self._start_waiting_job(task)
@@ -505,12 +514,16 @@ class World:
         for _ in range(500):
             if task.has_ended or (task.record and task.record["phase"] == "withdrawing"):
                 break
-            if self._alive("worker", task) and self._chance.random() < 0.9:
-                self._step_workers(task)
-            else:
-                self._advance()
+            self._advance_finely(task)
         for _ in range(self._chance.choice([0, 1, self._chance.randrange(30)])):
             self._step_workers(task)
+
+    def _advance_finely(self, task):
+        """Mostly by a single effect of the task's worker."""
+        if self._alive("worker", task) and self._chance.random() < 0.9:
+            self._step_workers(task)
+        else:
+            self._advance()
 
     def _step_workers(self, task):
         for worker in self._alive("worker", task):
