@@ -38,6 +38,10 @@ class Job:
         return not self.state.is_finished
 
     @property
+    def is_wanted(self):
+        return self.clears == self.task.clears and not self.task.has_ended
+
+    @property
     def is_withdrawn(self):
         return bool(self.stop and self.stop.limit == FAILOVER_LIMIT)
 
@@ -97,7 +101,7 @@ class Places:
     def stop(self, ref, stop):
         if not ((job := self.visible(ref)) and job.is_live):
             return
-        is_unwanted = job.clears < job.task.clears or ref.name in self.may_be_stopped or job.task.has_ended
+        is_unwanted = not job.is_wanted or ref.name in self.may_be_stopped
         # It may start between the look and the stop.
         was_waiting = job.state_last_told in (JobState.QUEUED, JobState.STOPPING)
         require(is_unwanted or (stop.limit == FAILOVER_LIMIT and was_waiting), "no healthy job is killed")
@@ -112,9 +116,10 @@ class Places:
             job.state = JobState.MISSING
 
     def require_no_lost_cancel(self, ref):
-        """For the moment at which a task settles down to wait for the job."""
+        """For the moment at which a task settles down to wait for the job. A task's end or clear stops it anyway."""
         is_going = self.status_of(ref).state in (JobState.QUEUED, JobState.RUNNING)
-        require(not (is_going and ref.name in self.cancelled), "a cancel is not lost")
+        is_wanted = is_going and self.jobs[ref.submission].is_wanted
+        require(not (is_wanted and ref.name in self.cancelled), "a cancel is not lost")
 
     async def follow(self, request, services=None):
         """Stands in for the watch, whose own tests are elsewhere."""

@@ -121,8 +121,7 @@ class World:
         for task in self._tasks.values():
             steps += [(step, task) for step in self._next_steps_of(task)]
         for job in self.backend.jobs.values():
-            is_wanted = job.clears == job.task.clears and not job.task.has_ended
-            if job.is_live and (is_wanted or job.state is JobState.STOPPING or not is_settling):
+            if job.is_live and (job.is_wanted or job.state is JobState.STOPPING or not is_settling):
                 steps.append((self._advance_job, job))
         steps += [(self._tend_trigger, one) for one in self._triggers if self._needs_tending(one)]
         if steps:
