@@ -160,9 +160,10 @@ async def _wait_to_cancel(
                 return ref
         if not whereabouts.may_be_resubmitted or (is_cancelled and not whereabouts.is_leaving):
             return None
-        if deadline.is_past():
-            raise between_places_error(ref)
-        await asyncio.sleep(RESUBMIT_POLL_SECONDS)
+        try:
+            await _pause_before(deadline)
+        except TimeoutError:
+            raise between_places_error(ref) from None
 
 
 def as_vetoed(verdict: Verdict, ref: JobRef, veto: Stop) -> Verdict:
