@@ -80,6 +80,8 @@ def test_the_task_shows_who_left_and_takes_the_result_from_the_new_rank_0(site, 
 def test_two_of_three_nodes_are_lost_at_once_and_below_min_workers_the_job_saves_and_waits(local_site):
     job = LoopJob(local_site, workers=3, min_workers=2, envs={"LOADERS": "1"}).submit()
     *doomed, survivor = job.trains_on(3)
+    # The worst moment: only the doomed ranks have run the user's code for the last step.
+    job.hold_after_a_short_step(doomed[0])
     for entry in doomed:
         local_site.kill_node(job.ref, entry)
     eventually(lambda: list(local_site.root.rglob("elastic-loop.pt")), "the survivor saves")

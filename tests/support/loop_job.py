@@ -48,6 +48,11 @@ class LoopJob(Elastic):
         (self.board / "order").write_text(action)
         (self.board / "order").rename(self.board / f"order-{entry['process']}")
 
+    def hold_after_a_short_step(self, entry):
+        """Stop a rank for good just after an epoch's last step, of which a third rank has no share."""
+        (self.board / f"hold-{entry['process']}").touch()
+        eventually((self.board / "holding").exists, "the end of an epoch")
+
     def has_read_a_checkpoint(self):
         return (self.board / "read-a-checkpoint").exists()
 

@@ -11,7 +11,7 @@ import torch
 
 from airflow_provider_distjob import runtime
 
-SAMPLES, GLOBAL_BATCH, MAX_NORM = 50, 12, 0.5
+SAMPLES, GLOBAL_BATCH, STEPS_PER_EPOCH, MAX_NORM = 50, 12, 5, 0.5
 
 
 class Network(torch.nn.Module):
@@ -108,6 +108,10 @@ def main():
             who = {"process": process, "pid": os.getpid(), **place}
             print(json.dumps({**who, "step": step, "updated": updated, "time": time.time()}), file=ledger)
             time.sleep(0.03 * updated)
+            if (hold := board / f"hold-{process}").exists() and loop.steps_done % STEPS_PER_EPOCH == 0 and updated:
+                time.sleep(1)  # The rank with no share finishes this step, and waits for the next.
+                hold.rename(board / "holding")
+                time.sleep(3600)
             if (board / "finish").exists():
                 loop.stop()
     if runtime.is_master() and (board / "die-at-the-end").exists():

@@ -39,7 +39,7 @@ class _Standing(enum.IntEnum):
     UNTRAINED = 0
     CHECKPOINT = 1
     SAT_OUT = 2
-    """It had no share of a step, so it missed whatever the user's code did in that step, as to the learning rate."""
+    """It has no share of any step, so it misses whatever the user's code does in them, as to the learning rate."""
     EXACT = 3
 
 
@@ -65,7 +65,7 @@ class Trainer:
         """The micro-batch whose loss is due."""
         self._loss_sum: Any = 0.0
         self._interruption: tuple[Exception, dict[str, Any]] | None = None
-        self._pauses = False
+        self._pauses = self._has_ended = False
         shutdown.check_at_exit(self._why_unfinished)
         # A rank that joins a running job first gets its data ready, so that the others do not wait for that.
         while not self._rounds.joins_running_job and not self._group:
@@ -203,7 +203,7 @@ class Trainer:
                     self._after_part()
                 if not step.parts:
                     self._commit(step, self._gradients_for(step, group))
-                if self._pauses or self.state.position.has_ended:
+                if self._pauses or self._has_ended:
                     return
                 if self._checkpoint.is_due() and group.rank == 0:
                     self._save()
@@ -236,7 +236,7 @@ class Trainer:
             raise error
 
     def _commit(self, step: Step, gradients: GradientSum) -> None:
-        state, own = self.state, sum(map(len, step.parts))
+        own = sum(map(len, step.parts))
         seed = self.settings.seed % 2**31
         figures = [1, self._dataset_length, seed, own, float(self._loss_sum), self._rounds.wants_pause, self.wants_end]
         ranks, lengths, seeds, samples, loss, pauses, ends = gradients.finish(figures)
@@ -250,11 +250,17 @@ class Trainer:
         if seeds != ranks * seed:
             raise ValueError(f"seed is {self.settings.seed} on this rank, and not on all. Give every rank the same.")
         self._rounds.await_lease()
-        self._update()
-        state.position, self._pauses = step.after._replace(loss=loss, is_stopped=bool(ends)), bool(pauses)
+        after = step.after._replace(loss=loss, is_stopped=bool(ends))
+        self._pauses, self._has_ended = bool(pauses), after.has_ended
         self._exact_ranks = min(self._exact_ranks, step.samples)
         if not step.parts:
+            if self._group and self._group.rank < min(self.settings.global_batch, self._dataset_length):
+                # The user's code did not run here in this step, so the update could be wrong. This rank gets rank 0's
+                # state before its next share. If the others are lost first, it does the step again from an exact state.
+                return
             self._standing = _Standing.SAT_OUT
+        self._update()
+        self.state.position = after
 
     def _update(self) -> None:
         state, scaler = self.state, self.state.scaler
