@@ -34,7 +34,7 @@ def timeline(outcome):
     return [f"{kind}: {text}" for _, kind, text in outcome.xcom("job_progress")["timeline"]]
 
 
-@pytest.mark.ci_sites("kubernetes", "ray")
+@pytest.mark.ci_sites("kubernetes")
 def test_a_loop_outlives_its_first_node_and_a_resize_in_the_same_processes(site):
     job = LoopJob(site, workers=2).submit()
     first, second = job.trains_on(2)

@@ -104,6 +104,7 @@ def kills_the_driver_once(row, board):
 
 
 @pytest.mark.ray
+@pytest.mark.extended
 def test_after_the_driver_is_killed_the_retry_does_only_what_is_not_written(local_site, run, tmp_path):
     lines = "".join(f'{number};"n\r\n{number}"\r\n;\r\n' for number in range(800))
     (tmp_path / "in.csv").write_bytes(f"id;name\r\n{lines}".encode("utf-8-sig"))

@@ -35,7 +35,7 @@ def kill_a_worker(site):
     return max(actors, key=lambda one: sum(one.cpu_times()[:2])).kill()
 
 
-@pytest.mark.ci_sites("kubernetes")
+@pytest.mark.extended
 def test_the_example_embeds_every_text_in_order_though_a_worker_is_killed(
     connected_site, site, database, python_of, model_cache, s3, tmp_path
 ):

@@ -19,6 +19,7 @@ def add_up(fail_on=None):
 
 
 @pytest.mark.parametrize("site", ["local", "kubernetes", "ray"], indirect=True)
+@pytest.mark.ci_sites("local", "kubernetes")
 def test_two_processes_find_each_other_with_no_arguments(site, run, python_of):
     site.task(framework="jax", python_callable=add_up, num_nodes=2, python=python_of("jax"))
     outcome = run()

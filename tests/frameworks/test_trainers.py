@@ -66,7 +66,7 @@ def assert_trained_as_one_and_resumed(site, outcome, task_id):
     assert_nothing_left(site)
 
 
-@pytest.mark.ci_sites("local")
+@pytest.mark.extended
 def test_the_trainer_example_trains_as_one_job_and_resumes(site, database, python_of, code, model_cache):
     dag = runpy.run_path(str(EXAMPLES / "finetune_transformers.py"))["dag"]
     dag.relative_fileloc, (task,) = "finetune_transformers.py", dag.tasks

@@ -39,6 +39,7 @@ def site(kubernetes_site, s3, monkeypatch):
         yield kubernetes_site
 
 
+@pytest.mark.extended
 def test_it_resumes_from_the_store_after_an_eviction_and_then_on_ray(site, ray_site, s3, index, tmp_path, run):
 
     index.publish("greeting", "1.0")

@@ -125,6 +125,7 @@ class Board:
         assert not list(self.folder.glob(".*"))
 
 
+@pytest.mark.extended
 def test_a_lost_worker_is_replaced_and_a_lost_head_is_a_preemption(site, run):
     board = Board(site)
 

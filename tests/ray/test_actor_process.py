@@ -143,6 +143,7 @@ def exit_steps(board):
     return [sorted(path.name for path in folder.iterdir() if path.read_text()) for folder in folders]
 
 
+@pytest.mark.extended
 def test_an_actor_sees_what_a_function_job_sees_and_exits_as_python_does(site, run, tmp_path, monkeypatch):
     board, _ = site.shared_folder()
     (tmp_path / "code").mkdir()

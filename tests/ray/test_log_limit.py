@@ -41,6 +41,7 @@ def numbers_in(lines):
     return [int(re.search(rb"line (\d+) x{90}\n", line)[1]) for line in printed]
 
 
+@pytest.mark.extended
 def test_a_long_log_keeps_its_end_and_its_result_and_says_what_was_dropped(site):
     # This result is larger than the limit, as that of a pool can be.
     send = "from airflow_provider_distjob.runtime.ranks import api; api.send('result', value='r' * 1_500_000)"
