@@ -53,7 +53,7 @@ class Node:
         self.ready_at = None
         """When its ranks reach their loop. None if it has none."""
         self.round, self.model, self.is_paused, self.departure = None, None, False, ""
-        self.joined, self.finished_round = None, 0
+        self.joined, self.finished_round, self.roster = None, 0, {}
 
     @property
     def now(self):
@@ -245,8 +245,9 @@ class ElasticJob:
         for node in self.nodes.values() if self.supervised else ():
             is_missed = not node.is_alive and (node.has_machine or self.now >= self.due[node.name] - 0.4)
             roster[node.name] = (f"{node.id}+", None) if is_missed else (node.id, node.contact)
-        for node in filter(lambda one: one.is_running and roster, self.live()):
+        for node in filter(lambda one: one.is_running and one.roster != roster, self.live()):
             node.peer.note_roster(dict(roster.values()), node.now)
+            node.roster = roster
         reached = {(one.peer.size_report.get("revision"), one.peer.size_report.get("workers")) for one in self.live()}
         if self.size.nodes != self.size.settled and (self.size.revision, self.size.workers) in reached:
             self.size = WantedSize(self.size.revision + 1, *[self.size.workers] * 3)

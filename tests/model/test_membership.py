@@ -7,7 +7,7 @@ import pytest
 from airflow_provider_distjob.runtime.elastic import election
 from airflow_provider_distjob.runtime.elastic.election import Peer
 from airflow_provider_distjob.runtime.elastic.rounds import RoundCoordinator
-from tests.model.elastic_job import ElasticJob
+from tests.model.elastic_job import TICK, TIMEOUT, ElasticJob
 
 
 def first_violation(seed, count, kind="", **options):
@@ -43,3 +43,21 @@ def test_no_sequence_of_faults_splits_an_elastic_job_or_keeps_it_from_healing(re
 def test_the_model_notices_a_missing_safeguard(monkeypatch, owner, name, replacement, faults, broken):
     monkeypatch.setattr(owner, name, replacement)
     assert first_violation(1, 300, broken, faults=faults)
+
+
+def test_a_replacement_that_coordinates_does_not_wait_for_the_node_that_it_replaces():
+    job = ElasticJob(next(seed for seed in range(100) if is_a_supervised_pair(ElasticJob(seed))))
+    job.wait_until_whole()
+    first, survivor = job.live()
+    # One node of two is no quorum, so the survivor has no lease when the supervisor replaces the frozen node.
+    first.frozen_until = math.inf
+    job.pass_time(TIMEOUT + 1)
+    job.kill(first)
+    job.due[first.name], steps = job.now, len(survivor.model)
+    survivor.frozen_until = job.now + 2 * TICK  # The replacement is the quicker of the two.
+    job.pass_time(TIMEOUT - 1)
+    assert len(survivor.model) > steps
+
+
+def is_a_supervised_pair(job):
+    return job.supervised and job.plan.workers == 2

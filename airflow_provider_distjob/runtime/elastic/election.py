@@ -126,6 +126,8 @@ class Peer:
         self._dead: set[str] = set()
         self._struck_off: set[str] = set()
         """The dead nodes that cannot have voted this one out first, and so no longer count towards a quorum."""
+        self._newest = {name_of(self.id): self.id}
+        """The last node of each name that this one knows of."""
         self._running_names: set[str] = set()
         self._now = self._watching_since = now
         self._leading_since = math.inf
@@ -167,6 +169,10 @@ class Peer:
         status, node = message.status, message.status.report.id
         if message.record and message.record.version > self.record.version:
             self.record = message.record
+            # A new node learns of the voters only now, and some may have been replaced, even by itself.
+            for voter in self.record.voters:
+                if voter < self._newest.get(name_of(voter), voter):
+                    self._note_dead(voter, is_struck_off=False)
         if node in self._dead or node == self.id:
             return
         if node not in self._heard:
@@ -247,6 +253,7 @@ class Peer:
         return self._coordinator.node_names(WantedSize(*size))
 
     def _note_successor(self, successor: str, now: float) -> None:
+        self._newest[name_of(successor)] = max(successor, self._newest.get(name_of(successor), ""))
         for node in {*self.record.voters, *self._heard, self.id}:
             if name_of(node) == name_of(successor) and node < successor:
                 self._note_dead(node, now < self.lease_until)
