@@ -15,6 +15,7 @@ from airflow_provider_distjob.backends.local.capacity import this_machine
 from airflow_provider_distjob.backends.local.root_folder import RootFolder
 from airflow_provider_distjob.exceptions import JobFailedError, JobTimeoutError
 from airflow_provider_distjob.runtime.agent import process_tree
+from airflow_provider_distjob.runtime.supervisor import leases
 from airflow_provider_distjob.spec import JobState
 from tests.support.dag_runs import logged_so_far
 from tests.support.resizing import Elastic, resize
@@ -35,6 +36,14 @@ def submit(site, command, **options):
     ref = site.hook.submit(site.described(command=command, **options))
     eventually(lambda: site.hook.status(ref).state is not JobState.QUEUED, "the job is placed")
     return ref
+
+
+def leased_ports(site):
+    ports = set()
+    for process in site.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            ports |= {connection.laddr.port for connection in process.net_connections("udp")}
+    return ports
 
 
 def listeners(site):
@@ -311,14 +320,20 @@ def test_what_a_shells_trap_starts_may_finish(local_site, tmp_path):
 
 
 def test_a_node_that_leaves_gives_back_its_port_and_an_ended_job_holds_none(local_site):
-    def leased():
-        return {path.name for path in local_site.root.glob("leases/port-*")}
-
     job = Elastic(local_site, workers=1).submit()
-    at_first = leased()
+    at_first = leased_ports(local_site)
     resize(job.ref, "up", by=1)
-    assert leased() > at_first
+    assert leased_ports(local_site) > at_first
     resize(job.ref, "down", by=-1)
-    assert leased() == at_first
+    assert leased_ports(local_site) == at_first
     job.finish()
-    assert leased() == set()
+    assert leased_ports(local_site) == set()
+
+
+def test_a_port_that_a_job_has_yet_to_bind_is_given_to_no_job_outside_its_folder(local_site, tmp_path, monkeypatch):
+    submit(local_site, f"echo $MASTER_PORT > {tmp_path}/draft; mv {tmp_path}/draft {tmp_path}/port; sleep 600")
+    eventually((tmp_path / "port").exists, "the rank starts")
+    port = int((tmp_path / "port").read_text())
+    monkeypatch.setattr(leases, "_PORTS", range(port, port + 1))
+    with pytest.raises(OSError, match="is free"):
+        leases.PortLeases().take()

@@ -11,7 +11,7 @@ from airflow_provider_distjob.backends.local.gpus import visible_gpus
 from airflow_provider_distjob.backends.local.root_folder import RootFolder
 from airflow_provider_distjob.frameworks.roles import Role
 from airflow_provider_distjob.runtime.protocol.job_folder import JobFolder, read_json
-from airflow_provider_distjob.runtime.supervisor.leases import Leases
+from airflow_provider_distjob.runtime.supervisor.leases import GpuLeases
 from airflow_provider_distjob.sizing.core import Amounts, Node
 
 
@@ -26,7 +26,7 @@ def this_machine(root_folder: RootFolder) -> Node:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     devices = visible_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
     # Asking for more GPUs than exist leases none, and returns the free ones.
-    free_gpus = Leases(root_folder.leases).take_gpus(devices, len(devices) + 1)
+    free_gpus = GpuLeases(root_folder.leases).take(devices, len(devices) + 1)
     taken = sum(_cpus_held(folder) for folder in root_folder.jobs() if folder.is_alive())
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     free = Amounts(max(0, cores - taken), len(free_gpus), _available_memory() or memory)

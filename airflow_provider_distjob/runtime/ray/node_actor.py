@@ -25,7 +25,7 @@ from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.job_folder import NODES_FILE, SIZE_FILE, read_json, write_json
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 from airflow_provider_distjob.runtime.ray.gpu_mask import assigned_gpus
-from airflow_provider_distjob.runtime.supervisor.leases import Leases
+from airflow_provider_distjob.runtime.supervisor.leases import PortLeases
 
 LIBRARY = library_folder()
 _POLL_SECONDS = 0.25
@@ -54,14 +54,14 @@ class NodeUpdate(NamedTuple):
 class DistJobNode:
     def __init__(self) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="distjob-"))
-        self._leases = Leases(Path(tempfile.gettempdir(), f"distjob-leases-{os.getuid()}"))
+        self._port_leases = PortLeases()
         self._control_socket, self._agent_end = socket.socketpair()
         self._output, self._agent_output = os.pipe()
         self._mark = ""
         self._freeze_watch: FreezeWatch | None = None
 
     def place(self) -> NodeAddress:
-        ports = [self._leases.take_port() for _ in range(2)]
+        ports = [self._port_leases.take() for _ in range(2)]
         return NodeAddress(ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), ports)
 
     def start(
@@ -133,7 +133,7 @@ class DistJobNode:
     def end(self) -> None:
         if self._mark:
             ProcessTree(self._mark).kill()
-        self._leases.release_ports(self._leases.ports)
+        self._port_leases.release(self._port_leases.ports)
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _write(self, files: dict[str, Any]) -> None:

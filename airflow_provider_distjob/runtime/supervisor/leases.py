@@ -1,4 +1,4 @@
-"""Ports and GPUs of this machine, held through file locks so that a dead job holds nothing."""
+"""Ports and GPUs of this machine. Each is held through a file descriptor, so that a dead job holds nothing."""
 
 import contextlib
 import os
@@ -14,64 +14,59 @@ from airflow_provider_distjob.runtime.protocol.job_folder import try_lock
 _PORTS = range(20000, 32000)
 
 
-class Leases:
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._folder = folder
-        self._ports: dict[int, int] = {}
-        self._gpus: dict[str, int] = {}
+class PortLeases:
+    """A TCP port is leased by binding the UDP port of the same number, which the jobs of every folder and user see."""
 
-    def descriptors(self, ports: Iterable[int], devices: Sequence[str]) -> list[int]:
-        """The lock descriptors of those ports and GPUs. A process that inherits them keeps the lease alive."""
-        return [*(self._ports[port] for port in ports), *(self._gpus[one] for one in devices if one in self._gpus)]
+    def __init__(self) -> None:
+        self._held: dict[int, int] = {}
 
     @property
     def ports(self) -> list[int]:
-        return list(self._ports)
+        return list(self._held)
 
-    def release_ports(self, ports: Iterable[int]) -> None:
-        for port in ports:
-            with contextlib.suppress(OSError):
-                self._port_file(port).unlink()
-            os.close(self._ports.pop(port))
+    def descriptors(self, ports: Iterable[int]) -> list[int]:
+        """A process that inherits these keeps the leases alive."""
+        return [self._held[port] for port in ports]
 
-    def release_gpus(self, devices: Sequence[str]) -> None:
-        for device in self._gpus.keys() & {*devices}:
-            os.close(self._gpus.pop(device))
-
-    def take_port(self) -> int:
+    def take(self) -> int:
         for port in random.sample(_PORTS, len(_PORTS)):
-            descriptor = try_lock(self._port_file(port)) if _is_free(port) else None
-            if descriptor is None:
-                continue
-            # The lock counts only if the file still exists. Its last holder may have deleted it since it was opened.
-            if os.fstat(descriptor).st_nlink:
-                self._ports[port] = descriptor
+            with socket.socket(type=socket.SOCK_DGRAM) as lease, socket.socket() as probe, contextlib.suppress(OSError):
+                lease.bind((LOOPBACK, port))
+                probe.bind((LOOPBACK, port))
+                self._held[port] = lease.detach()
                 return port
-            os.close(descriptor)
         raise OSError(f"no port from {_PORTS.start} to {_PORTS.stop - 1} is free")
 
-    def take_gpus(self, devices: Sequence[str], count: int) -> list[str]:
+    def release(self, ports: Iterable[int]) -> None:
+        for port in ports:
+            os.close(self._held.pop(port))
+
+
+class GpuLeases:
+    """A GPU is leased by locking a file in the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+        self._held: dict[str, int] = {}
+
+    def descriptors(self, devices: Sequence[str]) -> list[int]:
+        """A process that inherits these keeps the leases alive."""
+        return [self._held[device] for device in devices if device in self._held]
+
+    def take(self, devices: Sequence[str], count: int) -> list[str]:
         """Lease ``count`` of the devices. If fewer are free, lease none and return the free ones."""
-        held: dict[str, int] = {}
+        taken: dict[str, int] = {}
         for device in devices:
-            if len(held) < count:
+            if len(taken) < count:
                 descriptor = try_lock(self._folder / f"gpu-{device.replace('/', '_')}")
                 if descriptor is not None:
-                    held[device] = descriptor
-        self._gpus.update(held)
-        if len(held) < count:
-            self.release_gpus(list(held))
-        return list(held)
+                    taken[device] = descriptor
+        self._held.update(taken)
+        if len(taken) < count:
+            self.release(list(taken))
+        return list(taken)
 
-    def _port_file(self, port: int) -> Path:
-        return self._folder / f"port-{port}"
-
-
-def _is_free(port: int) -> bool:
-    with socket.socket() as probe:
-        try:
-            probe.bind((LOOPBACK, port))
-        except OSError:
-            return False
-    return True
+    def release(self, devices: Sequence[str]) -> None:
+        for device in self._held.keys() & {*devices}:
+            os.close(self._held.pop(device))

@@ -28,7 +28,7 @@ from airflow_provider_distjob.runtime.protocol import environment
 from airflow_provider_distjob.runtime.protocol.job_folder import JobFolder, read_json, write_json
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 from airflow_provider_distjob.runtime.supervisor.base import NODE_EXIT_SECONDS, JobEnding, Supervisor
-from airflow_provider_distjob.runtime.supervisor.leases import Leases
+from airflow_provider_distjob.runtime.supervisor.leases import GpuLeases, PortLeases
 from airflow_provider_distjob.runtime.supervisor.sidecars import Sidecars
 
 
@@ -61,7 +61,8 @@ class LocalSupervisor(Supervisor):
         super().__init__(plan, folder.status, settings.limits, settings.size, announces_start=settings.announces_start)
         self._folder = folder
         self._lock = lock
-        self._leases = Leases(Path(settings.lease_folder))
+        self._port_leases = PortLeases()
+        self._gpu_leases = GpuLeases(Path(settings.lease_folder))
         self._sidecars = Sidecars(folder, plan, settings.env_by_role[plan.roles[0].name])
         self._unstarted: list[tuple[RoleReplica, list[str] | None]] = []
         self._nodes: dict[str, subprocess.Popen[bytes]] = {}
@@ -100,13 +101,13 @@ class LocalSupervisor(Supervisor):
         devices = settings.gpus
         if settings.reserve_gpus:
             wanted = sum(settings.gpus_by_role.get(replica.role.name, 0) for replica in replicas)
-            devices = self._leases.take_gpus(settings.gpus, wanted)
+            devices = self._gpu_leases.take(settings.gpus, wanted)
             if len(devices) < wanted:
                 self._status["reason"] = f"it needs {wanted} of this machine's GPUs, and other jobs hold too many"
                 return
-        placed = self._plan.with_addresses(lambda _: (LOOPBACK, self._leases.take_port()))
+        placed = self._plan.with_addresses(lambda _: (LOOPBACK, self._port_leases.take()))
         has_one_address = self._plan.has_rendezvous and not self._plan.elastic
-        rendezvous_address = Address(LOOPBACK, self._leases.take_port()) if has_one_address else None
+        rendezvous_address = Address(LOOPBACK, self._port_leases.take()) if has_one_address else None
         self._plan = dataclasses.replace(placed, rendezvous_address=rendezvous_address)
         self._folder.plan.write_text(self._plan.to_json())
         self._status.update(state="starting", reason="", placed_at=time.time())
@@ -121,7 +122,7 @@ class LocalSupervisor(Supervisor):
     def _start_nodes(self) -> None:
         self._status["reason"] = ""
         if self._settings.tensorboard:
-            link = self._sidecars.serve_tensorboard(self._settings.tensorboard, self._leases.take_port())
+            link = self._sidecars.serve_tensorboard(self._settings.tensorboard, self._port_leases.take())
             self._status["links"] = {"TensorBoard": link}
         while self._unstarted:
             self._start_node(*self._unstarted.pop(0))
@@ -138,7 +139,7 @@ class LocalSupervisor(Supervisor):
         if self._plan.elastic:
             plan_file = plan_file.with_name(f"plan-{replica.name}.json")
             if replica.name not in self._node_ports:
-                self._node_ports[replica.name] = [self._leases.take_port(), self._leases.take_port()]
+                self._node_ports[replica.name] = [self._port_leases.take(), self._port_leases.take()]
             address, contact = (Address(LOOPBACK, port) for port in self._node_ports[replica.name])
             plan_file.write_text(self._plan.with_own_address(address, contact).to_json())
             env.update(self._enrol(replica.name, contact))
@@ -146,7 +147,7 @@ class LocalSupervisor(Supervisor):
             tree, seconds = ProcessTree(env[environment.OWNER]), self._plan.elastic.node_seconds
             self._freeze_watches[replica.name] = FreezeWatch(tree, seconds, is_supervisor=True)
         ports_of_others = {port for name, ports in self._node_ports.items() if name != replica.name for port in ports}
-        ports = set(self._leases.ports) - ports_of_others
+        ports = set(self._port_leases.ports) - ports_of_others
         self._control_sockets[replica.name], agent_end = socket.socketpair()
         with agent_end, self._folder.log(replica.name).open("ab") as log:
             node = subprocess.Popen(
@@ -159,7 +160,7 @@ class LocalSupervisor(Supervisor):
                 start_new_session=True,
                 # The agent inherits the locks, so that if the supervisor dies the job keeps its GPUs until the last
                 # node has stopped.
-                pass_fds=[self._lock, *self._leases.descriptors(ports, gpus or [])],
+                pass_fds=[self._lock, *self._port_leases.descriptors(ports), *self._gpu_leases.descriptors(gpus or [])],
             )
         self._nodes[replica.name] = node
         self._replicas[replica.name].update(pid=node.pid, has_output=True, is_started=True)
@@ -174,7 +175,7 @@ class LocalSupervisor(Supervisor):
         count, in_use = self._settings.gpus_by_role.get(replica.role.name), {*itertools.chain(*self._gpus.values())}
         free = [device for device in self._settings.gpus if device not in in_use]
         if count and self._settings.reserve_gpus:
-            free = self._leases.take_gpus(free, count)
+            free = self._gpu_leases.take(free, count)
         if len(free) < (count or 0):
             return f"{replica.name} needs {count} of this machine's GPUs, and {len(free)} are free"
         self._start_node(replica, None if count is None else free[:count])
@@ -189,8 +190,8 @@ class LocalSupervisor(Supervisor):
         if self._nodes.pop(name, None):
             self._control_sockets.pop(name).close()
         if name in self._node_ports:
-            self._leases.release_ports(self._node_ports.pop(name))
-        self._leases.release_gpus(self._gpus.pop(name, []))
+            self._port_leases.release(self._node_ports.pop(name))
+        self._gpu_leases.release(self._gpus.pop(name, []))
         return True
 
     def _has_started_ranks(self, name: str) -> bool:
@@ -227,8 +228,8 @@ class LocalSupervisor(Supervisor):
             tree.kill()
         self._collect_exits(stopped=True)
         # Release the leases before the final status is written, since its reader may ask at once what is free.
-        self._leases.release_ports(self._leases.ports)
-        self._leases.release_gpus(self._settings.gpus)
+        self._port_leases.release(self._port_leases.ports)
+        self._gpu_leases.release(self._settings.gpus)
         with contextlib.suppress(OSError):
             self._folder.reserve.unlink()
         return ending
