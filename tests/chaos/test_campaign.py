@@ -1,4 +1,4 @@
-"""A short campaign, with one case of each family of faults. `make chaos` runs every kind, and many more cases."""
+"""A short campaign, with one case each of the main faults. `make chaos` runs every kind, and pairs of them."""
 
 import os
 import re

@@ -323,11 +323,13 @@ def test_a_node_that_leaves_gives_back_its_port_and_an_ended_job_holds_none(loca
     job = Elastic(local_site, workers=1).submit()
     at_first = leased_ports(local_site)
     resize(job.ref, "up", by=1)
-    assert leased_ports(local_site) > at_first
+    assert (at_most := leased_ports(local_site)) > at_first
     resize(job.ref, "down", by=-1)
     assert leased_ports(local_site) == at_first
     job.finish()
     assert leased_ports(local_site) == set()
+    # The job's processes are gone by now, so only the whole machine shows a lease that has outlived them.
+    assert not at_most & {connection.laddr.port for connection in psutil.net_connections("udp")}
 
 
 def test_a_port_that_a_job_has_yet_to_bind_is_given_to_no_job_outside_its_folder(local_site, tmp_path, monkeypatch):
