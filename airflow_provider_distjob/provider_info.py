@@ -20,7 +20,8 @@ def get_provider_info() -> dict[str, Any]:
         "description": "Submit, wait on and look after distributed training jobs.",
         "task-decorators": [{"name": "distributed_job", "class-name": f"{_PACKAGE}.decorators.distributed_job_task"}],
         "extra-links": [
-            f"{_PACKAGE}.operators.links.{name}Link" for name in ("RayDashboard", "AzureMLStudio", "TensorBoard")
+            f"{_PACKAGE}.operators.links.{name}Link"
+            for name in ("RayDashboard", "AzureMLStudio", "TensorBoard", "MLflow", "Wandb")
         ],
         "cli": [f"{_PACKAGE}.cli.commands"],
         "connection-types": [

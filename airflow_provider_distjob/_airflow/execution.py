@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
 import jinja2
@@ -83,6 +83,8 @@ class LifecycleOperator(BaseOperator):
 
     _execution: WorkerExecution | None = None
     _killed = False
+    _summary: Mapping[str, Any] = {}
+    """That of the job, for the task's links and its lineage, which Airflow asks for after ``execute``."""
     _try_started_at: pendulum.DateTime | None = None
 
     def render_template(

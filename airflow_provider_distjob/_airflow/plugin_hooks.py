@@ -4,14 +4,18 @@ Every Airflow service imports this module, so heavy imports wait until they are 
 """
 
 import contextlib
+import contextvars
 import json
 from typing import Any
 
 from airflow.listeners import hookimpl
 
+tested_connection: contextvars.ContextVar[dict[str, str]] = contextvars.ContextVar("tested_connection")
+"""Holds the real ``conn_id`` while the API server tests a connection. The hook is given a random one."""
 
-class ZeroPortMiddleware:
-    """Makes the Test button work for our connection types, which have no port.
+
+class ConnectionTestMiddleware:
+    """Makes the Test button work for our connection types, which have no port, and tells the hook what it tests.
 
     Airflow 3.3's UI sends port 0 for such a connection, and the server then rejects the test because the port differs
     from the stored one. That happens before any hook is called, so the request itself has to be corrected.
@@ -25,12 +29,21 @@ class ZeroPortMiddleware:
             message = await receive()
             with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
                 body = json.loads(message["body"])
+                tested["conn_id"] = str(body["connection_id"])
                 if body["conn_type"].startswith("distjob_") and body["port"] == 0:
                     return {**message, "body": json.dumps({**body, "port": None}).encode()}
             return message
 
-        is_test = scope.get("path", "").endswith("/api/v2/connections/test")
-        await self._app(scope, receive_without_port if is_test else receive, send)
+        if not scope.get("path", "").endswith("/api/v2/connections/test"):
+            await self._app(scope, receive, send)
+            return
+        # The body may be read in another asyncio task, which has only a copy of this context, so the dict is shared.
+        tested: dict[str, str] = {}
+        token = tested_connection.set(tested)
+        try:
+            await self._app(scope, receive_without_port, send)
+        finally:
+            tested_connection.reset(token)
 
 
 class KeepRecordsMiddleware:

@@ -15,14 +15,21 @@ from http import HTTPStatus
 from typing import Any, TypeVar
 
 from airflow_provider_distjob.lifecycle.services import AirflowUnavailableError, TaskKey, TryEndedError
-from airflow_provider_distjob.lifecycle.xcom_keys import JOB_PROGRESS, JOB_TRY, LINKS
+from airflow_provider_distjob.lifecycle.xcom_keys import (
+    JOB_PROGRESS,
+    JOB_SEEN,
+    JOB_SUMMARY,
+    JOB_SUMMARY_COPY,
+    JOB_TRY,
+    LINKS,
+)
 
 _T = TypeVar("_T")
 
 _TRIGGERER_THREADS = 8
 _ALARM_MARGIN_SECONDS = 120
 _REFUSED_STATUSES = (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT, HTTPStatus.GONE)
-_KEPT_IN_DATABASE = frozenset({JOB_PROGRESS, JOB_TRY, *LINKS.values()})
+_KEPT_IN_DATABASE = frozenset({JOB_PROGRESS, JOB_SUMMARY_COPY, JOB_TRY, *LINKS.values()})
 """Small, frequently written XComs that the UI reads. A custom XCom backend would keep a file for each write."""
 
 _triggerer_id: int | None = None
@@ -111,11 +118,13 @@ def _xcom_class(key: str) -> Any:
     from airflow.sdk.bases.xcom import BaseXCom
     from airflow.sdk.execution_time.xcom import XCom
 
-    return BaseXCom if key in _KEPT_IN_DATABASE else XCom
+    return BaseXCom if key in _KEPT_IN_DATABASE or key.startswith(JOB_SEEN) else XCom
 
 
 async def push_xcom(task: TaskKey, key: str, value: Any) -> None:
     xcom = _xcom_class(key)
+    if key == JOB_SUMMARY and xcom is not _xcom_class(JOB_SUMMARY_COPY):
+        await push_xcom(task, JOB_SUMMARY_COPY, value)
     with api_errors():
         # A triggerer that is shutting down never answers a request, which would hang a thread, so `aset` is preferred.
         # With a custom XCom backend, however, `aset` would block the event loop during the upload.

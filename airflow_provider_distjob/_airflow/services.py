@@ -44,7 +44,7 @@ class AirflowServices:
         return await asyncio.to_thread(create_backend, conn_id, *connection)
 
     async def find_connection(self, conn_id: str) -> tuple[str, dict[str, Any]] | None:
-        return await sdk.call(_read_connection, conn_id)
+        return await sdk.call(read_connection, conn_id)
 
     async def resolve_secrets(self, secret_envs: Mapping[str, str]) -> dict[str, str]:
         return await sdk.call(resolve_secrets, secret_envs)
@@ -84,6 +84,14 @@ class AirflowServices:
         if summary.get("limit") == FAILOVER_LIMIT:
             stats.incr("distjob.moves", tags=tags)
 
+    def record_time(self, task: TaskKey, summary: Mapping[str, Any]) -> None:
+        tags = {"dag_id": task.dag_id, "task_id": task.task_id, "backend": summary.get("backend")}
+        # The phase is in the name, since plain StatsD has no tags.
+        for phase, seconds in summary.get("time", {}).items():
+            stats.timing(f"distjob.time.{phase}", datetime.timedelta(seconds=seconds), tags=tags)
+        if hours := summary.get("gpu_hours"):
+            stats.incr("distjob.gpu_seconds", count=round(3600 * hours), tags=tags)
+
     def record_resize(self, task: TaskKey) -> None:
         stats.incr("distjob.resizes", tags={"dag_id": task.dag_id, "task_id": task.task_id})
 
@@ -118,7 +126,7 @@ class TaskStateStore:
         await self.set(RESULT_KEY, result)
 
 
-def _read_connection(conn_id: str) -> tuple[str, dict[str, Any]] | None:
+def read_connection(conn_id: str) -> tuple[str, dict[str, Any]] | None:
     try:
         connection = BaseHook.get_connection(conn_id)
     except AirflowNotFoundException:

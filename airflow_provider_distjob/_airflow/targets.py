@@ -11,6 +11,7 @@ from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.lifecycle.finding import find_job
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.verdict import WatchRequest
+from airflow_provider_distjob.lifecycle.watch.progress_store import start_progress
 from airflow_provider_distjob.spec.fields import suggestion
 from airflow_provider_distjob.spec.ref import JobRef
 
@@ -35,12 +36,16 @@ class ExistingJobOperator(LifecycleOperator):
         self.conn_id: Any = plain_conn_id(conn_id)
         self.deferrable = deferrable
 
-    def _watch_request(self, job: Any, this_task: TaskKey, settings: TaskSettings, **rest: Any) -> WatchRequest:
-        ref = None
+    def _watch_request(self, job: Any, ti: Any, settings: TaskSettings, **rest: Any) -> WatchRequest:
+        ref, task = None, TaskKey.of(ti)
         if job is not None:
             conn_ids = [entry.conn_id for entry in entries_of(self.conn_id)]
             ref = self._run(lambda: find_job(job, conn_ids, self._services))
-        return WatchRequest(job=ref, job_task=self._job_task(this_task, settings), **rest)
+        return WatchRequest(job=ref, job_task=self._job_task(task, settings), task=task, try_id=str(ti.id), **rest)
+
+    def _start_progress(self, request: WatchRequest) -> None:
+        if task := request.task:
+            self._run(lambda: start_progress(task, self._services, job_task=request.job_task))
 
     def _job_task(self, this_task: TaskKey, settings: TaskSettings) -> TaskKey | None:
         task_id, tasks = settings.job_task_id, self.dag.task_dict

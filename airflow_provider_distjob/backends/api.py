@@ -118,6 +118,8 @@ class Backend(abc.ABC, Generic[_RequestT]):
     """Whether it takes a job in Azure ML's own format."""
     runs_on_worker: ClassVar[bool] = False
     """Whether its jobs run on the Airflow worker that submits them, and so end when that worker is removed."""
+    gives_whole_machines: ClassVar[bool] = False
+    """Whether a job has all the GPUs of its machines, even if it asks for none."""
     ignore_files: ClassVar[tuple[str, ...]] = ()
     """The names of files that exclude parts of a job's code on this backend, as ``.distjobignore`` does."""
     polling: ClassVar[Polling] = Polling(shortest=0.5, longest=5, share_of_age=1 / 60)

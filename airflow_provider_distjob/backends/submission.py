@@ -32,6 +32,8 @@ class Submission:
     """The values of those ``secret_envs`` that Airflow holds."""
     is_dry_run: bool = False
     """If True the request will be shown, not sent. ``secrets`` are masked, and a backend must mask keys it makes."""
+    earlier_runs: tuple[str, ...] = ()
+    """The tokens of the MLflow and W&B runs of the last job that had this checkpoint folder."""
 
     @property
     def origin(self) -> dict[str, str]:
@@ -105,6 +107,8 @@ class Submission:
         }
         if self.spec.pool:
             env[environment.CHECKPOINT_KEY] = self.checkpoint_key
-        if self.spec.limits.stall_timeout:
-            env[environment.STACK_INTERVAL] = str(self.spec.limits.stall_timeout / 4)
+        if seconds := self.spec.limits.stack_interval:
+            env[environment.STACK_INTERVAL] = str(seconds)
+        if self.earlier_runs:
+            env[environment.EARLIER_RUNS] = " ".join(self.earlier_runs)
         return env

@@ -9,8 +9,10 @@ from typing import Any
 
 from airflow.sdk import BaseHook
 
+from airflow_provider_distjob._airflow.plugin_hooks import tested_connection
 from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob._airflow.settings import TaskSettings, checkpoint_root_or_default, conn_id_or_default
+from airflow_provider_distjob.backends.api import RunsDiagnostics
 from airflow_provider_distjob.builders import load_job
 from airflow_provider_distjob.builders.base import JobBuilder
 from airflow_provider_distjob.builders.mxnet import MXJob
@@ -110,14 +112,19 @@ class DistJobHook(BaseHook):
     def test_connection(self) -> tuple[bool, str]:
         """Check the connection, and report what was reached or what is wrong."""
 
-        async def describe() -> str:
+        async def check() -> tuple[bool, str]:
             async with open_backend(conn_id_or_default(self.conn_id), self._services) as backend:
-                return await backend.describe()
+                reached = f"Reached {await backend.describe()}."
+                findings = await backend.diagnose() if isinstance(backend, RunsDiagnostics) else []
+            problems = [finding.detail for finding in findings if finding.result == "failed"]
+            return not problems, " ".join([*problems, reached])
 
         try:
-            return True, f"Reached {asyncio.run(describe())}."
+            works, message = asyncio.run(check())
         except DistJobError as error:
-            return False, str(error)
+            works, message = False, str(error)
+        real_id = tested_connection.get({}).get("conn_id")
+        return works, message.replace(self.conn_id, real_id) if self.conn_id and real_id else message
 
 
 class AzureMLJobHook(DistJobHook):

@@ -11,6 +11,7 @@ from airflow_provider_distjob.backends.polling import Polling
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.lifecycle import stores
 from airflow_provider_distjob.lifecycle.connections import masked_secrets
+from airflow_provider_distjob.lifecycle.gpus import gpu_request
 from airflow_provider_distjob.lifecycle.services import Services, TaskKey
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import JobRef, digest, job_name, slug
@@ -43,6 +44,7 @@ async def check_and_make_ref(
         backend=backend.name,
         location=location,
         is_function=spec.function is not None,
+        gpus=gpu_request(backend, spec),
         secrets=tuple(spec.options.secret_envs.values()),
         **{"name": name, "nonce": digest(f"nonce {seed}", 12), **fields},
     )

@@ -1,17 +1,21 @@
 """What a watcher has seen so far. It is saved as one XCom of bounded size, from which the next watcher continues."""
 
+import bisect
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
-import pendulum
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 
+from airflow_provider_distjob.lifecycle.accounting import Downtime, JobClock, TimeUsed
+from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.watch.blame import Incident, with_incident
-from airflow_provider_distjob.lifecycle.watch.view import JobTabView
+from airflow_provider_distjob.lifecycle.watch.slow_ranks import SlowRank
+from airflow_provider_distjob.lifecycle.watch.view import JobTabView, TrackingRun
 from airflow_provider_distjob.spec.base import Stored, Value
+from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import ElasticState, Resize
-from airflow_provider_distjob.spec.status import BackendStatus
+from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
 MAX_METRICS = 32
 MAX_POINTS = 200
@@ -19,6 +23,8 @@ MAX_TIMELINE = 100
 _MAX_TEXT = 200
 _MAX_WARNINGS = 5
 _MAX_TRIGGERERS = 50
+_MAX_RUNS = 16
+_STATES = frozenset({"submitted", "withdrawn", *JobState})
 
 
 class Series(BaseModel):
@@ -105,17 +111,65 @@ class Progress(Stored):
     """A backend may forget this when it takes the job's machines away and queues it again."""
     places: list[dict[str, Any]] = []
     """Where a job with several places has waited. The task's worker writes this, between watches."""
+    job_name: str = ""
+    job_task: TaskKey | None = None
+    """The task that has submitted the job, if that is another. The Job tab shows whichever task knows more."""
+    step: int | float | None = None
+    clock: JobClock = JobClock.model_construct()
+    runs: tuple[TrackingRun, ...] = ()
+    """Those of the lowest rank first, and its latest before its others."""
+    slow_ranks: list[SlowRank] = []
+    stalled_rank: Incident | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def time_used(self) -> TimeUsed:
+        """The Job tab counts on from here, so that a job that only runs needs no further saves."""
+        return self.clock.total()
 
     def for_submission(self, try_id: str, submission: str) -> Self:
-        """A new try starts with empty progress. A new generation keeps only the metrics and the timeline."""
+        """A new try starts with empty progress. A new generation keeps only the metrics, the timeline and the time."""
         if (self.try_id, self.submission) == (try_id, submission):
             return self
-        kept = ("metrics", "timeline", "triggerers") if self.try_id == try_id else ()
-        fresh = type(self)(try_id=try_id, submission=submission, places=self.places)
-        return fresh.model_copy(update={name: getattr(self, name) for name in kept})
+        fresh = type(self)(try_id=try_id, submission=submission, places=self.places, job_task=self.job_task)
+        if self.try_id != try_id or not self.submission:
+            return fresh
+        kept = {name: getattr(self, name) for name in ("metrics", "step", "timeline", "triggerers")}
+        return fresh.model_copy(update={**kept, "clock": JobClock(earlier=self.time_used)})
 
-    def note_run(self) -> None:
-        self.has_run = True
+    def note_job(self, ref: JobRef, earlier_time: TimeUsed | None, *, is_own: bool) -> None:
+        """``earlier_time`` is from the task's record, which also knows the generations before a retry."""
+        self.job_name = ref.name
+        if ref.owner and not is_own:
+            self.job_task = TaskKey.model_validate(ref.owner.task_key)
+        if self.view is None:
+            self.clock = JobClock(earlier=earlier_time or self.clock.earlier, gpus=ref.gpus)
+
+    def note_status(self, status: BackendStatus) -> bool:
+        """Returns whether it has told anything new of the job's time."""
+        self.has_run |= status.is_at_work or status.is_requeued
+        before, self.clock = self.clock, self.clock.with_status(status)
+        return self.clock != before
+
+    def note_downtime(self, downtime: Downtime) -> None:
+        self.clock = self.clock.with_downtime(downtime)
+
+    def note_actor_gpu_seconds(self, seconds: float) -> None:
+        self.clock = self.clock.model_copy(update={"actor_gpu_seconds": seconds})
+
+    def add_run(self, run: TrackingRun) -> bool:
+        """Returns False if it is known. A rank that has started again has no more use for its earlier runs."""
+        if any((one.id, one.start) == (run.id, run.start) for one in self.runs):
+            return False
+        others = [one for one in self.runs if (one.tool, one.rank) != (run.tool, run.rank) or one.start == run.start]
+        self.runs = tuple(sorted([run, *others], key=lambda one: one.rank or 0)[:_MAX_RUNS])
+        return True
+
+    def set_slow_ranks(self, slow_ranks: list[SlowRank]) -> None:
+        self.slow_ranks = slow_ranks
+
+    def set_stalled_rank(self, incident: Incident) -> None:
+        self.stalled_rank = incident
 
     def set_places(self, places: list[dict[str, Any]], *, is_nowhere: bool) -> None:
         self.places = places
@@ -130,7 +184,7 @@ class Progress(Stored):
     def rewind_logs(self) -> None:
         """Start reading the logs from the beginning, which also collects the metrics again."""
         if self.cursors:
-            self.cursors, self.marks, self.metrics = {}, {}, {}
+            self.cursors, self.marks, self.metrics, self.runs = {}, {}, {}, ()
 
     def open_log(self, replica: str) -> None:
         self.unread.add(replica)
@@ -205,8 +259,7 @@ class Progress(Stored):
         self.membership = seen.model_copy(
             update={"event_times": times, "losses": max(seen.losses, losses), "given_up": given_up}
         )
-        place = next((n for n in range(len(self.timeline), 0, -1) if self.timeline[n - 1][0] <= at), len(self.timeline))
-        self._insert_event(place, (at, kind, text[: 5 * _MAX_TEXT]))
+        self.add_event(kind, text, at)
         return True
 
     def set_view(self, view: JobTabView) -> bool:
@@ -223,6 +276,8 @@ class Progress(Stored):
 
     def add_report(self, rank: int, step: Any, metrics: dict[str, Any]) -> None:
         """Record a report. Each metric is taken from the lowest rank that reports it."""
+        if isinstance(step, (int, float)) and rank <= min((one.rank for one in self.metrics.values()), default=rank):
+            self.step = step
         for name, value in metrics.items():
             series = self.metrics.get(name[:_MAX_TEXT])
             if (series is None and len(self.metrics) < MAX_METRICS) or (series and rank < series.rank):
@@ -230,15 +285,17 @@ class Progress(Stored):
             if series and series.rank == rank:
                 series.add(step, value)
 
-    def add_event(self, state: str, reason: str, at: pendulum.DateTime | None = None) -> bool:
-        """Add a change to the timeline. Returns False if it only repeats the last one."""
-        event = (state, reason[: 5 * _MAX_TEXT])
-        if self.timeline and self.timeline[-1][1:] == event:
+    def add_state(self, state: JobState, reason: str, began_at: float | None) -> bool:
+        """Add the job's state to the timeline. Returns False if that and its reason are as before."""
+        last_at, *last = next((event for event in reversed(self.timeline) if event[1] in _STATES), (0, "", ""))
+        if last == [state.value, reason[: 5 * _MAX_TEXT]]:
             return False
-        self._insert_event(len(self.timeline), (at.timestamp() if at else time.time(), *event))
+        # A backend's clock may be behind, or count whole seconds, and that must not put the states out of order.
+        self.add_event(state.value, reason, max(last_at, time.time() if last[0] == state else began_at or time.time()))
         return True
 
-    def _insert_event(self, place: int, event: tuple[float, str, str]) -> None:
-        self.timeline.insert(place, event)
+    def add_event(self, kind: str, text: str, at: float | None = None) -> None:
+        event = (at or time.time(), kind, text[: 5 * _MAX_TEXT])
+        bisect.insort(self.timeline, event, key=lambda one: one[0])
         if len(self.timeline) > MAX_TIMELINE:
             del self.timeline[MAX_TIMELINE // 4]

@@ -83,3 +83,6 @@ class Services(Protocol):
 
     def record_ending(self, task: TaskKey, summary: Mapping[str, Any]) -> None:
         """Send the figures of a submission that has ended to Airflow's metrics."""
+
+    def record_time(self, task: TaskKey, summary: Mapping[str, Any]) -> None:
+        """Send the time of a whole job, over all of its submissions, to Airflow's metrics."""

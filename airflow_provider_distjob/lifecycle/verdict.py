@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import computed_field, model_validator
 
 from airflow_provider_distjob import exceptions
+from airflow_provider_distjob.lifecycle.accounting import TimeUsed
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.spec.base import Stored, Timestamp, Value
 from airflow_provider_distjob.spec.job import Limits
@@ -60,6 +61,8 @@ class WatchRequest(Stored):
     failover: FailoverTimer | None = None
     pause_until: Timestamp | None = None
     """Set if there is nothing to watch, because no place has taken the job."""
+    earlier_time: TimeUsed | None = None
+    """What the generations before this one have used."""
 
     @property
     def is_overdue(self) -> bool:
@@ -103,6 +106,9 @@ class Verdict(Stored):
     """Why the job has not started. Only a watcher reads the events in which a cluster says so."""
     is_hopeless: bool = False
     """True if it never will at its place."""
+    time_used: TimeUsed | None = None
+    run_tokens: tuple[str, ...] = ()
+    """What the next job needs to continue this one's MLflow and W&B runs."""
 
     @model_validator(mode="before")
     @classmethod
@@ -127,6 +133,11 @@ class Verdict(Stored):
     def limit(self) -> str | None:
         """The name of the limit that ended the job."""
         return self.summary.get("limit")
+
+    def job_summary(self, checkpoint_dir: str | None) -> dict[str, Any]:
+        """The XCom of that name."""
+        own = {"state": str(self.state), "message": self.message}
+        return {"version": SUMMARY_VERSION, "checkpoint_dir": checkpoint_dir, "places": [], **self.summary, **own}
 
     def error(self) -> exceptions.DistJobError:
         if self.limit == "max_preemptions":

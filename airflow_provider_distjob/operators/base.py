@@ -14,10 +14,11 @@ from typing import Any, Self
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowFailException, AirflowTaskTimeout
 
-from airflow_provider_distjob._airflow import sdk
+from airflow_provider_distjob._airflow import lineage, outlets, sdk
 from airflow_provider_distjob._airflow.conn_id_list import entries_of, plain_conn_id
 from airflow_provider_distjob._airflow.execution import LifecycleOperator, WorkerStoppedError, clear_mark_of
 from airflow_provider_distjob._airflow.executors import ephemeral_worker
+from airflow_provider_distjob._airflow.links import JOB_LINKS
 from airflow_provider_distjob._airflow.non_retryable import no_retry_if_invalid
 from airflow_provider_distjob._airflow.services import TaskStateStore
 from airflow_provider_distjob._airflow.settings import TaskSettings, checkpoint_root_or_default
@@ -36,7 +37,6 @@ from airflow_provider_distjob.lifecycle.submission.states import CurrentTry, Tas
 from airflow_provider_distjob.lifecycle.submission.submitter import JobRequest
 from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchProblem
 from airflow_provider_distjob.lifecycle.watch.blame import duration
-from airflow_provider_distjob.operators.links import AzureMLStudioLink, RayDashboardLink, TensorBoardLink
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.job import JobSpec, ShippedFunction
 from airflow_provider_distjob.spec.paths import remove_extracted, zip_file_around
@@ -60,12 +60,12 @@ class JobOperator(LifecycleOperator):
         *("code", "requirements", "python", "envs", "secret_envs"),
         *("conn_id", "deferrable", "wait_for_completion", "queue_timeout", "startup_timeout", "run_timeout"),
         *("stall_timeout", "grace_period", "max_preemptions", "checkpoint_root", "log_ranks", "failover_after"),
+        "rank_stall_timeout",
     )
 
-    operator_extra_links = (RayDashboardLink(), AzureMLStudioLink(), TensorBoardLink())
+    operator_extra_links = JOB_LINKS
 
     _deferred_inline = False
-    _links: Mapping[str, str] = {}
     _job_overrides: Mapping[str, Any] = {}
     """The job options that an entry of ``conn_id`` sets. They take precedence over the task's arguments."""
 
@@ -89,6 +89,7 @@ class JobOperator(LifecycleOperator):
         max_preemptions: Number = 3,
         checkpoint_root: Text | os.PathLike[str] | None = None,
         log_ranks: Items | None = None,
+        rank_stall_timeout: Duration | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -105,6 +106,7 @@ class JobOperator(LifecycleOperator):
         self.startup_timeout = startup_timeout
         self.run_timeout = run_timeout
         self.stall_timeout = stall_timeout
+        self.rank_stall_timeout = rank_stall_timeout
         self.grace_period = grace_period
         self.max_preemptions = max_preemptions
         self.checkpoint_root = checkpoint_root
@@ -125,6 +127,13 @@ class JobOperator(LifecycleOperator):
         super().on_kill()
         if self._deferred_inline:
             signal.raise_signal(signal.SIGINT)
+
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+        return lineage.lineage_of(self, task_instance, *self._data_places())
+
+    def _data_places(self) -> tuple[Sequence[object], Sequence[object]]:
+        """The paths or URLs of what the job reads, and of what it writes."""
+        return [], [self._summary.get("checkpoint_dir")]
 
     def _resume_without_trigger(self, context: Context, cause: str) -> Any:
         return self._advance(context, Verdict(problem=WatchProblem.CRASHED, message=cause))
@@ -222,9 +231,10 @@ class JobOperator(LifecycleOperator):
                     asyncio.run(interruption.warn_if_stop_fails(stopping, record.ref, _STOP_WAIT_SECONDS, self.log))
                 raise
             finally:
-                self._links = runner.links
+                self._summary = runner.summary
                 remove_extracted()
         if isinstance(outcome, Done):
+            outlets.fill_events(self.outlets, context, outcome.value, self._summary)
             return outcome.value
         self._deferred_inline = sdk.in_test_command()
         return self._defer_to(JobTrigger(**outcome.to_dict()), context)

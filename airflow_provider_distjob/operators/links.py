@@ -1,30 +1,11 @@
-"""The link buttons on a task's page."""
+"""The link buttons on a task's page, under the paths that Airflow is told of. The sensor has them too."""
 
-from typing import Any
+from airflow_provider_distjob._airflow.links import (
+    AzureMLStudioLink,
+    MLflowLink,
+    RayDashboardLink,
+    TensorBoardLink,
+    WandbLink,
+)
 
-from airflow.sdk import BaseOperatorLink
-
-from airflow_provider_distjob.lifecycle.xcom_keys import LINKS
-
-
-class _JobLink(BaseOperatorLink):
-    """The job's watcher writes the same XCom while the job runs. Airflow shows no button for an empty link."""
-
-    @property
-    def xcom_key(self) -> str:
-        return LINKS[self.name]
-
-    def get_link(self, operator: Any, *, ti_key: Any) -> str:
-        return str(operator._links.get(self.name, ""))
-
-
-class RayDashboardLink(_JobLink):
-    name = "Ray dashboard"
-
-
-class AzureMLStudioLink(_JobLink):
-    name = "Azure ML Studio"
-
-
-class TensorBoardLink(_JobLink):
-    name = "TensorBoard"
+__all__ = ["AzureMLStudioLink", "MLflowLink", "RayDashboardLink", "TensorBoardLink", "WandbLink"]

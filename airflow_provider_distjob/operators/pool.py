@@ -7,6 +7,7 @@ from typing import Any
 
 from airflow.sdk import Context
 
+from airflow_provider_distjob._airflow.conn_id_list import entries_of
 from airflow_provider_distjob._airflow.non_retryable import no_retry_if_invalid
 from airflow_provider_distjob._airflow.settings import TaskSettings, check_arguments
 from airflow_provider_distjob.builders.base import Duration, Items, Number, Quantity, Switch, Table, Text
@@ -160,6 +161,13 @@ class RayActorPoolOperator(JobOperator):
         shortcuts = {name: getattr(self, name) for name in _SHORTCUTS}
         return self._resolve(job, shortcuts, settings, context, shipped)
 
+    def _data_places(self) -> tuple[Sequence[object], Sequence[object]]:
+        entry = next((one["entry"] for one in self._summary.get("places", ()) if not one["reason"]), 0)
+        arguments = entries_of(self.conn_id)[entry].arguments
+        task = self._with_arguments(arguments) if arguments else self
+        items, output = (str(one) if isinstance(one, os.PathLike) else one for one in (task.items, task.output_path))
+        return [items], [output]
+
     def _pool_options(self, context: Context) -> dict[str, Any]:
         valid, problems = check_arguments(PoolOptions, self, context["params"])
         problems += ordered_sizes(valid, ("min_workers", "num_workers", "max_workers"))
@@ -175,6 +183,8 @@ class RayActorPoolOperator(JobOperator):
                 problems.append(f"{name} starts with {scheme}://, but must be a path, or in s3://, gs:// or abfs://.")
             elif not Path(path).is_absolute() and not names.is_url(path) and not may_be_in_code:
                 problems.append(f"{name} is {path!r}, but must be an absolute path: the job has a folder of its own.")
+        if self.rank_stall_timeout is not None:
+            problems.append("rank_stall_timeout is for ranks, and a pool has none. Set item_timeout.")
         if "column_types" in valid and isinstance(valid.get("items"), list):
             problems.append("column_types is for CSV, but items is a list. Remove it.")
         if (named := names.format_of(valid.get("output_path", ""))) and valid.get("output_format", named) != named:

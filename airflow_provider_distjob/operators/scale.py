@@ -76,7 +76,7 @@ class ElasticScaleOperator(ExistingJobOperator):
         self.scale_timeout = scale_timeout
 
     def execute(self, context: Context) -> dict[str, int]:
-        return self._scale(context, may_defer=True)
+        return self._scale(context, may_defer=True, is_starting=True)
 
     def execute_complete(self, context: Context, event: Mapping[str, Any]) -> dict[str, int]:
         if not self._is_own_event(event, context, "sizes", "kind"):
@@ -91,11 +91,13 @@ class ElasticScaleOperator(ExistingJobOperator):
         self.log.warning("This worker takes over from the trigger, which says: %s", cause)
         return self._scale(context, may_defer=False)
 
-    def _scale(self, context: Context, *, may_defer: bool) -> dict[str, int]:
+    def _scale(self, context: Context, *, may_defer: bool, is_starting: bool = False) -> dict[str, int]:
         """Resize the job. Repeating this is safe, because the job records who requested each change."""
         with no_retry_if_invalid(NonRetryableScaleError):
             settings = TaskSettings.of(self, context["params"])
             resize = self._resize_request(context, settings)
+            if is_starting and isinstance(resize, JobResizeRequest):
+                self._start_progress(resize.target)
             if settings.deferrable and may_defer:
                 self._defer_to(ScaleTrigger(**resize.to_dict()), context)
             sdk.postpone_execution_timeout(0)
@@ -127,7 +129,7 @@ class ElasticScaleOperator(ExistingJobOperator):
             before = self._run(lambda: self._save_record(context, resize.before)).before
             return resize.model_copy(update={"before": before, "try_id": str(ti.id)})
         return JobResizeRequest(
-            target=self._watch_request(job, TaskKey.of(ti), settings, until="running", deadline=deadline),
+            target=self._watch_request(job, ti, settings, until="running", deadline=deadline),
             try_id=str(ti.id),
             asker=digest(f"{TaskKey.of(ti).to_dict()} {self._run(lambda: self._save_record(context)).request_id}", 16),
             attempt=digest(f"{ti.id} {ti.start_date}"),

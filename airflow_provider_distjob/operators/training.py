@@ -64,6 +64,7 @@ class DistributedTrainingOperator(JobOperator):
     :param startup_timeout: the longest time from being placed to running.
     :param run_timeout: the longest time running.
     :param stall_timeout: the longest time in which no rank prints or reports.
+    :param rank_stall_timeout: the longest time for which a rank that reports steps may stop doing so.
     :param grace_period: the time between SIGTERM and SIGKILL when the job is stopped.
     :param max_preemptions: how often a preempted job is submitted again without using a retry.
     :param checkpoint_root: the folder under which ``runtime.checkpoint_dir()`` is made, or the URL of an object store

@@ -7,16 +7,20 @@ import pendulum
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSensorTimeout
 
+from airflow_provider_distjob._airflow import outlets
+from airflow_provider_distjob._airflow.links import JOB_LINKS
 from airflow_provider_distjob._airflow.non_retryable import no_retry_if_invalid
 from airflow_provider_distjob._airflow.settings import TaskSettings
 from airflow_provider_distjob._airflow.targets import ExistingJobOperator
+from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.builders.base import Items, Text
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, JobFailedError
+from airflow_provider_distjob.lifecycle.accounting import describe_time
 from airflow_provider_distjob.lifecycle.follow import follow, follow_on_worker, is_outdated
 from airflow_provider_distjob.lifecycle.results import fetch_result
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchProblem, WatchRequest
-from airflow_provider_distjob.lifecycle.watch.progress_store import start_progress
+from airflow_provider_distjob.lifecycle.xcom_keys import JOB_SUMMARY
 from airflow_provider_distjob.sensors.base import LifecycleSensor
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import JobState
@@ -36,6 +40,7 @@ class DistributedJobSensor(ExistingJobOperator, LifecycleSensor):
     """
 
     template_fields: Sequence[str] = (*ExistingJobOperator.template_fields, "until", "log_ranks")
+    operator_extra_links = JOB_LINKS
 
     def __init__(self, *, until: Text = "succeeded", log_ranks: Items | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -43,8 +48,7 @@ class DistributedJobSensor(ExistingJobOperator, LifecycleSensor):
         self.log_ranks = log_ranks
 
     def execute(self, context: Context) -> Any:
-        self._run(lambda: start_progress(TaskKey.of(context["ti"]), self._services))
-        return self._advance(context, None)
+        return self._advance(context, None, is_starting=True)
 
     def execute_complete(self, context: Context, event: Mapping[str, Any]) -> Any:
         if not self._is_own_event(event, context, "result_at"):
@@ -55,30 +59,29 @@ class DistributedJobSensor(ExistingJobOperator, LifecycleSensor):
     def _resume_without_trigger(self, context: Context, cause: str) -> Any:
         return self._advance(context, Verdict(problem=WatchProblem.CRASHED, message=cause))
 
-    def _advance(self, context: Context, event: Verdict | None) -> Any:
+    def _advance(self, context: Context, event: Verdict | None, *, is_starting: bool = False) -> Any:
         with no_retry_if_invalid():
             settings = TaskSettings.of(self, context["params"])
             # Prefer the job that the trigger watched, because its name may refer to a newer job by now.
             request = self._request(context, settings, event.job if event and self.job is not None else None)
+            if is_starting:
+                self._start_progress(request)
             if event and not self._run(lambda: is_outdated(event, request, self._services)):
                 verdict = self._run(lambda: follow_on_worker(request, event, self._services))
             elif settings.deferrable:
                 self._defer_to(JobTrigger(**request.to_dict()), context)
             else:
                 verdict = self._wait(request)
-            return self._conclude(verdict, settings, TaskKey.of(context["ti"]))
+            return self._conclude(verdict, settings, context)
 
     def _request(self, context: Context, settings: TaskSettings, found: JobRef | None = None) -> WatchRequest:
         if (self.job is None) == (settings.job_task_id is None):
             raise InvalidJobError(f"The task {self.task_id} needs either job_task_id or job, and not both.")
-        ti = context["ti"]
         return self._watch_request(
             found or self.job,
-            TaskKey.of(ti),
+            context["ti"],
             settings,
             until="running" if settings.until == "running" else "finished",
-            task=TaskKey.of(ti),
-            try_id=str(ti.id),
             deadline=self._deadline(context),
             log_ranks=settings.log_ranks,
         )
@@ -95,8 +98,16 @@ class DistributedJobSensor(ExistingJobOperator, LifecycleSensor):
             self._reschedule_if_before(request.deadline)
         return verdict
 
-    def _conclude(self, verdict: Verdict, settings: TaskSettings, task: TaskKey) -> Any:
+    def _conclude(self, verdict: Verdict, settings: TaskSettings, context: Context) -> Any:
         error: Exception
+        task, services = TaskKey.of(context["ti"]), self._services
+        if verdict.has_finished and verdict.job and not verdict.problem:
+            self._summary = summary = verdict.job_summary(verdict.job.checkpoint_dir)
+            self._run(lambda: retry_transient(lambda: services.push_xcom(task, JOB_SUMMARY, summary), self.log, "save"))
+            if line := describe_time(summary):
+                self.log.info("%s", line)
+            if verdict.job.detached:  # Otherwise the job's own task has counted it.
+                services.record_time(task, summary)
         if verdict.problem:
             error = BackendError(verdict.message)
         elif verdict.state is None:
@@ -104,7 +115,9 @@ class DistributedJobSensor(ExistingJobOperator, LifecycleSensor):
         elif verdict.state is JobState.SUCCEEDED:
             self.log.info("%s", verdict.message)
             try:
-                return self._run(lambda: fetch_result(verdict, self._services, task))
+                result = self._run(lambda: fetch_result(verdict, services, task))
+                outlets.fill_events(self.outlets, context, result, self._summary)
+                return result
             except (BackendError, JobFailedError) as fetch_error:
                 error = fetch_error
         elif verdict.state is JobState.RUNNING or (settings.until == "finished" and verdict.job):

@@ -18,6 +18,7 @@ from airflow_provider_distjob.spec.size import ElasticState
 from airflow_provider_distjob.spec.stores import StoreUrl
 
 MASTERS = ("master", "chief")
+STACKS_PER_LIMIT = 4
 
 
 class ShippedFunction(Value):
@@ -39,7 +40,14 @@ class Limits(Value):
     startup_timeout: Seconds | None = None
     run_timeout: Seconds | None = None
     stall_timeout: Seconds | None = None
+    rank_stall_timeout: Seconds | None = None
     execution_timeout: Seconds | None = None
+
+    @property
+    def stack_interval(self) -> float | None:
+        """How often each rank says where it is. None if the job has no stall limit."""
+        limits = [seconds for seconds in (self.stall_timeout, self.rank_stall_timeout) if seconds]
+        return min(limits) / STACKS_PER_LIMIT if limits else None
 
 
 class JobSpec(Value):

@@ -36,6 +36,14 @@ class Owner(Value):
         return self.model_dump(exclude={"try_id", "max_tries"})
 
 
+class GpuRequest(Value):
+    """A job with ``n`` workers has ``fixed + n * per_worker`` GPUs."""
+
+    fixed: int = 0
+    per_worker: int = 0
+    """Zero unless the job can be resized."""
+
+
 class JobRef(Stored):
     """Names a job, wherever it runs. Tasks pass it on as a dict: the XCom ``job_ref``. It holds no secret.
 
@@ -68,6 +76,10 @@ class JobRef(Stored):
     is_function: bool = False
     secrets: tuple[str, ...] = ()
     """The references of its ``secret_envs``, so that whoever shows its output can mask their values."""
+    gpus: GpuRequest | None = None
+    """None if it is not known how many the job uses."""
+    checkpoint_dir: str | None = None
+    """Set in the reference that a task gives to others, which cannot read its record."""
     owner: Owner | None = None
     """None for a job that was submitted through the hook or the command line."""
 

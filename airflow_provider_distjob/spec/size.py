@@ -1,5 +1,6 @@
 """The size of an elastic job and its resizes. This is stored with the job, and replaced one revision at a time."""
 
+import time
 from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field
@@ -42,6 +43,7 @@ class Resize(Value):
     """Why the resize was undone, if it was."""
     notice: HostChangeScript | None = None
     undoes_to: int | None = None
+    ended_at: float | None = None
 
 
 class ElasticState(Stored):
@@ -82,7 +84,8 @@ class ElasticState(Stored):
     def with_resize_ended(self, undone_because: str | None = None) -> Self:
         change = self.changes[-1]
         state, workers = ("done", change.after) if undone_because is None else ("undone", change.undoes_to)
-        ended = change.model_copy(update={"state": state, "reason": (undone_because or "")[:2000], "notice": None})
+        reason = (undone_because or "")[:2000]
+        ended = change.model_copy(update={"state": state, "reason": reason, "notice": None, "ended_at": time.time()})
         earlier = (one.model_copy(update={"reason": one.reason[:200]}) for one in self.changes[:-1])
         return self._next(workers=workers, nodes=workers, settled=workers, changes=(*earlier, ended))
 

@@ -117,6 +117,8 @@ class BackendStatus(JobStatus):
 
     pending_outcome: JobState | None = Field(default=None, exclude=True)
     """Set if the job is certain to end in this state but will not stop by itself. Its task then stops it."""
+    stopping_at: Timestamp | None = Field(default=None, exclude=True)
+    """When the job's work ended and its nodes were told to stop, if the backend keeps that."""
     is_finalizing: bool = Field(default=False, exclude=True)
     """True if the job's processes have ended and the backend is still saving their outputs."""
     elastic: ElasticStatus | None = Field(default=None, exclude=True)

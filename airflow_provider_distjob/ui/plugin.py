@@ -4,7 +4,11 @@ from typing import Any
 
 from airflow.plugins_manager import AirflowPlugin
 
-from airflow_provider_distjob._airflow.plugin_hooks import KeepRecordsMiddleware, SweeperListener, ZeroPortMiddleware
+from airflow_provider_distjob._airflow.plugin_hooks import (
+    ConnectionTestMiddleware,
+    KeepRecordsMiddleware,
+    SweeperListener,
+)
 
 __all__ = ["DistJobPlugin"]
 
@@ -23,7 +27,7 @@ class DistJobPlugin(AirflowPlugin):
     listeners = [SweeperListener()]
     fastapi_apps = [{"app": _LazyFilesApp(), "url_prefix": "/distjob", "name": "Distributed jobs"}]
     fastapi_root_middlewares = [
-        {"middleware": ZeroPortMiddleware, "name": "Test connections with no port"},
+        {"middleware": ConnectionTestMiddleware, "name": "Test connections with no port"},
         {"middleware": KeepRecordsMiddleware, "name": "Keep the records of jobs through a clear"},
     ]
     external_views = [

@@ -108,6 +108,8 @@ class Services:
     def record_ending(self, task, summary):
         pass
 
+    record_time = record_ending
+
     async def load(self):
         saved = await self._call(lambda: self._task.record if self._task.id == self._try_id else None)
         return saved and TaskRecord.from_dict(saved)

@@ -55,6 +55,7 @@ class AzureMLBackend(api.Backend[AzureRequest]):
     capabilities = frozenset({Capability.MASTER_ADDRESS, Capability.TF_CONFIG, Capability.LAUNCHER})
     sets_up_nodes = True
     runs_command_jobs = True
+    gives_whole_machines = True
     ignore_files = (render.IGNORE_FILE,)
     enforces = frozenset(render.ENFORCED)
     reports_exits = False

@@ -5,9 +5,12 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from airflow_provider_distjob.backends.logger import Logger
+from airflow_provider_distjob.lifecycle.accounting import Downtime
 from airflow_provider_distjob.lifecycle.logs.storable import storable
 from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.lifecycle.watch.blame import LOG_END_LINES, Incident
+from airflow_provider_distjob.lifecycle.watch.ranks import RanksSeen
+from airflow_provider_distjob.lifecycle.watch.view import TrackingRun
 from airflow_provider_distjob.runtime.protocol.messages import SMALL_PARTS, Decoder, Frame, is_redraw
 from airflow_provider_distjob.runtime.protocol.redaction import Redactor, without_escapes
 from airflow_provider_distjob.spec.status import ReplicaStatus
@@ -32,7 +35,7 @@ class LogProcessor:
     ) -> None:
         self.last_activity: dict[str, float] = {}
         """When each rank last printed or reported, by its label."""
-        self.stacks: dict[int, str] = {}
+        self.ranks = RanksSeen()
         self.finished_ranks: set[int] = set()
         self.replicas_with_exit_message: set[str] = set()
         self._nonce = nonce
@@ -148,15 +151,27 @@ class LogProcessor:
 
     def _record_evidence(self, replica: str, kind: str, body: dict[str, Any]) -> None:
         progress, rank = self._progress, body.get("rank")
-        if kind == "stack" and rank is not None:
-            self.stacks[rank] = body["detail"]
+        if kind in ("stack", "pace", "rank_ended"):
+            # After a resize the ranks have other numbers, and the logs are read in no particular order.
+            if rank is not None and body["time"] >= progress.membership.began_at:
+                self.ranks.take(replica, kind, rank, body)
         elif kind in ("error", "unwinding"):
             progress.add_incident(Incident(replica=replica, raised=True, unconfirmed=kind == "unwinding", **body))
         elif kind == "halted":
             progress.drop_incidents(lambda one: one.replica == replica)
+            self.ranks.forget(replica)
         elif kind == "recovered":
             progress.drop_incidents(lambda one: one.key == (replica, rank) and one.unconfirmed)
+        elif kind == "downtime":
+            progress.note_downtime(Downtime(**body))
+        elif kind == "gpu_time":
+            progress.note_actor_gpu_seconds(body["seconds"])
+        elif kind == "run":
+            if progress.add_run(run := TrackingRun(**body)):
+                self._log.info("%s run: %s", run.tool, run.url or run.id)
         elif kind == "round":
+            if body["time"] > progress.membership.began_at:
+                self.ranks.clear()
             progress.note_round(replica, body["time"], body["master"], body["ranks"])
         elif kind == "event":
             if progress.add_job_event(body["time"], body["kind"], body["text"], body["losses"]):

@@ -4,11 +4,11 @@ import time
 from typing import ClassVar, Literal
 
 from airflow_provider_distjob.backends.api import Backend, Resizable
-from airflow_provider_distjob.backends.logger import Logger
+from airflow_provider_distjob.backends.logger import Logger, SilentLogger
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.builders.elasticity import WHAT_IS_ELASTIC
 from airflow_provider_distjob.exceptions import InvalidJobError, ScaleError
-from airflow_provider_distjob.lifecycle.connections import OpenBackends
+from airflow_provider_distjob.lifecycle.connections import OpenBackends, redactor_for
 from airflow_provider_distjob.lifecycle.follow import job_of_task
 from airflow_provider_distjob.lifecycle.generations import wait_for_resubmit
 from airflow_provider_distjob.lifecycle.resize.capacity import read_capacity
@@ -16,6 +16,8 @@ from airflow_provider_distjob.lifecycle.resize.clusters import ClusterResizeRequ
 from airflow_provider_distjob.lifecycle.resize.resizer import Resizer, cannot_resize
 from airflow_provider_distjob.lifecycle.services import Services
 from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchRequest
+from airflow_provider_distjob.lifecycle.watch.progress_store import ProgressStore
+from airflow_provider_distjob.lifecycle.watch.recorder import StatusRecorder
 from airflow_provider_distjob.spec.base import Stored
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import ElasticState, ElasticStatus, HostChangeScript, Resize
@@ -52,10 +54,14 @@ async def scale(request: JobResizeRequest | ClusterResizeRequest, services: Serv
         raise ScaleError(f"There is no running job to resize. {found.message}")
     ref, log = found, services.log
     async with OpenBackends(services) as backends:
+        store = ProgressStore(request.target, services)
+        backends.push_async_callback(store.close)
+        await store.load()
         while True:
             if not isinstance(backend := await backends.of(ref), Resizable):
                 raise InvalidJobError(f"{ref.submission} cannot be resized: {cannot_resize(backend)}.")
-            attempts, deadline = _ResizeAttempts(backend, ref, request, log), request.target.deadline
+            recorder = StatusRecorder(ref, store, await redactor_for(ref.secrets, services), SilentLogger())
+            attempts, deadline = _ResizeAttempts(backend, ref, request, recorder, log), request.target.deadline
             ending = await attempts.run()
             if not isinstance(ending, BackendStatus):
                 return ending
@@ -72,7 +78,10 @@ async def scale(request: JobResizeRequest | ClusterResizeRequest, services: Serv
 
 
 class _ResizeAttempts:
-    def __init__(self, backend: Backend, ref: JobRef, request: JobResizeRequest, log: Logger) -> None:
+    def __init__(
+        self, backend: Backend, ref: JobRef, request: JobResizeRequest, recorder: StatusRecorder, log: Logger
+    ) -> None:
+        self._recorder = recorder
         self._backend = backend
         self._ref = ref
         self._request = request
@@ -85,6 +94,7 @@ class _ResizeAttempts:
         ref, resizer = self._ref, self._resizer
         while True:
             status = await retry_transient(lambda: self._backend.status(ref), self._log, f"see {ref.submission}")
+            self._recorder.record(status)
             if status.state.is_finished:
                 return status
             if not status.is_at_work:

@@ -11,6 +11,7 @@ from airflow_provider_distjob.lifecycle.services import Services
 from airflow_provider_distjob.lifecycle.submission import states
 from airflow_provider_distjob.lifecycle.submission.machine import next_action
 from airflow_provider_distjob.lifecycle.submission.record import Phase, RecordStore, TaskRecord
+from airflow_provider_distjob.lifecycle.watch.view import JobTabView
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import FAILOVER_LIMIT, JobState, Stop
 
@@ -47,7 +48,9 @@ class JobController:
             status = await actions.stop_and_wait(backend, record.ref, stop, self._log)
             # The job may have been preempted before the stop arrived, and then the veto is still needed.
             veto = self.seen.veto if self.seen else None
-            self.seen = replace(await self._observation(record, status.state), limit=status.limit, veto=veto)
+            # The backend's reason can quote the job's output, and no secrets have been looked up to mask it.
+            view = JobTabView.of(status.model_copy(update={"reason": ""}))
+            self.seen = replace(await self._observation(record, status.state), limit=status.limit, veto=veto, view=view)
         except OutOfReachError as error:
             self.seen = states.Observation(obstacle=states.Obstacle.OUT_OF_REACH, problem=str(error))
 
@@ -74,7 +77,7 @@ class JobController:
             changes["failover"] = record.failover.with_changes(ran_at=record.failover.place)
         if record.ref.generation and record.phase is not Phase.SUBMITTED:
             await self._release_job(record.ref.previous_generation())
-        await self._save(record.with_changes(phase=Phase.FINISHED, outcome=seen.state, **changes))
+        await self._save(record.with_changes(phase=Phase.FINISHED, outcome=seen.state, last_view=seen.view, **changes))
 
     async def _release(self, record: TaskRecord) -> None:
         await self._release_job(record.ref)

@@ -14,7 +14,7 @@ from airflow_provider_distjob.lifecycle.results import fetch_result
 from airflow_provider_distjob.lifecycle.services import Services, TaskKey
 from airflow_provider_distjob.lifecycle.submission.failover import Failover, entry_name
 from airflow_provider_distjob.lifecycle.submission.record import Phase, TaskRecord, TaskStore
-from airflow_provider_distjob.lifecycle.verdict import SUMMARY_VERSION, Verdict, WatchRequest
+from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchRequest
 from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.status import JobState, Stop
 
@@ -53,15 +53,7 @@ async def conclude(
         totals["queue_seconds"] = round((arrived_at - failover.waiting_since).total_seconds() + (waited or 0), 3)
         if verdict.state in (JobState.TIMED_OUT, JobState.FAILED) and not verdict.has_run:
             verdict = verdict.model_copy(update={"message": verdict.message + _last_word_of_each(record, failover)})
-    summary = {
-        "version": SUMMARY_VERSION,
-        **verdict.summary,
-        **totals,
-        "state": str(verdict.state),
-        "message": verdict.message,
-        "checkpoint_dir": record.checkpoint_dir,
-        "places": places,
-    }
+    summary = {**verdict.job_summary(record.checkpoint_dir), **totals, "places": places}
     return Outcome(verdict.state, result, summary)
 
 

@@ -6,7 +6,9 @@ from typing import Any, ClassVar, Protocol, Self
 
 from pydantic import model_validator
 
+from airflow_provider_distjob.lifecycle.accounting import TimeUsed
 from airflow_provider_distjob.lifecycle.submission.failover import Failover
+from airflow_provider_distjob.lifecycle.watch.view import JobTabView
 from airflow_provider_distjob.spec.base import Stored, Timestamp, Value
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import ElasticState
@@ -84,6 +86,12 @@ class TaskRecord(Stored):
     """The job before this one, if it was out of reach when a clear replaced it. The orphan sweeper keeps trying."""
     failover: Failover | None = None
     """Set if the job has several places."""
+    earlier_time: TimeUsed | None = None
+    """What the generations before this one have used."""
+    run_tokens: tuple[str, ...] = ()
+    """The MLflow and W&B runs that go with the checkpoint."""
+    last_view: JobTabView | None = None
+    """For the Job tab, how a job ended that was stopped after its task had stopped watching."""
 
     @model_validator(mode="before")
     @classmethod
@@ -102,6 +110,10 @@ class TaskRecord(Stored):
         """Build a record from the reference alone, for a caller that cannot read the task's real one."""
         try_id, max_tries = (ref.owner.try_id, ref.owner.max_tries) if ref.owner else ("", 0)
         return cls(ref=ref, phase=Phase.SUBMITTED, try_id=try_id, max_tries=max_tries, checkpoint_key="")
+
+    @property
+    def published_ref(self) -> dict[str, Any]:
+        return self.ref.model_copy(update={"checkpoint_dir": self.checkpoint_dir}).to_dict()
 
     @property
     def has_finished(self) -> bool:

@@ -9,9 +9,12 @@ import pendulum
 
 from airflow_provider_distjob.backends import retry
 from airflow_provider_distjob.backends.api import OutOfReachError
+from airflow_provider_distjob.backends.logger import SilentLogger
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import BackendError, JobTimeoutError
 from airflow_provider_distjob.lifecycle import actions
+from airflow_provider_distjob.lifecycle.accounting import describe_time
+from airflow_provider_distjob.lifecycle.connections import redactor_for
 from airflow_provider_distjob.lifecycle.follow import follow, follow_on_worker
 from airflow_provider_distjob.lifecycle.services import Services
 from airflow_provider_distjob.lifecycle.submission import events, states
@@ -25,6 +28,8 @@ from airflow_provider_distjob.lifecycle.verdict import FailoverTimer, Verdict, W
 from airflow_provider_distjob.lifecycle.watch.blame import duration
 from airflow_provider_distjob.lifecycle.watch.judge import verdict_without_a_job
 from airflow_provider_distjob.lifecycle.watch.limits import EXECUTION
+from airflow_provider_distjob.lifecycle.watch.progress_store import ProgressStore
+from airflow_provider_distjob.lifecycle.watch.recorder import StatusRecorder
 from airflow_provider_distjob.lifecycle.xcom_keys import JOB_REF, JOB_SUMMARY
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
@@ -40,7 +45,8 @@ class Done:
 class TaskRunner(JobSubmitter):
     def __init__(self, request: JobRequest, current: CurrentTry, store: TaskStore, services: Services) -> None:
         super().__init__(request, current, store, services)
-        self.links: dict[str, str] = {}
+        self.summary: dict[str, Any] = {}
+        """Set once the task has its outcome. For a job that it does not wait for, there is little in it."""
         self._store = store
         self._outcome: Outcome | None = None
         self._overdue: Verdict | None = None
@@ -79,7 +85,7 @@ class TaskRunner(JobSubmitter):
                 case states.Withdraw(failover, departure):
                     await self._withdraw(record, failover, departure)
                 case states.MoveOn(failover, departure):
-                    await self._move_on(record, failover, departure)
+                    await self._move_on(self._with_time_of_wait(record), failover, departure)
                 case states.Watch(in_trigger=True):
                     return self._watch_request(record)
                 case states.Watch():
@@ -152,11 +158,17 @@ class TaskRunner(JobSubmitter):
             has_run=has_run,
         )
 
+    def _with_time_of_wait(self, record: TaskRecord) -> TaskRecord:
+        """If a crash has lost what the watcher saw, all of the job's time at this place counts as queued."""
+        watched = self._overdue
+        is_known = watched and watched.time_used and events.is_about(watched, self._try.id, record.ref)
+        return record.with_changes(earlier_time=watched.time_used) if watched and is_known else record
+
     def _look_at_the_clock(self, record: TaskRecord) -> Observation:
         """Between places there is no job to look at, but the time limits go on counting."""
         for limit, end in self._ends_of_search(record).items():
             if end.is_past():
-                verdict = verdict_without_a_job(record.ref, limit, self._place_of(record).limits)
+                verdict = verdict_without_a_job(record.ref, limit, self._place_of(record).limits, record.earlier_time)
                 return Observation(state=verdict.state, verdict=verdict, limit=limit)
         return Observation(state=JobState.MISSING, trigger_has_ended=self._event is not None)
 
@@ -234,6 +246,7 @@ class TaskRunner(JobSubmitter):
             deadline=record.deadline,
             log_ranks=request.log_ranks,
             failover=self._failover_timer(record),
+            earlier_time=record.earlier_time,
         )
 
     async def _adopt(self, record: TaskRecord) -> None:
@@ -246,7 +259,7 @@ class TaskRunner(JobSubmitter):
             self._log.info("Reattaching to %s, which an earlier try submitted (%s).", name, state or "not seen yet")
         await self._claim(record)
         if record.phase not in (Phase.SEARCHING, Phase.SUBMITTING):
-            await self._push(JOB_REF, record.ref.to_dict())
+            await self._push(JOB_REF, record.published_ref)
 
     async def _release_preempted(self, record: TaskRecord, veto: Stop | None) -> None:
         if veto:
@@ -265,24 +278,37 @@ class TaskRunner(JobSubmitter):
             return
         self._services.record_ending(self._request.task, seen.verdict.summary)
         self._outcome = outcome = await conclude(record, seen.verdict, seen.veto, self._request.task, self._services)
+        self._services.record_time(self._request.task, outcome.summary)
         self.seen = replace(seen, state=outcome.state)
+        record = record.with_changes(run_tokens=seen.verdict.run_tokens or record.run_tokens)
         await self._save_outcome(record, success=await keep_success(record, outcome, self._store, self._log))
 
     async def _report(self, record: TaskRecord) -> Any:
         if record.ref.detached and not record.has_finished:
+            self.summary = {"name": record.ref.name, "checkpoint_dir": record.checkpoint_dir}
             with contextlib.suppress(BackendError):
-                self.links = (await (await self._backends.of(record.ref)).status(record.ref)).links
-            return record.ref.to_dict()
+                self.summary["links"] = (await self._show_once(record.ref)).links
+            return record.published_ref
         if self._outcome is None and record.outcome is not JobState.SUCCEEDED:
             ending = f"{record.ref.submission} has ended ({record.outcome})."
             raise Verdict(state=record.outcome, message=ending).error()
         outcome = self._outcome or await saved_success(record, self._watch_request(record), self._store, self._services)
-        self.links = outcome.summary.get("links", {})
+        self.summary = outcome.summary
         await self._push(JOB_SUMMARY, outcome.summary)
+        # A failure's message is its exception, which Airflow logs last.
+        message = outcome.summary.get("message") if outcome.state is JobState.SUCCEEDED else None
+        for line in filter(None, [message, describe_time(outcome.summary)]):
+            self._log.info("%s", line)
         outcome.raise_if_failed()
-        if message := outcome.summary.get("message"):
-            self._log.info("%s", message)
         return outcome.result
+
+    async def _show_once(self, ref: JobRef) -> BackendStatus:
+        """Give the Job tab a job that this task does not wait for."""
+        status = await (await self._backends.of(ref)).status(ref)
+        store = ProgressStore(WatchRequest(task=self._request.task, try_id=self._try.id), self._services)
+        StatusRecorder(ref, store, await redactor_for(ref.secrets, self._services), SilentLogger()).record(status)
+        await store.close()
+        return status
 
     def _obstacle_error(self) -> Exception:
         seen = self.seen or Observation()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from airflow_provider_distjob.lifecycle.submission.failover import Departure, Failover
 from airflow_provider_distjob.lifecycle.submission.record import ClearMark
 from airflow_provider_distjob.lifecycle.verdict import Verdict
+from airflow_provider_distjob.lifecycle.watch.view import JobTabView
 from airflow_provider_distjob.spec.status import FAILOVER_LIMIT, JobState, Stop
 
 
@@ -84,6 +85,8 @@ class Observation:
     """Another place that was found ready for the job, just before this look."""
     refusal: str = ""
     """Why the place has turned down a submit. An earlier one, whose answer was lost, may still have arrived."""
+    view: JobTabView | None = None
+    """Set once a stop has ended the job."""
 
     @property
     def is_withdrawn(self) -> bool:

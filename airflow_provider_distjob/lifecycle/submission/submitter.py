@@ -11,6 +11,7 @@ from airflow_provider_distjob.backends.logger import SilentLogger
 from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.lifecycle import actions
+from airflow_provider_distjob.lifecycle.accounting import TimeUsed
 from airflow_provider_distjob.lifecycle.connections import retry_lookup
 from airflow_provider_distjob.lifecycle.resize.initial_size import with_previous_size, with_size_from_last_place
 from airflow_provider_distjob.lifecycle.services import Services, TaskKey
@@ -101,6 +102,8 @@ class JobSubmitter(JobController):
             checkpoint_key=kept.checkpoint_key if kept else actions.checkpoint_key(request.task, seed),
             deadline=request.started_at + pendulum.duration(seconds=timeout) if timeout else None,
             failover=failover,
+            earlier_time=TimeUsed(until=failover.waiting_since.timestamp()) if failover else None,
+            run_tokens=kept.run_tokens if kept else (),
         )
         self._spec, self._event, self.seen = job.spec, None, Observation(state=JobState.MISSING)
         await self._claim(record)
@@ -278,6 +281,9 @@ class JobSubmitter(JobController):
             failover = failover.after_preemption(record.ref.submission, waited, verdict.message, pendulum.now())
             self._explain_checkpoint(failover)
         self._spec, self._event, self.seen = None, None, Observation(state=JobState.MISSING)
+        record = record.with_changes(
+            earlier_time=verdict.time_used or record.earlier_time, run_tokens=verdict.run_tokens or record.run_tokens
+        )
         await self._save_with_places(
             record.with_changes(ref=ref, phase=Phase.SUBMITTING, checkpoint_dir=None, size=size, failover=failover)
         )
@@ -314,8 +320,10 @@ class JobSubmitter(JobController):
             self.seen = None
         phase = Phase.RESUBMITTED if record.ref.generation else Phase.SUBMITTED
         failover = record.failover and record.failover.with_changes(departure=None)
-        await self._save(record.with_changes(phase=phase, failover=failover))
-        await self._push(JOB_REF, record.ref.to_dict())
+        # A queue that admits a job may start its clock anew, and the wait before that must still count.
+        earlier_time = record.earlier_time or TimeUsed(until=pendulum.now().timestamp())
+        await self._save(record.with_changes(phase=phase, failover=failover, earlier_time=earlier_time))
+        await self._push(JOB_REF, record.published_ref)
 
     async def _send(self, record: TaskRecord) -> str:
         ref, services, place = record.ref, self._services, self._place_of(record)
@@ -332,7 +340,7 @@ class JobSubmitter(JobController):
             return services.resolve_secrets(spec.options.secret_envs)
 
         secrets = await (retry_lookup(look_up) if ref.generation else look_up())
-        submission = Submission(ref, limited, record.checkpoint_key, secrets)
+        submission = Submission(ref, limited, record.checkpoint_key, secrets, earlier_runs=record.run_tokens)
         checkpoint_dir = await actions.render_and_submit(backend, submission, services)
         shape = ", ".join(f"{role.replicas} x {role.name} with {role.processes} process(es)" for role in spec.roles)
         shape = shape or f"a {spec.options.manifest['kind']} as written"

@@ -2,16 +2,20 @@
 
 import asyncio
 import contextlib
+import time
 from typing import Any
 
 import pendulum
 
 from airflow_provider_distjob.backends.api import Backend
 from airflow_provider_distjob.exceptions import BackendError
+from airflow_provider_distjob.lifecycle.accounting import TimeUsed
 from airflow_provider_distjob.lifecycle.logs.processor import LogProcessor
 from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.lifecycle.verdict import Verdict
 from airflow_provider_distjob.lifecycle.watch.blame import DETAIL_LINES, Incident, duration, failure_message
+from airflow_provider_distjob.lifecycle.watch.limits import RANK_STALL
+from airflow_provider_distjob.lifecycle.watch.view import JobTabView
 from airflow_provider_distjob.lifecycle.watch.warnings import warnings_of
 from airflow_provider_distjob.runtime.protocol.exit_codes import signal_of
 from airflow_provider_distjob.spec.job import Limits
@@ -52,6 +56,7 @@ async def judge(
             message += f"\n  The backend says: {status.reason}"
     else:
         message = _message(ref, status, limits)
+        first = progress.stalled_rank if status.limit == RANK_STALL else None
 
     if status.state is JobState.SUCCEEDED:
         deciding = sorted((one for one in status.replicas if one.decides), key=lambda one: one.exit_code != 0)
@@ -62,6 +67,8 @@ async def judge(
                 if name in _may_hold_master(status, progress) and name in progress.unread:
                     output.find_result_in_tail(name, lines)
         warnings = warnings_of(progress.membership.applied_to(status), progress, _incidents(status, progress))
+    elif not read_all:
+        await _examine_first_log(backend, ref, status, output, progress)
     return Verdict(
         job=ref,
         state=status.state,
@@ -69,17 +76,30 @@ async def judge(
         result_at=progress.result_at or ({} if read_all else dict.fromkeys(_may_hold_master(status, progress))),
         has_result=bool(progress.result_at),
         has_run=progress.has_run,
+        time_used=progress.time_used,
+        run_tokens=tuple(run.token for run in progress.runs if run.token),
         summary={**_summary(ref, status, progress, first), "warnings": warnings},
         size=status.elastic.size if status.elastic and status.state is JobState.PREEMPTED else None,
     )
 
 
-def verdict_without_a_job(ref: JobRef, limit: str, limits: Limits) -> Verdict:
+async def _examine_first_log(
+    backend: Backend, ref: JobRef, status: BackendStatus, output: LogProcessor, progress: Progress
+) -> None:
+    """The end of a log repeats the job's pauses and its tracking runs."""
+    started = {one.name for one in status.replicas if one.has_output}
+    for name in [name for name in _may_hold_master(status, progress) if name in started][:1]:
+        with contextlib.suppress(BackendError):
+            output.examine(name, await backend.tail(ref, name))
+
+
+def verdict_without_a_job(ref: JobRef, limit: str, limits: Limits, time_used: TimeUsed | None) -> Verdict:
     """For a job that has reached a time limit while no place had it."""
     status = BackendStatus(state=JobState.TIMED_OUT, limit=limit)
     message = f"{ref.name} reached its {limit} of {duration(getattr(limits, limit) or 0)} before any place took it."
     summary: dict[str, Any] = {
         **_summary(ref, status, Progress(), None),
+        **(time_used or TimeUsed()).queued_until(time.time()).summary_fields,
         "backend": None,
         "conn_id": None,
         "warnings": [],
@@ -170,7 +190,11 @@ def _summary(ref: JobRef, status: BackendStatus, progress: Progress, first: Inci
         "node_losses": progress.membership.losses,
         "queue_seconds": between(status.submitted_at, status.placed_at or status.finished_at),
         "run_seconds": between(status.started_at, status.finished_at),
+        **progress.time_used.summary_fields,
+        "step": progress.step,
         "metrics": {name: series.last for name, series in progress.metrics.items()},
-        "links": progress.view.links if progress.view else {},
+        "slow_ranks": [one.to_dict() for one in progress.slow_ranks],
+        "runs": [run.model_dump(include={"tool", "id", "url", "rank"}) for run in progress.runs],
+        "links": JobTabView.of(status, progress.runs).links,
         "first_failure": first and first.model_dump(include={"rank", "replica", "exit_code", "summary"}),
     }

@@ -1,20 +1,16 @@
-"""Finds the time limit that a job will reach next, and writes the report for a stalled job."""
+"""Finds the time limit that a job will reach next."""
 
-import collections
 import math
-import textwrap
 import time
 from typing import NamedTuple
 
-from airflow_provider_distjob.lifecycle.logs.processor import LogProcessor, label_of
 from airflow_provider_distjob.lifecycle.verdict import WatchRequest
-from airflow_provider_distjob.lifecycle.watch.blame import duration
 from airflow_provider_distjob.spec.status import FAILOVER_LIMIT, BackendStatus, JobState
 
 EXECUTION = "execution_timeout"
 STALL = "stall_timeout"
-_MAX_LISTED = 16
-_MAX_REPORT = 12_000
+RANK_STALL = "rank_stall_timeout"
+_RANK_CHECKS_PER_LIMIT = 16
 
 
 class NextLimit(NamedTuple):
@@ -23,7 +19,12 @@ class NextLimit(NamedTuple):
 
 
 def next_limit(
-    request: WatchRequest, status: BackendStatus | None, quiet_since: float, *, has_run: bool = False
+    request: WatchRequest,
+    status: BackendStatus | None,
+    quiet_since: float,
+    *,
+    has_run: bool = False,
+    has_stalled_rank: bool = False,
 ) -> NextLimit:
     """Only the limit of the job's current phase applies. ``quiet_since`` is on the monotonic clock."""
     limits, now = request.limits, time.time()
@@ -42,31 +43,11 @@ def next_limit(
             coming.append(NextLimit(since.timestamp() + seconds - now, name))
         if state is JobState.RUNNING and limits.stall_timeout:
             coming.append(NextLimit(quiet_since + limits.stall_timeout - time.monotonic(), STALL))
+        if state is JobState.RUNNING and limits.rank_stall_timeout:
+            coming.append(
+                NextLimit(0 if has_stalled_rank else limits.rank_stall_timeout / _RANK_CHECKS_PER_LIMIT, RANK_STALL)
+            )
         # Once another limit has been reached, the job must be stopped, not moved.
         if timer and min(coming).seconds_left > 0:
             coming.append(NextLimit(timer.seconds_left(status), FAILOVER_LIMIT))
     return min(coming)
-
-
-def stall_report(status: BackendStatus, output: LogProcessor) -> str:
-    now = time.monotonic()
-    oldest_first = sorted(output.last_activity.items(), key=lambda pair: pair[1])
-    signs = [f"{label} {duration(now - at)} ago" for label, at in oldest_first]
-    silent = [
-        label_of(replica, rank)
-        for replica in status.replicas
-        if label_of(replica) not in output.last_activity
-        for rank in replica.ranks
-        if label_of(replica, rank) not in output.last_activity
-    ]
-    listed = [*(f"{label} not seen" for label in silent), *signs][:_MAX_LISTED]
-    lines = [f"no rank printed or reported anything. Last progress: {', '.join(listed)}."]
-
-    ranks_by_stack = collections.defaultdict(list)
-    for rank, stack in sorted(output.stacks.items()):
-        ranks_by_stack[stack].append(rank)
-    # The stack that the fewest ranks share is usually the cause, so it comes first.
-    for stack, ranks in sorted(ranks_by_stack.items(), key=lambda pair: len(pair[1])):
-        numbers = ", ".join(map(str, ranks[:_MAX_LISTED])) + (", ..." if len(ranks) > _MAX_LISTED else "")
-        lines.append(textwrap.indent(f"Stack of {'ranks' if len(ranks) > 1 else 'rank'} {numbers}:\n{stack}", "  "))
-    return "\n".join(lines)[:_MAX_REPORT]

@@ -10,7 +10,8 @@ from airflow_provider_distjob.lifecycle.logs.storable import storable
 from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.lifecycle.services import Services, TaskKey, TryEndedError
 from airflow_provider_distjob.lifecycle.verdict import WatchRequest
-from airflow_provider_distjob.lifecycle.xcom_keys import JOB_PROGRESS, JOB_RESULT, LINKS
+from airflow_provider_distjob.lifecycle.xcom_keys import JOB_PROGRESS, JOB_RESULT, JOB_SEEN, LINKS
+from airflow_provider_distjob.spec.ref import JobRef
 
 SAVE_SECONDS = 10
 _FIRST_SAVE_SECONDS = 3
@@ -25,9 +26,11 @@ _NEVER_UPLOADED = (
 )
 
 
-async def start_progress(task: TaskKey, services: Services, places: Sequence[dict[str, Any]] = ()) -> None:
+async def start_progress(
+    task: TaskKey, services: Services, places: Sequence[dict[str, Any]] = (), job_task: TaskKey | None = None
+) -> None:
     """Save an empty progress, because Airflow logs an error when an XCom that does not exist is read."""
-    empty = Progress(places=list(places)).to_dict()
+    empty = Progress(places=list(places), job_task=job_task).to_dict()
     await retry_transient(lambda: services.push_xcom(task, JOB_PROGRESS, empty), services.log, "save the progress")
 
 
@@ -49,7 +52,8 @@ class ProgressStore:
         self._triggerer = triggerer
         self._loses_earlier_logs = False
         self._task = request.task
-        self._try_id = request.try_id
+        self._request = request
+        self._announced_job = ""
         self._services = services
         self._log = services.log
         self._progress = Progress()
@@ -68,9 +72,10 @@ class ProgressStore:
         except Exception as error:
             self._log.warning("Cannot tell how far the log has been read, so it is shown from the start: %s", error)
 
-    def progress_for(self, submission: str) -> Progress:
-        has_shown_output = bool(self._progress.cursors)
-        progress = self._progress = self._progress.for_submission(self._try_id, submission)
+    def progress_for(self, ref: JobRef) -> Progress:
+        has_shown_output, request, submission = bool(self._progress.cursors), self._request, ref.submission
+        progress = self._progress = self._progress.for_submission(request.try_id, submission)
+        progress.note_job(ref, request.earlier_time, is_own=request.owns_job)
         triggerer, self._triggerer = self._triggerer, None
         if triggerer is None:
             return progress
@@ -123,6 +128,11 @@ class ProgressStore:
                 await self._services.push_xcom(task, key, links.get(name, ""))
         self._links = links
 
+    async def _announce_job(self, task: TaskKey) -> None:
+        if not self._request.owns_job and (name := self._progress.job_name) != self._announced_job:
+            await self._services.push_xcom(task, JOB_SEEN + name, True)
+            self._announced_job = name
+
     async def _save(self) -> None:
         if self._task and self._unsaved:
             task, self._unsaved = self._task, False
@@ -130,6 +140,7 @@ class ProgressStore:
                 await self._save_result(task)
                 await self._services.push_xcom(task, JOB_PROGRESS, self._progress.to_dict())
                 await self._save_links(task)
+                await self._announce_job(task)
             except BaseException as error:
                 self._unsaved = True
                 if not isinstance(error, Exception):

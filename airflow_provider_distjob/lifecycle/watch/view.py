@@ -1,13 +1,33 @@
 """A job's status as the Job tab shows it, at a bounded size."""
 
 import heapq
-from typing import Self
+import re
+from collections.abc import Sequence
+from typing import Annotated, Self
+
+from pydantic import AfterValidator
 
 from airflow_provider_distjob.spec.base import Value
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, ReplicaStatus
 
 MAX_NODES = 128
 _MAX_REASON = 1000
+_WEB_ADDRESS = re.compile(r"https?://\S{1,1000}")
+_TOKEN = re.compile(r"(?a)[\w:.-]{1,200}")
+
+
+class TrackingRun(Value):
+    """A run that a rank has started in MLflow or W&B."""
+
+    tool: str
+    id: str
+    url: Annotated[str | None, AfterValidator(lambda url: url if _WEB_ADDRESS.fullmatch(url or "") else None)]
+    """None if no server has the run. It comes from the job's output and becomes a link, so it must be for the web."""
+    rank: int | None
+    token: Annotated[str, AfterValidator(lambda token: token if _TOKEN.fullmatch(token) else "")]
+    """What a later job needs to continue the run. Empty if the script sees to that itself."""
+    start: str
+    """Differs each time that the rank is started again within its job."""
 
 
 class JobTabView(Value):
@@ -18,20 +38,23 @@ class JobTabView(Value):
     """The name, ranks, host and state of each node."""
     more_nodes: int
     links: dict[str, str]
+    finished_at: float | None = None
 
     @classmethod
-    def of(cls, status: BackendStatus) -> Self:
+    def of(cls, status: BackendStatus, runs: Sequence[TrackingRun] = ()) -> Self:
         shown = heapq.nsmallest(MAX_NODES, status.replicas, key=lambda one: one.stopped or not one.exit_code)
         is_finished, change = status.state.is_finished, status.elastic and status.elastic.size.pending
         resizing = f"going from {change.before} to {change.after} workers" if change and not is_finished else ""
+        # TensorBoard ends with the job.
+        links = {name: url for name, url in status.links.items() if not (is_finished and "TensorBoard" in name)}
         return cls(
             state=status.state,
             is_finished=is_finished,
             reason=status.reason.partition("\n")[0][:_MAX_REASON] or resizing,
             nodes=[(one.name, _span(one.ranks), one.host or "", _state(one, status)) for one in shown],
             more_nodes=len(status.replicas) - len(shown),
-            # TensorBoard ends with the job.
-            links={name: url for name, url in status.links.items() if not (is_finished and "TensorBoard" in name)},
+            links={**links, **{run.tool: run.url for run in reversed(runs) if run.url}},
+            finished_at=status.finished_at.timestamp() if status.finished_at else None,
         )
 
 

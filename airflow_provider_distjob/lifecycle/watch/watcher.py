@@ -16,10 +16,12 @@ from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchProblem, Wa
 from airflow_provider_distjob.lifecycle.watch import limits
 from airflow_provider_distjob.lifecycle.watch.judge import examine, judge
 from airflow_provider_distjob.lifecycle.watch.progress_store import ProgressStore
-from airflow_provider_distjob.lifecycle.watch.view import JobTabView
+from airflow_provider_distjob.lifecycle.watch.ranks import PACES_KEPT
+from airflow_provider_distjob.lifecycle.watch.recorder import StatusRecorder
+from airflow_provider_distjob.lifecycle.watch.slow_ranks import slow_ranks
+from airflow_provider_distjob.lifecycle.watch.stalls import RankStall, RankStallCheck, job_stall_report
 from airflow_provider_distjob.runtime.protocol.redaction import Redactor
 from airflow_provider_distjob.spec.ref import JobRef
-from airflow_provider_distjob.spec.size import ElasticState
 from airflow_provider_distjob.spec.status import FAILOVER_LIMIT, BackendStatus, JobState, Stop
 
 _STALL_RECHECK_SECONDS = 2
@@ -44,13 +46,13 @@ class JobWatcher:
         self._progress_store = progress_store
         self._services = services
         self._log = log = services.log
-        self._progress = progress_store.progress_for(ref.submission)
-        self._redact = redact
+        self._recorder = StatusRecorder(ref, progress_store, redact, log)
+        self._progress = self._recorder.progress
         self._output = LogProcessor(ref.nonce, self._progress, redact, log, request.log_ranks)
         self._streams = LogStreams(backend, ref, self._output, self._progress, services, self._on_output)
-        self._reads_output = request.log_ranks != () or bool(request.limits.stall_timeout)
-        self._status: BackendStatus | None = None
-        self._viewed_membership = self._progress.membership
+        self._reads_output = request.log_ranks != () or bool(request.limits.stack_interval)
+        self._paused_until = 0.0
+        self._paces_compared = 0
         self._changed = asyncio.Event()
         self._watching_since = time.monotonic()
         self._stop_requested = False
@@ -67,11 +69,11 @@ class JobWatcher:
             worker_continues = bool(self._request.task) and self._services.in_triggerer
             drained = await self._drain(status, worker_continues=worker_continues)
             read_all = drained == "read"
+            self._compare_paces()
             verdict = await judge(
                 self._backend, self._ref, status, self._output, self._progress, self._request.limits, read_all=read_all
             )
-            if self._progress.unsaved_result is not None:
-                self._progress_store.note_change()
+            self._recorder.note_output()
             if worker_continues and drained == "unfinished":
                 return verdict.model_copy(update={"problem": WatchProblem.LOG_UNFINISHED})
             for warning in verdict.summary["warnings"]:
@@ -112,61 +114,46 @@ class JobWatcher:
             except BackendError as error:
                 await backoff.wait(error)
 
+    @property
+    def _status(self) -> BackendStatus | None:
+        return self._recorder.status
+
     def _accept(self, status: BackendStatus) -> None:
-        status = self._redacted(status)
-        if status == self._status or self._has_ended:
+        was_running = self._status and self._status.state is JobState.RUNNING
+        if not self._recorder.record(status):
             return
-        if status.state is JobState.RUNNING and not (self._status and self._status.state is JobState.RUNNING):
+        if status.state is JobState.RUNNING and not was_running:
             self._watching_since = time.monotonic()
-        for name, address in status.links.items() - (self._status.links.items() if self._status else set()):
-            if not status.state.is_finished:
-                self._log.info("%s: %s", name, address)
-        if status.is_at_work or status.is_requeued:
-            self._progress.note_run()
-        if status.elastic:
-            self._record_size(status.elastic.size)
-        reason, last = status.reason.partition("\n")[0], self._status
-        self._status = status
-        if not self._progress.view and status.submitted_at:
-            self._progress.add_event("submitted", self._ref.submission, status.submitted_at)
-        self._update_view(status)
-        is_as_before = last and (last.state, last.reason) == (status.state, status.reason)
-        has_begun = status.state is JobState.RUNNING and not reason and not (last and last.state is status.state)
-        at = status.started_at if has_begun else status.finished_at
-        if not is_as_before and self._progress.add_event(status.state.value, reason, at):
-            self._progress_store.note_change()
-            if not status.state.is_finished:
-                self._log.info("%s is %s%s", self._ref.submission, status.state.value, f": {reason}" if reason else ".")
+        change = status.elastic and status.elastic.size.pending
+        if change and self._request.owns_job and change.deadline not in self._resize_guards:
+            guard = Resizer(self._backend, self._ref, self._log).finish_if_abandoned(change.deadline)
+            self._resize_guards[change.deadline] = asyncio.create_task(guard)
         if self._reads_output:
             self._streams.open(status.replicas)
         self._changed.set()
 
     def _on_output(self) -> None:
-        self._progress_store.note_change()
-        if self._status and self._progress.membership is not self._viewed_membership:
-            self._update_view(self._status)
+        self._recorder.note_output()
+        if self._progress.clock.is_paused:
+            self._paused_until = math.inf
+        elif math.isinf(self._paused_until):
+            self._paused_until = time.monotonic()
+        # Each rank of a large job sends its pace at about the same time, and a comparison looks at all of them.
+        if self._output.ranks.paces_heard - self._paces_compared > len(self._output.ranks) // 4:
+            self._compare_paces()
 
-    def _update_view(self, status: BackendStatus) -> None:
-        self._viewed_membership = membership = self._progress.membership
-        if self._progress.set_view(JobTabView.of(membership.applied_to(status))):
-            self._progress_store.note_change()
-
-    def _redacted(self, status: BackendStatus) -> BackendStatus:
-        """Mask secrets in the backend's reason, which can quote what the job printed."""
-        reason = self._redact(status.reason)
-        return status if reason == status.reason else status.model_copy(update={"reason": reason})
-
-    def _record_size(self, size: ElasticState) -> None:
-        change = size.pending
-        if change and self._request.owns_job and change.deadline not in self._resize_guards:
-            guard = Resizer(self._backend, self._ref, self._log).finish_if_abandoned(change.deadline)
-            self._resize_guards[change.deadline] = asyncio.create_task(guard)
-        for change in self._progress.take_new_resizes(size):
-            what = f"from {change.before} to {change.after} workers"
-            event = ("resized", what) if change.state == "done" else ("not resized", f"{what}: {change.reason}")
-            self._progress.add_event(*event)
-            self._log.info("%s was %s %s.", self._ref.submission, *event)
-            self._progress_store.note_change()
+    def _compare_paces(self) -> None:
+        ranks, known = self._output.ranks, {one.rank for one in self._progress.slow_ranks}
+        # A watcher that has just taken over knows too little to say that a rank has caught up.
+        has_heard_all = all(len(ranks[rank].paces) == PACES_KEPT for rank in known & ranks.keys())
+        self._paces_compared = ranks.paces_heard
+        if self._status and has_heard_all and sum(bool(seen.paces) for seen in ranks.values()) > 1:
+            self._progress.set_slow_ranks(found := slow_ranks(ranks, self._status, known))
+            for one in found:
+                if one.rank not in known:
+                    self._log.warning("%s", one.message)
+            for rank in sorted(known - {one.rank for one in found}):
+                self._log.info("Rank %d is no longer slower than its peers.", rank)
 
     async def _wait(self, listener: asyncio.Task[None]) -> BackendStatus | None:
         """The status that was waited for, or None if the deadline or the time to move on came first."""
@@ -194,8 +181,8 @@ class JobWatcher:
                 continue
             try:
                 # Fetch the status before enforcing a limit, since the last one may be out of date.
-                self._accept(status := self._redacted(await self._backend.status(self._ref)))
-                if self._is_awaited(status):
+                self._accept(status := await self._backend.status(self._ref))
+                if self._is_awaited(status := self._status or status):
                     return status
                 if not self._request.owns_job or self._has_waited_enough:
                     return None
@@ -223,9 +210,9 @@ class JobWatcher:
         return self._status is not None and self._status.state.is_finished
 
     def _verdict_of_the_wait(self) -> Verdict:
-        verdict, status = (
-            Verdict(job=self._ref, message=self._last_seen(), has_run=self._progress.has_run),
-            self._status,
+        progress, status = self._progress, self._status
+        verdict = Verdict(
+            job=self._ref, message=self._last_seen(), has_run=progress.has_run, time_used=progress.time_used
         )
         if not (status and self._has_waited_enough):
             return verdict
@@ -248,24 +235,36 @@ class JobWatcher:
         if stopping and self._request.owns_job:
             return limits.NextLimit(math.inf, "")
         quiet_since = max(self._watching_since, max(self._output.last_activity.values(), default=0))
-        return limits.next_limit(self._request, self._status, quiet_since, has_run=self._progress.has_run)
+        facts = {"has_run": self._progress.has_run, "has_stalled_rank": self._rank_stall() is not None}
+        return limits.next_limit(self._request, self._status, quiet_since, **facts)
+
+    def _rank_stall(self) -> RankStall | None:
+        if not (self._status and (limit := self._request.limits.rank_stall_timeout)):
+            return None
+        # No rank takes a step while an elastic job regroups or waits for nodes.
+        since, status = (
+            max(self._watching_since, self._paused_until),
+            self._progress.membership.applied_to(self._status),
+        )
+        return RankStallCheck(self._output.ranks, status, limit, since).stall()
 
     async def _enforce(self, status: BackendStatus) -> None:
-        if self._next_limit().limit == limits.STALL:
+        if self._next_limit().limit in (limits.STALL, limits.RANK_STALL):
             await self._streams.reopen()
             await asyncio.sleep(_STALL_RECHECK_SECONDS)
             if not self._streams.all_connected:
                 self._watching_since = time.monotonic()
-        due = self._next_limit()
-        if due.seconds_left <= 0 and due.limit != FAILOVER_LIMIT:
-            reason = (
-                limits.stall_report(self._progress.membership.applied_to(status), self._output)
-                if due.limit == limits.STALL
-                else status.reason
-            )
-            await self._backend.cancel(self._ref, Stop(ending=JobState.TIMED_OUT, reason=reason, limit=due.limit))
-            self._stop_requested = True
-            self._log.warning("%s has reached its %s, and is told to stop.", self._ref.submission, due.limit)
+        due, reason = self._next_limit(), status.reason
+        if due.seconds_left > 0 or due.limit == FAILOVER_LIMIT:
+            return
+        if due.limit == limits.STALL:
+            reason = job_stall_report(self._progress.membership.applied_to(status), self._output)
+        elif due.limit == limits.RANK_STALL and (stall := self._rank_stall()):
+            reason = stall.report
+            self._progress.set_stalled_rank(stall.culprit)
+        await self._backend.cancel(self._ref, Stop(ending=JobState.TIMED_OUT, reason=reason, limit=due.limit))
+        self._stop_requested = True
+        self._log.warning("%s has reached its %s, and is told to stop.", self._ref.submission, due.limit)
 
     def _last_seen(self) -> str:
         if self._status is None:

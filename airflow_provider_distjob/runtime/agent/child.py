@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import os
 import subprocess
 import time
 from typing import Any
@@ -12,11 +13,12 @@ from airflow_provider_distjob.runtime.agent.exit_watch import ExitWatch
 from airflow_provider_distjob.runtime.agent.output import NodeLog
 from airflow_provider_distjob.runtime.agent.output_pipe import OutputPipe
 from airflow_provider_distjob.runtime.agent.process_tree import ProcessTree
-from airflow_provider_distjob.runtime.protocol import messages
+from airflow_provider_distjob.runtime.protocol import environment, messages
 from airflow_provider_distjob.runtime.ranks.labelling import Labeller
 
 LAST_LINES = 30
 _TRACEBACK_CHARACTERS = 200_000
+_MAX_RUNS = 16
 
 
 class ChildProcess:
@@ -33,12 +35,15 @@ class ChildProcess:
         """The uncaught exceptions of its ranks."""
         self.awaited_launcher = ""
         """The name of a launcher in the command that has yet to say that it is starting the node's ranks."""
+        self.run_tokens: list[str] = []
+        """What lets the ranks that replace its own continue their MLflow and W&B runs."""
         self.labeller = Labeller(nonce, process.rank, self.write)
         self._nonce = nonce
         self._output = output
         self._marker = messages.marker(nonce)
         self._decoder = messages.Decoder(nonce)
         self._result: list[bytes] = []
+        self._runs: list[bytes] = []
         self._last_lines: collections.deque[bytes] = collections.deque(maxlen=10 * LAST_LINES)
         self._exit_watches: dict[int | None, ExitWatch] = {}
         self._largest_group: int | None = None
@@ -70,6 +75,10 @@ class ChildProcess:
         for watch in self._exit_watches.values():
             code = watch.exit_code(code)
         self.exit_code, self.ended_at, self.stopped = code, time.time(), stopped
+        if environment.STACK_INTERVAL in os.environ and self.labeller.rank is not None:
+            # A rank that ends with os._exit() says nothing, and would look frozen until the rest of its node ends.
+            body = {"rank": self.labeller.rank, "time": self.ended_at}
+            self._output.write(b"".join(messages.encode(self._nonce, "rank_ended", body)))
 
     def announce_exit(self) -> None:
         rank = self.labeller.rank
@@ -86,8 +95,8 @@ class ChildProcess:
             for number, failure in self._failed_ranks.items()
         ]
         exits = [frame for one in (*launched, body) for frame in messages.encode(self._nonce, "exit", one)]
-        # Repeat the result at the very end of the log, where log rotation cannot have removed it.
-        self._output.write(b"".join([*self._result, *exits]))
+        # Repeat the result and the runs at the very end of the log, where log rotation cannot have removed them.
+        self._output.write(b"".join([*self._runs, *self._result, *exits]))
 
     def _warning(self) -> str:
         if self.awaited_launcher and self.exit_code == 0:
@@ -116,6 +125,9 @@ class ChildProcess:
             self._result = self._result if frame.part else []
             if frame.parts <= messages.SMALL_PARTS:
                 self._result.append(encoded)
+        elif frame.kind == "run" and len(self._runs) < _MAX_RUNS and (body := self._decoder.assemble(frame)):
+            self._runs.append(encoded)
+            self.run_tokens.append(body["token"])
         elif frame.kind == "size":
             self._output.repeat(encoded)
         elif frame.kind == "joined":

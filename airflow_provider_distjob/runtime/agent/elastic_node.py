@@ -55,7 +55,7 @@ class ElasticNodeAgent(NodeAgent):
         self._may_be_late = not supervised and (predecessors > 0 or replica.number >= replica.role.replicas)
         self._has_predecessors_log = predecessors > 0
         report = NodeReport(self._id, plan.address_of(replica.name), predecessors, state=states.SETTING_UP)
-        self._coordinator = RoundCoordinator(plan, elastic, supervised=supervised)
+        self._coordinator = RoundCoordinator(plan, elastic, supervised=supervised, started_at=time.time())
         self._links = RankLinks(plan, replica.role.processes)
         self._rendezvous = Rendezvous(plan, report, self._coordinator, self._links, supervised=supervised)
         self._log = MembershipLog(plan.nonce, self.output)
@@ -221,6 +221,8 @@ class ElasticNodeAgent(NodeAgent):
         self._stop_processes()
         self._log.disown_ranks()
         self._links.reset()
+        if tokens := " ".join(token for child in self._ranks for token in child.run_tokens).strip():
+            os.environ[environment.EARLIER_RUNS] = tokens
         self.setup.finish_round(self._ranks)
         self._children, self._ranks, self._host_update, self._round, self._stopping = [], [], None, 0, False
 

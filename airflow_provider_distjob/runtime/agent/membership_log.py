@@ -11,12 +11,17 @@ from airflow_provider_distjob.runtime.elastic.membership import Membership
 from airflow_provider_distjob.runtime.protocol import messages
 from airflow_provider_distjob.runtime.protocol.redaction import job_redactor
 
+_DOWNTIME_FIELDS = (
+    *("first_began_at", "began_at", "paused_seconds", "paused_at", "missing_node_seconds", "missing_nodes"),
+)
+
 
 class MembershipLog:
     def __init__(self, nonce: str, output: NodeLog) -> None:
         self._nonce = nonce
         self._output = output
         self._size_report: Mapping[str, Any] = {}
+        self._downtime: Mapping[str, Any] = {}
         self._round = b""
         self._last_event_at = 0.0
 
@@ -38,12 +43,15 @@ class MembershipLog:
                 self._last_event_at = at
                 body = {"time": at, "kind": kind, "text": job_redactor()(text), "losses": membership.losses}
                 self._output.write(self._encode("event", body))
-        if size_report != self._size_report:
-            self._size_report = size_report
+        downtime = {name: getattr(membership, name) for name in _DOWNTIME_FIELDS}
+        if (size_report, downtime) != (self._size_report, self._downtime):
+            self._size_report, self._downtime = size_report, downtime
             self._repeat()
 
     def _repeat(self) -> None:
-        self._output.repeat(self._round + (self._encode("size", self._size_report) if self._size_report else b""))
+        downtime = self._encode("downtime", self._downtime) if self._downtime.get("first_began_at") else b""
+        size = self._encode("size", self._size_report) if self._size_report else b""
+        self._output.repeat(self._round + downtime + size)
 
     def _encode(self, kind: str, body: Mapping[str, Any]) -> bytes:
         return b"".join(messages.encode(self._nonce, kind, dict(body)))

@@ -64,6 +64,8 @@ class PeerStatus(NamedTuple):
     has_lease: bool
     struck_off: Sequence[str]
     size_report: Mapping[str, Any]
+    unled_since: float
+    """The wall time at which its last coordinator fell silent. It is 0 while the node has one, or never had."""
 
     @property
     def promise(self) -> tuple[int, str]:
@@ -131,6 +133,7 @@ class Peer:
         self._running_names: set[str] = set()
         self._now = self._watching_since = now
         self._leading_since = math.inf
+        self._led_at = self._unled_since = 0.0
         self._voters_version = (0, 0)
 
     @property
@@ -151,6 +154,7 @@ class Peer:
             leads and self.has_lease,
             sorted(self._struck_off & self.record.contacts.keys()),
             self.size_report if leads else {},
+            self._unled_since,
         )
 
     def message_to(self, node: str | None, known_version: Sequence[int], now: float) -> PeerMessage:
@@ -203,8 +207,15 @@ class Peer:
     def tick(self, now: float, wall_time: float) -> None:
         # A node that was itself held up has not been listening, so it cannot tell who was silent.
         was_held_up, self._now = now - self._now > self._timeout / 3, now
-        if was_held_up or self._is_well_led():
+        is_well_led = self._is_well_led()
+        if was_held_up or is_well_led:
             self._watching_since = now
+        if is_well_led:
+            self._led_at, self._unled_since = wall_time, 0
+        elif was_held_up or self.leader == self.id:
+            self._led_at = self._unled_since = 0
+        else:
+            self._unled_since = self._led_at
         self.is_replaced |= any(name_of(one) == name_of(self.id) and one > self.id for one in self.record.voters)
         self._choose_leader()
         if self.leader == self.id and self._renew_lease():
@@ -360,7 +371,10 @@ class Peer:
     def _coordinate(self, wall_time: float) -> None:
         record, followers = self.record, self._followers()
         known = {*record.voters, *record.membership.members}
-        gone = {one: self._silence(one) for one in known if self._is_left_out(one)}
+        # A node that has just replaced a frozen coordinator never heard from it. Its followers know since when.
+        unled = [one.status.unled_since for one in followers.values() if record.term < self._term]
+        leaderless_for = wall_time - min(filter(None, unled), default=wall_time)
+        gone = {one: max(self._silence(one), leaderless_for) for one in known if self._is_left_out(one)}
         present = {one for one in followers if one in self.connected and not self._is_gone(one)}
         reports = {one: self._status_of(one).report for one in present | (known & self._followed_at.keys())}
         heard_at = [self._followed_at.get(one, -math.inf) for one in known - gone.keys() - {self.id}]

@@ -98,6 +98,14 @@ class Membership(NamedTuple):
     losses: int = 0
     paused_at: float = 0
     """When training stopped, for as long as it has not gone on."""
+    first_began_at: float = 0
+    """When the first round began. The two totals below count from there, and anew if all nodes are lost."""
+    paused_seconds: float = 0
+    """The total of the pauses that are over."""
+    missing_node_seconds: float = 0
+    """The total, over the rounds before this one, of the time for which lost nodes were not replaced."""
+    missing_nodes: int = 0
+    """How many nodes this round does without."""
     workers_before: int = 0
     """The number of workers that last trained."""
     events: Sequence[Sequence[Any]] = ()

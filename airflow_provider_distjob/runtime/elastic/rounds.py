@@ -44,7 +44,9 @@ _MAX_NAMED = 8
 
 
 class RoundCoordinator(Coordinator):
-    def __init__(self, plan: Plan, elastic: ElasticPlan, *, supervised: bool) -> None:
+    def __init__(self, plan: Plan, elastic: ElasticPlan, *, supervised: bool, started_at: float = 0) -> None:
+        """``started_at`` is when this node started. If all nodes are replacements, nothing earlier is known."""
+        self._started_at = started_at
         self._plan = plan
         self._elastic = elastic
         self._supervised = supervised
@@ -120,11 +122,12 @@ class RoundCoordinator(Coordinator):
         for names in map(self._names, sizes):
             if ready.keys() >= {*names}:
                 current = self._next_round(current, [ready[name] for name in names], keeps_ranks=False)
-                current = current._replace(workers_before=self._workers(current.members))
+                current = current._replace(workers_before=self._workers(names), first_began_at=current.began_at)
                 # The count of losses was lost too. It was at least this.
                 if losses := min(reports[name].predecessors for name in names):
                     current = self._with_loss(current._replace(losses=losses - 1), "all of its nodes")
-                    current = self._with_event(current._replace(has_loss=False), "node left", "all nodes were lost")
+                    current = current._replace(has_loss=False, paused_at=self._started_at)
+                    current = self._with_event(current, "node left", "all nodes were lost")
                 return current
         return current
 
@@ -198,11 +201,13 @@ class RoundCoordinator(Coordinator):
             current = current._replace(is_live=True)
         if current.paused_at and not current.departed and {*states.values()} <= {READY, DONE}:
             before, after = current.workers_before, self._workers(current.members)
-            paused = f"training paused for {max(0, self._seen.wall_time - current.paused_at):.1f} s"
+            paused = max(0.001, self._seen.wall_time - current.paused_at)
             change = f"on {after}" if before == after else f"from {before} to {after}"
             kind = "regrouped" if current.keeps_ranks else "restarted"
-            current = self._with_event(current, kind, f"{change} workers; {paused}")
-            current = current._replace(paused_at=0, workers_before=after)
+            current = self._with_event(current, kind, f"{change} workers; training paused for {paused:.1f} s")
+            current = current._replace(
+                paused_at=0, paused_seconds=current.paused_seconds + paused, workers_before=after
+            )
         if PAUSED in states.values():
             return current._replace(phase=HALT, paused_at=current.paused_at or self._seen.wall_time)
         chosen = self._choose(current)
@@ -269,6 +274,7 @@ class RoundCoordinator(Coordinator):
         return current._replace(phase=OUT_OF_TIME) if self._seen.wall_time - current.paused_at > limit else current
 
     def _next_round(self, current: Membership, nodes: Sequence[str], *, keeps_ranks: bool) -> Membership:
+        lasted = max(0, self._seen.wall_time - current.began_at)
         return current._replace(
             # An earlier coordinator may have begun rounds that only some nodes have heard of.
             round=max(current.round + 1, (self._seen.term - 1) * _ROUNDS_PER_TERM),
@@ -279,6 +285,8 @@ class RoundCoordinator(Coordinator):
             departed=(),
             is_broken=False,
             has_loss=False,
+            missing_nodes=max(0, self._size(current).settled - self._workers(nodes)),
+            missing_node_seconds=current.missing_node_seconds + current.missing_nodes * lasted,
         )
 
     def _choose(self, current: Membership) -> list[str]:

@@ -203,6 +203,7 @@ class Trainer:
                     self._after_part()
                 if not step.parts:
                     self._commit(step, self._gradients_for(step, group))
+                api.step_monitor().note_step(step.after.step, by_trainer=True)
                 if self._pauses or self._has_ended:
                     return
                 if self._checkpoint.is_due() and group.rank == 0:

@@ -13,6 +13,7 @@ from airflow_provider_distjob.runtime.pool.actor_group import ActorGroup, ActorS
 from airflow_provider_distjob.runtime.pool.agent_connection import log
 from airflow_provider_distjob.runtime.pool.chunks import Chunk, Chunks
 from airflow_provider_distjob.runtime.pool.settings import PoolSettings
+from airflow_provider_distjob.runtime.ranks import api
 from airflow_provider_distjob.runtime.ray.deaths import death_reason
 
 _RESIZE_SECONDS = 2
@@ -63,13 +64,15 @@ class Work(abc.ABC):
 
 
 class Dispatcher:
-    def __init__(self, actors: ActorGroup, work: Work, settings: PoolSettings) -> None:
+    def __init__(self, actors: ActorGroup, work: Work, settings: PoolSettings, gpu_seconds: float = 0) -> None:
+        self.gpu_seconds = gpu_seconds
+        """The time for which the pool's actors have held GPUs, from when each was ready."""
         self._actors = actors
         self._work = work
         self._settings = settings
 
     def run(self) -> None:
-        next_resize, next_progress = 0.0, time.monotonic() + _PROGRESS_SECONDS
+        next_resize, next_progress = 0.0, time.monotonic() + _RESIZE_SECONDS
         while self._work.left:
             now = time.monotonic()
             if now >= next_resize:
@@ -77,11 +80,19 @@ class Dispatcher:
                 next_resize = now + _RESIZE_SECONDS
             if now >= next_progress:
                 self._work.show_progress(len(self._actors.ready))
+                self._send_gpu_seconds()
                 next_progress = now + _PROGRESS_SECONDS
+            gpus = len(self._actors.ready) * self._settings.gpus
             self._feed()
             self._collect_answers()
             self._end_overdue_calls()
             self._actors.advance_exits()
+            self.gpu_seconds += gpus * (time.monotonic() - now)
+        self._send_gpu_seconds()
+
+    def _send_gpu_seconds(self) -> None:
+        if self.gpu_seconds:
+            api.send("gpu_time", seconds=self.gpu_seconds)
 
     def _feed(self) -> None:
         ready, chunks = self._actors.ready, self._work.chunks

@@ -70,12 +70,13 @@ class Pool:
         gc.freeze()  # Keep the garbage collector from walking every imported object again and again.
         actors = ActorGroup(self._settings, *self._actor, DataPlan.of(self._settings, self.items, output).packed())
         try:
-            Dispatcher(actors, work, self._settings).run()
+            (dispatcher := Dispatcher(actors, work, self._settings)).run()
             work.show_progress(len(actors.ready))
             if self.items.dataset:
                 self.items.dataset.check_unchanged()
             if output:
-                Dispatcher(actors, AssemblyWork(output.parts_to_write(), self._settings), self._settings).run()
+                assembly = AssemblyWork(output.parts_to_write(), self._settings)
+                Dispatcher(actors, assembly, self._settings, dispatcher.gpu_seconds).run()
         finally:
             # Ray turns SIGTERM into SystemExit.
             actors.close(is_cancelled=sys.exc_info()[0] is SystemExit)

@@ -68,7 +68,10 @@ AGENT_LINK = "DISTJOB_AGENT_LINK"
 """The port and token with which an ``ElasticLoop`` reaches its agent, and 1 if it joins a job that is training."""
 
 STACK_INTERVAL = "DISTJOB_STACK_INTERVAL"
-"""How often, in seconds, a function's ranks send their stack. Set when the job has a stall limit."""
+"""How often, in seconds, a rank sends its stack and its last step. Set when the job has a stall limit."""
+
+EARLIER_RUNS = "DISTJOB_EARLIER_RUNS"
+"""The tokens of the MLflow and W&B runs that the job's ranks continue if they resume, separated by spaces."""
 
 OWNER = "DISTJOB_OWNER"
 """A mark that every process of a node inherits, by which they are all found when the node stops."""

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import json
+import os
 import sys
 import tempfile
 import threading
 import time
+from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +17,12 @@ from airflow_provider_distjob.runtime.protocol import environment, messages
 from airflow_provider_distjob.runtime.protocol.jsonable import TooManyValuesError, to_jsonable
 from airflow_provider_distjob.runtime.protocol.redaction import job_redactor
 from airflow_provider_distjob.runtime.ranks import commits, identity, log_forwarding, mpi_variables
+from airflow_provider_distjob.runtime.ranks.step_monitor import StepMonitor
 
 MAX_RESULT_BYTES = 1024 * 1024
 _REPORTED = threading.Event()
+_REPORTED_NAMES: set[str] = set()
+_MAX_REPORTED_NAMES = 1000
 
 
 def rank() -> int:
@@ -65,10 +70,35 @@ def commit_checkpoint() -> None:
 
 
 def report(step: int | None = None, **metrics: Any) -> None:
-    """Send figures such as ``loss=0.3`` to the task. A report counts as progress for ``stall_timeout``."""
+    """Send figures such as ``loss=0.3`` to the task. A report counts as progress for ``stall_timeout``.
+
+    From its first report with a ``step`` on, a rank is also held to ``rank_stall_timeout``.
+    """
     values = {name: to_jsonable(value, f"report({name}=...)", spell_nan=True) for name, value in metrics.items()}
-    send("report", step=to_jsonable(step, "report(step=...)"), metrics=values)
+    number = to_jsonable(step, "report(step=...)")
+    send("report", step=number, metrics=values)
     _REPORTED.set()
+    if len(_REPORTED_NAMES) < _MAX_REPORTED_NAMES:
+        _REPORTED_NAMES.update(values)
+    if isinstance(number, (int, float)):
+        step_monitor().note_step(number)
+    else:
+        step_monitor().note_progress()
+
+
+def reported_names() -> Set[str]:
+    """The metrics that the user's own code reports. A trainer's metric of the same name would mix with them."""
+    return _REPORTED_NAMES
+
+
+def step_monitor() -> StepMonitor:
+    return _step_monitor_of(os.getpid())
+
+
+@functools.cache
+def _step_monitor_of(_pid: int) -> StepMonitor:
+    """One for each process, since a forked child has none of its parent's threads."""
+    return StepMonitor(send)
 
 
 def has_reported() -> bool:

@@ -46,40 +46,32 @@ def commit_when_trainers_save() -> None:
     """Trainers save from all ranks at once, and one of their checkpoints is useless until its last file is there."""
     if not _uploaded_folder():
         return
-    import_hooks.after_import("transformers.trainer_callback", _hook_transformers)
+    for method, then_commit in (("on_train_begin", False), ("on_save", True)):
+        hook = functools.partial(_around_save, _trainer_saves_here, then_commit)
+        import_hooks.intercept("transformers.trainer_callback", f"CallbackHandler.{method}", hook)
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        import_hooks.after_import(f"{package}.trainer.trainer", _hook_lightning)
+        hook = functools.partial(_around_save, _lightning_saves_here, True)
+        import_hooks.intercept(f"{package}.trainer.trainer", "Trainer.save_checkpoint", hook)
 
 
-def _hook_transformers(module: Any) -> None:
-    def saves_here(_: Any, args: Any, *rest: Any, **keywords: Any) -> bool:
-        return bool(args.save_strategy != "no") and _is_uploaded(args.output_dir)
-
-    _wrap(module.CallbackHandler, "on_train_begin", saves_here, then_commit=False)
-    _wrap(module.CallbackHandler, "on_save", saves_here, then_commit=True)
+def _trainer_saves_here(_: Any, args: Any, *rest: Any, **keywords: Any) -> bool:
+    return bool(args.save_strategy != "no") and _is_uploaded(args.output_dir)
 
 
-def _hook_lightning(module: Any) -> None:
-    def saves_here(_: Any, filepath: Any, *rest: Any, **keywords: Any) -> bool:
-        return _is_uploaded(filepath)
-
-    _wrap(module.Trainer, "save_checkpoint", saves_here, then_commit=True)
+def _lightning_saves_here(_: Any, filepath: Any, *rest: Any, **keywords: Any) -> bool:
+    return _is_uploaded(filepath)
 
 
-def _wrap(owner: type, name: str, saves_here: Callable[..., bool], *, then_commit: bool) -> None:
-    method = getattr(owner, name)
-
-    @functools.wraps(method)
-    def wrapped(*arguments: Any, **keywords: Any) -> Any:
-        if not saves_here(*arguments, **keywords):
-            return method(*arguments, **keywords)
-        _request("expect_commits")
-        returned = method(*arguments, **keywords)
-        if then_commit:
-            commit()
-        return returned
-
-    setattr(owner, name, wrapped)
+def _around_save(
+    saves_here: Callable[..., bool], then_commit: bool, method: Callable[..., Any], *arguments: Any, **keywords: Any
+) -> Any:
+    if not saves_here(*arguments, **keywords):
+        return method(*arguments, **keywords)
+    _request("expect_commits")
+    returned = method(*arguments, **keywords)
+    if then_commit:
+        commit()
+    return returned
 
 
 def _is_uploaded(path: Any) -> bool:

@@ -14,13 +14,12 @@ import os
 import sys
 import threading
 import time
-import traceback
 from pathlib import Path
 from typing import Any
 
 from airflow_provider_distjob.exceptions import DistJobError, InvalidJobError
 from airflow_provider_distjob.runtime.protocol import environment, exit_codes
-from airflow_provider_distjob.runtime.protocol.errors import describe_exception, describe_stack
+from airflow_provider_distjob.runtime.protocol.errors import describe_exception
 from airflow_provider_distjob.runtime.protocol.placeholders import filled
 from airflow_provider_distjob.runtime.ranks import api, log_level, shutdown
 from airflow_provider_distjob.runtime.ranks.process_group import has_process_group
@@ -36,15 +35,14 @@ _SEEN_AT = "_distjob_seen_at"
 _exceptions_by_thread: Any = getattr(sys, "_current_exceptions", dict)  # New in Python 3.10.
 
 
-class _Monitor(threading.Thread):
-    """Reports on the main thread when it cannot do so itself, because it is stuck or still handling an exception."""
+class _ExceptionMonitor(threading.Thread):
+    """Reports the main thread's exception when that thread cannot do so itself, because it is still handling it."""
 
     def __init__(self, runner: FunctionRunner) -> None:
         super().__init__(name="distjob-monitor", daemon=True)
         self.finished = threading.Event()
         self._runner = runner
         self._main = threading.get_ident()
-        self._stack_interval = float(os.environ.get(environment.STACK_INTERVAL, "inf"))
         self._handling_since: float | None = None
         self._announced = False
 
@@ -52,13 +50,8 @@ class _Monitor(threading.Thread):
         return float(vars(error).get(_SEEN_AT, time.time()))
 
     def run(self) -> None:
-        next_stack = time.monotonic() + self._stack_interval
         while not self.finished.wait(_POLL_SECONDS):
             self._report_slow_unwinding()
-            if time.monotonic() >= next_stack:
-                next_stack = time.monotonic() + self._stack_interval
-                stack = describe_stack(traceback.extract_stack(sys._current_frames()[self._main]))
-                api.send("stack", detail=self._runner.with_user_paths(stack))
 
     def _report_slow_unwinding(self) -> None:
         """Report an exception early. A rank with a slow ``finally`` may be stopped before its exception gets out."""
@@ -88,8 +81,10 @@ class FunctionRunner:
     def run(self) -> int:
         faulthandler.enable()
         log_level.default_to_info(MODULE)
-        monitor = _Monitor(self)
+        monitor = _ExceptionMonitor(self)
         monitor.start()
+        api.step_monitor().rewrite_stack = self.with_user_paths
+        api.step_monitor().start()
         try:
             self._call_function()
         except StopRequested:

@@ -38,15 +38,17 @@ def after_import(module: str, action: Callable[[Any], None]) -> None:
 
 
 def intercept(module: str, function: str, replacement: Callable[..., Any]) -> None:
-    """Have calls of a module's function go to ``replacement``, which gets the original as its first argument."""
+    """Have calls of a module's ``function`` or ``Class.method`` go to ``replacement``, with the original first."""
 
     def replace(imported: Any) -> None:
-        if original := getattr(imported, function, None):
+        class_name, _, name = function.rpartition(".")
+        owner = getattr(imported, class_name, None) if class_name else imported
+        if original := getattr(owner, name, None):
 
             @functools.wraps(original)
             def intercepted(*args: Any, **kwargs: Any) -> Any:
                 return replacement(original, *args, **kwargs)
 
-            setattr(imported, function, intercepted)
+            setattr(owner, name, intercepted)
 
     after_import(module, replace)

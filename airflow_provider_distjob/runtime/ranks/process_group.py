@@ -24,6 +24,7 @@ def report_use_of_torch(*, is_rank: bool) -> None:
 
 
 def _form_and_report(init_process_group: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    api.step_monitor().start()
     returned = init_process_group(*args, **kwargs)
     # On CPUs, Accelerate and so Trainer open a group with no backend unless told otherwise, and then never use it.
     caller = sys._getframe(2).f_globals.get("__name__")

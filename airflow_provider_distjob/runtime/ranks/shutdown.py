@@ -35,6 +35,7 @@ def install() -> None:
 
 def begin(exit_code: int) -> None:
     """Say that the rank's work is over. From here on, the node agent kills the rank if it hangs."""
+    api.step_monitor().note_exit()
     flush_open_files()
     _exit_codes[os.getpid()] = exit_code
     api.send("exiting", code=exit_code, pid=os.getpid(), finalizing=False)

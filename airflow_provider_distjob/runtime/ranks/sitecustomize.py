@@ -17,6 +17,8 @@ def _prepare() -> None:
         mpi_variables,
         process_group,
         script_hooks,
+        tracking_runs,
+        trainer_metrics,
     )
 
     redaction.job_redactor()  # Read the secrets now, before the job can remove them from its environment.
@@ -26,6 +28,8 @@ def _prepare() -> None:
     loopback.keep_torch_on_loopback()
     launcher_hooks.install()
     commits.commit_when_trainers_save()
+    trainer_metrics.install()
+    tracking_runs.install()
     process_group.report_use_of_torch(is_rank=is_rank)
     if is_launched:
         labelling.label_output_shared_by_launcher(identity.current().rank)

@@ -66,6 +66,7 @@ class Supervisor(abc.ABC):
 
     def run(self) -> JobEnding:
         ending = self._wait_for_ending()
+        self._status["stopping_at"] = time.time()
         # A successful job skips the state "stopping", so that a retry can still adopt it while its servers stop.
         if ending.state != "succeeded":
             self._update(state="stopping", reason=ending.reason)

@@ -1,101 +1,14 @@
-// Shows the XComs job_progress and job_summary, and the outcome in the task's record. Job output is never inserted as HTML.
+// Shows a job, and keeps that up to date.
+import { plot } from "./charts.js";
+import { load } from "./data.js";
+import { element, fill, formatSeconds, select } from "./page.js";
+
 const POLL_MS = 3000;
 const MAX_RANKS = 1024;
-const ENDED = ["success", "failed", "skipped", "upstream_failed", "removed"];
-const query = new URLSearchParams(location.search);
-const [dag, run, task] = ["dag", "run", "task"].map((name) => encodeURIComponent(query.get(name)));
-const index = /^\d+$/.test(query.get("index")) ? query.get("index") : -1;
-const instance = `../api/v2/dags/${dag}/dagRuns/${run}/taskInstances/${task}`;
-const select = (selector) => document.querySelector(selector);
-const figures = new Map();
+const PHASES = ["queued", "starting", "running", "paused", "stopping"];
+const POOL_FIGURES = ["done", "total", "failed", "actors"];
+const formatTime = (seconds) => new Date(seconds * 1000).toLocaleString();
 let shown;
-
-async function read(path) {
-  const reply = await fetch(path);
-  if (reply.status === 404) return null;
-  if ([401, 403].includes(reply.status)) throw new Error("You need to be logged in, and allowed to read this DAG's XComs.");
-  if (!reply.ok) throw new Error(`Airflow answered ${reply.status}. Trying again.`);
-  return reply.json();
-}
-
-async function xcom(key) {
-  const value = (await read(`${instance}/xcomEntries/${key}?map_index=${index}`))?.value;
-  if (typeof value !== "string") return value;
-  if (value.startsWith("{")) return JSON.parse(value);
-  throw new Error("This Airflow keeps XComs outside its database, where this page cannot read them.");
-}
-
-// A task marked failed or successful pushes no summary, but the orphan sweeper saves its job's outcome in the record.
-async function recordedJob() {
-  const record = (await read(`${instance}/state-store/distjob?map_index=${index}`))?.value;
-  return record?.ref && { name: record.ref.name, outcome: record.outcome };
-}
-
-function element(tag, ...children) {
-  const node = document.createElement(tag);
-  node.append(...children);
-  return node;
-}
-
-function fill(section, rows) {
-  const cells = (row) => row.map((text) => element("td", text ?? ""));
-  select(`${section} tbody`).replaceChildren(...rows.map((row) => element("tr", ...cells(row))));
-}
-
-// uPlot's default format keeps three decimals, which would show a learning rate as 0.
-function formatNumber(value) {
-  if (value === null) return "–";
-  const rounded = Number(value.toPrecision(7));
-  return rounded && (Math.abs(rounded) < 1e-4 || Math.abs(rounded) >= 1e7) ? rounded.toExponential() : String(rounded);
-}
-
-function createChart(area) {
-  // Colours are functions, so that each redraw follows the current theme.
-  const colour = (name) => () => getComputedStyle(document.body).getPropertyValue(`--${name}`);
-  const grid = { stroke: colour("line"), width: 1 };
-  const axis = { stroke: colour("muted"), grid, ticks: grid, values: (_, ticks) => ticks.map(formatNumber) };
-  const widthOfLabels = (_, labels) => 20 + 7 * Math.max(0, ...(labels ?? []).map((label) => label.length));
-  const value = (_, number) => formatNumber(number);
-  const points = { show: (chart) => chart.data[0].length <= 20 };
-  // uPlot loops for ever on an axis whose span is within floating-point error of its values, so such a span is widened.
-  const range = (_, min, max) => (max - min > Math.abs(max) * 1e-10 ? [min, max] : uPlot.rangeNum(min, max, 0.1, true));
-  const size = () => ({ width: area.clientWidth, height: 150 });
-  const options = {
-    ...size(),
-    scales: { x: { time: false, range } },
-    axes: [{ ...axis, size: 30, space: 70 }, { ...axis, size: widthOfLabels }],
-    series: [{ label: "step", value }, { label: "value", value, stroke: colour("plot"), width: 2, points }],
-  };
-  const chart = new uPlot(options, [[], []], area);
-  new ResizeObserver(() => chart.setSize(size())).observe(area);
-  return chart;
-}
-
-function plot(metrics) {
-  select("#plots").hidden = !Object.keys(metrics).length;
-  for (const [name, { figure, chart }] of figures) {
-    if (Object.hasOwn(metrics, name)) continue;
-    figures.delete(name);
-    chart.destroy();
-    figure.remove();
-  }
-  for (const [name, { points, last }] of Object.entries(metrics)) {
-    if (!figures.has(name)) {
-      const figure = select("#plots .grid").appendChild(element("figure", element("figcaption"), element("div")));
-      figures.set(name, { figure, chart: createChart(figure.lastChild) });
-    }
-    const { figure, chart } = figures.get(name);
-    const [caption, area] = figure.children;
-    caption.textContent = `${name}: ${typeof last === "number" && !Number.isInteger(last) ? last.toPrecision(4) : last}`;
-    Object.assign(area, { hidden: !points.length, role: "img", ariaLabel: `Chart of ${points.length} points` });
-    // uPlot needs ascending steps, but a job that resumes from a checkpoint reports earlier steps again.
-    const sorted = [...points].sort(([a], [b]) => a - b);
-    const { min, max } = chart.scales.x;
-    const isZoomed = min > chart.data[0][0] || max < chart.data[0].at(-1);
-    chart.setData([sorted.map(([step]) => step), sorted.map(([, value]) => value)], !isZoomed);
-    if (isZoomed) chart.redraw();
-  }
-}
 
 // The backend reports one state per node. The job's incidents say which of that node's ranks failed.
 function rankRows([node, span, host, state], incidents) {
@@ -113,26 +26,80 @@ function rankRows([node, span, host, state], incidents) {
   });
 }
 
-function noticeOf({ progress, summary, job, hasEnded }) {
+function noticeOf({ progress, summary, record, hasEnded, isThisTask, taskId }) {
   const view = progress?.view;
   const places = view ? [] : (progress?.places ?? []);
-  if (places.length && summary) return summary.message.split("\n")[0];
+  if (!view && summary) return summary.message.split("\n")[0];
   if (places.length && !hasEnded) return places.every((visit) => visit.reason) ? "No place has the job now. The task is looking for one." : "";
-  if (!hasEnded) return view ? "" : "If this task follows a distributed job, it appears here some seconds after the submit.";
-  if (summary || view?.is_finished) return "";
-  if (!job) return view ? "The task has ended. This is what it last saw." : "This task followed no distributed job in its latest try.";
-  const outcome = job.outcome ? `${job.name} has ended (${job.outcome.replace("_", " ")})` : `${job.name} has not been seen to end yet`;
-  return `The task has ended, and ${outcome}.${view ? " The rest is what the task last saw." : ""}`;
+  if (!hasEnded && !view) return "If this task follows a distributed job, it appears here some seconds after the submit.";
+  if (!hasEnded || summary || view?.is_finished) return isThisTask ? "" : `As the task ${taskId} has seen it.`;
+  const task = isThisTask ? "The task" : `The task ${taskId}`;
+  if (record?.outcome) return `${task} has ended, and ${record.name} has ended (${record.outcome.replace("_", " ")}).`;
+  if (record) return `${task} has ended, and ${record.name} has not been seen to end yet.`;
+  if (!view) return "This task followed no distributed job in its latest try.";
+  return `No task is waiting for the job now. This is what ${taskId} last saw${progress.time_used ? `, at ${formatTime(progress.time_used.until)}` : ""}.`;
 }
 
-function formatSeconds(seconds) {
-  if (seconds === null) return "";
-  if (seconds < 120) return `${Math.round(seconds)} s`;
-  return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${(seconds / 3600).toFixed(1)} h`;
+// What is known of the job now, which is more than the task saw if the task has stopped watching.
+function presentView({ progress: { view }, summary, record, hasEnded }) {
+  if (view.is_finished || !hasEnded) return { ...view, state: summary?.state ?? view.state };
+  const outcome = summary?.state ?? record?.outcome;
+  const finalStates = new Map(record?.view?.nodes.map(([name, , , state]) => [name, state]));
+  const nodes = view.nodes.map(([name, span, host, state]) => {
+    const now = outcome ? (finalStates.get(name) ?? "ended") : `last seen ${state}`;
+    return [name, span, host, ["running", "waiting"].includes(state) ? now : state];
+  });
+  return { ...view, nodes, state: outcome ?? `last seen ${view.state}`, reason: outcome ? "" : view.reason };
+}
+
+function showTime({ progress, summary, record, hasEnded }) {
+  const used = progress.time_used;
+  select("#time").hidden = !used;
+  if (!used) return;
+  const seconds = { ...(summary?.time ?? used.seconds) };
+  const end = hasEnded ? record?.view?.finished_at : Date.now() / 1000;
+  if (used.phase && end && !summary) seconds[used.phase] += Math.max(0, end - used.until);
+  const parts = PHASES.map((phase) => {
+    const [segment, label] = [element("span"), element("li", `${phase} ${formatSeconds(seconds[phase])}`)];
+    segment.className = label.className = phase;
+    segment.style.flexGrow = 1000 * seconds[phase];
+    return { segment, label };
+  });
+  const hours = summary ? summary.gpu_hours : used.gpu_seconds / 3600;
+  const gpus = hours ? `, ${Number(hours.toPrecision(3))} GPU hours${used.phase && !summary ? ` until ${formatTime(used.until)}` : ""}` : "";
+  select("#time h2").textContent = `Time: ${formatSeconds(PHASES.reduce((sum, phase) => sum + seconds[phase], 0))}${gpus}`;
+  select("#time .bar").replaceChildren(...parts.map(({ segment }) => segment));
+  select("#time ul").replaceChildren(...parts.map(({ label }) => label));
+}
+
+// Returns the metrics that are worth a chart.
+function showPool(metrics, isLive) {
+  const isPool = POOL_FIGURES.every((name) => typeof metrics[name]?.last === "number");
+  select("#pool").hidden = !isPool;
+  if (!isPool) return metrics;
+  const { done, total, failed, actors, per_second: rate, seconds_left: left, ...others } = metrics;
+  const figures = {
+    "Items done": `${done.last.toLocaleString()} of ${total.last.toLocaleString()}`,
+    Rate: rate ? `${rate.last.toLocaleString()} per second` : "–",
+    Failures: failed.last.toLocaleString(),
+    Actors: actors.last.toLocaleString(),
+    "Time left": left && isLive ? formatSeconds(left.last) : "–",
+  };
+  Object.assign(select("#pool progress"), { max: total.last, value: done.last });
+  select("#pool dl").replaceChildren(...Object.entries(figures).map(([name, text]) => element("div", element("dt", name), element("dd", text))));
+  return { done, actors, ...others };
+}
+
+function showRuns(runs) {
+  const entry = ({ tool, id, url }) => {
+    const link = /^https?:/.test(url) && Object.assign(element("a", id), { href: url, target: "_blank", rel: "noreferrer" });
+    return element("span", `${tool} run `, link || id, " ");
+  };
+  select("#runs").replaceChildren(...runs.map(entry));
 }
 
 function showPlaces({ progress, summary, hasEnded }) {
-  const places = summary?.places ?? progress?.places ?? [];
+  const places = (summary?.places?.length ? summary.places : progress?.places) ?? [];
   const isListedTwice = ({ conn_id, entry }) => places.some((other) => other.conn_id === conn_id && other.entry !== entry);
   const nameOf = (visit) => (visit.conn_id ?? "this machine") + (isListedTwice(visit) ? ` (entry ${visit.entry})` : "");
   const present = places.find((visit) => !visit.reason);
@@ -149,35 +116,40 @@ function showPlaces({ progress, summary, hasEnded }) {
 }
 
 function show(data) {
-  const { progress, summary, job } = data;
-  const view = progress?.view;
-  select("main").hidden = !view;
+  const { progress, summary, record } = data;
+  select("main").hidden = !progress?.view;
   select("#notice").textContent = noticeOf(data);
   showPlaces(data);
-  if (!view) return;
-  const state = summary?.state ?? job?.outcome ?? view.state;
+  if (!progress?.view) return;
+  const view = presentView(data);
   select("#name").textContent = progress.submission;
-  select("#state").textContent = state.replace("_", " ");
-  select("#state").dataset.state = state;
+  select("#state").textContent = view.state.replace("_", " ");
+  select("#state").dataset.state = view.state;
   select("#reason").textContent = view.reason;
+  showRuns(progress.runs ?? []);
+  showTime(data);
 
-  const [first] = progress.incidents;
+  const first = progress.stalled_rank ?? progress.incidents[0];
   const cause = first && `${first.rank === null ? first.replica : `rank ${first.rank}`}: ${first.summary}\n${first.detail}`;
-  const failure = { failed: summary?.message ?? cause, stopping: cause }[state];
+  const hasStalled = progress.stalled_rank || summary?.limit === "stall_timeout";
+  const failure = { failed: summary?.message ?? cause, timed_out: hasStalled && (summary?.message ?? cause), stopping: cause }[view.state];
   select("#failure").hidden = !failure;
   select("#failure pre").textContent = failure || "";
 
-  const warnings = summary?.warnings ?? progress.warnings ?? [];
+  const slowRanks = progress.slow_ranks ?? [];
+  const warnings = [...(summary?.warnings ?? progress.warnings ?? []), ...slowRanks.map(({ message }) => message)];
   select("#warnings").hidden = !warnings.length;
   select("#warnings div").replaceChildren(...warnings.map((text) => element("p", text)));
 
   const ranks = view.nodes.flatMap((node) => rankRows(node, progress.incidents));
+  for (const row of ranks) if (slowRanks.some(({ rank }) => String(rank) === row[0])) row[3] += ", slow";
   fill("#ranks", ranks.slice(0, MAX_RANKS));
   select("#ranks").classList.toggle("without-hosts", !ranks.some(([, , host]) => host));
   const isTruncated = view.more_nodes || ranks.length > MAX_RANKS;
   select("#ranks p").textContent = isTruncated ? "There are more. The nodes that failed come first." : "";
-  fill("#timeline", progress.timeline.map(([time, ...rest]) => [new Date(time * 1000).toLocaleString(), ...rest]));
-  plot(progress.metrics);
+  const ending = record?.view?.finished_at ? [[record.view.finished_at, record.outcome, ""]] : [];
+  fill("#timeline", [...progress.timeline, ...ending].map(([time, ...rest]) => [formatTime(time), ...rest]));
+  plot(showPool(progress.metrics, view.state === "running"));
 }
 
 function followTheme() {
@@ -192,19 +164,18 @@ function followTheme() {
 }
 
 async function refresh() {
-  let hasEnded = false;
+  let isFinal = false;
   try {
-    hasEnded = ENDED.includes((await read(`${instance}/${index}`))?.state);
-    const progress = await xcom("job_progress");
-    const summary = hasEnded && (progress?.view || progress?.places?.length) ? await xcom("job_summary") : null;
-    const job = hasEnded && progress && !summary && !progress.view?.is_finished ? await recordedJob() : null;
-    const now = JSON.stringify({ progress, summary, job, hasEnded });
+    const data = await load();
+    const now = JSON.stringify(data);
+    isFinal = data.hasEnded && (!data.progress?.view || data.summary || data.record?.outcome);
     if (now !== shown) show(JSON.parse((shown = now)));
+    else if (data.progress?.view) showTime(data);
   } catch (error) {
     shown = undefined;
     select("#notice").textContent = error.message;
   }
-  setTimeout(refresh, hasEnded ? 5 * POLL_MS : POLL_MS);
+  setTimeout(refresh, isFinal ? 5 * POLL_MS : POLL_MS);
 }
 
 followTheme();

@@ -1,0 +1,78 @@
+"""What each rank of a job has last said of its steps."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from airflow_provider_distjob.spec.status import BackendStatus
+
+PACES_KEPT = 3
+
+
+class Pace(NamedTuple):
+    """The seconds that a step took, over some steps."""
+
+    seconds: float
+    working_seconds: float
+    """Without the time spent waiting for other ranks."""
+
+
+class RankPosition(NamedTuple):
+    """A ``stack`` message. That of an earlier release's job has only the ``detail``."""
+
+    detail: str = ""
+    step: float | None = None
+    is_stepping: bool = False
+    has_exited: bool = False
+    signs_of_progress: int = 0
+    quiet_seconds: float = 0
+    is_in_collective: bool = False
+    collectives: dict[str, int] = {}
+    """How many it has started in each process group."""
+
+    @property
+    def place(self) -> tuple[Any, ...]:
+        """This stays the same for as long as the rank is blocked."""
+        return self.signs_of_progress, self.collectives, self.is_in_collective or self.detail
+
+
+@dataclass
+class RankSeen:
+    """Its times are on the watcher's monotonic clock."""
+
+    node: str
+    position: RankPosition = field(default_factory=RankPosition)
+    heard_at: float = field(default_factory=time.monotonic)
+    progress_seen_at: float = field(default_factory=time.monotonic)
+    times_in_place: int = 0
+    paces: list[Pace] = field(default_factory=list)
+
+
+class RanksSeen(dict[int, RankSeen]):
+    paces_heard = 0
+
+    def take(self, replica: str, kind: str, rank: int, body: dict[str, Any]) -> None:
+        node = body.get("worker") or replica
+        if (seen := self.get(rank)) is None or seen.node != node:
+            seen = self[rank] = RankSeen(node)
+        if kind == "pace":
+            seen.paces = [*seen.paces[1 - PACES_KEPT :], Pace(body["seconds"], body["working_seconds"])]
+            self.paces_heard += 1
+        elif kind == "rank_ended":
+            seen.position = seen.position._replace(is_stepping=False, has_exited=True)
+        else:
+            position = RankPosition(**{name: body[name] for name in RankPosition._fields if name in body})
+            seen.heard_at = time.monotonic()
+            if position.signs_of_progress != seen.position.signs_of_progress:
+                seen.progress_seen_at = seen.heard_at
+            seen.times_in_place = seen.times_in_place + 1 if position.place == seen.position.place else 1
+            seen.position = position
+
+    def forget(self, node: str) -> None:
+        for rank in [rank for rank, seen in self.items() if seen.node == node]:
+            del self[rank]
+
+
+def describe_rank(rank: int, node: str, status: BackendStatus) -> str:
+    host = next((one.host for one in status.replicas if one.name == node), None)
+    return f"rank {rank} ({node}{f' on {host}' if host else ''})"

@@ -1,0 +1,166 @@
+"""Finds the rank that has stalled, and writes the reports for ``stall_timeout`` and ``rank_stall_timeout``."""
+
+import collections
+import textwrap
+import time
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from airflow_provider_distjob.lifecycle.logs.processor import LogProcessor, label_of
+from airflow_provider_distjob.lifecycle.watch.blame import Incident, duration
+from airflow_provider_distjob.lifecycle.watch.ranks import RankSeen, describe_rank
+from airflow_provider_distjob.spec.job import STACKS_PER_LIMIT
+from airflow_provider_distjob.spec.status import BackendStatus
+
+_MAX_LISTED = 16
+_MAX_REPORT = 12_000
+_BLOCKED_STACKS = 3
+"""A rank that sends the same stack so often in a row is blocked there."""
+
+
+def job_stall_report(status: BackendStatus, output: LogProcessor) -> str:
+    now = time.monotonic()
+    oldest_first = sorted(output.last_activity.items(), key=lambda pair: pair[1])
+    signs = [f"{label} {duration(now - at)} ago" for label, at in oldest_first]
+    silent = [
+        label_of(replica, rank)
+        for replica in status.replicas
+        if label_of(replica) not in output.last_activity
+        for rank in replica.ranks
+        if label_of(replica, rank) not in output.last_activity
+    ]
+    listed = [*(f"{label} not seen" for label in silent), *signs][:_MAX_LISTED]
+    return _with_stacks(f"no rank printed or reported anything. Last progress: {', '.join(listed)}.", output.ranks)
+
+
+class RankStall(NamedTuple):
+    culprit: Incident
+    report: str
+
+
+class RankStallCheck:
+    """One look at a job's ranks. No time before ``since`` counts, when the watcher could not have heard from them."""
+
+    def __init__(self, ranks: Mapping[int, RankSeen], status: BackendStatus, limit: float, since: float) -> None:
+        gone = {one.name for one in status.replicas if one.stopped or one.exit_code is not None}
+        self._ranks = ranks
+        self._alive = {rank: one for rank, one in ranks.items() if not one.position.has_exited and one.node not in gone}
+        self._status = status
+        self._limit = limit
+        self._since = since
+        self._now = time.monotonic()
+
+    def stall(self) -> RankStall | None:
+        overdue = [rank for rank, seen in self._alive.items() if self._is_overdue(seen)]
+        if not overdue or self._are_all_between_steps():
+            return None
+        waiting, absent = self._waiting_and_absent()
+        culprits = sorted(absent if waiting and absent else overdue, key=self._innocence)
+        first, others = culprits[0], culprits[1:]
+        if waiting and absent:
+            wait = "wait" if len(waiting) > 1 else "waits"
+            summary = f"did not arrive at the collective in which {_listed(waiting)} {wait}"
+        elif waiting:
+            summary = "is in a collective that all ranks have started, so look at the network between them"
+        else:
+            summary = "has stopped taking steps"
+        seen = self._ranks.get(first)
+        node = seen.node if seen else next(one.name for one in self._status.replicas if first in one.ranks)
+        sentences = [f"{describe_rank(first, node, self._status)} {summary}.", *self._facts(seen)]
+        if others:
+            sentences.append(f"{'Also missing' if waiting and absent else 'Also stalled'}: {_listed(others)}.")
+        stack = seen.position.detail if seen and first in self._alive else ""
+        culprit = Incident(replica=node, rank=first, time=time.time(), summary=summary, detail=stack)
+        return RankStall(culprit, _with_stacks(" ".join(sentences), self._alive, first))
+
+    def _is_overdue(self, seen: RankSeen) -> bool:
+        # The rank's own figure may be old history in a log that is being read again, so this watcher must agree.
+        observed = self._now - max(seen.progress_seen_at, self._since)
+        is_quiet = seen.position.quiet_seconds >= self._limit and observed >= self._limit / 2
+        # It may have taken a step just before its next message was due.
+        is_frozen = self._silence(seen) >= self._limit * (1 + 1 / STACKS_PER_LIMIT)
+        is_in_this_watch = self._now - self._since >= self._limit
+        return seen.position.is_stepping and is_in_this_watch and (is_quiet or is_frozen)
+
+    def _silence(self, seen: RankSeen) -> float:
+        return self._now - max(seen.heard_at, self._since)
+
+    def _is_silent(self, seen: RankSeen) -> bool:
+        return self._silence(seen) > 2 * self._limit / STACKS_PER_LIMIT
+
+    def _is_blocked(self, seen: RankSeen) -> bool:
+        return seen.times_in_place >= _BLOCKED_STACKS and not self._is_silent(seen)
+
+    def _are_all_between_steps(self) -> bool:
+        """True if no rank goes on and none waits for another, as when all evaluate. That is for ``stall_timeout``."""
+        alive = self._alive.values()
+        if len(self._ranks) < 2 or any(map(self._is_silent, alive)):
+            return False
+        goes_on = any(one.position.is_stepping and one.position.quiet_seconds < self._limit / 2 for one in alive)
+        is_one_ahead = len({one.position.step for one in self._ranks.values()} - {None}) > 1
+        blocked = [one for one in alive if self._is_blocked(one)]
+        are_apart = len({one.position.detail for one in alive}) > 1
+        has_waiter = bool(blocked) and (are_apart or any(one.position.is_in_collective for one in blocked))
+        return not (goes_on or is_one_ahead or has_waiter or self._waiting_and_absent()[0])
+
+    def _waiting_and_absent(self) -> tuple[list[int], list[int]]:
+        """The counts of collectives also show a wait that no stack does, as in a backward pass or on a GPU."""
+        most: dict[str, int] = {}
+        fewest: dict[str, int] = {}
+        for rank, seen in self._ranks.items():
+            for group, count in seen.position.collectives.items():
+                fewest[group] = min(count, fewest.get(group, count))
+                if rank in self._alive and self._is_blocked(seen):
+                    most[group] = max(count, most.get(group, count))
+        waiting, behind = [], []
+        for rank, seen in sorted(self._ranks.items()):
+            counts = seen.position.collectives.items()
+            is_ahead = any(count > fewest[group] for group, count in counts)
+            if any(count < most.get(group, 0) for group, count in counts):
+                behind.append(rank)
+            elif rank in self._alive and self._is_blocked(seen) and (is_ahead or seen.position.is_in_collective):
+                waiting.append(rank)
+        everyone = {*self._ranks, *(rank for one in self._status.replicas if not one.stopped for rank in one.ranks)}
+        return waiting, behind or sorted(everyone - {*waiting})
+
+    def _innocence(self, rank: int) -> tuple[float, ...]:
+        if (seen := self._ranks.get(rank)) is None:
+            return 2, rank
+        is_frozen, position = rank in self._alive and self._is_silent(seen), seen.position
+        # Ranks that wait for one that is stuck share their stack.
+        sharing = sum(one.position.detail == position.detail for one in self._ranks.values())
+        step = float("inf") if position.step is None else position.step
+        return not is_frozen, position.is_in_collective, step, sharing, -position.quiet_seconds, rank
+
+    def _facts(self, seen: RankSeen | None) -> list[str]:
+        if seen is None:
+            return ["It has never reported, so its stack is not known."]
+        position, silence = seen.position, self._now - seen.heard_at
+        if seen not in self._alive.values():
+            return ["It has exited."]
+        if self._is_silent(seen):
+            return [
+                f"Nothing has come from it for {duration(silence)}, so it is frozen, cut off, or in native code that "
+                "holds Python's global interpreter lock. Its stack is from before that."
+            ]
+        if position.step is None:
+            return []
+        return [
+            f"It reached step {position.step}, and has been quiet for {duration(position.quiet_seconds + silence)}."
+        ]
+
+
+def _with_stacks(heading: str, ranks: Mapping[int, RankSeen], first: int | None = None) -> str:
+    ranks_by_stack = collections.defaultdict(list)
+    for rank, seen in sorted(ranks.items()):
+        if seen.position.detail and not seen.position.has_exited:
+            ranks_by_stack[seen.position.detail].append(rank)
+    # The stack that the fewest ranks share is usually the cause, so it comes first.
+    stacks = sorted(ranks_by_stack.items(), key=lambda pair: (first not in pair[1], len(pair[1])))
+    lines = [textwrap.indent(f"Stack of {_listed(sharing)}:\n{stack}", "  ") for stack, sharing in stacks]
+    return "\n".join([heading, *lines])[:_MAX_REPORT]
+
+
+def _listed(ranks: Sequence[int]) -> str:
+    numbers = ", ".join(map(str, ranks[:_MAX_LISTED])) + (", ..." if len(ranks) > _MAX_LISTED else "")
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {numbers}"

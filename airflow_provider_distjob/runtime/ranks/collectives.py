@@ -1,0 +1,47 @@
+"""Tells from another thread whether a rank is waiting for its peers. Nothing is wrapped, so no step gets slower."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import linecache
+import re
+import sys
+from traceback import walk_stack
+from types import FrameType
+
+_LIBRARY_FILES = re.compile(r"torch/distributed/distributed_c10d\.py$|/horovod/|runtime/loop/(group|joining)\.py$")
+_LIBRARY_DEPTH = 4
+# A call into native code, such as mpi4py's, has no frame of its own, so only the calling line shows it.
+_COLLECTIVE_CALL = re.compile(
+    r"(?i)\b(all_?reduce|all_?gather|all_?to_?all|reduce_?scatter|barrier|bcast|broadcast|comm\.\w+)\w*\("
+)
+# DistributedDataParallel waits inside the backward pass. With GPUs, a rank waits wherever it first needs a value.
+_IMPLICIT_WAIT = re.compile(r"run_backward\(|\.(item|cpu|tolist|wait)\(\)|synchronize\(|block_until_ready\(")
+_MAX_GROUPS = 16
+
+
+def is_in_collective(frame: FrameType) -> bool:
+    innermost = itertools.islice(walk_stack(frame), _LIBRARY_DEPTH)
+    is_in_library = any(_LIBRARY_FILES.search(one.f_code.co_filename) for one, _ in innermost)
+    return is_in_library or _line_has(_COLLECTIVE_CALL, frame.f_code.co_filename, frame.f_lineno)
+
+
+def may_be_waiting(frame: FrameType) -> bool:
+    return is_in_collective(frame) or _line_has(_IMPLICIT_WAIT, frame.f_code.co_filename, frame.f_lineno)
+
+
+def started_counts() -> dict[str, int]:
+    """How many collectives this rank has started in each of PyTorch's process groups. Gloo and NCCL count them."""
+    counts = {}
+    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    for group, name in list(getattr(world, "pg_names", {}).items())[:_MAX_GROUPS]:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            counts[name] = group._get_sequence_number_for_group()
+    return counts
+
+
+@functools.lru_cache(maxsize=4096)
+def _line_has(pattern: re.Pattern[str], filename: str, number: int | None) -> bool:
+    return bool(pattern.search(linecache.getline(filename, number or 0)))
