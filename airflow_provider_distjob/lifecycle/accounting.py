@@ -21,7 +21,7 @@ class TimeUsed(Value):
     gpu_seconds: float | None = 0
     """None if it is not known how many GPUs the job has."""
     until: float | None = None
-    phase: str | None = None
+    current_phase: str | None = None
     """The phase that went on at that time. None if the job had ended."""
 
     def queued_until(self, moment: float) -> Self:
@@ -165,7 +165,7 @@ class JobClock(Value):
             of_nodes = self.gpus.fixed * (end - placed) + self.gpus.per_worker * worker_seconds
             gpu_seconds = earlier.gpu_seconds + (max(0, of_nodes) or self.actor_gpu_seconds)
         seconds = {phase: earlier.seconds[phase] + more for phase, more in zip(PHASES, own, strict=True)}
-        return TimeUsed(seconds=seconds, gpu_seconds=gpu_seconds, until=end, phase=self._phase)
+        return TimeUsed(seconds=seconds, gpu_seconds=gpu_seconds, until=end, current_phase=self._phase)
 
     @property
     def _phase(self) -> str | None:

@@ -240,13 +240,13 @@ def test_a_task_that_is_killed_before_it_executes_submits_nothing(run, local_sit
 
 
 def test_a_connection_that_cannot_be_looked_up_for_a_moment_does_not_cost_the_job(run, local_site, monkeypatch):
-    original, calls = services._read_connection, []
+    original, calls = services.read_connection, []
 
     def flaky(conn_id):
         calls.append(conn_id)
         return original(conn_id if len(calls) % 2 else "as_in_an_outage")
 
-    monkeypatch.setattr(services, "_read_connection", flaky)
+    monkeypatch.setattr(services, "read_connection", flaky)
     local_site.task(command="sleep 1", deferrable=True)
     assert run().value() is None
     assert len(calls) > 3

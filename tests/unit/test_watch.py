@@ -179,7 +179,7 @@ def test_a_triggerer_whose_file_airflow_overwrites_rewinds_the_log_and_saves_tha
         task = TaskKey(dag_id="dag", task_id="job", run_id="run")
         store = ProgressStore(WatchRequest(try_id="1", task=task), Xcoms(SERVICES.log), triggerer)
         await store.load()
-        progress = store.progress_for("job")
+        progress = store.progress_for(REF)
         for _ in range(5):
             await asyncio.sleep(0)
         return progress

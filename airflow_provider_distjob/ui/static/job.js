@@ -58,7 +58,7 @@ function showTime({ progress, summary, record, hasEnded }) {
   if (!used) return;
   const seconds = { ...(summary?.time ?? used.seconds) };
   const end = hasEnded ? record?.view?.finished_at : Date.now() / 1000;
-  if (used.phase && end && !summary) seconds[used.phase] += Math.max(0, end - used.until);
+  if (used.current_phase && end && !summary) seconds[used.current_phase] += Math.max(0, end - used.until);
   const parts = PHASES.map((phase) => {
     const [segment, label] = [element("span"), element("li", `${phase} ${formatSeconds(seconds[phase])}`)];
     segment.className = label.className = phase;
@@ -66,7 +66,7 @@ function showTime({ progress, summary, record, hasEnded }) {
     return { segment, label };
   });
   const hours = summary ? summary.gpu_hours : used.gpu_seconds / 3600;
-  const gpus = hours ? `, ${Number(hours.toPrecision(3))} GPU hours${used.phase && !summary ? ` until ${formatTime(used.until)}` : ""}` : "";
+  const gpus = hours ? `, ${Number(hours.toPrecision(3))} GPU hours${used.current_phase && !summary ? ` until ${formatTime(used.until)}` : ""}` : "";
   select("#time h2").textContent = `Time: ${formatSeconds(PHASES.reduce((sum, phase) => sum + seconds[phase], 0))}${gpus}`;
   select("#time .bar").replaceChildren(...parts.map(({ segment }) => segment));
   select("#time ul").replaceChildren(...parts.map(({ label }) => label));
