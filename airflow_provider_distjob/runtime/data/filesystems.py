@@ -18,6 +18,7 @@ from typing import IO, Any, NamedTuple
 
 from airflow_provider_distjob.exceptions import JobFailedError
 from airflow_provider_distjob.runtime.data import names
+from airflow_provider_distjob.runtime.protocol.messages import say
 from airflow_provider_distjob.runtime.storage.bucket import Bucket, StoreError, provide_root_certificates
 from airflow_provider_distjob.runtime.storage.transfers import Outage
 
@@ -196,7 +197,7 @@ class ObjectStore(FileSystem):
     @functools.cached_property
     def bucket(self) -> Bucket:
         provide_root_certificates()
-        outage = Outage(self.root, lambda text: print(f"[distjob] {text}", flush=True))
+        outage = Outage(self.root, say)
         return Bucket(_canonical(self.root), self._access, outage.with_limit(_OUTAGE_SECONDS, 0))
 
     def stat(self, path: str) -> FileInfo | None:

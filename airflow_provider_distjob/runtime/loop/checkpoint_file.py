@@ -14,6 +14,7 @@ import torch
 
 from airflow_provider_distjob.runtime.loop.state import TrainingState
 from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol.messages import say
 from airflow_provider_distjob.runtime.ranks import api, commits, identity
 
 _SLOW_SECONDS = 1
@@ -57,7 +58,7 @@ class CheckpointFile:
         with self.explaining_errors():
             saved: dict[str, Any] = torch.load(str(self._path), map_location=place, weights_only=False)
             self._saved = saved["position"]["step"], saved["position"]["call"]
-        print(f"[distjob] Resuming after step {self._saved[0]}, from {self._path}.", flush=True)
+        say(f"Resuming after step {self._saved[0]}, from {self._path}.")
         return saved
 
     @contextlib.contextmanager
@@ -82,7 +83,7 @@ class CheckpointFile:
         except (OSError, RuntimeError) as error:
             if may_write():
                 warning = f"ElasticLoop could not save {self._path}, and trained on: {str(error).splitlines()[0]}"
-                print(f"[distjob] {warning}", flush=True)
+                say(warning)
                 api.send("warning", text=warning)
             return
         finally:

@@ -22,6 +22,7 @@ from airflow_provider_distjob.runtime.elastic.membership import PAUSED, READY, S
 from airflow_provider_distjob.runtime.loop import group as groups
 from airflow_provider_distjob.runtime.loop.group import CollectiveError, Group, RoundEndedError
 from airflow_provider_distjob.runtime.protocol import environment, sockets
+from airflow_provider_distjob.runtime.protocol.messages import say
 from airflow_provider_distjob.runtime.protocol.rank_link import RankReport, RoundView
 from airflow_provider_distjob.runtime.ranks import api, identity
 from airflow_provider_distjob.runtime.ranks.shutdown import StopRequested
@@ -195,7 +196,7 @@ class AgentRounds(FixedRounds):
                 if (group := self._group) and self._view.is_broken:
                     group.abort()
                 if self._is_stuck():
-                    print("[distjob] A collective call outside the loop waits for a lost rank.", flush=True)
+                    say("A collective call outside the loop waits for a lost rank.")
                     break
         # Without its agent the rank belongs to no job, and would keep its GPU.
         os.kill(os.getpid(), signal.SIGKILL)
@@ -216,8 +217,8 @@ def rounds_of_this_rank(device: torch.device) -> FixedRounds:
     link = identity.job_variable(environment.AGENT_LINK)
     if not link or not identity.is_started_by_agent():
         if identity.job_variable(environment.SIZE_FILE) and api.is_master():
-            print(
-                "[distjob] A launcher has started these ranks, so they are restarted from a checkpoint whenever the "
+            say(
+                "A launcher has started these ranks, so they are restarted from a checkpoint whenever the "
                 "nodes change. To keep them running, start the script with python."
             )
         return FixedRounds(device)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol.messages import say
 
 _READY = ".ready"
 """Written last, so an entry without it was interrupted. It holds the entry's size, and its time is the last use."""
@@ -92,7 +93,7 @@ class PackageCache:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                print("[distjob] Waiting for the same install by another process on this machine.", flush=True)
+                say("Waiting for the same install by another process on this machine.")
                 fcntl.flock(lock, fcntl.LOCK_EX)
             yield
         finally:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from airflow_provider_distjob.runtime.packages import uv
 from airflow_provider_distjob.runtime.packages.cache import PackageCache
 from airflow_provider_distjob.runtime.packages.interpreter import Interpreter, distributions
+from airflow_provider_distjob.runtime.protocol.messages import say
 from airflow_provider_distjob.runtime.protocol.setup import Requirements, normalized_name
 
 _Packages = Mapping[str, importlib.metadata.Distribution]
@@ -91,12 +92,12 @@ class Installer:
         """An environment with the leader's versions. A release or an older cache can make a node's own differ."""
         if self._requirements.is_locked or not (pins := own.versions.needed_to_match(leader)):
             return own
-        print(f"[distjob] This node takes the versions that the job's first node has: {', '.join(pins)}.", flush=True)
+        say(f"This node takes the versions that the job's first node has: {', '.join(pins)}.")
         return self.environment(pins)
 
     def _build(self, environment: Environment, pins: Sequence[str]) -> None:
         began, entry, base = time.monotonic(), environment.entry, self._interpreter
-        print(f"[distjob] Installing packages on top of {base.path}.", flush=True)
+        say(f"Installing packages on top of {base.path}.")
         with self._cache.downloads() as downloads:
             tool = uv.Uv(base, self._cache, downloads)
             tool.run("venv", "--quiet", "--no-project", "--python", base.path, environment.prefix, folder=entry)
@@ -121,7 +122,7 @@ class Installer:
         built = [name for name, _ in _files_in(environment.code) - shipped if _LISTS not in name]
         notes = {"versions": Versions(installed, public), "script_folders": base.script_folders, "built_files": built}
         (entry / "notes.json").write_text(json.dumps(notes))
-        print(f"[distjob] The packages are installed, after {time.monotonic() - began:.0f} s.", flush=True)
+        say(f"The packages are installed, after {time.monotonic() - began:.0f} s.")
 
     def _install(self, tool: uv.Uv, environment: Environment, inherited: _Packages, pins: Sequence[str]) -> None:
         requirements, site = self._requirements, environment.site
@@ -174,7 +175,7 @@ class Installer:
         if not (builds := sorted(name for name, _ in public & locked if (name, own[name]) not in locked)):
             return []
         kept = ", ".join(f"{name} {own[name]}" for name in builds)
-        print(f"[distjob] The interpreter's build of a locked version is kept, with what it needs: {kept}.", flush=True)
+        say(f"The interpreter's build of a locked version is kept, with what it needs: {kept}.")
         return sorted(
             {*builds, *(name for name, _ in locked - tool.locked_versions(project, environment.python, builds))}
         )

@@ -15,6 +15,7 @@ from airflow_provider_distjob.exceptions import JobFailedError
 from airflow_provider_distjob.runtime.packages.cache import PackageCache
 from airflow_provider_distjob.runtime.packages.interpreter import Interpreter
 from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol.messages import say
 
 _REQUIREMENT = "uv>=0.9"
 _FROM_PIP = {"PIP_INDEX_URL": "UV_INDEX_URL", "PIP_EXTRA_INDEX_URL": "UV_EXTRA_INDEX_URL", "PIP_CERT": "SSL_CERT_FILE"}
@@ -78,7 +79,7 @@ class Uv:
         return set(re.findall(r"(?m)^([\w.-]+)==([^\s;]+)", output.decode(errors="replace")))
 
     def _fetch(self, folder: Path) -> None:
-        print("[distjob] There is no uv on this node, so it is fetched with pip.", flush=True)
+        say("There is no uv on this node, so it is fetched with pip.")
         pip = [self._interpreter.path, "-c", _RUN_PIP, "install", "--quiet", "--no-input", "--no-cache-dir"]
         indexes = [self._env.get(name, "") for name in ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL")]
         env = {"PIP_DISABLE_PIP_VERSION_CHECK": "1", "PIP_ROOT_USER_ACTION": "ignore", "PIP_USER": "0"}

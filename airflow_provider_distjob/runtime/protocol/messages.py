@@ -52,6 +52,11 @@ def encode(nonce: str, kind: str, body: dict[str, Any]) -> list[bytes]:
     ]
 
 
+def say(text: str) -> None:
+    """Add a line to the job's log, marked as the provider's own."""
+    print(f"[distjob] {text}", flush=True)
+
+
 def is_redraw(line: bytes) -> bool:
     return line.endswith(b"\r") or REDRAW_ENDING[:-1] in line
 

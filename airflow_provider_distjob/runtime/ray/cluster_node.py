@@ -21,10 +21,11 @@ from airflow_provider_distjob.frameworks.layout import LOOPBACK
 from airflow_provider_distjob.frameworks.ray import DRIVER, HEAD, WORKER
 from airflow_provider_distjob.runtime.agent.commands import library_folder
 from airflow_provider_distjob.runtime.protocol import environment, exit_codes
+from airflow_provider_distjob.runtime.protocol.messages import say
 from airflow_provider_distjob.runtime.protocol.plan import LEADER_WAIT_SECONDS, PATIENT_NODE_SECONDS, Plan
 from airflow_provider_distjob.runtime.ray import local_cluster
 from airflow_provider_distjob.runtime.ray.kuberay import PlaceholderJob
-from airflow_provider_distjob.runtime.ray.node_process import NodeError, RayProcess, answers, say
+from airflow_provider_distjob.runtime.ray.node_process import NodeError, RayProcess, answers
 from airflow_provider_distjob.runtime.ray.release import ReleaseServer, ReleaseWatch
 from airflow_provider_distjob.sizing.ray_capacity import HEAD_MARK
 

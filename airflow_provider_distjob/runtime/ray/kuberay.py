@@ -8,7 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from airflow_provider_distjob.runtime.protocol import environment
-from airflow_provider_distjob.runtime.ray.node_process import NodeError, say
+from airflow_provider_distjob.runtime.protocol.messages import say
+from airflow_provider_distjob.runtime.ray.node_process import NodeError
 
 _PATIENCE_SECONDS = 120
 _OUTCOME_FILE = f'"${environment.SCRATCH}/outcome"'

@@ -21,10 +21,6 @@ class NodeError(Exception):
     """The node cannot do its part. The message is for the job's log."""
 
 
-def say(text: str) -> None:
-    print(f"[distjob] {text}", flush=True)
-
-
 def answers(host: str, port: int) -> bool:
     with contextlib.suppress(OSError), sockets.connect(host, port, _CONNECT_SECONDS):
         return True

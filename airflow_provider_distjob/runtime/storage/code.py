@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol.messages import say
 from airflow_provider_distjob.runtime.storage.bucket import Bucket, Download, StoreError, provide_root_certificates
 from airflow_provider_distjob.runtime.storage.transfers import Outage
 
@@ -18,7 +19,7 @@ _OUTAGE_SECONDS = 300
 
 
 def fetch(url: str, key: str, sha256: str) -> None:
-    outage = Outage("The store that has the job's code", lambda text: print(f"[distjob] {text}", flush=True))
+    outage = Outage("The store that has the job's code", say)
     access = json.loads(os.environ.get(environment.STAGING_STORE, "{}"))
     bucket = Bucket(url, access, outage.with_limit(_OUTAGE_SECONDS, time.monotonic()))
     if not (size := bucket.sizes(key.rpartition("/")[0]).get(key)):
