@@ -30,12 +30,13 @@ _TRIES_TO_START_A_NODE = 3
 
 class RayCluster:
     def __init__(self, port=None, token=None):
-        from airflow_provider_distjob.runtime.ray.local_cluster import loopback_only_environment
+        from airflow_provider_distjob.runtime.ray.local_cluster import loopback_only_environment, quiet_environment
 
         self.folder = Path(tempfile.mkdtemp(prefix="ray-", dir="/tmp"))
         self.port = port or free_port()
         env = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")}
-        env.update(loopback_only_environment(self.folder), **({"RAY_AUTH_TOKEN": token} if token else {}))
+        env.update(quiet_environment(self.folder))
+        env.update(loopback_only_environment(), **({"RAY_AUTH_TOKEN": token} if token else {}))
         env.update(AUTOSCALER_METRIC_PORT=str(free_port()), DASHBOARD_METRIC_PORT=str(free_port()))
         self.python = os.environ.get("DISTJOB_TEST_RAY_PYTHON", sys.executable)
         env.update(

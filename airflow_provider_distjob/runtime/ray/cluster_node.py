@@ -106,7 +106,7 @@ class ClusterNode:
                 # The backend would take this code for a lost node, and submit the job again.
                 say(f"The driver was ended by signal {exit_codes.signal_of(code)}, or exited with code {code}.")
                 return 1
-            return code if code >= 0 else 128 - code
+            return code
         finally:
             workers.release_all()
             ray.kill()
@@ -114,10 +114,8 @@ class ClusterNode:
     def _run_driver(self, argv: list[str], address: str, ray: RayProcess) -> int:
         env = {**os.environ, **self._driver_variables, "RAY_ADDRESS": address}
         self._note_started()
-        try:
-            self._driver = subprocess.Popen(argv, env=env)
-        except OSError as error:
-            print(f"Cannot start {argv[0]!r}: {error.strerror}.", file=sys.stderr)
+        self._driver = local_cluster.start_driver(argv, env)
+        if not self._driver:
             return 127
         while self._driver.poll() is None:
             if not ray.is_alive:

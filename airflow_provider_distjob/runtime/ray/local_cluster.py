@@ -3,6 +3,8 @@
 Usage: ``python -m airflow_provider_distjob.runtime.ray.local_cluster COMMAND...``
 """
 
+from __future__ import annotations
+
 import json
 import logging
 import os
@@ -17,12 +19,12 @@ from airflow_provider_distjob.frameworks.ray import CPUS_VARIABLE, RUNTIME_ENV_V
 from airflow_provider_distjob.runtime.protocol import environment
 
 
-def loopback_only_environment(folder: Path) -> dict[str, str]:
-    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    return {**_quiet_environment(folder), **token, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+def loopback_only_environment() -> dict[str, str]:
+    """Makes Ray listen only on loopback, behind a new token."""
+    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 
-def _quiet_environment(folder: Path) -> dict[str, str]:
+def quiet_environment(folder: Path) -> dict[str, str]:
     """By default Ray contacts a cloud's metadata service and a usage server."""
     home = folder / "home"
     home.mkdir(exist_ok=True)
@@ -42,7 +44,7 @@ def prepare_environment(folder: Path) -> dict[str, str]:
     # Ray's own Python processes must not take themselves for the job's rank.
     rank = {name: os.environ.pop(name) for name in ("RANK", environment.RANK) if name in os.environ}
     os.environ.pop("RAY_ADDRESS", None)
-    os.environ.update(_quiet_environment(folder), **{environment.REAL_HOME: real_home})
+    os.environ.update(quiet_environment(folder), **{environment.REAL_HOME: real_home})
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     # Ray lowers its workers' priority to protect a cluster's services. A job's ranks run at the usual one.
     os.environ.setdefault("RAY_worker_niceness", "0")
@@ -60,7 +62,7 @@ def main(argv: list[str]) -> int:
     # The path must be short, since Ray puts Unix sockets in it.
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp") as folder:
         for_driver = prepare_environment(Path(folder))
-        os.environ.update(loopback_only_environment(Path(folder)))
+        os.environ.update(loopback_only_environment())
         import ray
 
         cpus = int(os.environ[CPUS_VARIABLE]) if CPUS_VARIABLE in os.environ else None
@@ -71,14 +73,20 @@ def main(argv: list[str]) -> int:
             ray.shutdown()
 
 
-def _run(argv: list[str], env: dict[str, str]) -> int:
+def start_driver(argv: list[str], env: dict[str, str]) -> subprocess.Popen[bytes] | None:
+    """If the command cannot be started, prints why and returns None."""
     try:
-        command = subprocess.Popen(argv, env=env)
+        return subprocess.Popen(argv, env=env)
     except OSError as error:
         print(f"Cannot start {argv[0]!r}: {error.strerror}.", file=sys.stderr)
+        return None
+
+
+def _run(argv: list[str], env: dict[str, str]) -> int:
+    if not (driver := start_driver(argv, env)):
         return 127
-    signal.signal(signal.SIGTERM, lambda *_: command.terminate())
-    code = command.wait()
+    signal.signal(signal.SIGTERM, lambda *_: driver.terminate())
+    code = driver.wait()
     return code if code >= 0 else 128 - code
 
 
