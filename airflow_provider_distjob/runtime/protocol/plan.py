@@ -119,8 +119,9 @@ class Plan(Layout):
         return len({role.stage for role in self.roles}) > 1
 
     @property
-    def has_rendezvous(self) -> bool:
-        return self.has_stages or self.elastic is not None or (self.setup is not None and len(self.replicas) > 1)
+    def needs_start_barrier(self) -> bool:
+        """Whether the nodes of a fixed-size job wait for each other. An elastic job's nodes meet in rounds instead."""
+        return not self.elastic and (self.has_stages or (self.setup is not None and len(self.replicas) > 1))
 
     @property
     def stop_seconds(self) -> float:

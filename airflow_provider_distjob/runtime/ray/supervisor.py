@@ -251,8 +251,7 @@ class RaySupervisor(Supervisor):
 
     def _start_nodes(self) -> None:
         replicas, placed = self._plan.replicas, self._plan.with_addresses(lambda replica: self._address(replica.name))
-        has_one_address = placed.has_rendezvous and not placed.elastic
-        rendezvous_address = self._address(replicas[0].name, 1) if has_one_address else None
+        rendezvous_address = self._address(replicas[0].name, 1) if placed.needs_start_barrier else None
         self._plan = dataclasses.replace(placed, rendezvous_address=rendezvous_address)
         for replica in replicas:
             self._start_node(replica)

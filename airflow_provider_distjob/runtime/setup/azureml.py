@@ -26,7 +26,8 @@ def add_setup(agent: NodeAgent, plan: Plan, library: Path) -> None:
     else:
         # A process that is a launcher has no rank, and is the only one on its node.
         replica = RoleReplica(plan.roles[0], int(os.environ.get("RANK") or os.environ["NODE_RANK"]))
-    address = Address(_first_host(), _PORTS[int(plan.nonce, 16) % len(_PORTS)]) if plan.has_rendezvous else None
+    port = _PORTS[int(plan.nonce, 16) % len(_PORTS)]
+    address = Address(_first_host(), port) if plan.needs_start_barrier else None
     placed = dataclasses.replace(plan, library=str(library), rendezvous_address=address)
     members = [Member(one.name, int(one.role.decides), one.role.decides) for one in plan.replicas]
     agent.gang, agent.setup = (placed, replica), NodeSetup(agent, placed, plan.setup, lambda _: members)

@@ -106,8 +106,7 @@ class LocalSupervisor(Supervisor):
                 self._status["reason"] = f"it needs {wanted} of this machine's GPUs, and other jobs hold too many"
                 return
         placed = self._plan.with_addresses(lambda _: (LOOPBACK, self._port_leases.take()))
-        has_one_address = self._plan.has_rendezvous and not self._plan.elastic
-        rendezvous_address = Address(LOOPBACK, self._port_leases.take()) if has_one_address else None
+        rendezvous_address = Address(LOOPBACK, self._port_leases.take()) if placed.needs_start_barrier else None
         self._plan = dataclasses.replace(placed, rendezvous_address=rendezvous_address)
         self._folder.plan.write_text(self._plan.to_json())
         self._status.update(state="starting", reason="", placed_at=time.time())
