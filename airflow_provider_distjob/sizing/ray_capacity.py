@@ -19,11 +19,11 @@ def live_nodes(*, ignore_head_node: bool = False) -> list[Node]:
         # Ray has no public API for free resources by node. With totals instead, some actors may stay pending.
         free = totals
     nodes = [
-        Node(node_id, _amounts(free.get(node_id, {})), _amounts(total), HEAD_MARK in total)
+        Node(node_id, amounts_in(free.get(node_id, {})), amounts_in(total), HEAD_MARK in total)
         for node_id, total in totals.items()
     ]
     return [node for node in nodes if not (ignore_head_node and node.is_head)]
 
 
-def _amounts(resources: Mapping[str, float]) -> Amounts:
+def amounts_in(resources: Mapping[str, float]) -> Amounts:
     return Amounts(*(resources.get(name, 0) for name in ("CPU", "GPU", "memory")))

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.runtime.data.tables import WHOLE_NUMBER
 
 _DAY = r"\d{4}-\d\d-\d\d"
 _TIME = rf"{_DAY}([T ]\d\d:\d\d(:\d\d(\.\d{{1,9}})?)?)"
@@ -36,8 +37,7 @@ _DECIMAL_COMMA = _number(",")
 _PERHAPS_THOUSANDS = Reading("", pa.string(), r"0|-?[1-9]\d{0,2}(\.\d{3})*")
 _READINGS = (
     EMPTY,
-    # Leading zeros, a plus sign and more digits than fit are the marks of a code, such as a telephone number.
-    Reading("integer", pa.int64(), r"-?(0|[1-9]\d{0,17})"),
+    Reading("integer", pa.int64(), WHOLE_NUMBER),
     _PERHAPS_THOUSANDS,
     _number("."),
     _DECIMAL_COMMA,

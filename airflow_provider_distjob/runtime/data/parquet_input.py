@@ -13,13 +13,12 @@ import pyarrow.parquet as pq
 
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.runtime.data.input_format import Block, InputFormat, Rows, ScannedFile, disagreement
-from airflow_provider_distjob.runtime.data.tables import plain_type
+from airflow_provider_distjob.runtime.data.tables import WHOLE_NUMBER, plain_type
 
 _STEP_BYTES = 2 * 2**20
 _MAX_STEP_ROWS = 16384
 _GROWTH = 8
 _NO_PARTITION_VALUE = "__HIVE_DEFAULT_PARTITION__"
-_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
 class ParquetInput(InputFormat):
@@ -90,7 +89,7 @@ def _common_type(name: str, files: Sequence[ScannedFile]) -> Any:
     stored = [file for file in files if name not in file.layout]
     if not stored:
         are_numbers = all(
-            isinstance(one, range) or _WHOLE_NUMBER.fullmatch(one or "0")
+            isinstance(one, range) or re.fullmatch(WHOLE_NUMBER, one or "0")
             for one in (file.layout[name] for file in files)
         )
         return pa.int64() if are_numbers else pa.string()

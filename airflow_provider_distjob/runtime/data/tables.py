@@ -17,6 +17,8 @@ from airflow_provider_distjob.exceptions import InvalidJobError
 RESULT_COLUMN = "result"
 """The column for results that are not rows."""
 
+WHOLE_NUMBER = r"-?(0|[1-9][0-9]{0,17})"
+"""Text that is read as an int64. Leading zeros, a plus sign or more digits mark a code, such as a telephone number."""
 _REMEDY = "Give a column one type in all rows, with None where it has no value."
 _CONVERSION_ERRORS = (pa.ArrowException, OverflowError, TypeError, ValueError)
 _SIMPLE = {int, float, str, bytes, bool}

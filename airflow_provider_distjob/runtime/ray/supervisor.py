@@ -24,7 +24,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from airflow_provider_distjob.frameworks.layout import Address, RoleReplica
 from airflow_provider_distjob.runtime.agent.node import TICK_SECONDS
-from airflow_provider_distjob.runtime.protocol import ray_files
+from airflow_provider_distjob.runtime.protocol import environment, ray_files
 from airflow_provider_distjob.runtime.protocol.plan import Plan
 from airflow_provider_distjob.runtime.ray.deaths import death_reason, draining_nodes
 from airflow_provider_distjob.runtime.ray.node_actor import LIBRARY, DistJobNode, NodeUpdate
@@ -32,7 +32,7 @@ from airflow_provider_distjob.runtime.ray.retention import prune
 from airflow_provider_distjob.runtime.ray.segmented_log import SegmentedLog
 from airflow_provider_distjob.runtime.supervisor.base import NODE_EXIT_SECONDS, JobEnding, Supervisor
 from airflow_provider_distjob.sizing import ray_capacity
-from airflow_provider_distjob.sizing.core import Amounts, slots, total_of
+from airflow_provider_distjob.sizing.core import slots, total_of
 
 _NODE_DEATH_SECONDS = 40
 """Ray calls a node dead after about 30 seconds of silence."""
@@ -47,7 +47,7 @@ _CLEAN_UP_SECONDS = 900
 _JOB_MONITOR_SECONDS = 10
 """Ray's job monitor notices that a job has ended within three of its passes, each a second or more."""
 
-_JOB_CONFIG = ("RAY_ADDRESS", "RAY_JOB_CONFIG_JSON_ENV_VAR")
+_JOB_CONFIG = ("RAY_ADDRESS", environment.RAY_JOB_CONFIG)
 
 
 @dataclass
@@ -243,7 +243,7 @@ class RaySupervisor(Supervisor):
         nodes, parts = ray_capacity.live_nodes(), []
         for role in self._plan.roles:
             role_settings = self._settings["roles"][role.name]
-            need = Amounts(*(role_settings["bundle"].get(name, 0) for name in ("CPU", "GPU", "memory")))
+            need = ray_capacity.amounts_in(role_settings["bundle"])
             labelled = f" on nodes labelled {role_settings['selectors']}" if role_settings["selectors"] else ""
             parts.append(f"{role.replicas} x {role.name} of {need}{labelled} (room for {slots(nodes, need)[0]})")
         total = total_of([node.total for node in nodes])

@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow_provider_distjob.backends.api import Submission
 from airflow_provider_distjob.backends.kubernetes import names
-from airflow_provider_distjob.backends.kubernetes.client.rest import Object
+from airflow_provider_distjob.backends.kubernetes.client.rest import POD_GROUPS, Object
 from airflow_provider_distjob.backends.kubernetes.kinds import PLAIN, base, kind_of
 from airflow_provider_distjob.backends.kubernetes.render import annotations, as_written, pod, sidecars
 from airflow_provider_distjob.backends.kubernetes.render.addresses import plan_with_addresses
@@ -56,9 +56,7 @@ def render(submission: Submission, files: Mapping[str, bytes]) -> list[Object]:
     if record.pod_group:
         group = {"minMember": job.gang_size, "queue": spec.options.queue or "default"}
         group.update(without_empty({"priorityClassName": spec.options.priority}))
-        supporting.append(
-            _object(submission, record.pod_group, "scheduling.volcano.sh/v1beta1", "PodGroup", spec=group)
-        )
+        supporting.append(_object(submission, record.pod_group, POD_GROUPS.api_version, "PodGroup", spec=group))
     secret_values = {pod.secret_key(env): value.encode() for env, value in submission.secrets.items()}
     data = {key: base64.b64encode(content).decode() for key, content in {**files, **secret_values}.items()}
     # The Secret comes last. No container starts without it, so an interrupted submit never leaves a job half running.
