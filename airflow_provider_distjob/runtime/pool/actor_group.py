@@ -109,10 +109,10 @@ class ActorGroup:
         empty_nodes = [node._replace(free=node.total) for node in nodes]
         if environment.ON_RAY not in os.environ and not has_own_cluster and not slots(empty_nodes, need, reserved)[0]:
             raise NoResourcesAvailableError(f"No actor fits this machine. {sizing.explanation}")
-        placed = self._placed
+        placed, room = self._placed, slots(nodes, need, reserved)[0]
         self._min_workers = min(self._min_workers, max(1, sizing.wanted))
         # Add back the placed actors, whose resources no longer count as free, unless they reserve nothing.
-        count = min(sizing.wanted, slots(nodes, need, reserved)[0] + (placed if any(need) else 0))
+        count = min(sizing.wanted, room + (placed if any(need) else 0))
         if not any(reserved):
             # Start actors even if they do not fit yet, because pending actors make an autoscaler add nodes.
             count = max(count, min(sizing.wanted, settings.worker_limit or self._min_workers))
@@ -132,8 +132,8 @@ class ActorGroup:
             log(f"{growth}{explanation}" + (f" {waiting} more wait for capacity." if waiting else ""))
         excluded = next((node.name for node in all_nodes if node not in nodes), None)
         self.workers += [self._start(excluded) for _ in range(count - len(self.workers))]
-        self._check_resource_timeout(placed, placed + slots(nodes, need, reserved)[0], sizing.explanation)
-        self._announce(size["revision"], slots(nodes, need, reserved)[0] if any(need) else 0, need)
+        self._check_resource_timeout(placed, placed + room, sizing.explanation)
+        self._announce(size["revision"], room if any(need) else 0, need)
 
     def _leave_draining_nodes(self) -> None:
         """An actor on a node that has been given notice finishes its items, and exits while it still can."""
