@@ -57,7 +57,7 @@ def _partly_suspended(jobs: Sequence[JobView], suspended_pods: Sequence[PodView]
 
 def _shut_down_early(jobs: Sequence[JobView], pods: Sequence[PodView]) -> str | None:
     """A program that saves and exits with 0 when its node shuts down has not finished, but its pod succeeds."""
-    deciding = {role.name for role in jobs[0].record.roles if role.decides}
+    deciding = jobs[0].record.deciding_roles
     for pod in pods:
         if pod.role in deciding and pod.phase == "Succeeded" and pod.reason == "Terminated":
             return f"{pod.replica} lost its node ({pod.reason}): {pod.message}"

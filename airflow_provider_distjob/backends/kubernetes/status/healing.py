@@ -25,7 +25,7 @@ def start_times(pods: Sequence[PodView]) -> dict[str, float | None]:
 def ending(
     jobs: Sequence[JobView], holder: JobView, size: ElasticState, pods: Mapping[str, PodView], now: float
 ) -> Stop | None:
-    deciding = {role.name for role in holder.record.roles if role.decides}
+    deciding = holder.record.deciding_roles
     live = [pod for pod in pods.values() if not _is_over(pod, now)]
     ends = [pod.exit.time for pod in pods.values() if pod.role in deciding and pod.exit and pod.exit_code == 0]
     if ends or any(job.completed for job in jobs if job.role in deciding):

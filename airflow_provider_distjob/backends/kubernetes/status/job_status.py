@@ -152,7 +152,7 @@ def _common_fields(jobs: Sequence[JobView], pods: dict[str, PodView]) -> dict[st
     # Some pods need not exist: one that has succeeded may be garbage-collected, and a stopped job has few left.
     is_over = any(job.failure or job.stop_text for job in jobs)
     expected = set() if is_over else {replica.name for replica in replicas} - done
-    expendable = {role.name for role in record.roles if role.expendable}
+    expendable = record.expendable_roles
     needed = [pod for pod in pods.values() if pod.role not in expendable]
     if holder and size and size.revision:
         # The job was running before it was resized, so its start times are those of its first pods.

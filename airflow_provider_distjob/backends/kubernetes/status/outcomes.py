@@ -55,18 +55,16 @@ def first_failure_at(pods: Sequence[PodView]) -> float:
 
 
 def of_jobs(jobs: Sequence[JobView], pods: Sequence[PodView], now: float) -> Stop | None:
-    roles = jobs[0].record.roles
-    complete = {job.role for job in jobs if "Complete" in job.conditions}
-    if all(role.name in complete for role in roles if role.decides):
+    deciding = jobs[0].record.deciding_roles
+    if deciding <= {job.role for job in jobs if "Complete" in job.conditions}:
         return Stop(ending=JobState.SUCCEEDED)
     if deleted := missing_job(jobs, pods):
         return deleted
-    if finished_at := _work_done_at(jobs, {pod.replica: pod for pod in pods}):
-        # A server often crashes when the ranks disconnect, so ignore that. Wait for the Jobs to complete, unless a
-        # sidecar keeps them open.
-        deciding = {role.name for role in roles if role.decides}
-        if not any(job.failure or job.deleting for job in jobs if job.role in deciding):
-            return Stop(ending=JobState.SUCCEEDED) if now > finished_at + SIDECAR_SECONDS else None
+    finished_at = _work_done_at(jobs, {pod.replica: pod for pod in pods})
+    # A server often crashes when the ranks disconnect, so ignore that. Wait for the Jobs to complete, unless a sidecar
+    # keeps them open.
+    if finished_at and not any(job.failure or job.deleting for job in jobs if job.role in deciding):
+        return Stop(ending=JobState.SUCCEEDED) if now > finished_at + SIDECAR_SECONDS else None
     return unsuccessful_outcome(jobs, pods, now)
 
 
@@ -80,7 +78,7 @@ def missing_job(jobs: Sequence[JobView], pods: Sequence[PodView]) -> Stop | None
 def of_resource(job: JobView, pods: Sequence[PodView], current: Mapping[str, PodView], now: float) -> Stop | None:
     """The outcome of a custom resource. Pods count too, as some controllers report success despite a failed one."""
     record = job.record
-    deciding = [pod for pod in current.values() if any(r.decides and r.name == pod.role for r in record.roles)]
+    deciding = [pod for pod in current.values() if pod.role in record.deciding_roles]
     if job.reports_failed_pods and "Complete" in job.conditions:
         return Stop(ending=JobState.SUCCEEDED)
     if complete := job.conditions.get("Complete"):
@@ -101,7 +99,7 @@ def of_resource(job: JobView, pods: Sequence[PodView], current: Mapping[str, Pod
     if job.deadline_at and now > job.deadline_at + CONTROLLER_SECONDS and not (job.failure or job.suspended):
         return Stop(ending=JobState.TIMED_OUT, limit=record.deadline_name or "activeDeadlineSeconds")
 
-    expendable = {role.name for role in record.roles if role.expendable}
+    expendable = record.expendable_roles
     candidates = _not_replaced(record.roles, current) if record.controller_decides else pods
     needed = [pod for pod in candidates if pod.role not in expendable]
     if looping := next((pod for pod in needed if pod.ended_in_last_crash and pod.restarts), None):

@@ -68,7 +68,7 @@ def is_lost_worker(record: JobRecord, pod: PodView) -> bool:
 
 
 def _is_worker(record: JobRecord, pod: PodView) -> bool:
-    return any(role.expendable and role.name == pod.role for role in record.roles)
+    return pod.role in record.expendable_roles
 
 
 def _loss(pod: PodView, now: float) -> str | None:

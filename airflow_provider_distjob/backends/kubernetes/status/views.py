@@ -58,6 +58,14 @@ class JobRecord(Stored):
     pod_group: str | None = None
     """The name of the Volcano PodGroup that was made for the job."""
 
+    @property
+    def deciding_roles(self) -> set[str]:
+        return {role.name for role in self.roles if role.decides}
+
+    @property
+    def expendable_roles(self) -> set[str]:
+        return {role.name for role in self.roles if role.expendable}
+
 
 STOPPED_BY_USER = "Stopped"
 """The reason of a failure that is really a cancel, made with the tools of the job's framework."""
