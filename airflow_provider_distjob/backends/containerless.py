@@ -1,11 +1,11 @@
 """Checks that the backends without Kubernetes pods share."""
 
 import os
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection
 
 from airflow_provider_distjob.exceptions import InvalidJobError
 from airflow_provider_distjob.frameworks.layout import LOOPBACK, Address, Layout, RoleReplica
+from airflow_provider_distjob.spec.fields import mappings_in
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.secrets import SecretReference
 
@@ -41,7 +41,8 @@ def pod_only_problems(spec: JobSpec) -> list[str]:
     for name in entry_point_roles(spec):
         found.append(f"the role {name} runs its image's entry point, which is not used here. Give a command.")
     for role in spec.roles:
-        if parts := sorted({*_keys(role.pod_template)} & {"initContainers", "volumes", "envFrom", "valueFrom"}):
+        keys = {key for part in mappings_in(role.pod_template) for key in part}
+        if parts := sorted(keys & {"initContainers", "volumes", "envFrom", "valueFrom"}):
             found.append(f"the role {role.name} has {parts[0]}, which needs a pod, so {_REMEDY}.")
     return found
 
@@ -73,12 +74,3 @@ def unused(spec: JobSpec, but: Collection[str] = ()) -> list[str]:
     if spec.definition.with_own_cluster() and "worker" in options.roles:
         names.append("the role worker")
     return names + [f"{name} of {role}" for role, given in options.roles.items() for name in given if name in of_a_role]
-
-
-def _keys(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        yield from value
-        yield from _keys(list(value.values()))
-    elif isinstance(value, list):
-        for item in value:
-            yield from _keys(item)

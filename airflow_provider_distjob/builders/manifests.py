@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from airflow_provider_distjob.exceptions import InvalidJobError
-from airflow_provider_distjob.spec.fields import normalize_key, suggestion, without_empty
+from airflow_provider_distjob.spec.fields import mappings_in, normalize_key, suggestion, without_empty
 
 # A manifest's framework only names the job's type. A kind that holds any program gets the default.
 FRAMEWORKS = {
@@ -103,12 +103,10 @@ def _without(fields: Mapping[str, Any], *keys: str) -> dict[str, Any]:
 
 def _check_marks(value: Any, subject: str) -> None:
     """Labels and annotations are added to before the API server has had a chance to check them."""
-    if isinstance(value, Mapping) and isinstance(metadata := value.get("metadata"), Mapping):
+    for metadata in (part.get("metadata") for part in mappings_in(value)):
         for key in ("labels", "annotations"):
-            if not isinstance(metadata.get(key) or {}, Mapping):
+            if isinstance(metadata, Mapping) and not isinstance(metadata.get(key) or {}, Mapping):
                 raise InvalidJobError(f"{subject}, metadata.{key} must be a mapping, with one `name: value` a line.")
-    for item in value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ():
-        _check_marks(item, subject)
 
 
 def _the_job(objects: Sequence[dict[str, Any]], subject: str) -> dict[str, Any]:

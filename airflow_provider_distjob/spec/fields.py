@@ -5,7 +5,7 @@ import difflib
 import math
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -118,6 +118,14 @@ def nested_value(data: Any, keys: Iterable[str]) -> Any:
     for key in keys:
         data = data.get(key) if isinstance(data, Mapping) else None
     return data
+
+
+def mappings_in(value: Any) -> Iterator[Mapping[Any, Any]]:
+    """Every mapping in a document of mappings and lists, each before those that it holds."""
+    if isinstance(value, Mapping):
+        yield value
+    for item in value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ():
+        yield from mappings_in(item)
 
 
 def as_list(value: Any) -> Any:

@@ -1,8 +1,10 @@
 """Follows a manifest's references to its own name. Each run gets a name of its own, and so do its pods."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
+
+from airflow_provider_distjob.spec.fields import mappings_in
 
 # Host names are looked for only where a program would read them, never in the name of an image or of another object.
 _PROGRAM_TEXT = {"value", "command", "args", "arguments", "entrypoint", "runtimeEnvYAML", "sparkConf", "data"}
@@ -25,7 +27,8 @@ class Renamer:
         self._renames_domain = old not in services
         name = re.escape(old)
         pod = host_pattern.format(role=f"(?:{'|'.join(map(re.escape, roles))})", number=rf"(?:-(?:\d+|{_VARIABLE}))")
-        domains = "|".join(map(re.escape, {old, namespace, *services, *_subdomains(objects)}))
+        subdomains = [part["subdomain"] for part in mappings_in(objects) if isinstance(part.get("subdomain"), str)]
+        domains = "|".join(map(re.escape, {old, namespace, *services, *subdomains}))
         own_domain = rf"\.{name}" if self._renames_domain else "(?!)"
         # Any other word after a dot makes it the name of a file, as in train-00001.parquet.
         end = rf"(?:(?P<domain>{own_domain})(?![\w-])|(?=\.(?:{domains})(?![\w-])|{_IN_A_NAMESPACE})|(?![\w-]|\.\w))"
@@ -54,10 +57,3 @@ class Renamer:
         if not found["variable"] or found["domain"]:
             self.replaced.add(found[0])
         return host
-
-
-def _subdomains(value: Any) -> Iterator[str]:
-    if isinstance(value, dict) and isinstance(value.get("subdomain"), str):
-        yield value["subdomain"]
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _subdomains(item)
