@@ -24,6 +24,12 @@ def test_an_option_is_refused_only_by_the_versions_that_lack_it(options, refused
     assert versions.problems(spec, accepted_by) == []
 
 
+def test_selectors_for_a_cluster_that_the_job_would_bring_need_no_newer_ray():
+    driver = {"kind": "ray", "command": "true", "node_selectors": {"pool": "a"}}
+    assert versions.problems(resolve({**driver, "worker_count": 2}), "2.48.0") == []
+    assert versions.problems(resolve(driver), "2.48.0")
+
+
 def test_doctor_warns_of_a_cluster_that_cannot_check_a_token():
     assert "ignores the connection's password" in versions.findings("2.51.1")[-1].detail
     assert [finding.result for finding in versions.findings("2.52.0")] == ["ok"]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from packaging.version import InvalidVersion, Version
 
 from airflow_provider_distjob.backends.api import Finding
+from airflow_provider_distjob.backends.ray.render import describes_nodes
 from airflow_provider_distjob.frameworks.api import Capability
 from airflow_provider_distjob.spec.job import JobSpec
 
@@ -56,7 +57,7 @@ _FEATURES = (
         "node_selectors",
         "2.49",
         "leave it out",
-        lambda spec: any(role.node_selectors for role in spec.roles),
+        lambda spec: not describes_nodes(spec) and any(role.node_selectors for role in spec.roles),
     ),
 )
 
