@@ -57,7 +57,8 @@ class Uv:
         self._interpreter = interpreter
         self._cache = cache
         # A package's build script must not see the keys of a store.
-        inherited = {name: os.environ[name] for name in os.environ.keys() - {*_NOT_INHERITED, *environment.STORES}}
+        hidden = {*_NOT_INHERITED, *environment.STORES, *environment.DATA_STORES}
+        inherited = {name: value for name, value in os.environ.items() if name not in hidden}
         self._env = {"UV_CACHE_DIR": str(downloads), **inherited, **settings(), "UV_PYTHON_DOWNLOADS": "never"}
         search_path = os.pathsep.join([*interpreter.script_folders, os.environ.get("PATH", os.defpath)])
         self._program = shutil.which("uv", path=search_path) or str(cache.get("uv", self._fetch) / "bin/uv")
