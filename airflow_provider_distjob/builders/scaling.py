@@ -6,7 +6,7 @@ from airflow_provider_distjob.builders.base import Duration, JobBuilder, Number,
 
 
 class _ScaleBuilder(JobBuilder):
-    """A request to resize a running elastic Horovod job."""
+    """A request to resize a running elastic job."""
 
     def name(self, name: Text) -> Self:
         """The name of the job to resize."""
@@ -25,7 +25,7 @@ class _ScaleBuilder(JobBuilder):
         return self._set(retry=count)
 
     def script(self, path: Text) -> Self:
-        """A program on the launcher that is told of the change, as ``host:slots,host:slots``."""
+        """A program on an elastic Horovod launcher that is told of the change, as ``host:slots,host:slots``."""
         return self._set(script=path)
 
     def envs(self, envs: Table) -> Self:

@@ -1,1 +1,1 @@
-"""Runs jobs on Kubernetes as Indexed Jobs behind a headless Service, which need no controller."""
+"""Runs jobs on Kubernetes: by default as Indexed Jobs, which need no controller, or else as a custom resource."""

@@ -1,1 +1,1 @@
-"""Installs a job's requirements on a node. This ships only with a job that needs to be set up."""
+"""Installs packages on a node. This ships only with a Ray job, or with a job that needs to be set up."""

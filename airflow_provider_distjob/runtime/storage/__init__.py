@@ -1,1 +1,1 @@
-"""Moves code and checkpoints between a node and an object store. This ships only with a job that needs to be set up."""
+"""Moves files between a node and an object store. This ships only with a Ray job, or one that needs to be set up."""
