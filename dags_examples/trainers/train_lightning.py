@@ -16,7 +16,9 @@ class Regression(lightning.LightningModule):
 
     def training_step(self, batch):
         inputs, targets = batch
-        return nn.functional.mse_loss(self.network(inputs), targets)
+        loss = nn.functional.mse_loss(self.network(inputs), targets)
+        self.log("loss", loss)
+        return loss
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), lr=0.01)

@@ -75,6 +75,8 @@ def test_the_task_shows_who_left_and_takes_the_result_from_the_new_rank_0(site, 
     assert outcome.logged(r"Node left: worker-0")
     summary = outcome.xcom("job_summary")
     assert (summary["node_losses"], summary["preemptions"], summary["warnings"]) == (1, 0, [])
+    pauses = [float(text.partition("training paused for ")[2].removesuffix(" s")) for text in events[1:]]
+    assert (summary["time"]["paused"] > 0, summary["time"]["paused"]) == (True, pytest.approx(sum(pauses), abs=0.11))
 
 
 def test_two_of_three_nodes_are_lost_at_once_and_below_min_workers_the_job_saves_and_waits(local_site):
@@ -109,6 +111,8 @@ def test_a_frozen_first_node_is_left_out_and_commits_nothing_afterwards(local_si
     assert_undisturbed(job.finish())
     its_updates = [one for one in job.ledger() if one["process"] == frozen["process"] and one["updated"]]
     assert its_updates[-1]["time"] < went_on[0]["time"]
+    logs = "".join(log.read_text() for log in local_site.root.rglob("worker-*.log"))
+    assert max(map(float, re.findall(r"training paused for ([\d.]+) s", logs))) > NODE_TIMEOUT - 1
 
 
 def test_a_node_that_is_given_notice_leaves_between_two_steps(site):

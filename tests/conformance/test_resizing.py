@@ -47,7 +47,7 @@ def test_training_goes_2_4_2_and_learns_what_a_fixed_size_does(site, database):
     assert (outcome.value("grow"), outcome.value("shrink")) == ({"before": 2, "after": 4}, {"before": 4, "after": 2})
     result = outcome.value("finish")
     assert len(result["workers_by_step"]) == 300
-    assert [size for size, _ in itertools.groupby([2, *result["workers_by_step"]])] == [2, 4, 2]
+    assert [size for size, _ in itertools.groupby(result["workers_by_step"])] == [2, 4, 2]
     assert outcome.logged(r"Regrouped: from 4 to 2 workers")
     assert_nothing_left(site)
 

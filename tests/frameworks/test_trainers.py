@@ -11,7 +11,7 @@ import pytest
 from airflow_provider_distjob.exceptions import JobFailedError
 from tests.support.dag_runs import run_through_airflow
 from tests.support.scripts import ADD_UP_RANKS
-from tests.support.sites import assert_nothing_left
+from tests.support.sites import assert_nothing_left, script
 
 EXAMPLES = Path(__file__).parents[2] / "dags_examples"
 TWO_BY_TWO = {"num_nodes": 2, "processes_per_node": 2}
@@ -74,6 +74,8 @@ def test_the_trainer_example_trains_as_one_job_and_resumes(site, database, pytho
     task.code, task.envs = str(code), {"PYTHONPATH": "observer", **model_cache}
     outcome = run_through_airflow(dag, conn_id=site.conn_id, python=python_of("trainers"))
     assert_trained_as_one_and_resumed(site, outcome, "finetune")
+    summary = outcome.xcom("job_summary", "finetune")
+    assert (summary["step"], summary["metrics"].keys() >= {"loss", "learning_rate", "train_loss"}) == (12, True)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +103,40 @@ def test_a_script_trains_as_one_job_and_resumes(site, run, python_of, code, comm
         retries=1,
         **TWO_BY_TWO,
     )
-    assert_trained_as_one_and_resumed(site, run(), "job")
+    assert_trained_as_one_and_resumed(site, outcome := run(), "job")
+    if "lightning" in command:
+        # Resuming from a checkpoint, it has a point for the first step that it takes and one for each epoch.
+        points = outcome.xcom("job_progress")["metrics"]["loss"]["points"]
+        summary = outcome.xcom("job_summary")
+        assert {step for step, _ in points} >= {5, 8, 12}
+        assert (summary["step"], summary["metrics"]) == (12, {"loss": points[-1][1]})
+
+
+TINY_TRAINER = """
+    import torch, transformers
+
+    class Line(torch.nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": (super().forward(x) - labels).square().mean()}
+
+    rows = [{"x": torch.ones(2), "labels": torch.ones(1)}] * 16
+    options = {"logging_steps": 2, "eval_strategy": "steps", "eval_steps": 6, "save_strategy": "no"}
+    arguments = transformers.TrainingArguments("out", max_steps=6, use_cpu=True, **options)
+    trainer = transformers.Trainer(Line(2, 1), arguments, train_dataset=rows, eval_dataset=rows)
+    trainer.train()
+    print("\\nlosses", [[one["step"], one["loss"]] for one in trainer.state.log_history if "loss" in one])
+"""
+
+
+def test_a_trainers_curves_reach_the_task_as_it_has_logged_them(local_site, run, python_of):
+    local_site.task(command=script(TINY_TRAINER), python=python_of("trainers"))
+    outcome = run()
+    summary, points = outcome.xcom("job_summary"), outcome.xcom("job_progress")["metrics"]["loss"]["points"]
+    assert (len(points), f"losses {[[int(step), loss] for step, loss in points]}" in outcome.printed("rank 0")) == (
+        3,
+        True,
+    )
+    assert (summary["step"], summary["metrics"]["loss"], "eval_loss" in summary["metrics"]) == (6, points[-1][1], True)
 
 
 @pytest.mark.extended

@@ -33,7 +33,12 @@ def test_an_eviction_lets_every_rank_checkpoint_and_costs_no_retry(site, run, de
     first, second = outcome.value()
     assert second == f"{first}-r1"
     assert outcome.tries["job", -1] == 1
-    assert outcome.xcom("job_summary")["preemptions"] == 1
+    summary = outcome.xcom("job_summary")
+    assert summary["preemptions"] == 1
+    # The time is that of both submissions, of which the first was kept running for two seconds.
+    events = outcome.xcom("job_progress")["timeline"]
+    assert sum(summary["time"].values()) == pytest.approx(events[-1][0] - events[0][0], abs=1.5)
+    assert summary["time"]["running"] >= summary["run_seconds"] + 1
     assert outcome.logged(r"was preempted: worker-1 was evicted \(EvictionByEvictionAPI\).*again \(1 of 3\)")
     # A reference from before the preemption still finds the job.
     before = {**outcome.xcom("job_ref"), "generation": 0}

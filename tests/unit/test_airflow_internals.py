@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from airflow_provider_distjob._airflow import event_gate, sdk
-from airflow_provider_distjob._airflow.plugin_hooks import KeepRecordsMiddleware, ConnectionTestMiddleware
+from airflow_provider_distjob._airflow.plugin_hooks import ConnectionTestMiddleware, KeepRecordsMiddleware
 from airflow_provider_distjob.spec import JobRef
 from airflow_provider_distjob.triggers import JobTrigger
 from airflow_provider_distjob.triggers import job as job_module
@@ -82,7 +82,9 @@ def test_airflow_still_takes_port_0_for_another_endpoint_than_no_port():
     from airflow.api_fastapi.core_api.routes.public.connections import _same_endpoint
 
     assert _same_endpoint(None, None)
-    assert not _same_endpoint(0, None), "Airflow is fixed: remove ConnectionTestMiddleware once this is the oldest version"
+    assert not _same_endpoint(0, None), (
+        "Airflow is fixed: remove ConnectionTestMiddleware once this is the oldest version"
+    )
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import ElasticState, ElasticStatus, HostChangeScript, Resize
 from airflow_provider_distjob.spec.status import BackendStatus, JobState
 
+_WARM_UP_SECONDS = 60
 _SETTLING_SECONDS = 180
 """How long past a resize's deadline to wait for nodes to leave, or for the job to return to its old size."""
 
@@ -87,7 +88,7 @@ class _ResizeAttempts:
         self._request = request
         self._log = log
         self._resizer = Resizer(backend, ref, log)
-        self._idle_since = 0.0
+        self._idle_since = self._at_work_since = 0.0
 
     async def run(self) -> Sizes | BackendStatus:
         """Returns the sizes before and after, or the job's last status if this generation ends first."""
@@ -142,6 +143,9 @@ class _ResizeAttempts:
     async def _begin(self, elastic: ElasticStatus) -> Sizes | None:
         size, request, name = elastic.size, self._request, self._ref.submission
         self._give_up_if_late()
+        if await self._is_warming_up(elastic):
+            self._resizer.log_once(f"Waiting for the ranks of {name} to begin their work.")
+            return None
         is_auto = request.workers == "auto"
         reported = await self._resizer.size_reported_by_job(elastic) if size.workers is None or is_auto else {}
         before = size.workers or reported.get("workers")
@@ -177,6 +181,15 @@ class _ResizeAttempts:
         )
         await self._resizer.store(size.with_resize_begun(change))
         return None
+
+    async def _is_warming_up(self, elastic: ElasticStatus) -> bool:
+        """Ranks that have yet to reach their ``ElasticLoop`` would be restarted, and never train at the first size."""
+        self._at_work_since = self._at_work_since or time.monotonic()
+        size, waited = elastic.size, time.monotonic() - self._at_work_since
+        if not self._ref.is_function or size.is_pool or size.changes or waited > _WARM_UP_SECONDS:
+            return False
+        reported = await self._resizer.size_reported_by_job(elastic)
+        return bool(reported) and reported["workers"] is None
 
     async def _auto_size(self, size: ElasticState, before: int, room: int | None) -> int:
         need, explanation = size.need, "The pool says so."

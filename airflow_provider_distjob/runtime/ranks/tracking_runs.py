@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from airflow_provider_distjob.runtime.protocol import environment
+from airflow_provider_distjob.runtime.protocol import environment, messages
 from airflow_provider_distjob.runtime.ranks import api, identity, import_hooks
 
 MLFLOW, WANDB = "MLflow", "W&B"
@@ -85,7 +85,7 @@ class _MLflow:
         earlier = self._earlier_params.get(run_id, {}).get(key)
         if earlier is None or earlier == str(value):
             return value
-        _say(f"The MLflow run keeps the value that its param {key} had before the job resumed.")
+        messages.say(f"The MLflow run keeps the value that its param {key} had before the job resumed.")
         return earlier
 
     def _reopen(self, client: Any, run_id: str, experiment_id: str) -> Any:
@@ -95,10 +95,10 @@ class _MLflow:
                 raise LookupError("it was deleted, or is in another experiment")
             client.update_run(run_id, status="RUNNING")
             self._earlier_params[run_id] = earlier.data.params
-            _say(f"The job resumes from a checkpoint, so it continues the MLflow run {run_id}.")
+            messages.say(f"The job resumes from a checkpoint, so it continues the MLflow run {run_id}.")
             return client.get_run(run_id)
         except Exception as error:
-            _say(f"The MLflow run {run_id} cannot be continued, so a new one is started: {error}")
+            messages.say(f"The MLflow run {run_id} cannot be continued, so a new one is started: {error}")
             return None
 
     def _announce(self, run: Any, tracking_uri: str, token: _Token | None) -> None:
@@ -120,9 +120,9 @@ def _init_wandb(init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             # A script often updates its config after init(), which raises if a value differs from the run's.
             run = init(**{**given, "id": earlier, "resume": "allow", "allow_val_change": True})
-            _say(f"The job resumes from a checkpoint, so it continues the W&B run {earlier}.")
+            messages.say(f"The job resumes from a checkpoint, so it continues the W&B run {earlier}.")
         except Exception as error:
-            _say(f"The W&B run {earlier} cannot be continued, so a new one is started: {error}")
+            messages.say(f"The W&B run {earlier} cannot be continued, so a new one is started: {error}")
     run = run or init(*args, **kwargs)
     with contextlib.suppress(Exception):
         if not run.disabled:
@@ -164,7 +164,3 @@ def _by_name(function: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[st
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
-
-
-def _say(text: str) -> None:
-    print(f"[distjob] {text}", file=sys.stderr)

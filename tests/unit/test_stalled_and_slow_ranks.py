@@ -1,0 +1,119 @@
+"""Which rank is named, given what the ranks have sent."""
+
+import time
+
+import pytest
+
+from airflow_provider_distjob.lifecycle.watch.ranks import RanksSeen
+from airflow_provider_distjob.lifecycle.watch.slow_ranks import slow_ranks
+from airflow_provider_distjob.lifecycle.watch.stalls import RankStallCheck
+from airflow_provider_distjob.spec.status import BackendStatus, ReplicaStatus
+
+LIMIT = 100
+LONG_AGO = 1000
+
+
+def nodes(count, **last):
+    replicas = [ReplicaStatus(name=f"worker-{n}", ranks=[n], host=f"host{n}") for n in range(count)]
+    return BackendStatus(state="running", replicas=[*replicas[:-1], replicas[-1].model_copy(update=last)])
+
+
+def rank(step=7, where="load()", quiet=LIMIT + 1, silent=0, started=None, moves=False, **more):
+    stepping = {"step": step, "is_stepping": step is not None, "quiet_seconds": quiet}
+    message = {"collectives": {} if started is None else {"0": started}, **stepping, **more}
+    return [{**message, "detail": f"{where} {number if moves else ''}"} for number in range(3)], silent
+
+
+def waiter(**more):
+    return rank(where="all_reduce()", is_in_collective=True, **more)
+
+
+def stall_of(*ranks, status=None, watched=LONG_AGO):
+    seen, now = RanksSeen(), time.monotonic()
+    for number, (messages, silent) in enumerate(ranks):
+        for message in messages:
+            seen.take(f"worker-{number}", "stack", number, message)
+            seen[number].heard_at, seen[number].progress_seen_at = now - silent, now - message["quiet_seconds"] - silent
+    return RankStallCheck(seen, status or nodes(len(ranks)), LIMIT, now - watched).stall()
+
+
+GOING_ON, NEVER_HEARD = rank(step=90, quiet=1, moves=True), ([], 0)
+STOPPED, ABSENT = "has stopped taking steps", "did not arrive at the collective"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "culprit", "words"),
+    [
+        pytest.param([GOING_ON, rank()], 1, STOPPED, id="the others go on"),
+        pytest.param([rank(step=90, has_exited=True), rank()], 1, STOPPED, id="the others have finished"),
+        pytest.param([rank()], 0, STOPPED, id="the only rank"),
+        pytest.param([rank(), rank(step=None, where="serve()")], 0, STOPPED, id="the only rank that reports"),
+        pytest.param([rank(where="poll()"), rank(where="poll()"), rank()], 2, STOPPED, id="they wait in their own way"),
+        pytest.param([waiter(), rank(), waiter()], 1, f"{ABSENT} in which ranks 0, 2 wait", id="a collective"),
+        pytest.param([waiter(), rank(moves=True)], 1, ABSENT, id="it spins"),
+        pytest.param([waiter(), GOING_ON], 1, ABSENT, id="it has skipped the collective"),
+        pytest.param([waiter(), rank(step=None)], 1, ABSENT, id="only the waiter reports"),
+        pytest.param([waiter(), NEVER_HEARD], 1, "its stack is not known", id="it has sent nothing"),
+        pytest.param([waiter(), rank(has_exited=True)], 1, "It has exited", id="it has left"),
+        pytest.param([rank(where="backward()", started=9), rank(started=8)], 1, ABSENT, id="only the counts tell"),
+        pytest.param([waiter(), waiter(quiet=0, silent=2 * LIMIT)], 1, "it is frozen", id="frozen in a collective"),
+        pytest.param([waiter(started=9), waiter(started=9)], 0, "look at the network", id="all have arrived"),
+        pytest.param(
+            [waiter(collectives={"a": 5}), waiter(collectives={"a": 4, "b": 5}), rank(collectives={"b": 4})],
+            2,
+            "Also missing: rank 1",
+            id="a chain of groups",
+        ),
+    ],
+)
+def test_the_rank_that_holds_the_job_up_comes_first(ranks, culprit, words):
+    stall = stall_of(*ranks)
+    assert stall.report.startswith(f"rank {culprit} (worker-{culprit} on host{culprit}) ")
+    assert (stall.culprit.rank, words in stall.report.partition("\n")[0]) == (culprit, True), stall.report
+
+
+@pytest.mark.parametrize(
+    "ranks",
+    [
+        pytest.param([GOING_ON, rank(step=None)], id="it never reports"),
+        pytest.param([GOING_ON, rank(step=None, silent=LONG_AGO)], id="it never reports and is frozen"),
+        pytest.param([GOING_ON, rank(quiet=LIMIT - 1)], id="within the limit"),
+        pytest.param([GOING_ON, rank(quiet=0, silent=LIMIT + 1)], id="it may have taken a step before it fell silent"),
+        pytest.param([GOING_ON, rank(has_exited=True, silent=LONG_AGO)], id="it has finished"),
+        pytest.param([waiter(is_stepping=False), rank(is_stepping=False)], id="the trainer has finished"),
+        pytest.param([rank(moves=True), rank(where="evaluate()", moves=True)], id="all evaluate"),
+        pytest.param([rank(), rank()], id="all are in one long call"),
+        pytest.param([rank(where="upload()"), rank(has_exited=True)], id="it saves after the last step"),
+    ],
+)
+def test_no_rank_has_stalled(ranks):
+    assert stall_of(*ranks) is None
+
+
+def test_a_removed_node_is_not_suspected_and_no_time_counts_in_which_nobody_listened():
+    frozen = rank(silent=LONG_AGO)
+    assert stall_of(GOING_ON, frozen)
+    assert stall_of(GOING_ON, frozen, status=nodes(2, stopped=True)) is None
+    assert stall_of(GOING_ON, rank(), watched=LIMIT - 1) is None
+
+
+def slow_of(*working_seconds, step_seconds=None, known=()):
+    seen = RanksSeen()
+    for number, paces in enumerate(working_seconds):
+        for seconds in paces:
+            pace = {"seconds": step_seconds[number] if step_seconds else 1, "working_seconds": seconds}
+            seen.take(f"worker-{number}", "pace", number, pace)
+    return slow_ranks(seen, nodes(len(working_seconds)), known)
+
+
+def test_a_rank_is_slow_only_if_it_is_so_steadily_and_by_enough_to_matter():
+    usual = [0.4] * 3
+    (slow,) = slow_of(usual, [0.9] * 3, usual)
+    assert slow.message == (
+        "Rank 1 (worker-1 on host1) is slower than its peers: it spends 900 ms on a step, and they 400 ms."
+    )
+    assert [one.rank for one in slow_of([0.9] * 3, usual)] == [0]
+    assert [one.rank for one in slow_of(usual, usual, step_seconds=[1, 2])] == [1]
+    assert slow_of(usual, [0.9, 0.4, 0.9]) == slow_of(usual, [0.9] * 2) == slow_of(usual, [0.51] * 3) == []
+    assert slow_of([0.01] * 3, [0.05] * 3) == slow_of([0.9] * 3) == []
+    assert (len(slow_of(usual, [0.9, 0.4, 0.4], known=[1])), slow_of(usual, usual, known=[1])) == (1, [])
