@@ -23,6 +23,14 @@ def test_the_test_button_says_what_it_reached_or_what_is_wrong(airflow, site):
     assert (good["status"], good["message"][:8]) == (True, "Reached "), good
     assert not bad["status"]
     assert any(word in bad["message"] for word in ("/proc/x", "token", "subscription_id")), bad
+    if site.connection["conn_type"] == "distjob_local":
+        no_python = press("no_python", extra=json.dumps({**site.connection["extra"], "python": "/no/python"}))
+        assert (no_python["status"], "/no/python cannot be run" in no_python["message"]) == (False, True), no_python
+    else:
+        incomplete = press(f"{site.conn_id}_incomplete", host=None, extra="{}")
+        assert (incomplete["status"], f"{site.conn_id}_incomplete" in incomplete["message"]) == (False, True), (
+            incomplete
+        )
 
 
 @pytest.fixture

@@ -67,7 +67,7 @@ class LiveAirflow:
         (home / "passwords.json").write_text(json.dumps(dict.fromkeys(["admin", "nobody"], self.password)))
         (home / "loopback.py").write_text(_LOOPBACK)
         (home / "dags").mkdir()
-        for path in ("tests/live/dags/jobs.py", "dags_examples/train_digits.py"):
+        for path in ("tests/live/dags/jobs.py", "dags_examples/train_digits.py", "dags_examples/resize_training.py"):
             shutil.copy(ROOT / path, home / "dags")
         settings = {
             "API__HOST": "127.0.0.1",

@@ -73,6 +73,8 @@ def obey(order):
     order.unlink()
     if action == "raise":
         raise ValueError("loss is NaN")
+    if action == "hang":
+        time.sleep(600)
     whom, name = action.split()
     agent = [os.getppid()] if whom != "rank" else []
     for pid in agent + ([os.getpid()] if whom != "agent" else []):

@@ -122,7 +122,10 @@ def test_the_tab_shows_that_the_job_of_a_marked_task_has_ended(page, airflow, lo
     task.mark("failed")
     expect(tab.locator("#state")).to_have_text("cancelled")
     name = task.xcom("job_ref")["name"]
-    expect(tab.locator("#notice")).to_contain_text(f"{name} has ended (cancelled). The rest")
+    expect(tab.locator("#notice")).to_contain_text(f"{name} has ended (cancelled).")
+    expect(tab.locator("#ranks td:last-child")).to_have_text(["stopped"])
+    expect(tab.locator("#timeline td:nth-child(2)").last).to_have_text("cancelled")
+    shoot(page, "job-marked")
     eventually(lambda: f"{name} needed only to be cleaned up" in airflow.said("scheduler"), "the sweeper says so")
     assert f"{name}, which its task left behind" not in airflow.said("scheduler")
 

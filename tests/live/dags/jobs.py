@@ -8,7 +8,7 @@ from pathlib import Path
 
 from airflow.sdk import DAG, ExceptionRetryPolicy, RetryAction, RetryRule, task
 
-from airflow_provider_distjob.operators import DistributedTrainingOperator, ElasticScaleOperator
+from airflow_provider_distjob.operators import DistributedTrainingOperator, ElasticScaleOperator, RayActorPoolOperator
 from airflow_provider_distjob.sensors import DistributedJobSensor
 
 
@@ -100,4 +100,24 @@ with DAG("resized", render_template_as_native_obj=True):
 with DAG("mapped", render_template_as_native_obj=True):
     DistributedTrainingOperator.partial(task_id="job", conn_id="{{ dag_run.conf.conn_id }}", deferrable=True).expand(
         command=task(lambda dag_run: dag_run.conf["commands"], task_id="commands")()
+    )
+
+
+def invert(number, board):
+    while number == 40 and not Path(board, "finish").exists():
+        time.sleep(0.1)
+    time.sleep(0.1)
+    return 1 / number
+
+
+with DAG("pool"):
+    RayActorPoolOperator(
+        task_id="job",
+        conn_id="{{ dag_run.conf.conn_id }}",
+        actor=invert,
+        actor_kwargs={"board": "{{ dag_run.conf.board }}"},
+        items=list(range(41)),
+        num_workers=1,
+        on_error="collect",
+        deferrable=True,
     )
