@@ -15,6 +15,8 @@ from tests.support.sites import script
 from tests.support.waiting import eventually
 
 QUIET = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+# Whatever else they would ask of their makers goes to a closed port.
+QUIET.update(HTTPS_PROXY="http://127.0.0.1:9", https_proxy="http://127.0.0.1:9")
 # The first try fails before it has saved anything, the second after that, and the third resumes.
 THREE_TRIES = """
     import os, pathlib, sys
@@ -56,7 +58,7 @@ def mlflow_server(python_of, tmp_path):
             eventually(answers, "MLflow's server answers", timeout=120)
             yield client
         finally:
-            for process in [*server.children(recursive=True), server]:
+            for process in [*server.children(recursive=True), server] if server.poll() is None else []:
                 process.kill()
 
 
