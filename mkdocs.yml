@@ -20,7 +20,7 @@ nav:
   - Getting started: [tutorial.md, installation.md, glossary.md]
   - Writing jobs: [tasks.md, functions.md, requirements.md, builders.md, frameworks.md, trainers.md, checkpoints.md, resizing.md, elastic-loop.md, pools.md, pool-data.md, migrating.md]
   - Backends: [local.md, kubernetes.md, manifests.md, controllers.md, ray.md, ray-on-kubernetes.md, azureml.md]
-  - Operations: [failures.md, failover.md, healing.md, ui.md, cli.md, security.md, troubleshooting.md]
+  - Operations: [failures.md, failover.md, healing.md, time.md, ui.md, integrations.md, cli.md, security.md, troubleshooting.md]
   - Reference:
       - reference/operators.md
       - reference/job-options.md

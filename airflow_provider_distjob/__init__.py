@@ -1,6 +1,6 @@
 """Distributed training jobs as Apache Airflow tasks."""
 
 # This file ships with every job, so it imports nothing.
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = ["__version__"]
