@@ -5,8 +5,10 @@ from typing import Any
 _PACKAGE = "airflow_provider_distjob"
 
 
-def _option(description: str, example: str, default: str = "", kind: str = "string") -> dict[str, Any]:
-    return {"description": description, "version_added": "0.1.0", "type": kind, "example": example, "default": default}
+def _option(
+    description: str, example: str, default: str = "", kind: str = "string", added: str = "0.1.0"
+) -> dict[str, Any]:
+    return {"description": description, "version_added": added, "type": kind, "example": example, "default": default}
 
 
 def _text_field(label: str, description: str, **schema: str) -> dict[str, Any]:
@@ -80,7 +82,9 @@ def get_provider_info() -> dict[str, Any]:
                     "default_conn_id": _option("Where a task with no conn_id runs. Empty is this machine.", "gpus"),
                     "checkpoint_root": _option("The checkpoint_root of tasks that give none.", "/mnt/checkpoints"),
                     "staging_root": _option(
-                        "An object store for code that is too large for Kubernetes to ship.", "s3://lab@builds/staging"
+                        "An object store for code that is too large for Kubernetes to ship.",
+                        "s3://lab@builds/staging",
+                        added="0.2.0",
                     ),
                     "kubernetes_kind": _option(
                         "What jobs that name no kind are on Kubernetes. Empty is Job.", "native"
@@ -90,6 +94,7 @@ def get_provider_info() -> dict[str, Any]:
                         "False",
                         "True",
                         "boolean",
+                        added="0.2.0",
                     ),
                     "local_root": _option("Where local jobs are kept. Empty is $AIRFLOW_HOME/distjob.", "/data/jobs"),
                     "local_retention_days": _option(

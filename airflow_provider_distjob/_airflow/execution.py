@@ -18,7 +18,14 @@ from airflow_provider_distjob.exceptions import DistJobError
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.submission.events import DeferredTry
 from airflow_provider_distjob.lifecycle.submission.record import ClearMark
-from airflow_provider_distjob.lifecycle.xcom_keys import JOB_REF, JOB_RESULT, JOB_SUMMARY, JOB_TRY, RETURN_VALUE
+from airflow_provider_distjob.lifecycle.xcom_keys import (
+    JOB_REF,
+    JOB_RESULT,
+    JOB_SUMMARY,
+    JOB_SUMMARY_COPY,
+    JOB_TRY,
+    RETURN_VALUE,
+)
 from airflow_provider_distjob.spec.checking import is_template
 
 _T = TypeVar("_T")
@@ -167,7 +174,7 @@ class LifecycleOperator(BaseOperator):
             self._try_started_at = deferred.started_at
             return True
         self._try_started_at = pendulum.now()
-        for key in (JOB_REF, JOB_SUMMARY, JOB_RESULT, RETURN_VALUE):
+        for key in (JOB_REF, JOB_SUMMARY, JOB_SUMMARY_COPY, JOB_RESULT, RETURN_VALUE):
             await retry_transient(lambda: sdk.delete_xcom(task, key), self.log, f"delete the XCom {key}")  # noqa: B023
         return False
 

@@ -1,5 +1,6 @@
 """The sensor that waits for a job which something else submitted."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -99,30 +100,34 @@ class DistributedJobSensor(ExistingJobOperator, LifecycleSensor):
         return verdict
 
     def _conclude(self, verdict: Verdict, settings: TaskSettings, context: Context) -> Any:
-        error: Exception
-        task, services = TaskKey.of(context["ti"]), self._services
-        if verdict.has_finished and verdict.job and not verdict.problem:
-            self._summary = summary = verdict.job_summary(verdict.job.checkpoint_dir)
-            self._run(lambda: retry_transient(lambda: services.push_xcom(task, JOB_SUMMARY, summary), self.log, "save"))
-            if line := describe_time(summary):
-                self.log.info("%s", line)
-            if verdict.job.detached:  # Otherwise the job's own task has counted it.
-                services.record_time(task, summary)
         if verdict.problem:
-            error = BackendError(verdict.message)
-        elif verdict.state is None:
-            error = AirflowSensorTimeout(f"The sensor has timed out. {verdict.message} The job is left as it is.")
-        elif verdict.state is JobState.SUCCEEDED:
+            self._fail(BackendError(verdict.message))
+        if verdict.state is None:
+            self._fail(AirflowSensorTimeout(f"The sensor has timed out. {verdict.message} The job is left as it is."))
+        task = TaskKey.of(context["ti"])
+        is_awaited = verdict.state in (JobState.SUCCEEDED, JobState.RUNNING) or (
+            settings.until == "finished" and verdict.job
+        )
+        if is_awaited:
             self.log.info("%s", verdict.message)
-            try:
-                result = self._run(lambda: fetch_result(verdict, services, task))
-                outlets.fill_events(self.outlets, context, result, self._summary)
-                return result
-            except (BackendError, JobFailedError) as fetch_error:
-                error = fetch_error
-        elif verdict.state is JobState.RUNNING or (settings.until == "finished" and verdict.job):
-            self.log.info("%s", verdict.message)
+        if verdict.has_finished and verdict.job:
+            self._push_summary(verdict, verdict.job, task)
+        if not is_awaited:
+            self._fail(verdict.error())
+        if verdict.state is not JobState.SUCCEEDED:
             return None
-        else:
-            error = verdict.error()
-        return self._fail(error)
+        try:
+            result = self._run(lambda: fetch_result(verdict, self._services, task))
+        except (BackendError, JobFailedError) as error:
+            self._fail(error)
+        outlets.fill_events(self.outlets, context, result, self._summary)
+        return result
+
+    def _push_summary(self, verdict: Verdict, ref: JobRef, task: TaskKey) -> None:
+        self._summary = summary = verdict.job_summary(ref.checkpoint_dir)
+        push = functools.partial(self._services.push_xcom, task, JOB_SUMMARY, summary)
+        self._run(lambda: retry_transient(push, self.log, f"save the XCom {JOB_SUMMARY}"))
+        if line := describe_time(summary):
+            self.log.info("%s", line)
+        if ref.detached:  # Otherwise the job's own task has counted it.
+            self._services.record_time(task, summary)

@@ -79,7 +79,7 @@ def double(row):
 with DAG("lineage"):
     RayActorPoolOperator(task_id="pool", actor=double, items="FOLDER/in/*.jsonl", output_path="FOLDER/out.jsonl")
     DistributedTrainingOperator(
-        task_id="train", command="true", checkpoint_root="FOLDER/saved", outlets=[Asset("file:///model")], deferrable=True
+        task_id="train", command="true", checkpoint_root="FOLDER/saved", outlets=[Asset("file:///model")]
     )
 """
 

@@ -145,9 +145,9 @@ class JobWatcher:
     def _compare_paces(self) -> None:
         ranks, known = self._output.ranks, {one.rank for one in self._progress.slow_ranks}
         # A watcher that has just taken over knows too little to say that a rank has caught up.
-        has_heard_all = all(len(ranks[rank].paces) == PACES_KEPT for rank in known & ranks.keys())
+        compared = {rank for rank, seen in ranks.items() if len(seen.paces) == PACES_KEPT}
         self._paces_compared = ranks.paces_heard
-        if self._status and has_heard_all and sum(bool(seen.paces) for seen in ranks.values()) > 1:
+        if self._status and compared and known & ranks.keys() <= compared:
             self._progress.set_slow_ranks(found := slow_ranks(ranks, self._status, known))
             for one in found:
                 if one.rank not in known:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import math
 import os
 import random
@@ -22,6 +23,7 @@ _WINDOW_SECONDS = (2, 30)
 _WINDOW_SHARE_OF_AGE = 0.1
 _SAMPLE_SECONDS = (0.02, 0.05)
 _SAMPLES_WANTED, _FEWEST_SAMPLES = 400, 20
+_EXIT_SECONDS = 1
 
 
 @dataclass
@@ -45,7 +47,7 @@ class StepMonitor:
         self._stack_interval = float(identity.job_variable(environment.STACK_INTERVAL) or "inf")
         self._thread: threading.Thread | None = None
         self._wake = threading.Event()
-        self._has_exited = False
+        self._has_exited = self._has_peers = False
         self._step: float | None = None
         self._is_stepping = self._is_counted_by_trainer = False
         self._signs_of_progress = 0
@@ -68,10 +70,10 @@ class StepMonitor:
         self.note_progress()
         if self._is_counted_by_trainer and not by_trainer:
             return
-        was_stepping = self._is_stepping
+        was_stepping, had_peers = self._is_stepping, self._has_peers
         self._step, self._is_stepping, self._is_counted_by_trainer = step, True, by_trainer
         self._advance_window(step)
-        if not was_stepping:
+        if not was_stepping or (self._has_peers and not had_peers):
             self.start()
             self._wake.set()
             # A rank that freezes before its first periodic message must already be known to take steps.
@@ -87,13 +89,17 @@ class StepMonitor:
             self._has_exited = True
             self.note_end_of_training()
             self._wake.set()
+            if self._thread:
+                # Python ends a daemon thread wherever it is, and inside torch that aborts the process.
+                self._thread.join(_EXIT_SECONDS)
 
     def _advance_window(self, step: float) -> None:
         now, window = time.monotonic(), self._window
         if window and (step == window.first_step or (step > window.first_step and now - window.began < window.length)):
             return
         self._close_window()
-        if _has_peers():
+        self._has_peers = bool(identity.job_variable(environment.NONCE)) and identity.current().world_size > 1
+        if self._has_peers:
             self._window = _Window(step, _within(_WINDOW_SHARE_OF_AGE * (now - self._created_at), _WINDOW_SECONDS))
 
     def _close_window(self) -> None:
@@ -106,38 +112,39 @@ class StepMonitor:
         jitter, stack_due = random.Random(), time.monotonic() + self._stack_interval
         while not self._has_exited:
             seconds = min(stack_due - time.monotonic(), threading.TIMEOUT_MAX)
-            if self._is_stepping and _has_peers():
-                length = self._window.length if self._window else 0
+            if self._is_stepping and self._has_peers:
+                length = window.length if (window := self._window) else 0
                 # Even intervals could fall in time with the steps, and always see the same part of one.
                 seconds = _within(length / _SAMPLES_WANTED, _SAMPLE_SECONDS) * jitter.uniform(0.5, 1.5)
             if self._wake.wait(seconds):
                 self._wake.clear()
-            elif window := self._window:
-                window.working_samples += not collectives.may_be_waiting(_main_frame())
-                window.samples += 1
-            if time.monotonic() >= stack_due:
-                stack_due = time.monotonic() + self._stack_interval
-                self._send_stack()
+                continue
+            # If this thread ended, the task would take a healthy rank for a frozen one.
+            with contextlib.suppress(Exception):
+                if time.monotonic() >= stack_due:
+                    stack_due = time.monotonic() + self._stack_interval
+                    self._send_stack()
+                if window := self._window:
+                    window.working_samples += not collectives.may_be_waiting(_main_frame())
+                    window.samples += 1
 
     def _send_stack(self) -> None:
         if math.isinf(self._stack_interval):
             return
-        frame = _main_frame()
+        place: dict[str, object] = {"detail": ""}
+        with contextlib.suppress(Exception):  # The frames belong to a thread that is running.
+            frame = _main_frame()
+            place["detail"] = self.rewrite_stack(describe_stack(traceback.extract_stack(frame)))
+            place.update(is_in_collective=collectives.is_in_collective(frame), collectives=collectives.started_counts())
         self._send(
             "stack",
-            detail=self.rewrite_stack(describe_stack(traceback.extract_stack(frame))),
             step=self._step,
             is_stepping=self._is_stepping,
             has_exited=self._has_exited,
             signs_of_progress=self._signs_of_progress,
             quiet_seconds=time.monotonic() - self._progress_at,
-            is_in_collective=collectives.is_in_collective(frame),
-            collectives=collectives.started_counts(),
+            **place,
         )
-
-
-def _has_peers() -> bool:
-    return bool(identity.job_variable(environment.NONCE)) and identity.current().world_size > 1
 
 
 def _main_frame() -> FrameType:

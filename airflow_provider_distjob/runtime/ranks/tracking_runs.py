@@ -72,12 +72,17 @@ class _MLflow:
         return run
 
     def log_param(self, log: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._earlier_params:
+            return log(*args, **kwargs)
         given = _by_name(log, *args, **kwargs)
         return log(**{**given, "value": self._kept_value(given["run_id"], given["key"], given["value"])})
 
     def log_batch(self, log: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._earlier_params:
+            return log(*args, **kwargs)
         given = _by_name(log, *args, **kwargs)
-        if (run_id := given["run_id"]) in self._earlier_params and (params := given.get("params")):
+        if params := given.get("params"):
+            run_id = given["run_id"]
             given["params"] = [type(one)(one.key, self._kept_value(run_id, one.key, one.value)) for one in params]
         return log(**given)
 
@@ -135,7 +140,7 @@ def _claim_earlier_run(tool: str, name: str | None) -> str | None:
     """The id of the run that this one continues. Of a script that started several, only the name can tell which."""
     wanted = _Token.of(tool, name)
     tokens = [_Token(*text.split(":", 2)) for text in (identity.job_variable(environment.EARLIER_RUNS) or "").split()]
-    candidates = [one for one in tokens if one.origin == wanted.origin]
+    candidates = list({one.run_id: one for one in tokens if one.origin == wanted.origin}.values())
     if len(candidates) > 1:
         candidates = [one for one in candidates if wanted.name and one.name == wanted.name]
     if len(candidates) != 1 or not identity.job_variable(environment.RANK):
