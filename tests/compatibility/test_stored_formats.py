@@ -15,6 +15,7 @@ from airflow_provider_distjob.backends.azureml import state
 from airflow_provider_distjob.backends.kubernetes import kinds
 from airflow_provider_distjob.backends.ray import state as ray_state
 from airflow_provider_distjob.exceptions import InvalidJobError, JobFailedError
+from airflow_provider_distjob.lifecycle.accounting import describe_time
 from airflow_provider_distjob.lifecycle.follow import follow
 from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.lifecycle.results import fetch_result
@@ -142,16 +143,17 @@ def test_a_ray_drivers_status_and_a_request_to_stop_give_their_verdicts(samples)
         ray_state.status_of(record, {**saved, "version": 1000}, None)
 
 
-def test_local_job_folders_and_the_messages_in_their_logs_give_their_verdicts(folder, local_site):
-    def restored(name):
-        ref = JobRef.from_dict(json.loads((folder / name / "ref.json").read_text())["ref"])
-        shutil.copytree(folder / name, local_site.root / "jobs" / ref.name)
-        return ref.model_copy(update={"location": {"host": socket.gethostname(), "root": str(local_site.root)}})
+def restored(job_folder, site):
+    ref = JobRef.from_dict(json.loads((job_folder / "ref.json").read_text())["ref"])
+    shutil.copytree(job_folder, site.root / "jobs" / ref.name)
+    return ref.model_copy(update={"location": {"host": socket.gethostname(), "root": str(site.root)}})
 
-    ref = restored("succeeded")
+
+def test_local_job_folders_and_the_messages_in_their_logs_give_their_verdicts(folder, local_site):
+    ref = restored(folder / "succeeded", local_site)
     assert (local_site.hook.wait(ref), local_site.hook.status(ref).nodes) == ({"text": "é" * 3000}, 2)
     with pytest.raises(JobFailedError, match=r"rank 1 \(worker-1\) failed first.*\n  ValueError: loss is NaN"):
-        local_site.hook.wait(restored("failed"))
+        local_site.hook.wait(restored(folder / "failed", local_site))
 
 
 def test_a_pools_unfinished_results_are_resumed(folder, tmp_path, monkeypatch):
@@ -170,3 +172,25 @@ def test_what_a_job_with_several_places_has_stored_opens_whole(folder, name):
     stored = json.loads((folder / "failover.json").read_text())[name]
     reader = {**READERS, "job trigger": WatchRequest}.get(name, TaskRecord)
     assert holds(reader.from_dict(stored).to_dict(), stored)
+
+
+@pytest.mark.parametrize("name", ["task state", "job trigger", "verdict", "reference", "progress", "size"])
+def test_what_is_stored_of_a_jobs_time_and_runs_opens_whole(folder, name):
+    stored = json.loads((folder / "time.json").read_text())[name]
+    assert holds({**READERS, "job trigger": WatchRequest}[name].from_dict(stored).to_dict(), stored)
+
+
+def test_the_messages_of_a_resized_job_give_its_time_its_runs_and_its_slow_rank(folder, local_site):
+    verdict = asyncio.run(
+        follow(WatchRequest(job=restored(folder / "resized", local_site)), SERVICES, shows_output=True)
+    )
+    stored = json.loads((folder / "time.json").read_text())["summary"]
+    assert (verdict.summary["runs"], verdict.summary["step"]) == (stored["runs"], stored["step"])
+    assert verdict.summary["time"] == pytest.approx(stored["time"], abs=0.01)
+    assert verdict.summary["gpu_hours"] == pytest.approx(stored["gpu_hours"], abs=1e-5)
+    assert [one["rank"] for one in verdict.summary["slow_ranks"]] == [1]
+
+
+def test_a_summary_and_a_progress_from_before_time_was_kept_have_none(samples):
+    assert describe_time(samples["summary"]) == ""
+    assert Progress.from_dict(samples["progress"]).time_used.gpu_seconds is None

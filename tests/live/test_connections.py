@@ -43,7 +43,7 @@ def proxy():
             is_let_in = has_key and self.headers["Authorization"] == "Bearer the-token"
             self.send_response(200 if is_let_in else 403)
             self.end_headers()
-            self.wfile.write(b'{"ray_version": "2"}')
+            self.wfile.write(b'{"ray_version": "2.61.0"}')
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever).start()
@@ -64,7 +64,7 @@ def test_rays_headers_are_masked_and_survive_saving_the_form_again(airflow, prox
         return json.loads(listed["extra"]), airflow.call("POST", "/connections/test", **saved)
 
     # Each key is different, since the server also masks by value any secret that it has used.
-    reached = {"status": True, "message": f"Reached Ray 2 at {proxy}."}
+    reached = {"status": True, "message": f"Reached Ray 2.61.0 at {proxy}."}
     assert save_twice_and_test("as_text", {field: '{"X-Key": "planted-1"}'}) == ({field: "***"}, reached)
     assert save_twice_and_test("as_object", {field: {"X-Key": "planted-2"}}) == ({field: {"X-Key": "***"}}, reached)
     assert not save_twice_and_test("wrong_key", {field: {"X-Key": "another"}})[1]["status"]

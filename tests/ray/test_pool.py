@@ -116,6 +116,16 @@ def test_an_actor_that_can_never_be_placed_ends_the_wait(site, run):
     assert "limited by what fits on each node" in message
 
 
+@pytest.mark.extended
+def test_a_pools_gpu_hours_are_those_of_its_actors(site, run):
+    def wait(seconds):
+        time.sleep(seconds)
+
+    pool(site, actor=wait, items=[4], gpus=0.5, num_workers=1, log_ranks=[])
+    summary = run().xcom("job_summary")
+    assert 0.5 * 4 <= 3600 * summary["gpu_hours"] + 0.01 < 0.5 * summary["time"]["running"]
+
+
 def fails_in_the_first_job(item):
     first = runtime.checkpoint_dir() / "first job"
     if not first.exists():

@@ -44,7 +44,8 @@ def test_a_scale_task_shows_the_job_of_the_task_that_waits_for_it(page, airflow,
     expect(tab.locator("#ranks td:last-child")).to_have_text(["running", "running"])
     job.tell_to_finish()
     expect(tab.locator("#state")).to_have_text("succeeded")
-    seconds = eventually(lambda: task.xcom("job_summary"), "the summary")["time"]
+    used = eventually(lambda: task.xcom("job_summary"), "the summary")["time"]
+    seconds = {phase: used[phase] for phase in ("queued", "starting", "running", "paused", "stopping")}
     expect(tab.locator("#time li")).to_have_text([re.compile(f"^{phase} [\\d.]+ s$") for phase in seconds])
     widths = [one.bounding_box()["width"] for one in tab.locator("#time .bar span").all()]
     shares = [value / sum(seconds.values()) for value in seconds.values()]

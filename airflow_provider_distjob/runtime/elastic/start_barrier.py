@@ -27,6 +27,7 @@ from airflow_provider_distjob.runtime.elastic.membership import (
     node_id,
 )
 from airflow_provider_distjob.runtime.elastic.rendezvous import EXPLAIN_AFTER_SECONDS, Rendezvous
+from airflow_provider_distjob.runtime.protocol import messages
 from airflow_provider_distjob.runtime.protocol.plan import LEADER_WAIT_SECONDS, Plan
 
 _STAGE_TIMEOUT_SECONDS = 60
@@ -112,6 +113,6 @@ class StartBarrier:
             if time.monotonic() > self._explain_at:
                 self._explain_at = math.inf
                 if explanation := rendezvous.explain_wait():
-                    print(f"[distjob] {explanation}", flush=True)
+                    messages.say(explanation)
             self._wait()
         return rendezvous.membership

@@ -20,6 +20,7 @@ from airflow_provider_distjob.runtime.loop.gradients import GradientSum
 from airflow_provider_distjob.runtime.loop.group import CollectiveError, Group, RoundEndedError
 from airflow_provider_distjob.runtime.loop.joining import rounds_of_this_rank
 from airflow_provider_distjob.runtime.loop.state import TrainingState
+from airflow_provider_distjob.runtime.protocol import messages
 from airflow_provider_distjob.runtime.ranks import api, shutdown
 
 _INTERRUPTIONS = (RoundEndedError, CollectiveError)
@@ -138,7 +139,7 @@ class Trainer:
                 f"batches() was called with epochs={epochs} and steps={steps}, and the call that it resumes had "
                 f"epochs={earlier.epochs} and steps={earlier.steps}. Both count from step {earlier.first_step}."
             )
-            print(f"[distjob] {warning}")
+            messages.say(warning)
             api.send("warning", text=warning)
         self.state.position = earlier.in_call(self._calls, epochs, steps)
 

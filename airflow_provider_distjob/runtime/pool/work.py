@@ -84,7 +84,8 @@ class ItemWork(Work):
     def show_progress(self, actors: int) -> None:
         total = self._items.count
         rate = (total - self.left - self.skipped) / (time.monotonic() - self._began) if self._began else 0
-        pace = {"per_second": round(rate, 1), "seconds_left": round(self.left / rate)} if rate else {}
+        shown = round(rate, 1) if rate >= 1 else float(f"{rate:.2g}")
+        pace = {"per_second": shown, "seconds_left": round(self.left / rate)} if rate else {}
         api.report(None, done=total - self.left, total=total, failed=self._failed, actors=actors, **pace)
 
     def items_to_size_for(self) -> int:
