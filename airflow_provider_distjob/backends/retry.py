@@ -22,10 +22,14 @@ BRIEF_RETRY_SECONDS = 10
 MAX_WAIT_SECONDS = 15
 _REMINDER_SECONDS = 300
 _MAX_RETRIES_PER_SECOND = 400
-# The wait doubles from 0.25 s. Half of it is random, so that a thousand triggers do not all retry at the same instant.
-_HALF = {"multiplier": 0.125, "max": MAX_WAIT_SECONDS / 2}
-_WAIT = tenacity.wait_exponential(**_HALF) + tenacity.wait_random_exponential(**_HALF)
+_FIRST_WAIT_SECONDS = 0.25
 _RETRY_LIMIT: contextvars.ContextVar[float] = contextvars.ContextVar("retry_limit")
+
+
+def _wait_seconds(failures: int) -> float:
+    """The wait doubles with each failure. Half of it is random, so that a thousand triggers do not retry together."""
+    doublings = min(failures - 1, 32)  # A watch can fail for days, which would overflow a float.
+    return min(_FIRST_WAIT_SECONDS * 2.0**doublings, MAX_WAIT_SECONDS) * random.uniform(0.5, 1)
 
 
 @contextlib.contextmanager
@@ -44,7 +48,7 @@ async def retry(
     """Call ``action`` again while it raises ``error_type``. After ``seconds`` the last error is raised."""
     retrying = tenacity.AsyncRetrying(
         retry=tenacity.retry_if_exception_type(error_type),
-        wait=_WAIT,
+        wait=lambda state: _wait_seconds(state.attempt_number),
         stop=tenacity.stop_after_delay(seconds),
         before_sleep=lambda state: backoff.warn(state.outcome.exception() if state.outcome else None),
         reraise=True,
@@ -66,11 +70,10 @@ class Backoff:
     def __init__(self, log: Logger | None = None, purpose: str = "") -> None:
         self._log = log
         self._purpose = purpose
-        self._state = tenacity.RetryCallState(tenacity.AsyncRetrying(), None, (), {})
         self.reset()
 
     def reset(self) -> None:
-        self._state.attempt_number = 1
+        self._failures = 0
         self._warned_at = -float("inf")
 
     def warn(self, error: BaseException | None) -> None:
@@ -80,9 +83,8 @@ class Backoff:
 
     async def wait(self, error: Exception | None = None, *, at_least: float = 0) -> None:
         self.warn(error)
-        seconds = max(_WAIT(self._state), at_least)
-        self._state.prepare_for_next_attempt()
-        await asyncio.sleep(seconds)
+        self._failures += 1
+        await asyncio.sleep(max(_wait_seconds(self._failures), at_least))
 
 
 class LoadAwareBackoff(Backoff):

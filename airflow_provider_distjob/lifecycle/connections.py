@@ -21,20 +21,27 @@ LOOKUP_SECONDS = 60
 @contextlib.asynccontextmanager
 async def open_backend(conn_id: str | None, services: Services, *, existed: bool = False) -> AsyncIterator[Backend]:
     """``existed`` says that this task has used the connection before, so that "not found" is retried for a while."""
-    create = functools.partial(services.create_backend, conn_id)
-    async with contextlib.aclosing(await (retry_lookup(create) if existed else create())) as backend:
+    async with contextlib.aclosing(await _create_backend(conn_id, services, existed=existed)) as backend:
         yield backend
 
 
 @contextlib.asynccontextmanager
 async def open_backend_of(ref: JobRef, services: Services) -> AsyncIterator[Backend]:
     """Open the backend of an existing job. If its connection is gone, raise ``OutOfReachError``."""
+    async with contextlib.aclosing(await _create_backend_of(ref, services)) as backend:
+        yield backend
+
+
+async def _create_backend(conn_id: str | None, services: Services, *, existed: bool) -> Backend:
+    create = functools.partial(services.create_backend, conn_id)
+    return await (retry_lookup(create) if existed else create())
+
+
+async def _create_backend_of(ref: JobRef, services: Services) -> Backend:
     try:
-        backend = await retry_lookup(lambda: services.create_backend(ref.conn_id))
+        return await _create_backend(ref.conn_id, services, existed=True)
     except InvalidJobError as error:
         raise OutOfReachError(f"{ref.submission} cannot be reached. {error}") from None
-    async with contextlib.aclosing(backend):
-        yield backend
 
 
 class OpenBackends(contextlib.AsyncExitStack):
@@ -46,15 +53,18 @@ class OpenBackends(contextlib.AsyncExitStack):
         self._open: dict[str | None, Backend] = {}
 
     async def open(self, conn_id: str | None, *, existed: bool = False) -> Backend:
-        return await self._keep(conn_id, open_backend(conn_id, self._services, existed=existed))
+        if conn_id not in self._open:
+            self._keep(conn_id, await _create_backend(conn_id, self._services, existed=existed))
+        return self._open[conn_id]
 
     async def of(self, ref: JobRef) -> Backend:
-        return await self._keep(ref.conn_id, open_backend_of(ref, self._services))
+        if ref.conn_id not in self._open:
+            self._keep(ref.conn_id, await _create_backend_of(ref, self._services))
+        return self._open[ref.conn_id]
 
-    async def _keep(self, conn_id: str | None, opening: contextlib.AbstractAsyncContextManager[Backend]) -> Backend:
-        if conn_id not in self._open:
-            self._open[conn_id] = await self.enter_async_context(opening)
-        return self._open[conn_id]
+    def _keep(self, conn_id: str | None, backend: Backend) -> None:
+        self._open[conn_id] = backend
+        self.push_async_exit(contextlib.aclosing(backend))
 
 
 async def retry_lookup(look_up: Callable[[], Awaitable[_T]]) -> _T:

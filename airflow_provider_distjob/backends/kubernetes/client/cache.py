@@ -119,7 +119,7 @@ class NamespaceCache:
         if not job.record_text:
             return
         cached = self._jobs.setdefault(job.submission, CachedJob())
-        cached.jobs[job.uid] = dataclasses.replace(job, deleting=job.deleting or deleted)
+        cached.jobs[job.uid] = dataclasses.replace(job, deleting=True) if deleted else job
         if deleted and not (job.stop_text and cached.followers):
             del cached.jobs[job.uid]
         self._record_change(job.uid, job.submission, deleted)
@@ -129,7 +129,9 @@ class NamespaceCache:
         before = cached.pods.get(pod.uid)
         # Later updates move the deletion time. The first shows whether the pod was stopped or failed by itself.
         asked_at = before.delete_asked_at if before and before.delete_asked_at else pod.delete_asked_at
-        cached.pods[pod.uid] = dataclasses.replace(pod, gone=deleted, delete_asked_at=asked_at)
+        if deleted or asked_at != pod.delete_asked_at:
+            pod = dataclasses.replace(pod, gone=deleted, delete_asked_at=asked_at)
+        cached.pods[pod.uid] = pod
         if deleted and not cached.followers:
             del cached.pods[pod.uid]
         self._record_change(pod.uid, pod.submission, deleted)

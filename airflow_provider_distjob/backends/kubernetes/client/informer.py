@@ -112,11 +112,13 @@ class Informer(Generic[_View]):
 
     def _store(self, item: Object, *, deleted: bool) -> str:
         view = self._view(item)
-        before = self._items.pop(view.uid, None)
-        if not deleted:
+        if deleted:
+            self._items.pop(view.uid, None)
+            self._on_change(view, True)
+        elif view != self._items.get(view.uid):
+            # An equal view is dropped, so that listing again does not leave a second copy of every object.
             self._items[view.uid] = view
-        if deleted or view != before:
-            self._on_change(view, deleted)
+            self._on_change(view, False)
         return view.uid
 
     def _set_error(self, error: BackendError | None) -> None:
