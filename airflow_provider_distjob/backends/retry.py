@@ -10,8 +10,6 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import TypeVar
 
-import tenacity
-
 from airflow_provider_distjob.backends.api import TransientBackendError
 from airflow_provider_distjob.backends.logger import Logger
 
@@ -24,12 +22,6 @@ _REMINDER_SECONDS = 300
 _MAX_RETRIES_PER_SECOND = 400
 _FIRST_WAIT_SECONDS = 0.25
 _RETRY_LIMIT: contextvars.ContextVar[float] = contextvars.ContextVar("retry_limit")
-
-
-def _wait_seconds(failures: int) -> float:
-    """The wait doubles with each failure. Half of it is random, so that a thousand triggers do not retry together."""
-    doublings = min(failures - 1, 32)  # A watch can fail for days, which would overflow a float.
-    return min(_FIRST_WAIT_SECONDS * 2.0**doublings, MAX_WAIT_SECONDS) * random.uniform(0.5, 1)
 
 
 @contextlib.contextmanager
@@ -46,17 +38,14 @@ async def retry(
     action: Callable[[], Awaitable[_T]], error_type: type[Exception], seconds: float, backoff: Backoff
 ) -> _T:
     """Call ``action`` again while it raises ``error_type``. After ``seconds`` the last error is raised."""
-    retrying = tenacity.AsyncRetrying(
-        retry=tenacity.retry_if_exception_type(error_type),
-        wait=lambda state: _wait_seconds(state.attempt_number),
-        stop=tenacity.stop_after_delay(seconds),
-        before_sleep=lambda state: backoff.warn(state.outcome.exception() if state.outcome else None),
-        reraise=True,
-    )
-    async for attempt in retrying:
-        with attempt:
-            result = await action()
-    return result
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return await action()
+        except error_type as error:
+            if time.monotonic() >= deadline:
+                raise
+            await backoff.wait(error)
 
 
 async def retry_transient(action: Callable[[], Awaitable[_T]], log: Logger, purpose: str) -> _T:
@@ -65,7 +54,7 @@ async def retry_transient(action: Callable[[], Awaitable[_T]], log: Logger, purp
 
 
 class Backoff:
-    """The same waits for a stream or a watch, which never gives up and is reset whenever it makes progress."""
+    """The waits between tries. A stream or a watch never gives up, and resets this whenever it makes progress."""
 
     def __init__(self, log: Logger | None = None, purpose: str = "") -> None:
         self._log = log
@@ -73,7 +62,7 @@ class Backoff:
         self.reset()
 
     def reset(self) -> None:
-        self._failures = 0
+        self._longest_wait = _FIRST_WAIT_SECONDS
         self._warned_at = -float("inf")
 
     def warn(self, error: BaseException | None) -> None:
@@ -83,8 +72,10 @@ class Backoff:
 
     async def wait(self, error: Exception | None = None, *, at_least: float = 0) -> None:
         self.warn(error)
-        self._failures += 1
-        await asyncio.sleep(max(_wait_seconds(self._failures), at_least))
+        # Half of the wait is random, so that a thousand triggers do not all retry at the same instant.
+        seconds = self._longest_wait * random.uniform(0.5, 1)
+        self._longest_wait = min(2 * self._longest_wait, MAX_WAIT_SECONDS)
+        await asyncio.sleep(max(seconds, at_least))
 
 
 class LoadAwareBackoff(Backoff):
