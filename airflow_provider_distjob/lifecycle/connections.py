@@ -1,7 +1,8 @@
 """Opens the backend of a connection, and looks up the values of secrets."""
 
+import asyncio
 import contextlib
-import functools
+import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import TypeVar
 
@@ -16,6 +17,8 @@ from airflow_provider_distjob.spec.secrets import SecretReference
 
 _T = TypeVar("_T")
 LOOKUP_SECONDS = 60
+OPENED_AT_ONCE = 32
+_TURNS_TO_OPEN: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = weakref.WeakKeyDictionary()
 
 
 @contextlib.asynccontextmanager
@@ -33,8 +36,20 @@ async def open_backend_of(ref: JobRef, services: Services) -> AsyncIterator[Back
 
 
 async def _create_backend(conn_id: str | None, services: Services, *, existed: bool) -> Backend:
-    create = functools.partial(services.create_backend, conn_id)
+    async def create() -> Backend:
+        async with _turn_to_open() if services.in_triggerer else contextlib.nullcontext():
+            return await services.create_backend(conn_id)
+
     return await (retry_lookup(create) if existed else create())
+
+
+def _turn_to_open() -> asyncio.Semaphore:
+    """Limits how many backends are being created at once.
+
+    That is done in threads, which could otherwise finish thousands while the event loop is busy. All those triggers
+    would then start watching in one iteration of the loop.
+    """
+    return _TURNS_TO_OPEN.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(OPENED_AT_ONCE))
 
 
 async def _create_backend_of(ref: JobRef, services: Services) -> Backend:
