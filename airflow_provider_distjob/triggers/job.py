@@ -10,6 +10,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from airflow_provider_distjob._airflow import sdk
 from airflow_provider_distjob._airflow.cancellation import forward_first_cancel, wait_despite_cancels
 from airflow_provider_distjob._airflow.event_gate import EventGate
+from airflow_provider_distjob._airflow.heap_freezer import HEAP_FREEZER
 from airflow_provider_distjob._airflow.services import AirflowServices
 from airflow_provider_distjob.backends.retry import RETRY_SECONDS
 from airflow_provider_distjob.lifecycle.follow import follow
@@ -45,7 +46,8 @@ class JobTrigger(BaseTrigger):
         is_inline = self.task_instance is None and sdk.in_test_command()
         self._progress_store = ProgressStore(request, services, sdk.triggerer_id())
         try:
-            verdict = await forward_first_cancel(follow(request, services, self._progress_store))
+            with HEAP_FREEZER:
+                verdict = await forward_first_cancel(follow(request, services, self._progress_store))
             await self._progress_store.close()
             event = await gate.event({**verdict.to_dict(), "try_id": request.try_id})
         except (asyncio.CancelledError, KeyboardInterrupt) as cancellation:
