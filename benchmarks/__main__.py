@@ -140,7 +140,7 @@ GROWTH = {
     "pool_memory": lambda _: {"pool_memory": {"ours": pooling(1_000_000), "peer": pooling(100_000), "unit": "MB"}},
     **{
         name: lambda _, name=name: asyncio.run(getattr(importlib.import_module("benchmarks.growth"), name)())
-        for name in ("waiting", "live_logs", "printing")
+        for name in ("waiting", "turnover", "live_logs", "printing")
     },
     "checkpoint_memory": setting_up("checkpoint_memory", "MB"),
     "computing": lambda _: importlib.import_module("benchmarks.growth").computing(),

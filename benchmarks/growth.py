@@ -44,6 +44,26 @@ async def waiting():
     return rows("waiting", *found, **stalls, cpu="s", megabytes="MB")
 
 
+async def turnover():
+    """10,000 queued jobs whose triggers are all replaced six times, while other code makes cyclic garbage."""
+    found = []
+    async with api_server() as server:
+        for made, count in ((0, 1000), (1000, 10_000)):
+            await server.add(range(made, count), running=False)
+            refs = [ref_of(number).to_dict() for number in range(count)]
+            async with triggerer(server.env) as process:
+                await process.ask("make_garbage")
+                await process.ask("start", "ours", refs, [])
+                await process.ask("note_stalls")
+                peaks = []
+                for _ in range(6):
+                    await process.ask("replace", refs)
+                    figures = await process.ask("measure", 1, True)
+                    peaks.append(figures["megabytes"])
+                found.append({**figures, "halfway_megabytes": peaks[2]})
+    return rows("turnover", *found, stall="s", long_stalls="stalls", halfway_megabytes="MB", megabytes="MB")
+
+
 async def live_logs():
     """200 local jobs whose two ranks each print 5 lines a second. This process writes their folders."""
     from airflow_provider_distjob.backends.local.root_folder import RootFolder

@@ -1,6 +1,7 @@
 """Runs triggers in one event loop, as a triggerer does. A benchmark starts it, and asks it for figures."""
 
 import asyncio
+import collections
 import contextlib
 import gc
 import json
@@ -11,7 +12,10 @@ import time
 
 import structlog
 
+from airflow_provider_distjob._airflow import sdk
+
 MEMORY_CAP = 2 * 2**30
+STALL_TARGET_SECONDS = 0.25
 
 
 class Triggerer:
@@ -40,8 +44,9 @@ async def triggerer(env=None):
 
 class _Loop:
     def __init__(self):
-        self._tasks, self._fired = [], {}
+        self._tasks, self._triggers, self._fired = [], {}, {}
         self._stall = self._own_stall = self._collecting = self._collection_began = self._lines = 0
+        self._long_stalls = 0
 
     async def note_stalls(self):
         """Which itself takes about 1.5 s of CPU a minute."""
@@ -52,19 +57,40 @@ class _Loop:
     async def start(self, side, refs, log_ranks):
         """Returns once the process has been calm for a moment, or is as calm as it gets."""
         for ref in refs:
-            self._tasks.append(asyncio.create_task(self._run(ref["name"], _trigger(side, ref, log_ranks))))
-            await asyncio.sleep(0.001)
+            self._start(side, ref, log_ranks)
+            # Airflow lets the event loop run twice for each trigger that it creates.
+            await asyncio.sleep(0)
+            await asyncio.sleep(0)
         for _ in range(30):
             if (await self.measure(1, keep=True))["cpu"] < 0.1:
                 break
+
+    async def replace(self, refs):
+        """Cancels each trigger in turn, and starts a new one for its job."""
+        for ref in refs:
+            self._triggers[ref["name"]].cancel()
+            self._start("ours", ref, [])
+            await asyncio.sleep(0.001)
+
+    async def make_garbage(self):
+        """As another provider's triggers might: 5 MB are alive in reference cycles, and 1 MB is dropped each second."""
+
+        async def make():
+            alive = collections.deque(maxlen=50)
+            while True:
+                alive.append([b"x" * 100_000])
+                alive[-1].append(alive[-1])
+                await asyncio.sleep(0.1)
+
+        self._tasks.append(asyncio.create_task(make()))
 
     async def measure(self, seconds, keep=False):
         """The stalls are the longest since they were last asked for. `own_stall` leaves out Python's collector."""
         before = time.process_time()
         await asyncio.sleep(seconds)
-        stalls = {"stall": self._stall, "own_stall": self._own_stall}
+        stalls = {"stall": self._stall, "own_stall": self._own_stall, "long_stalls": self._long_stalls}
         if not keep:
-            self._stall = self._own_stall = 0
+            self._stall = self._own_stall = self._long_stalls = 0
         self._raise_errors()
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         return {"cpu": time.process_time() - before, **stalls, "megabytes": peak, "lines": self._lines}
@@ -75,8 +101,11 @@ class _Loop:
             self._raise_errors()
         return self._fired
 
+    def _start(self, side, ref, log_ranks):
+        self._triggers[ref["name"]] = asyncio.create_task(self._run(ref["name"], _trigger(side, ref, log_ranks)))
+
     def _raise_errors(self):
-        for task in filter(asyncio.Task.done, self._tasks):
+        for task in filter(asyncio.Task.done, [*self._tasks, *self._triggers.values()]):
             task.result()
 
     def _count(self, logger, level, entry):
@@ -94,6 +123,7 @@ class _Loop:
             await asyncio.sleep(0.01)
             stall = time.monotonic() - before - 0.01
             self._stall = max(self._stall, stall)
+            self._long_stalls += stall > STALL_TARGET_SECONDS
             self._own_stall = max(self._own_stall, stall - (self._time_in_collector() - collecting))
 
     def _time_in_collector(self):
@@ -133,6 +163,8 @@ def main():
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     # A triggerer has imported a trigger's class before it runs it.
     _trigger("peer", {"name": "", "conn_id": None}, None)
+    # A trigger would learn this from its id, but would then also probe an API server that does not exist here.
+    sdk.mark_as_triggerer()
     asyncio.run(_serve(answers))
 
 
