@@ -11,11 +11,13 @@ import time
 
 MIN_TRIGGERS = 100
 """With fewer, our triggers add little to a collection, and the collector is left alone."""
-SLOW_SECONDS = 0.05
+SLOW_SECONDS = 0.04
 STARTS_PER_COLLECTION = 500
 _BASE_FREEZES = 5
 _TRIGGERS_PER_FREEZE = 250
 _FULL_COLLECTION = 2
+_FULL_COLLECTION_THRESHOLD = 2
+"""Python's own, 10, lets more than 100,000 new objects gather between two full collections."""
 
 
 class HeapFreezer:
@@ -28,13 +30,12 @@ class HeapFreezer:
         self._freezes = 0
         """Since the last collection of the whole heap. Each can have hidden objects that are now cyclic garbage."""
         self._collection_began = 0.0
+        self._usual_thresholds = gc.get_threshold()
 
     def __enter__(self) -> None:
         self._triggers += 1
         if self._triggers == MIN_TRIGGERS:
-            gc.callbacks.append(self._on_collection)
-            # Collecting first would cause the very stall that this is to prevent.
-            self._freeze_if_allowed()
+            self._activate()
         elif self._triggers > MIN_TRIGGERS:
             self._starts += 1
             # Python schedules collections by allocations minus deallocations. While new triggers replace frozen ones,
@@ -45,8 +46,23 @@ class HeapFreezer:
     def __exit__(self, *error: object) -> None:
         self._triggers -= 1
         if self._triggers == MIN_TRIGGERS - 1:
-            gc.callbacks.remove(self._on_collection)
-            self._unfreeze()
+            self._deactivate()
+
+    def _activate(self) -> None:
+        self._usual_thresholds = gc.get_threshold()
+        gc.set_threshold(*self._usual_thresholds[:2], _FULL_COLLECTION_THRESHOLD)
+        gc.callbacks.append(self._on_collection)
+        # Collecting first would cause the very stall that this is to prevent.
+        self._freeze_if_allowed()
+        if self._is_frozen:
+            # This finds nothing. But Python waits for the heap to grow by a quarter of what it last counted, and it
+            # has now counted none.
+            gc.collect()
+
+    def _deactivate(self) -> None:
+        gc.callbacks.remove(self._on_collection)
+        gc.set_threshold(*self._usual_thresholds)
+        self._unfreeze()
 
     def _on_collection(self, phase: str, details: dict[str, int]) -> None:
         """Python calls this before and after each collection, in the thread that collects."""

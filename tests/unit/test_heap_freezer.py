@@ -52,13 +52,14 @@ def triggers(count, freezer=None):
 
 
 def test_the_collector_is_left_alone_until_there_are_many_triggers_and_again_afterwards():
-    thing, callbacks = Cycle(), list(gc.callbacks)
+    thing, usual = Cycle(), (list(gc.callbacks), gc.get_threshold())
     with triggers(MIN_TRIGGERS - 1) as freezer:
         gc.collect()
-        assert (is_frozen(thing), gc.callbacks) == (False, callbacks)
+        assert (is_frozen(thing), gc.callbacks, gc.get_threshold()) == (False, *usual)
         with freezer:
             assert is_frozen(thing)
-        assert (is_frozen(thing), gc.callbacks) == (False, callbacks)
+            assert gc.get_threshold() == (*usual[1][:2], 2)
+        assert (is_frozen(thing), gc.callbacks, gc.get_threshold()) == (False, *usual)
 
 
 @pytest.mark.parametrize(("seconds", "generation", "freezes"), [(1, 2, True), (0.001, 2, False), (1, 1, False)])
@@ -90,7 +91,7 @@ def test_garbage_that_was_alive_at_every_freeze_stays_bounded_and_freezing_goes_
             gc.collect()
             counts.append(len(uncollected))
         del alive
-    assert counts == [1, 2, 3, 4, 5, 1, 2, 3, 4, 5, 6, 1, 2, 3]
+    assert counts == [1, 2, 3, 4, 1, 2, 3, 4, 5, 6, 1, 2, 3, 4]
 
 
 def test_a_crowd_starts_without_a_collection_of_the_whole_heap():
