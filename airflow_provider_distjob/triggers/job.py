@@ -12,6 +12,7 @@ from airflow_provider_distjob._airflow.cancellation import forward_first_cancel,
 from airflow_provider_distjob._airflow.event_gate import EventGate
 from airflow_provider_distjob._airflow.heap_freezer import HEAP_FREEZER
 from airflow_provider_distjob._airflow.services import AirflowServices
+from airflow_provider_distjob._airflow.start_pacing import until_turn_to_start
 from airflow_provider_distjob.backends.retry import RETRY_SECONDS
 from airflow_provider_distjob.lifecycle.follow import follow
 from airflow_provider_distjob.lifecycle.submission import interruption
@@ -47,6 +48,7 @@ class JobTrigger(BaseTrigger):
         self._progress_store = ProgressStore(request, services, sdk.triggerer_id())
         try:
             with HEAP_FREEZER:
+                await until_turn_to_start()
                 verdict = await forward_first_cancel(follow(request, services, self._progress_store))
             await self._progress_store.close()
             event = await gate.event({**verdict.to_dict(), "try_id": request.try_id})

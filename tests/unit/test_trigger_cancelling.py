@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import time
 from unittest import mock
 
 import pytest
 
+from airflow_provider_distjob._airflow import start_pacing
 from airflow_provider_distjob.lifecycle.submission import interruption
 from airflow_provider_distjob.spec import JobRef
 from airflow_provider_distjob.triggers import JobTrigger
@@ -60,6 +62,15 @@ def test_a_stop_that_takes_a_while_is_carried_out_even_if_on_kill_is_not_reached
     monkeypatch.setattr(interruption, "stop_for_killed_trigger", stop)
     stop_from_the_ui(logging_seconds)
     assert stopped == ["job"]
+
+
+def test_a_trigger_that_still_waits_for_its_turn_to_start_stops_its_job(monkeypatch):
+    monkeypatch.setattr(start_pacing, "_next_start", time.monotonic() + 60)
+    monkeypatch.setattr(job_module, "follow", follow := mock.AsyncMock())
+    monkeypatch.setattr(interruption, "stop_for_killed_trigger", stop := mock.AsyncMock())
+    stop_from_the_ui()
+    follow.assert_not_called()
+    stop.assert_awaited_once()
 
 
 def test_a_stop_that_never_gets_through_is_given_up_with_a_warning(monkeypatch):
