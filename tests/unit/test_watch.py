@@ -1,6 +1,7 @@
 """The watch, against a backend that follows a script, for what real ones cannot be made to do on cue."""
 
 import asyncio
+import gc
 import logging
 import subprocess
 import sys
@@ -86,6 +87,16 @@ def test_a_job_that_finished_before_anyone_looked_keeps_its_verdict():
     backend.ended.set()
     assert follow(backend, deadline=LONG_AGO).state is JobState.SUCCEEDED
     assert backend.cancels == []
+
+
+def test_a_watch_that_has_ended_is_freed_without_the_garbage_collector():
+    gc.collect()
+    gc.disable()
+    try:
+        follow(Scripted(status("running"), 0.01, status("succeeded")))
+        assert [one for one in gc.get_objects() if type(one) is watcher.JobWatcher] == []
+    finally:
+        gc.enable()
 
 
 def test_a_backend_that_cannot_be_seen_is_waited_for():

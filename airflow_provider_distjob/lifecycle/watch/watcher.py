@@ -85,6 +85,8 @@ class JobWatcher:
             await self._streams.close()
             await asyncio.gather(*tasks, return_exceptions=True)
             self._output.flush()
+            # It refers back to this watcher, and a triggerer that has frozen the two would not free that cycle.
+            del self._streams
 
     async def _drain(self, status: BackendStatus, *, worker_continues: bool) -> DrainResult | None:
         # A triggerer's log is slow and shared by all its triggers. A worker must keep enough time to fetch the result.
