@@ -118,8 +118,6 @@ class Backend(abc.ABC, Generic[_RequestT]):
     """Whether it takes a job in Azure ML's own format."""
     runs_on_worker: ClassVar[bool] = False
     """Whether its jobs run on the Airflow worker that submits them, and so end when that worker is removed."""
-    gives_whole_machines: ClassVar[bool] = False
-    """Whether a job has all the GPUs of its machines, even if it asks for none."""
     ignore_files: ClassVar[tuple[str, ...]] = ()
     """The names of files that exclude parts of a job's code on this backend, as ``.distjobignore`` does."""
     polling: ClassVar[Polling] = Polling(shortest=0.5, longest=5, share_of_age=1 / 60)
@@ -248,6 +246,12 @@ class ReleasesJobs(Protocol):
 class StartsClusters(Protocol):
     def with_cluster_nodes(self, spec: JobSpec, definition: FrameworkDefinition) -> JobSpec:
         """Give a job whose framework runs on a cluster of its own kind, as Ray does, the roles of that cluster."""
+
+
+@runtime_checkable
+class SharesGpus(Protocol):
+    async def has_unrequested_gpus(self) -> bool:
+        """Whether a job that asks for no GPUs may still get some, so that its GPU hours are not known."""
 
 
 @runtime_checkable

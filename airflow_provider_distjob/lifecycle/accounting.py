@@ -23,6 +23,7 @@ class TimeUsed(Value):
     until: float | None = None
     current_phase: str | None = None
     """The phase that went on at that time. None if the job had ended."""
+    current_gpus: int = 0
 
     def queued_until(self, moment: float) -> Self:
         """Between two submissions, a job is waiting for machines as much as in any queue."""
@@ -165,7 +166,16 @@ class JobClock(Value):
             of_nodes = self.gpus.fixed * (end - placed) + self.gpus.per_worker * worker_seconds
             gpu_seconds = earlier.gpu_seconds + (max(0, of_nodes) or self.actor_gpu_seconds)
         seconds = {phase: earlier.seconds[phase] + more for phase, more in zip(PHASES, own, strict=True)}
-        return TimeUsed(seconds=seconds, gpu_seconds=gpu_seconds, until=end, current_phase=self._phase)
+        return TimeUsed(
+            seconds=seconds, gpu_seconds=gpu_seconds, until=end, current_phase=self._phase, current_gpus=self._gpus_held
+        )
+
+    @property
+    def _gpus_held(self) -> int:
+        if not self.gpus or self._phase in (None, "queued"):
+            return 0
+        missing = self.downtimes[-1].missing_nodes if self.downtimes else 0
+        return self.gpus.fixed + self.gpus.per_worker * (self.workers - missing)
 
     @property
     def _phase(self) -> str | None:

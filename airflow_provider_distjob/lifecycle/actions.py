@@ -44,7 +44,7 @@ async def check_and_make_ref(
         backend=backend.name,
         location=location,
         is_function=spec.function is not None,
-        gpus=gpu_request(backend, spec),
+        gpus=await gpu_request(backend, spec),
         secrets=tuple(spec.options.secret_envs.values()),
         **{"name": name, "nonce": digest(f"nonce {seed}", 12), **fields},
     )

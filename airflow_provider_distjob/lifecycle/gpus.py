@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from airflow_provider_distjob.backends.api import Backend, Capability
+from airflow_provider_distjob.backends.api import Backend, Capability, SharesGpus
 from airflow_provider_distjob.spec.job import JobSpec
 from airflow_provider_distjob.spec.ref import GpuRequest
 
@@ -12,7 +12,7 @@ _COUNT_KEYS = ("replicas", "parallelism", "numNodes", "instances")
 _ACCELERATOR = re.compile(r"[\w.-]+/(gpu|tpu|gaudi|neuron|mig-[\w.]+)")
 
 
-def gpu_request(backend: Backend, spec: JobSpec) -> GpuRequest | None:
+async def gpu_request(backend: Backend, spec: JobSpec) -> GpuRequest | None:
     """None if the job may use GPUs that it has not asked for."""
     if spec.options.manifest:
         groups = list(_pod_groups(spec.options.manifest, 1))
@@ -22,11 +22,15 @@ def gpu_request(backend: Backend, spec: JobSpec) -> GpuRequest | None:
         per_worker = (spec.scalable_role and spec.scalable_role.gpu_count) or 0
     total = sum(count * gpus for count, gpus in groups)
     is_ray_driver = spec.needs(Capability.RAY_CLUSTER) and not spec.pool
-    if not total and (backend.gives_whole_machines or is_ray_driver):
+    if not total and (is_ray_driver or (not spec.pool and await _has_unrequested_gpus(backend))):
         return None
     if spec.size and spec.size.workers and not spec.size.is_pool:
         return GpuRequest(fixed=total - per_worker * spec.size.workers, per_worker=per_worker)
     return GpuRequest(fixed=total)
+
+
+async def _has_unrequested_gpus(backend: Backend) -> bool:
+    return isinstance(backend, SharesGpus) and await backend.has_unrequested_gpus()
 
 
 def _pod_groups(part: Any, count: int) -> Iterator[tuple[int, int]]:

@@ -12,6 +12,7 @@ from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.watch.blame import Incident, with_incident
 from airflow_provider_distjob.lifecycle.watch.slow_ranks import SlowRank
 from airflow_provider_distjob.lifecycle.watch.view import JobTabView, TrackingRun
+from airflow_provider_distjob.runtime.protocol.messages import MAX_RUNS
 from airflow_provider_distjob.spec.base import Stored, Value
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.size import ElasticState, Resize
@@ -23,7 +24,6 @@ MAX_TIMELINE = 100
 _MAX_TEXT = 200
 _MAX_WARNINGS = 5
 _MAX_TRIGGERERS = 50
-_MAX_RUNS = 16
 _STATES = frozenset({"submitted", "withdrawn", *JobState})
 
 
@@ -33,6 +33,7 @@ class Series(BaseModel):
     model_config = ConfigDict(defer_build=True)
 
     rank: int
+    by_trainer: bool = False
     points: list[tuple[float, float]] = []
     last: int | float | str | None = None
     count: int = 0
@@ -158,11 +159,12 @@ class Progress(Stored):
         self.clock = self.clock.model_copy(update={"actor_gpu_seconds": seconds})
 
     def add_run(self, run: TrackingRun) -> bool:
-        """Returns False if it is known. A rank that has started again has no more use for its earlier runs."""
+        """Returns False if it was known. A rank that has started again has no more use for its earlier runs."""
         if any((one.id, one.start) == (run.id, run.start) for one in self.runs):
+            self.runs = tuple(run if one.id == run.id and run.is_finished else one for one in self.runs)
             return False
         others = [one for one in self.runs if (one.tool, one.rank) != (run.tool, run.rank) or one.start == run.start]
-        self.runs = tuple(sorted([run, *others], key=lambda one: one.rank or 0)[:_MAX_RUNS])
+        self.runs = tuple(sorted([run, *others], key=lambda one: one.rank or 0)[:MAX_RUNS])
         return True
 
     def set_slow_ranks(self, slow_ranks: list[SlowRank]) -> None:
@@ -274,15 +276,19 @@ class Progress(Stored):
         count, self.size_revision = (size.revision - self.size_revision) // 2, size.revision
         return size.changes[-count:]
 
-    def add_report(self, rank: int, step: Any, metrics: dict[str, Any]) -> None:
-        """Record a report. Each metric is taken from the lowest rank that reports it."""
+    def add_report(self, rank: int, step: Any, metrics: dict[str, Any], *, by_trainer: bool = False) -> None:
+        """Each metric is taken from the lowest rank that reports it, and from the user's code before a trainer."""
         if isinstance(step, (int, float)) and rank <= min((one.rank for one in self.metrics.values()), default=rank):
             self.step = step
         for name, value in metrics.items():
             series = self.metrics.get(name[:_MAX_TEXT])
-            if (series is None and len(self.metrics) < MAX_METRICS) or (series and rank < series.rank):
-                series = self.metrics[name[:_MAX_TEXT]] = Series(rank=rank)
-            if series and series.rank == rank:
+            # A trainer has a share of its own, so that it never crowds out what the user reports.
+            has_room = (
+                series is None and sum(one.by_trainer == by_trainer for one in self.metrics.values()) < MAX_METRICS
+            )
+            if has_room or (series and (by_trainer, rank) < (series.by_trainer, series.rank)):
+                series = self.metrics[name[:_MAX_TEXT]] = Series(rank=rank, by_trainer=by_trainer)
+            if series and (series.by_trainer, series.rank) == (by_trainer, rank):
                 series.add(step, value)
 
     def add_state(self, state: JobState, reason: str, began_at: float | None) -> bool:

@@ -133,7 +133,7 @@ class JobOperator(LifecycleOperator):
 
     def _data_places(self) -> tuple[Sequence[object], Sequence[object]]:
         """The paths or URLs of what the job reads, and of what it writes."""
-        return [], [self._summary.get("checkpoint_dir")]
+        return [], [self._summary.get("checkpoint_dir")] if "state" in self._summary else []
 
     def _resume_without_trigger(self, context: Context, cause: str) -> Any:
         return self._advance(context, Verdict(problem=WatchProblem.CRASHED, message=cause))

@@ -8,6 +8,7 @@ from airflow_provider_distjob.runtime.loop.elastic_loop import ElasticLoop
 from airflow_provider_distjob.runtime.ranks.api import (
     checkpoint_dir,
     commit_checkpoint,
+    finish_steps,
     is_master,
     local_rank,
     rank,
@@ -21,6 +22,7 @@ __all__ = [
     "ElasticLoop",
     "checkpoint_dir",
     "commit_checkpoint",
+    "finish_steps",
     "is_master",
     "local_rank",
     "rank",

@@ -8,7 +8,7 @@ import pendulum
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowSensorTimeout
 
-from airflow_provider_distjob._airflow import outlets
+from airflow_provider_distjob._airflow import lineage, outlets
 from airflow_provider_distjob._airflow.links import JOB_LINKS
 from airflow_provider_distjob._airflow.non_retryable import no_retry_if_invalid
 from airflow_provider_distjob._airflow.settings import TaskSettings
@@ -42,6 +42,7 @@ class DistributedJobSensor(ExistingJobOperator, LifecycleSensor):
 
     template_fields: Sequence[str] = (*ExistingJobOperator.template_fields, "until", "log_ranks")
     operator_extra_links = JOB_LINKS
+    _checkpoint_made: str | None = None
 
     def __init__(self, *, until: Text = "succeeded", log_ranks: Items | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -56,6 +57,9 @@ class DistributedJobSensor(ExistingJobOperator, LifecycleSensor):
             return self._advance(context, None)
         # The first release's event names no try, so it could be about any job.
         return self._advance(context, Verdict.from_dict(event) if event.get("try_id") else Verdict())
+
+    def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
+        return lineage.lineage_of(self, task_instance, [], [self._checkpoint_made])
 
     def _resume_without_trigger(self, context: Context, cause: str) -> Any:
         return self._advance(context, Verdict(problem=WatchProblem.CRASHED, message=cause))
@@ -129,5 +133,6 @@ class DistributedJobSensor(ExistingJobOperator, LifecycleSensor):
         self._run(lambda: retry_transient(push, self.log, f"save the XCom {JOB_SUMMARY}"))
         if line := describe_time(summary):
             self.log.info("%s", line)
-        if ref.detached:  # Otherwise the job's own task has counted it.
+        if ref.detached:  # Otherwise the job's own task has reported it.
+            self._checkpoint_made = ref.checkpoint_dir
             self._services.record_time(task, summary)

@@ -17,6 +17,7 @@ from airflow_provider_distjob.backends.ray import state as ray_state
 from airflow_provider_distjob.exceptions import InvalidJobError, JobFailedError
 from airflow_provider_distjob.lifecycle.accounting import describe_time
 from airflow_provider_distjob.lifecycle.follow import follow
+from airflow_provider_distjob.lifecycle.logs.processor import LogProcessor
 from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.lifecycle.results import fetch_result
 from airflow_provider_distjob.lifecycle.scale_record import ScaleRecord
@@ -24,8 +25,9 @@ from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord
 from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchRequest
 from airflow_provider_distjob.operators import ElasticScaleOperator
+from airflow_provider_distjob.runtime.protocol.redaction import Redactor
 from airflow_provider_distjob.sensors import ClusterCapacitySensor
-from airflow_provider_distjob.spec import JobRef
+from airflow_provider_distjob.spec import JobRef, ReplicaStatus
 from airflow_provider_distjob.spec.size import Size
 from airflow_provider_distjob.spec.status import Stop
 from tests.support.pool_data import Try
@@ -146,7 +148,8 @@ def test_a_ray_drivers_status_and_a_request_to_stop_give_their_verdicts(samples)
 def restored(job_folder, site):
     ref = JobRef.from_dict(json.loads((job_folder / "ref.json").read_text())["ref"])
     shutil.copytree(job_folder, site.root / "jobs" / ref.name)
-    return ref.model_copy(update={"location": {"host": socket.gethostname(), "root": str(site.root)}})
+    location = {"host": socket.gethostname(), "root": str(site.root)}
+    return ref.model_copy(update={"conn_id": None, "location": location})
 
 
 def test_local_job_folders_and_the_messages_in_their_logs_give_their_verdicts(folder, local_site):
@@ -194,3 +197,13 @@ def test_the_messages_of_a_resized_job_give_its_time_its_runs_and_its_slow_rank(
 def test_a_summary_and_a_progress_from_before_time_was_kept_have_none(samples):
     assert describe_time(samples["summary"]) == ""
     assert Progress.from_dict(samples["progress"]).time_used.gpu_seconds is None
+
+
+def test_the_messages_of_pools_trainers_and_waiting_ranks_are_understood(folder):
+    progress = Progress()
+    output = LogProcessor("00", progress, Redactor(), SERVICES.log, None)
+    output.process(ReplicaStatus(name="worker-0"), (folder / "messages.log").read_bytes().splitlines(), None)
+    assert (progress.clock.actor_gpu_seconds, progress.step, progress.metrics["loss"].by_trainer) == (12.5, 6, True)
+    assert [(run.token, run.is_finished) for run in progress.runs] == [("7189a388::5c1e0a", True)]
+    position = output.ranks[0].position
+    assert (position.is_in_collective, position.collectives, position.cpu_seconds) == (True, {"0": 14}, 2.25)

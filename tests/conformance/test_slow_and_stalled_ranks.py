@@ -76,16 +76,29 @@ def test_a_frozen_rank_under_torchrun_is_named(local_site, run, tmp_path):
 
 
 @pytest.mark.slow
-def test_ranks_that_all_pause_or_that_have_finished_have_not_stalled(local_site, run):
+def test_ranks_that_all_evaluate_or_that_have_finished_have_not_stalled(local_site, run, tmp_path):
     source = """
-        import os, time
+        import multiprocessing, os, time
         from airflow_provider_distjob import runtime
-        runtime.report(step=1)
-        if runtime.rank() == 2:
+
+        def train():
+            runtime.report(step=1)
+
+        if runtime.rank() == 0:
+            (child := multiprocessing.get_context("fork").Process(target=train)).start()
+            child.join()
+        else:
+            train()
+        if runtime.rank() == 1:
             os._exit(0)
-        time.sleep(7)
+        if runtime.rank() == 2:
+            runtime.finish_steps()
+        time.sleep(8)
     """
-    local_site.task(command=script(source), processes_per_node=3, rank_stall_timeout=2)
+    # A folder with the name of a library for collectives is not that library.
+    (path := tmp_path / "horovod/evaluate.py").parent.mkdir()
+    path.write_text(script(source)[2])
+    local_site.task(command=["python", str(path)], processes_per_node=5, rank_stall_timeout=3)
     assert run().value() is None
 
 

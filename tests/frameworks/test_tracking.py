@@ -26,7 +26,7 @@ THREE_TRIES = """
     with open(os.environ["TRIES"], "a") as tries:
         tries.write("x")
     attempt, checkpoint = os.path.getsize(os.environ["TRIES"]), runtime.checkpoint_dir() / "model"
-    with mlflow.start_run(run_name=f"named after the time {attempt}") as run, wandb.init(project="p") as other:
+    with mlflow.start_run(run_name="fit") as run, wandb.init(project="p") as other:
         print("runs", run.info.run_id, other.id)
         mlflow.log_params({"resumes": checkpoint.exists(), f"new in {attempt}": 1})
         mlflow.log_param("attempt", attempt)
@@ -91,22 +91,42 @@ def test_the_task_links_to_its_runs_and_a_retry_continues_them_if_it_resumes(
 
 
 @pytest.mark.extended
-def test_a_sweep_and_a_script_with_its_own_ids_are_not_mixed_up(local_site, run, python_of, tmp_path):
-    source = """
-        import sys, wandb
+@pytest.mark.parametrize(
+    ("first_try", "second_try", "continued"),
+    [
+        pytest.param("start()", "start()", [0], id="left open"),
+        pytest.param("start(); end()", "start()", [None], id="finished before the failure"),
+        pytest.param("start('fold 0')", "start('fold 1')", [None], id="another name"),
+        pytest.param("start(); end(); start()", "start()", [None], id="one of several, with no names"),
+        pytest.param("start('a'); end(); start('b')", "start('a'); end(); start('b')", [None, 1], id="a sweep"),
+        pytest.param("start()", "os.environ['DISTJOB_NEW_RUNS'] = '1'; start()", [None], id="turned off"),
+    ],
+)
+def test_a_retry_never_writes_into_another_run(local_site, run, python_of, tmp_path, first_try, second_try, continued):
+    source = f"""
+        import os, mlflow, wandb
         from airflow_provider_distjob import runtime
-        is_retry = (checkpoint := runtime.checkpoint_dir() / "first trial done").exists()
-        checkpoint.touch()
-        ids = []
-        for options in [{"name": "a"}, {"name": "b"}, {}, {"id": f"own{is_retry}"}][is_retry:]:
-            with wandb.init(**options) as run:
-                ids.append(run.id)
-        print("runs", *ids)
-        sys.exit(not is_retry)
+
+        def start(name=None):
+            print("runs", mlflow.start_run(run_name=name).info.run_id, wandb.init(name=name).id)
+
+        def end():
+            mlflow.end_run()
+            wandb.finish()
+
+        if (checkpoint := runtime.checkpoint_dir() / "model").exists():
+            {second_try}
+        else:
+            checkpoint.touch()
+            {first_try}
+            raise ValueError("loss is NaN")
     """
-    local_site.task(command=script(source), python=python_of("trackers"), envs=QUIET, retries=1)
-    (a, b, unnamed, _), (b_again, unnamed_again, own) = runs_in(run())
-    assert (b_again, own, unnamed_again in (a, b, unnamed)) == (b, "ownTrue", False)
+    envs = {**QUIET, "MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db"}
+    local_site.task(command=script(source), python=python_of("trackers"), envs=envs, retries=1)
+    of_mlflow, of_wandb = zip(*runs_in(run()), strict=True)
+    for ids in (of_mlflow, of_wandb):
+        before, after = ids[: -len(continued)], ids[-len(continued) :]
+        assert [before.index(one) if one in before else None for one in after] == continued
 
 
 @pytest.mark.extended

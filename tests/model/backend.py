@@ -147,7 +147,6 @@ class Places:
 class Backend:
     name, enforces, capabilities = "memory", frozenset(), frozenset(Capability)
     sets_up_nodes = runs_on_worker = False
-    gives_whole_machines = False
 
     def __init__(self, places, conn_id):
         self._places, self._conn_id = places, conn_id

@@ -1,3 +1,4 @@
+import asyncio
 import time
 
 import pytest
@@ -130,6 +131,10 @@ def test_the_line_in_the_log():
     )
 
 
+def gpus_of(backend, spec):
+    return asyncio.run(gpu_request(backend.__new__(backend), spec))
+
+
 def pods(gpus, name="nvidia.com/gpu"):
     resources = {"requests": {name: gpus, "cpu": 4}, "limits": {name: str(gpus)}}
     return {
@@ -150,11 +155,14 @@ def pods(gpus, name="nvidia.com/gpu"):
 def test_the_gpus_of_a_manifest(written, gpus):
     spec = resolve({"command": "true"})
     spec = spec.model_copy(update={"options": spec.options.model_copy(update={"manifest": {"spec": written}})})
-    assert gpu_request(LocalBackend, spec) == GpuRequest(fixed=gpus)
+    assert gpus_of(LocalBackend, spec) == GpuRequest(fixed=gpus)
 
 
-def test_gpus_that_a_job_has_not_asked_for_are_unknown_and_not_zero():
+def test_gpus_that_a_job_has_not_asked_for_are_unknown_and_not_zero(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     on_cpus = resolve({"command": "true", "worker_count": 3})
-    assert (gpu_request(LocalBackend, on_cpus), gpu_request(AzureMLBackend, on_cpus)) == (GpuRequest(), None)
-    assert gpu_request(LocalBackend, resolve({"kind": "ray", "command": "true"})) is None
-    assert gpu_request(AzureMLBackend, resolve({"command": "true", "worker_count": 3, "gpu_count": 4})).fixed == 12
+    assert (gpus_of(LocalBackend, on_cpus), gpus_of(AzureMLBackend, on_cpus)) == (GpuRequest(), None)
+    assert gpus_of(LocalBackend, resolve({"kind": "ray", "command": "true"})) is None
+    assert gpus_of(AzureMLBackend, resolve({"command": "true", "worker_count": 3, "gpu_count": 4})).fixed == 12
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    assert gpus_of(LocalBackend, on_cpus) is None

@@ -18,10 +18,14 @@ def nodes(count, **last):
     return BackendStatus(state="running", replicas=[*replicas[:-1], replicas[-1].model_copy(update=last)])
 
 
-def rank(step=7, where="load()", quiet=LIMIT + 1, silent=0, started=None, moves=False, **more):
+def rank(step=7, where="load()", quiet=LIMIT + 1, silent=0, started=None, moves=False, busy=False, **more):
+    """``where`` can be a list with a stack for each of the rank's five messages."""
     stepping = {"step": step, "is_stepping": step is not None, "quiet_seconds": quiet}
     message = {"collectives": {} if started is None else {"0": started}, **stepping, **more}
-    return [{**message, "detail": f"{where} {number if moves else ''}"} for number in range(3)], silent
+    stacks = where if isinstance(where, list) else [f"{where} {number if moves else ''}" for number in range(5)]
+    return [
+        {**message, "detail": one, "time": at, "cpu_seconds": at * busy} for at, one in enumerate(stacks, 1)
+    ], silent
 
 
 def waiter(**more):
@@ -83,6 +87,15 @@ def test_the_rank_that_holds_the_job_up_comes_first(ranks, culprit, words):
         pytest.param([waiter(is_stepping=False), rank(is_stepping=False)], id="the trainer has finished"),
         pytest.param([rank(moves=True), rank(where="evaluate()", moves=True)], id="all evaluate"),
         pytest.param([rank(), rank()], id="all are in one long call"),
+        pytest.param(
+            [rank(where=[*"aaaaa"], busy=True), rank(where=[*"bbbbb"], busy=True)], id="all work at a hot line"
+        ),
+        pytest.param([rank(where=[*"aaaaa"]), rank(where=[*"aaaab"])], id="all mostly wait for their data"),
+        pytest.param([rank(step=20, moves=True), rank(step=35, moves=True)], id="all evaluate after uneven epochs"),
+        pytest.param(
+            [rank(where=[*"abccc"], started=9), rank(moves=True, started=8)],
+            id="one has evaluated faster, and waits briefly",
+        ),
         pytest.param([rank(where="upload()"), rank(has_exited=True)], id="it saves after the last step"),
     ],
 )

@@ -156,6 +156,15 @@ def test_saved_progress_stays_bounded_and_spans_the_run():
     assert Progress.from_dict(progress.to_dict()).metrics["loss"].last == 19_999 / 2
 
 
+def test_a_trainers_metrics_neither_crowd_out_nor_mix_with_the_users():
+    progress = Progress()
+    progress.add_report(0, 1, {"loss": 9, **{f"class {number}": 0 for number in range(100)}}, by_trainer=True)
+    progress.add_report(1, 2, {"loss": 2, "accuracy": 0.9})
+    progress.add_report(0, 3, {"loss": 9}, by_trainer=True)
+    assert (progress.metrics["loss"].points, progress.metrics["accuracy"].last) == ([(2, 2)], 0.9)
+    assert len(progress.metrics) == MAX_METRICS + 1
+
+
 def test_progress_of_another_try_is_not_used():
     saved = Progress(try_id="first", submission="job", cursors={"worker-0": "9"})
     assert saved.for_submission("first", "job").cursors == {"worker-0": "9"}
@@ -184,7 +193,8 @@ def test_a_triggerer_whose_file_airflow_overwrites_rewinds_the_log_and_saves_tha
             return saved[-1]
 
         async def push_xcom(self, task, key, value):
-            saved.append(value)
+            if key == "job_progress":
+                saved.append(value)
 
     async def taken_up_by(triggerer):
         task = TaskKey(dag_id="dag", task_id="job", run_id="run")

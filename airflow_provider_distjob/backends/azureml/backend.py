@@ -55,7 +55,6 @@ class AzureMLBackend(api.Backend[AzureRequest]):
     capabilities = frozenset({Capability.MASTER_ADDRESS, Capability.TF_CONFIG, Capability.LAUNCHER})
     sets_up_nodes = True
     runs_command_jobs = True
-    gives_whole_machines = True
     ignore_files = (render.IGNORE_FILE,)
     enforces = frozenset(render.ENFORCED)
     reports_exits = False
@@ -219,6 +218,9 @@ class AzureMLBackend(api.Backend[AzureRequest]):
         if not compute or compute.lower() == "serverless":
             return f"{text}, where jobs are serverless by default"
         return f"{text}; {ComputeCluster.of(await self._existing_compute(compute)) or f'it has the compute {compute}'}"
+
+    async def has_unrequested_gpus(self) -> bool:
+        return True  # A job has whole machines.
 
     async def diagnose(self) -> list[api.Finding]:
         return await diagnostics.diagnose(self._workspace)

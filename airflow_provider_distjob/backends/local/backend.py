@@ -128,6 +128,9 @@ class LocalBackend(Backend[LocalRequest]):
         gpus = await _off_loop(visible_gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
         return f"{socket.gethostname()}, with {os.cpu_count()} CPUs and {len(gpus)} GPUs; jobs are kept in {self._root}"
 
+    async def has_unrequested_gpus(self) -> bool:
+        return bool(await _off_loop(visible_gpus, os.environ.get("CUDA_VISIBLE_DEVICES")))
+
     async def diagnose(self) -> list[Finding]:
         return [await asyncio.to_thread(diagnostics.interpreter, self._python)]
 

@@ -142,7 +142,9 @@ class LogProcessor:
 
     def _record_report(self, replica: ReplicaStatus, body: dict[str, Any]) -> None:
         rank, step, metrics = body["rank"], body["step"], body["metrics"]
-        self._progress.add_report(_AFTER_EVERY_RANK if rank is None else rank, step, metrics)
+        self._progress.add_report(
+            _AFTER_EVERY_RANK if rank is None else rank, step, metrics, by_trainer="by_trainer" in body
+        )
         values = [
             f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={value}" for name, value in metrics.items()
         ]

@@ -77,7 +77,7 @@ async def judge(
         has_result=bool(progress.result_at),
         has_run=progress.has_run,
         time_used=progress.time_used,
-        run_tokens=tuple(run.token for run in progress.runs if run.token),
+        run_tokens=tuple(run.token_after(status.state) for run in progress.runs if run.token),
         summary={**_summary(ref, status, progress, first), "warnings": warnings},
         size=status.elastic.size if status.elastic and status.state is JobState.PREEMPTED else None,
     )

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from airflow_provider_distjob.spec.status import BackendStatus
 
 PACES_KEPT = 3
+_MAX_STACKS = 256
+_IDLE_SHARE = 0.1
 
 
 class Pace(NamedTuple):
@@ -26,6 +28,7 @@ class RankPosition(NamedTuple):
     has_exited: bool = False
     signs_of_progress: int = 0
     quiet_seconds: float = 0
+    cpu_seconds: float = 0
     is_in_collective: bool = False
     collectives: dict[str, int] = {}
     """How many it has started in each process group."""
@@ -45,7 +48,24 @@ class RankSeen:
     heard_at: float = field(default_factory=time.monotonic)
     progress_seen_at: float = field(default_factory=time.monotonic)
     times_in_place: int = 0
+    idle_times: int = 0
+    """How often in a row it has used next to no CPU since its message before."""
+    stacks: set[int] = field(default_factory=set)
+    """The hashes of where it has been seen since it last made progress."""
+    sent_at: float = 0
+    """On the rank's own clock."""
     paces: list[Pace] = field(default_factory=list)
+
+    def move_to(self, position: RankPosition, sent_at: float) -> None:
+        before, self.heard_at = self.position, time.monotonic()
+        if position.signs_of_progress != before.signs_of_progress:
+            self.progress_seen_at, self.stacks = self.heard_at, set()
+        elif len(self.stacks) < _MAX_STACKS:
+            self.stacks.add(hash(position.detail))
+        is_idle = position.cpu_seconds - before.cpu_seconds < _IDLE_SHARE * (sent_at - self.sent_at)
+        self.idle_times = self.idle_times + 1 if is_idle else 0
+        self.times_in_place = self.times_in_place + 1 if position.place == before.place else 1
+        self.position, self.sent_at = position, sent_at
 
 
 class RanksSeen(dict[int, RankSeen]):
@@ -61,12 +81,9 @@ class RanksSeen(dict[int, RankSeen]):
         elif kind == "rank_ended":
             seen.position = seen.position._replace(is_stepping=False, has_exited=True)
         else:
-            position = RankPosition(**{name: body[name] for name in RankPosition._fields if name in body})
-            seen.heard_at = time.monotonic()
-            if position.signs_of_progress != seen.position.signs_of_progress:
-                seen.progress_seen_at = seen.heard_at
-            seen.times_in_place = seen.times_in_place + 1 if position.place == seen.position.place else 1
-            seen.position = position
+            seen.move_to(
+                RankPosition(**{name: body[name] for name in RankPosition._fields if name in body}), body["time"]
+            )
 
     def forget(self, node: str) -> None:
         for rank in [rank for rank, seen in self.items() if seen.node == node]:

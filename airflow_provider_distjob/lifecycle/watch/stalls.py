@@ -52,7 +52,7 @@ class RankStallCheck:
 
     def stall(self) -> RankStall | None:
         overdue = [rank for rank, seen in self._alive.items() if self._is_overdue(seen)]
-        if not overdue or self._are_all_between_steps():
+        if not (overdue and self._is_held_up()):
             return None
         waiting, absent = self._waiting_and_absent()
         culprits = sorted(absent if waiting and absent else overdue, key=self._innocence)
@@ -91,17 +91,29 @@ class RankStallCheck:
     def _is_blocked(self, seen: RankSeen) -> bool:
         return seen.times_in_place >= _BLOCKED_STACKS and not self._is_silent(seen)
 
-    def _are_all_between_steps(self) -> bool:
-        """True if no rank goes on and none waits for another, as when all evaluate. That is for ``stall_timeout``."""
+    def _is_held_up(self) -> bool:
+        """False if the ranks have only all stopped stepping, as when they evaluate. That is for ``stall_timeout``."""
+        positions = [one.position for one in self._alive.values()]
+        if len(self._ranks) < 2 or any(map(self._is_silent, self._alive.values())):
+            return True
+        goes_on = any(one.is_stepping and one.quiet_seconds < self._limit / 2 for one in positions)
+        last_step = max((one.position.step or 0 for one in self._ranks.values() if one.position.has_exited), default=0)
+        is_left_behind = any(one.is_stepping and (one.step or 0) < last_step for one in positions)
+        has_long_wait = any(
+            self._ranks[rank].times_in_place > STACKS_PER_LIMIT for rank in self._waiting_and_absent()[0]
+        )
+        return goes_on or is_left_behind or has_long_wait or self._has_lone_sleeper()
+
+    def _has_lone_sleeper(self) -> bool:
+        """True if a rank has slept since its last step at a place that no rank which moves has ever passed.
+
+        That shows a wait that is no collective. Equal stacks alone do not, since every busy loop has a hot line.
+        """
         alive = self._alive.values()
-        if len(self._ranks) < 2 or any(map(self._is_silent, alive)):
-            return False
-        goes_on = any(one.position.is_stepping and one.position.quiet_seconds < self._limit / 2 for one in alive)
-        is_one_ahead = len({one.position.step for one in self._ranks.values()} - {None}) > 1
-        blocked = [one for one in alive if self._is_blocked(one)]
-        are_apart = len({one.position.detail for one in alive}) > 1
-        has_waiter = bool(blocked) and (are_apart or any(one.position.is_in_collective for one in blocked))
-        return not (goes_on or is_one_ahead or has_waiter or self._waiting_and_absent()[0])
+        sleepers = [one for one in alive if len(one.stacks) == 1 and one.idle_times >= _BLOCKED_STACKS]
+        asleep_at = collections.Counter(stack for one in sleepers for stack in one.stacks)
+        seen_at = collections.Counter(stack for one in alive for stack in one.stacks)
+        return any(count == seen_at[stack] < len(alive) for stack, count in asleep_at.items())
 
     def _waiting_and_absent(self) -> tuple[list[int], list[int]]:
         """The counts of collectives also show a wait that no stack does, as in a backward pass or on a GPU."""

@@ -28,6 +28,15 @@ class TrackingRun(Value):
     """What a later job needs to continue the run. Empty if the script sees to that itself."""
     start: str
     """Differs each time that the rank is started again within its job."""
+    is_finished: bool = False
+    """True once the script has ended it as a success."""
+
+    def token_after(self, ending: JobState) -> str:
+        """A script also finishes its run when it is told to stop. If it failed later instead, that run was complete.
+
+        Such a token has no id, and only tells the next job that the script has had another run.
+        """
+        return self.token.removesuffix(self.id) if self.is_finished and ending is JobState.FAILED else self.token
 
 
 class JobTabView(Value):
@@ -63,6 +72,8 @@ def _span(ranks: tuple[int, ...]) -> str:
 
 
 def _state(replica: ReplicaStatus, job: BackendStatus) -> str:
+    if replica.stopped and replica.decides and job.state is JobState.SUCCEEDED:
+        return "finished"  # An elastic job is over with its first node's exit, a moment before the others'.
     if replica.stopped:
         return "stopped" if replica.decides else "released"
     if replica.exit_code:

@@ -18,7 +18,6 @@ from airflow_provider_distjob.runtime.ranks.labelling import Labeller
 
 LAST_LINES = 30
 _TRACEBACK_CHARACTERS = 200_000
-_MAX_RUNS = 16
 
 
 class ChildProcess:
@@ -35,7 +34,7 @@ class ChildProcess:
         """The uncaught exceptions of its ranks."""
         self.awaited_launcher = ""
         """The name of a launcher in the command that has yet to say that it is starting the node's ranks."""
-        self.run_tokens: list[str] = []
+        self.run_tokens: collections.deque[str] = collections.deque(maxlen=messages.MAX_RUNS)
         """What lets the ranks that replace its own continue their MLflow and W&B runs."""
         self.labeller = Labeller(nonce, process.rank, self.write)
         self._nonce = nonce
@@ -43,7 +42,7 @@ class ChildProcess:
         self._marker = messages.marker(nonce)
         self._decoder = messages.Decoder(nonce)
         self._result: list[bytes] = []
-        self._runs: list[bytes] = []
+        self._runs: collections.deque[bytes] = collections.deque(maxlen=messages.MAX_RUNS)
         self._last_lines: collections.deque[bytes] = collections.deque(maxlen=10 * LAST_LINES)
         self._exit_watches: dict[int | None, ExitWatch] = {}
         self._largest_group: int | None = None
@@ -125,7 +124,7 @@ class ChildProcess:
             self._result = self._result if frame.part else []
             if frame.parts <= messages.SMALL_PARTS:
                 self._result.append(encoded)
-        elif frame.kind == "run" and len(self._runs) < _MAX_RUNS and (body := self._decoder.assemble(frame)):
+        elif frame.kind == "run" and (body := self._decoder.assemble(frame)):
             self._runs.append(encoded)
             self.run_tokens.append(body["token"])
         elif frame.kind == "size":

@@ -81,7 +81,8 @@ class Trainer:
 
     def batches(self, data: Batches, epochs: int | None, steps: int | None) -> Iterator[Any]:
         self._calls, self.wants_end, self._dataset_length = self._calls + 1, False, len(data.dataset)
-        with self._rounds.catching_stop():
+        with self._rounds.catching_stop(), contextlib.ExitStack() as at_end:
+            at_end.callback(api.finish_steps)
             if self._interruption or self._pauses:  # The user's code broke out of the last call.
                 self._leave(self._interruption and self._interruption[0])
             while True:

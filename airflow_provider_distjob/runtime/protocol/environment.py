@@ -73,6 +73,9 @@ STACK_INTERVAL = "DISTJOB_STACK_INTERVAL"
 EARLIER_RUNS = "DISTJOB_EARLIER_RUNS"
 """The tokens of the MLflow and W&B runs that the job's ranks continue if they resume, separated by spaces."""
 
+NEW_RUNS = "DISTJOB_NEW_RUNS"
+"""Set by users: no such run is continued."""
+
 OWNER = "DISTJOB_OWNER"
 """A mark that every process of a node inherits, by which they are all found when the node stops."""
 

@@ -22,6 +22,8 @@ REDRAW_ENDING = b"\x1b[A\n"
 _PIECE_BYTES = 3900
 SMALL_PARTS = 2048
 """A message with more frames, such as a pool's results, is assembled only by the task that returns it."""
+MAX_RUNS = 16
+"""How many of a job's MLflow and W&B runs are kept."""
 _MAX_PARTS = 100_000
 _MAX_UNFINISHED = 64
 _FRAME = re.compile(rb"(\w+):(\w+):(\d{1,6}):(\d{1,6}):(.*):([0-9a-f]{8})", re.DOTALL)

@@ -9,7 +9,6 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Set
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,6 @@ from airflow_provider_distjob.runtime.ranks.step_monitor import StepMonitor
 
 MAX_RESULT_BYTES = 1024 * 1024
 _REPORTED = threading.Event()
-_REPORTED_NAMES: set[str] = set()
-_MAX_REPORTED_NAMES = 1000
 
 
 def rank() -> int:
@@ -78,17 +75,15 @@ def report(step: int | None = None, **metrics: Any) -> None:
     number = to_jsonable(step, "report(step=...)")
     send("report", step=number, metrics=values)
     _REPORTED.set()
-    if len(_REPORTED_NAMES) < _MAX_REPORTED_NAMES:
-        _REPORTED_NAMES.update(values)
     if isinstance(number, (int, float)):
         step_monitor().note_step(number)
     else:
         step_monitor().note_progress()
 
 
-def reported_names() -> Set[str]:
-    """The metrics that the user's own code reports. A trainer's metric of the same name would mix with them."""
-    return _REPORTED_NAMES
+def finish_steps() -> None:
+    """Say that this rank has taken its last step for now. It is not held to ``rank_stall_timeout`` until its next."""
+    step_monitor().note_end_of_training()
 
 
 def step_monitor() -> StepMonitor:

@@ -11,7 +11,9 @@ import sys
 from traceback import walk_stack
 from types import FrameType
 
-_LIBRARY_FILES = re.compile(r"torch/distributed/distributed_c10d\.py$|/horovod/|runtime/loop/(group|joining)\.py$")
+_LIBRARY_MODULES = re.compile(
+    r"torch\.distributed\.distributed_c10d|horovod\.\w+\.mpi_ops|.*\.runtime\.loop\.(group|joining)"
+)
 _LIBRARY_DEPTH = 4
 # A call into native code, such as mpi4py's, has no frame of its own, so only the calling line shows it.
 _COLLECTIVE_CALL = re.compile(
@@ -24,7 +26,7 @@ _MAX_GROUPS = 16
 
 def is_in_collective(frame: FrameType) -> bool:
     innermost = itertools.islice(walk_stack(frame), _LIBRARY_DEPTH)
-    is_in_library = any(_LIBRARY_FILES.search(one.f_code.co_filename) for one, _ in innermost)
+    is_in_library = any(_LIBRARY_MODULES.fullmatch(str(one.f_globals.get("__name__"))) for one, _ in innermost)
     return is_in_library or _line_has(_COLLECTIVE_CALL, frame.f_code.co_filename, frame.f_lineno)
 
 

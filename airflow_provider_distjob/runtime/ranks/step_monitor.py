@@ -61,6 +61,9 @@ class StepMonitor:
             self._thread = threading.Thread(target=self._run, name="distjob-steps", daemon=True)
             self._thread.start()
             atexit.register(self.note_exit)
+            if multiprocessing := sys.modules.get("multiprocessing.util"):
+                # A process that multiprocessing has forked runs no atexit handlers.
+                multiprocessing.Finalize(None, self.note_exit, exitpriority=0)
 
     def note_progress(self) -> None:
         self._signs_of_progress, self._progress_at = self._signs_of_progress + 1, time.monotonic()
@@ -143,6 +146,7 @@ class StepMonitor:
             has_exited=self._has_exited,
             signs_of_progress=self._signs_of_progress,
             quiet_seconds=time.monotonic() - self._progress_at,
+            cpu_seconds=time.process_time(),
             **place,
         )
 

@@ -31,7 +31,7 @@ def _on_trainer_event(call_event: Callable[..., Any], *arguments: Any, **keyword
         elif event in ("on_substep_end", "on_prediction_step", "on_save"):
             api.step_monitor().note_progress()
         elif event == "on_train_end":
-            api.step_monitor().note_end_of_training()
+            api.finish_steps()
         elif event == "on_log":
             _report(state.global_step, keywords["logs"])
     return call_event(*arguments, **keywords)
@@ -64,7 +64,7 @@ class _Lightning:
 
     def on_teardown(self, method: Callable[[Any], None], trainer: Any) -> None:
         with contextlib.suppress(Exception):
-            api.step_monitor().note_end_of_training()
+            api.finish_steps()
         method(trainer)
 
     def _report_new_values(self, connector: Any) -> None:
@@ -78,7 +78,7 @@ def _report(step: int, logged: Mapping[str, Any]) -> None:
     if not api.is_master():
         return
     metrics = {}
-    for name in [name for name in logged if name not in api.reported_names()]:
+    for name in logged:
         with contextlib.suppress(TypeError, ValueError, RuntimeError):  # It is not one number.
             metrics[name] = to_jsonable(float(logged[name]), name, spell_nan=True)
-    api.send("report", step=step, metrics=metrics)
+    api.send("report", step=step, metrics=metrics, by_trainer=True)

@@ -48,7 +48,7 @@ export function plot(metrics) {
     const { figure, chart } = figures.get(name);
     const [caption, area] = figure.children;
     caption.textContent = `${name}: ${typeof last === "number" && !Number.isInteger(last) ? last.toPrecision(4) : last}`;
-    Object.assign(area, { hidden: !points.length, role: "img", ariaLabel: `Chart of ${points.length} points` });
+    Object.assign(area, { hidden: points.length < 2, role: "img", ariaLabel: `Chart of ${points.length} points` });
     // uPlot needs ascending steps, but a job that resumes from a checkpoint reports earlier steps again.
     const sorted = [...points].sort(([a], [b]) => a - b);
     const { min, max } = chart.scales.x;

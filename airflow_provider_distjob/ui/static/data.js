@@ -41,6 +41,10 @@ async function seenBy(task) {
   // A task that is marked failed or successful pushes no summary, but the orphan sweeper saves the end in its record.
   const record = (await read(`${pathOf(task)}/state-store/distjob?map_index=${task.map_index}`))?.value;
   if (record?.ref && !record.ref.detached) seen.record = { name: record.ref.name, outcome: record.outcome, view: record.last_view };
+  if (!progress.view && seen.record?.view) {
+    // The task was marked before it had saved anything of its job.
+    seen.progress = { submission: record.ref.name, incidents: [], timeline: [], metrics: {}, cursors: {}, view: record.last_view };
+  }
   return seen;
 }
 

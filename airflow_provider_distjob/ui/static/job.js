@@ -32,9 +32,9 @@ function noticeOf({ progress, summary, record, hasEnded, isThisTask, taskId }) {
   if (!view && summary) return summary.message.split("\n")[0];
   if (places.length && !hasEnded) return places.every((visit) => visit.reason) ? "No place has the job now. The task is looking for one." : "";
   if (!hasEnded && !view) return "If this task follows a distributed job, it appears here some seconds after the submit.";
-  if (!hasEnded || summary || view?.is_finished) return isThisTask ? "" : `As the task ${taskId} has seen it.`;
   const task = isThisTask ? "The task" : `The task ${taskId}`;
-  if (record?.outcome) return `${task} has ended, and ${record.name} has ended (${record.outcome.replace("_", " ")}).`;
+  if (hasEnded && record?.outcome) return `${task} has ended, and ${record.name} has ended (${record.outcome.replace("_", " ")}).`;
+  if (!hasEnded || summary || view?.is_finished) return isThisTask ? "" : `As the task ${taskId} has seen it.`;
   if (record) return `${task} has ended, and ${record.name} has not been seen to end yet.`;
   if (!view) return "This task followed no distributed job in its latest try.";
   return `No task is waiting for the job now. This is what ${taskId} last saw${progress.time_used ? `, at ${formatTime(progress.time_used.until)}` : ""}.`;
@@ -58,15 +58,16 @@ function showTime({ progress, summary, record, hasEnded }) {
   if (!used) return;
   const seconds = { ...(summary?.time ?? used.seconds) };
   const end = hasEnded ? record?.view?.finished_at : Date.now() / 1000;
-  if (used.current_phase && end && !summary) seconds[used.current_phase] += Math.max(0, end - used.until);
+  const since = used.current_phase && end && !summary ? Math.max(0, end - used.until) : 0;
+  if (since) seconds[used.current_phase] += since;
   const parts = PHASES.map((phase) => {
     const [segment, label] = [element("span"), element("li", `${phase} ${formatSeconds(seconds[phase])}`)];
     segment.className = label.className = phase;
     segment.style.flexGrow = 1000 * seconds[phase];
     return { segment, label };
   });
-  const hours = summary ? summary.gpu_hours : used.gpu_seconds / 3600;
-  const gpus = hours ? `, ${Number(hours.toPrecision(3))} GPU hours${used.current_phase && !summary ? ` until ${formatTime(used.until)}` : ""}` : "";
+  const hours = summary ? summary.gpu_hours : used.gpu_seconds !== null && (used.gpu_seconds + since * used.current_gpus) / 3600;
+  const gpus = hours ? `, ${hours >= 10 ? hours.toFixed(1) : Number(hours.toPrecision(2))} GPU hours` : "";
   select("#time h2").textContent = `Time: ${formatSeconds(PHASES.reduce((sum, phase) => sum + seconds[phase], 0))}${gpus}`;
   select("#time .bar").replaceChildren(...parts.map(({ segment }) => segment));
   select("#time ul").replaceChildren(...parts.map(({ label }) => label));
@@ -115,6 +116,14 @@ function showPlaces({ progress, summary, hasEnded }) {
   fill("#places", places.map(row));
 }
 
+function failureOf({ progress, summary }, state) {
+  const hasStalled = state === "timed_out" && (progress.stalled_rank || summary?.limit === "stall_timeout");
+  if (!(hasStalled || state === "failed" || state === "stopping")) return "";
+  if (summary) return summary.message;
+  const first = progress.stalled_rank ?? progress.incidents[0];
+  return first ? `${first.rank === null ? first.replica : `rank ${first.rank}`}: ${first.summary}\n${first.detail}` : "";
+}
+
 function show(data) {
   const { progress, summary, record } = data;
   select("main").hidden = !progress?.view;
@@ -129,12 +138,9 @@ function show(data) {
   showRuns(progress.runs ?? []);
   showTime(data);
 
-  const first = progress.stalled_rank ?? progress.incidents[0];
-  const cause = first && `${first.rank === null ? first.replica : `rank ${first.rank}`}: ${first.summary}\n${first.detail}`;
-  const hasStalled = progress.stalled_rank || summary?.limit === "stall_timeout";
-  const failure = { failed: summary?.message ?? cause, timed_out: hasStalled && (summary?.message ?? cause), stopping: cause }[view.state];
+  const failure = failureOf(data, view.state);
   select("#failure").hidden = !failure;
-  select("#failure pre").textContent = failure || "";
+  select("#failure pre").textContent = failure;
 
   const slowRanks = progress.slow_ranks ?? [];
   const warnings = [...(summary?.warnings ?? progress.warnings ?? []), ...slowRanks.map(({ message }) => message)];
