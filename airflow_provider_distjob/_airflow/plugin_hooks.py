@@ -29,7 +29,7 @@ class ConnectionTestMiddleware:
             message = await receive()
             with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
                 body = json.loads(message["body"])
-                tested["conn_id"] = str(body["connection_id"])
+                tested["conn_id"] = str(body.get("connection_id") or "")
                 if body["conn_type"].startswith("distjob_") and body["port"] == 0:
                     return {**message, "body": json.dumps({**body, "port": None}).encode()}
             return message

@@ -1,5 +1,7 @@
-"""Fetches the result of a job that has succeeded."""
+"""Fetches what a job has made: its result, and the place of its checkpoint."""
 
+import contextlib
+import functools
 from typing import Any
 
 from airflow_provider_distjob.backends.api import Backend, LogStoreError
@@ -7,9 +9,9 @@ from airflow_provider_distjob.backends.retry import retry_transient
 from airflow_provider_distjob.exceptions import BackendError, JobFailedError
 from airflow_provider_distjob.lifecycle.connections import open_backend_of
 from airflow_provider_distjob.lifecycle.logs.storable import storable
-from airflow_provider_distjob.lifecycle.services import Services, TaskKey
+from airflow_provider_distjob.lifecycle.services import Services, TaskKey, TryEndedError
 from airflow_provider_distjob.lifecycle.verdict import Verdict
-from airflow_provider_distjob.lifecycle.xcom_keys import JOB_RESULT, RETURN_VALUE
+from airflow_provider_distjob.lifecycle.xcom_keys import JOB_CHECKPOINT, JOB_RESULT, RETURN_VALUE
 from airflow_provider_distjob.runtime.protocol.messages import Decoder
 from airflow_provider_distjob.spec.base import check_version
 from airflow_provider_distjob.spec.ref import JobRef
@@ -47,6 +49,21 @@ async def fetch_result(verdict: Verdict, services: Services, task: TaskKey | Non
             "Part of the log was lost, or rank 0 exited without returning."
         )
     return storable((found or {}).get("value"))
+
+
+async def fetch_checkpoint_dir(ref: JobRef, services: Services) -> str | None:
+    """That of a job which its task does not wait for. None if the task has since been cleared or deleted."""
+    if not (ref.detached and ref.owner):
+        return None
+    pull = functools.partial(services.pull_xcom, TaskKey.model_validate(ref.owner.task_key), JOB_CHECKPOINT)
+    with contextlib.suppress(TryEndedError):
+        if (saved := await retry_transient(pull, services.log, "read the checkpoint's place")) and saved[
+            "name"
+        ] == ref.name:
+            check_version("checkpoint's place", saved["version"], 1)
+            checkpoint_dir: str | None = saved["checkpoint_dir"]
+            return checkpoint_dir
+    return None
 
 
 async def _search(backend: Backend, ref: JobRef, cursors: dict[str, str | None]) -> dict[str, Any] | None:

@@ -18,7 +18,7 @@ from airflow_provider_distjob.builders.base import Items, Text
 from airflow_provider_distjob.exceptions import BackendError, InvalidJobError, JobFailedError
 from airflow_provider_distjob.lifecycle.accounting import describe_time
 from airflow_provider_distjob.lifecycle.follow import follow, follow_on_worker, is_outdated
-from airflow_provider_distjob.lifecycle.results import fetch_result
+from airflow_provider_distjob.lifecycle.results import fetch_checkpoint_dir, fetch_result
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchProblem, WatchRequest
 from airflow_provider_distjob.lifecycle.xcom_keys import JOB_SUMMARY
@@ -128,11 +128,11 @@ class DistributedJobSensor(ExistingJobOperator, LifecycleSensor):
         return result
 
     def _push_summary(self, verdict: Verdict, ref: JobRef, task: TaskKey) -> None:
-        self._summary = summary = verdict.job_summary(ref.checkpoint_dir)
+        self._checkpoint_made = self._run(lambda: fetch_checkpoint_dir(ref, self._services))
+        self._summary = summary = verdict.job_summary(self._checkpoint_made)
         push = functools.partial(self._services.push_xcom, task, JOB_SUMMARY, summary)
         self._run(lambda: retry_transient(push, self.log, f"save the XCom {JOB_SUMMARY}"))
         if line := describe_time(summary):
             self.log.info("%s", line)
         if ref.detached:  # Otherwise the job's own task has reported it.
-            self._checkpoint_made = ref.checkpoint_dir
             self._services.record_time(task, summary)

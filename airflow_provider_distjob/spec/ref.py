@@ -78,8 +78,6 @@ class JobRef(Stored):
     """The references of its ``secret_envs``, so that whoever shows its output can mask their values."""
     gpus: GpuRequest | None = None
     """None if it is not known how many the job uses."""
-    checkpoint_dir: str | None = None
-    """Set in the reference that a task gives to others, which cannot read its record."""
     owner: Owner | None = None
     """None for a job that was submitted through the hook or the command line."""
 

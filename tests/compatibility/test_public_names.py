@@ -12,7 +12,7 @@ MODULES = "operators sensors hooks triggers decorators builders spec sizing runt
 NOT_PROMISED = re.compile(
     r"\.(render_template|resume_execution|on_kill|cleanup)\b|(Scale|Capacity)Trigger\("
     r"|JobRef\.(location|nonce|max_generation|detached|is_function|secrets|owner|next_generation|previous_generation)"
-    r"|JobRef\.(gpus|checkpoint_dir)|\.get_openlineage_"
+    r"|JobRef\.gpus|\.get_openlineage_"
 )
 LISTED = Path(__file__).with_name("public_names.txt")
 

@@ -19,7 +19,7 @@ from airflow_provider_distjob.lifecycle.accounting import describe_time
 from airflow_provider_distjob.lifecycle.follow import follow
 from airflow_provider_distjob.lifecycle.logs.processor import LogProcessor
 from airflow_provider_distjob.lifecycle.progress import Progress
-from airflow_provider_distjob.lifecycle.results import fetch_result
+from airflow_provider_distjob.lifecycle.results import fetch_checkpoint_dir, fetch_result
 from airflow_provider_distjob.lifecycle.scale_record import ScaleRecord
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.submission.record import TaskRecord
@@ -207,3 +207,15 @@ def test_the_messages_of_pools_trainers_and_waiting_ranks_are_understood(folder)
     assert [(run.token, run.is_finished) for run in progress.runs] == [("7189a388::5c1e0a", True)]
     position = output.ranks[0].position
     assert (position.is_in_collective, position.collectives, position.cpu_seconds) == (True, {"0": 14}, 2.25)
+
+
+def test_a_sensor_finds_the_checkpoint_of_its_own_job_only(folder, monkeypatch):
+    stored = json.loads((folder / "time.json").read_text())
+
+    async def pull(task, key):
+        return stored["checkpoint's place"]
+
+    monkeypatch.setattr(sdk, "pull_xcom", pull)
+    ref = JobRef.from_dict({**stored["reference"], "detached": True})
+    assert asyncio.run(fetch_checkpoint_dir(ref, SERVICES)) == stored["summary"]["checkpoint_dir"]
+    assert asyncio.run(fetch_checkpoint_dir(ref.model_copy(update={"name": "another"}), SERVICES)) is None

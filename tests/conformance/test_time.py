@@ -68,6 +68,9 @@ def test_a_sensor_that_comes_late_has_each_resize_at_its_time_with_its_pause_and
     (_, placed, _, grown, shrunk, ended), summary = (at for at, _ in events), outcome.xcom("job_summary", "wait")
     assert placed < grown < shrunk < attached[0]
     assert 3600 * summary["gpu_hours"] == pytest.approx(2 * (ended - placed) + 2 * (shrunk - grown), abs=0.02)
-    assert (summary["time"]["paused"] > 0, summary["checkpoint_dir"]) == (True, outcome.value()["checkpoint_dir"])
+    assert (summary["time"]["paused"] > 0, summary["checkpoint_dir"]) == (
+        True,
+        outcome.xcom("job_checkpoint")["checkpoint_dir"],
+    )
     for task_id in ("job", "grow", "shrink"):
         assert outcome.xcom("job_progress", task_id)["submission"] == name

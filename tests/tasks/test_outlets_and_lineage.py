@@ -43,10 +43,14 @@ def test_the_events_of_outlets_have_the_result_the_metrics_and_the_checkpoint(lo
     events, summary = events_of(dag), outcome.xcom("job_summary")
     made = {"job": summary["name"], "checkpoint_dir": summary["checkpoint_dir"], "metrics": {"loss": 0.5}, "step": 3}
     assert events["job"] == {**made, "result": {"accuracy": 0.9}, "team": "vision"}
-    ref = outcome.value("submit")
-    place = {"job": ref["name"], "checkpoint_dir": ref["checkpoint_dir"]}
-    assert events["wait"] == {**made, **place, "result_is_too_large": True}
-    assert (events["submit"]["checkpoint_dir"], os.path.isdir(ref["checkpoint_dir"])) == (ref["checkpoint_dir"], True)
+    (folder,) = map(str, local_site.root.glob("checkpoints/*/submit/*"))
+    assert events["wait"] == {
+        **made,
+        "job": outcome.value("submit")["name"],
+        "checkpoint_dir": folder,
+        "result_is_too_large": True,
+    }
+    assert events["submit"]["checkpoint_dir"] == folder
 
 
 @pytest.mark.parametrize(

@@ -112,10 +112,6 @@ class TaskRecord(Stored):
         return cls(ref=ref, phase=Phase.SUBMITTED, try_id=try_id, max_tries=max_tries, checkpoint_key="")
 
     @property
-    def published_ref(self) -> dict[str, Any]:
-        return self.ref.model_copy(update={"checkpoint_dir": self.checkpoint_dir}).to_dict()
-
-    @property
     def has_finished(self) -> bool:
         return self.phase in (Phase.FINISHED, Phase.RELEASED)
 

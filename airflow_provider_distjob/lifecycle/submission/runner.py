@@ -30,7 +30,7 @@ from airflow_provider_distjob.lifecycle.watch.judge import verdict_without_a_job
 from airflow_provider_distjob.lifecycle.watch.limits import EXECUTION
 from airflow_provider_distjob.lifecycle.watch.progress_store import ProgressStore
 from airflow_provider_distjob.lifecycle.watch.recorder import StatusRecorder
-from airflow_provider_distjob.lifecycle.xcom_keys import JOB_REF, JOB_SUMMARY
+from airflow_provider_distjob.lifecycle.xcom_keys import JOB_CHECKPOINT, JOB_REF, JOB_SUMMARY
 from airflow_provider_distjob.spec.ref import JobRef
 from airflow_provider_distjob.spec.status import BackendStatus, JobState, Stop
 
@@ -259,7 +259,7 @@ class TaskRunner(JobSubmitter):
             self._log.info("Reattaching to %s, which an earlier try submitted (%s).", name, state or "not seen yet")
         await self._claim(record)
         if record.phase not in (Phase.SEARCHING, Phase.SUBMITTING):
-            await self._push(JOB_REF, record.published_ref)
+            await self._push(JOB_REF, record.ref.to_dict())
 
     async def _release_preempted(self, record: TaskRecord, veto: Stop | None) -> None:
         if veto:
@@ -286,9 +286,10 @@ class TaskRunner(JobSubmitter):
     async def _report(self, record: TaskRecord) -> Any:
         if record.ref.detached and not record.has_finished:
             self.summary = {"name": record.ref.name, "checkpoint_dir": record.checkpoint_dir}
+            await self._push(JOB_CHECKPOINT, {"version": 1, **self.summary})
             with contextlib.suppress(BackendError):
                 self.summary["links"] = (await self._show_once(record.ref)).links
-            return record.published_ref
+            return record.ref.to_dict()
         if self._outcome is None and record.outcome is not JobState.SUCCEEDED:
             ending = f"{record.ref.submission} has ended ({record.outcome})."
             raise Verdict(state=record.outcome, message=ending).error()

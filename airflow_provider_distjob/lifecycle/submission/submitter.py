@@ -323,7 +323,7 @@ class JobSubmitter(JobController):
         # A queue that admits a job may start its clock anew, and the wait before that must still count.
         earlier_time = record.earlier_time or TimeUsed(until=pendulum.now().timestamp())
         await self._save(record.with_changes(phase=phase, failover=failover, earlier_time=earlier_time))
-        await self._push(JOB_REF, record.published_ref)
+        await self._push(JOB_REF, record.ref.to_dict())
 
     async def _send(self, record: TaskRecord) -> str:
         ref, services, place = record.ref, self._services, self._place_of(record)
