@@ -32,7 +32,7 @@ def amounts_of(role: Role) -> Amounts:
 
 def requested_resources(spec: JobSpec) -> WorkerResources:
     """What the job's options ask for, for one worker and for all other roles together."""
-    worker = spec.scalable_role or spec.roles[0]
+    worker = spec.worker_role
     others = [[role.replicas * part for part in amounts_of(role)] for role in spec.roles if role is not worker]
     cpus, gpus, memory = (sum(parts) for parts in zip((0, 0, 0), *others, strict=True))
     each = amounts_of(worker)._asdict()

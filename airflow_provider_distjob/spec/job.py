@@ -134,6 +134,11 @@ class JobSpec(Value):
         return self.definition.scalable_role(self.roles)
 
     @property
+    def worker_role(self) -> Role:
+        """The role by which capacity is counted in nodes: the scalable one, or else the first."""
+        return self.scalable_role or self.roles[0]
+
+    @property
     def workers(self) -> int:
         """The number of worker nodes. It includes a master, but no launcher or parameter server."""
         return sum(role.replicas for role in self.roles if role is self.scalable_role or role.name in MASTERS)

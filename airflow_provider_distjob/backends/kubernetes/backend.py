@@ -219,7 +219,7 @@ class KubernetesBackend(api.Backend[api.Request]):
         return "min_available lets it start without some of its pods" if spec.options.min_available else None
 
     def worker_resources(self, spec: JobSpec) -> WorkerResources:
-        spec, role = self._with_gpu_resource(spec), spec.scalable_role or spec.roles[0]
+        spec, role = self._with_gpu_resource(spec), spec.worker_role
         namespace = spec.options.namespace or self._extras["namespace"]
         own = capacity.need_of(pod.placement(spec, role), namespace, pod.gpu_resource(spec, role))
         return own.model_copy(update={"beside": requested_resources(spec).beside})
@@ -231,7 +231,7 @@ class KubernetesBackend(api.Backend[api.Request]):
         # A queue's job takes no quota until it is admitted, and the queue may preempt others to make room.
         if not spec.roles or spec.options.queue or spec.options.min_available:
             return None
-        workers = (spec.scalable_role or spec.roles[0]).replicas
+        workers = spec.worker_role.replicas
         return await capacity.lacking_quota(self._client, self.worker_resources(spec), workers)
 
     async def release(self, ref: JobRef) -> None:

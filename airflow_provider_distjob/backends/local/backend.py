@@ -107,7 +107,7 @@ class LocalBackend(Backend[LocalRequest]):
         return Capacity.on([machine], need)
 
     def worker_resources(self, spec: JobSpec) -> WorkerResources:
-        cpus = capacity.cpus_of(spec.scalable_role or spec.roles[0])
+        cpus = capacity.cpus_of(spec.worker_role)
         return requested_resources(spec).model_copy(update={"cpus": cpus, "node_selectors": {}})
 
     def why_not_resizable(self, spec: JobSpec) -> str | None:
