@@ -286,9 +286,11 @@ class Finding(NamedTuple):
     check: str
     result: Literal["ok", "note", "failed"]
     detail: str
+    only_to_submit: bool = False
+    """It is about a package that only submitting needs, which an API server may well lack."""
 
 
 @runtime_checkable
 class RunsDiagnostics(Protocol):
     async def diagnose(self) -> list[Finding]:
-        """Further checks for ``airflow distjob doctor``, on a connection that works."""
+        """Further checks for ``airflow distjob doctor`` and the Test button, on a connection that answers."""

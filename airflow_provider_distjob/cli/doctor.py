@@ -38,7 +38,7 @@ async def doctor(args: Namespace) -> None:
             findings.append(Finding("the rest" if findings else _REACH, "failed", str(error)))
     if reason := sweeper.why_disabled():
         findings.append(Finding("orphan sweeper", "note", reason))
-    show([finding._asdict() for finding in findings], args.output)
+    show([{"check": one.check, "result": one.result, "detail": one.detail} for one in findings], args.output)
     if any(finding.result == "failed" for finding in findings):
         sys.exit(1)
 

@@ -116,8 +116,9 @@ class DistJobHook(BaseHook):
             async with open_backend(conn_id_or_default(self.conn_id), self._services) as backend:
                 reached = f"Reached {await backend.describe()}."
                 findings = await backend.diagnose() if isinstance(backend, RunsDiagnostics) else []
-            problems = [finding.detail for finding in findings if finding.result == "failed"]
-            return not problems, " ".join([*problems, reached])
+            problems = [finding for finding in findings if finding.result == "failed"]
+            works = all(problem.only_to_submit for problem in problems)
+            return works, " ".join([*(problem.detail for problem in problems), reached])
 
         try:
             works, message = asyncio.run(check())

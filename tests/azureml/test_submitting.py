@@ -170,7 +170,9 @@ def test_what_the_workspace_lacks_is_named(site, service, options, problem):
 
 def test_an_sdk_that_does_not_import_fails_only_a_submit(site, monkeypatch):
     monkeypatch.setitem(sys.modules, "azure.ai.ml", None)
-    assert site.hook.test_connection()[0]
+    works, message = site.hook.test_connection()
+    assert works
+    assert "but not submitted" in message
     with pytest.raises(InvalidJobError, match=r"does not import \(ModuleNotFoundError.*\[azure\]"):
         site.hook.submit(site.described(command="true"))
 

@@ -46,7 +46,7 @@ _USES = [
 
 
 async def diagnose(workspace: Workspace) -> list[Finding]:
-    findings = [await asyncio.to_thread(_sdk)]
+    findings = [(await asyncio.to_thread(_sdk))._replace(only_to_submit=True)]
     for name, check in {"permissions": _permissions, "computes": _computes}.items():
         try:
             findings += await check(workspace)
