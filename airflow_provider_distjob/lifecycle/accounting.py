@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import pendulum
 
-from airflow_provider_distjob.lifecycle.watch.blame import duration
+from airflow_provider_distjob.lifecycle.durations import duration
 from airflow_provider_distjob.spec.base import Value
 from airflow_provider_distjob.spec.ref import GpuRequest
 from airflow_provider_distjob.spec.status import BackendStatus, JobState

@@ -28,6 +28,7 @@ from airflow_provider_distjob.builders.loading import plain_job
 from airflow_provider_distjob.builders.requirements import project_folder
 from airflow_provider_distjob.builders.resolving import code_folder_of, resolve, with_overrides
 from airflow_provider_distjob.exceptions import InvalidJobError
+from airflow_provider_distjob.lifecycle.durations import duration
 from airflow_provider_distjob.lifecycle.services import TaskKey
 from airflow_provider_distjob.lifecycle.submission import interruption
 from airflow_provider_distjob.lifecycle.submission.places import Place, naming_entry
@@ -36,7 +37,6 @@ from airflow_provider_distjob.lifecycle.submission.runner import Done, TaskRunne
 from airflow_provider_distjob.lifecycle.submission.states import CurrentTry, TaskStatus
 from airflow_provider_distjob.lifecycle.submission.submitter import JobRequest
 from airflow_provider_distjob.lifecycle.verdict import Verdict, WatchProblem
-from airflow_provider_distjob.lifecycle.watch.blame import duration
 from airflow_provider_distjob.spec.checking import refuse
 from airflow_provider_distjob.spec.job import JobSpec, ShippedFunction
 from airflow_provider_distjob.spec.paths import remove_extracted, zip_file_around

@@ -15,6 +15,7 @@ from airflow_provider_distjob.exceptions import BackendError, JobTimeoutError
 from airflow_provider_distjob.lifecycle import actions
 from airflow_provider_distjob.lifecycle.accounting import describe_time
 from airflow_provider_distjob.lifecycle.connections import redactor_for
+from airflow_provider_distjob.lifecycle.durations import duration
 from airflow_provider_distjob.lifecycle.follow import follow, follow_on_worker
 from airflow_provider_distjob.lifecycle.services import Services
 from airflow_provider_distjob.lifecycle.submission import events, states
@@ -25,7 +26,6 @@ from airflow_provider_distjob.lifecycle.submission.record import Phase, TaskReco
 from airflow_provider_distjob.lifecycle.submission.states import CurrentTry, Observation, Obstacle
 from airflow_provider_distjob.lifecycle.submission.submitter import JobRequest, JobSubmitter
 from airflow_provider_distjob.lifecycle.verdict import FailoverTimer, Verdict, WatchProblem, WatchRequest
-from airflow_provider_distjob.lifecycle.watch.blame import duration
 from airflow_provider_distjob.lifecycle.watch.judge import verdict_without_a_job
 from airflow_provider_distjob.lifecycle.watch.limits import EXECUTION
 from airflow_provider_distjob.lifecycle.watch.progress_store import ProgressStore

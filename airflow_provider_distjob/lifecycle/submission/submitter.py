@@ -13,6 +13,7 @@ from airflow_provider_distjob.exceptions import BackendError, InvalidJobError
 from airflow_provider_distjob.lifecycle import actions
 from airflow_provider_distjob.lifecycle.accounting import TimeUsed
 from airflow_provider_distjob.lifecycle.connections import retry_lookup
+from airflow_provider_distjob.lifecycle.durations import duration
 from airflow_provider_distjob.lifecycle.resize.initial_size import with_previous_size, with_size_from_last_place
 from airflow_provider_distjob.lifecycle.services import Services, TaskKey
 from airflow_provider_distjob.lifecycle.submission import states
@@ -28,7 +29,6 @@ from airflow_provider_distjob.lifecycle.submission.places import (
 from airflow_provider_distjob.lifecycle.submission.record import Phase, TaskRecord, TaskStore
 from airflow_provider_distjob.lifecycle.submission.states import CurrentTry, Observation
 from airflow_provider_distjob.lifecycle.verdict import Verdict
-from airflow_provider_distjob.lifecycle.watch.blame import duration
 from airflow_provider_distjob.lifecycle.watch.progress_store import save_places, start_progress
 from airflow_provider_distjob.lifecycle.xcom_keys import JOB_REF
 from airflow_provider_distjob.spec.job import JobSpec

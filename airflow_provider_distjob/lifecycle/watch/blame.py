@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Self
 
+from airflow_provider_distjob.lifecycle.durations import duration
 from airflow_provider_distjob.lifecycle.watch import log_endings
 from airflow_provider_distjob.runtime.protocol.exit_codes import signal_of
 from airflow_provider_distjob.spec.base import Value
@@ -145,12 +146,6 @@ def failure_message(name: str, status: BackendStatus, first: Incident | None, fi
     heading = "Its last output:" if hint and first.detail and not first.summary else ""
     body = "\n".join(dict.fromkeys(filter(None, [first.summary, hint, heading, first.detail])))
     return f"{name} failed: {', '.join(facts)}{aftermath}.\n{textwrap.indent(body, '  ')}".rstrip()
-
-
-def duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
 def _describe_exit(code: int | None) -> str:

@@ -10,10 +10,11 @@ import pendulum
 from airflow_provider_distjob.backends.api import Backend
 from airflow_provider_distjob.exceptions import BackendError
 from airflow_provider_distjob.lifecycle.accounting import TimeUsed
+from airflow_provider_distjob.lifecycle.durations import duration
 from airflow_provider_distjob.lifecycle.logs.processor import LogProcessor
 from airflow_provider_distjob.lifecycle.progress import Progress
 from airflow_provider_distjob.lifecycle.verdict import Verdict
-from airflow_provider_distjob.lifecycle.watch.blame import DETAIL_LINES, Incident, duration, failure_message
+from airflow_provider_distjob.lifecycle.watch.blame import DETAIL_LINES, Incident, failure_message
 from airflow_provider_distjob.lifecycle.watch.limits import RANK_STALL
 from airflow_provider_distjob.lifecycle.watch.view import JobTabView
 from airflow_provider_distjob.lifecycle.watch.warnings import warnings_of

@@ -6,8 +6,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from airflow_provider_distjob.lifecycle.durations import duration
 from airflow_provider_distjob.lifecycle.logs.processor import LogProcessor, label_of
-from airflow_provider_distjob.lifecycle.watch.blame import Incident, duration
+from airflow_provider_distjob.lifecycle.watch.blame import Incident
 from airflow_provider_distjob.lifecycle.watch.ranks import RankSeen, describe_rank
 from airflow_provider_distjob.spec.job import STACKS_PER_LIMIT
 from airflow_provider_distjob.spec.status import BackendStatus

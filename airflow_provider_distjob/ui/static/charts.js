@@ -10,7 +10,7 @@ function formatNumber(value) {
   return rounded && (Math.abs(rounded) < 1e-4 || Math.abs(rounded) >= 1e7) ? rounded.toExponential() : String(rounded);
 }
 
-function createChart(area) {
+function createChart(area, xLabel) {
   // Colours are functions, so that each redraw follows the current theme.
   const colour = (name) => () => getComputedStyle(document.body).getPropertyValue(`--${name}`);
   const grid = { stroke: colour("line"), width: 1 };
@@ -25,14 +25,14 @@ function createChart(area) {
     ...size(),
     scales: { x: { time: false, range } },
     axes: [{ ...axis, size: 30, space: 70 }, { ...axis, size: widthOfLabels }],
-    series: [{ label: "step", value }, { label: "value", value, stroke: colour("plot"), width: 2, points }],
+    series: [{ label: xLabel, value }, { label: "value", value, stroke: colour("plot"), width: 2, points }],
   };
   const chart = new uPlot(options, [[], []], area);
   new ResizeObserver(() => chart.setSize(size())).observe(area);
   return chart;
 }
 
-export function plot(metrics) {
+export function plot(metrics, xLabel) {
   select("#plots").hidden = !Object.keys(metrics).length;
   for (const [name, { figure, chart }] of figures) {
     if (Object.hasOwn(metrics, name)) continue;
@@ -43,7 +43,7 @@ export function plot(metrics) {
   for (const [name, { points, last }] of Object.entries(metrics)) {
     if (!figures.has(name)) {
       const figure = select("#plots .grid").appendChild(element("figure", element("figcaption"), element("div")));
-      figures.set(name, { figure, chart: createChart(figure.lastChild) });
+      figures.set(name, { figure, chart: createChart(figure.lastChild, xLabel) });
     }
     const { figure, chart } = figures.get(name);
     const [caption, area] = figure.children;

@@ -155,7 +155,9 @@ function show(data) {
   select("#ranks p").textContent = isTruncated ? "There are more. The nodes that failed come first." : "";
   const ending = record?.view?.finished_at ? [[record.view.finished_at, record.outcome, ""]] : [];
   fill("#timeline", [...progress.timeline, ...ending].map(([time, ...rest]) => [formatTime(time), ...rest]));
-  plot(showPool(progress.metrics, view.state === "running"));
+  const charted = showPool(progress.metrics, view.state === "running");
+  // A pool has no steps, so its figures are plotted in the order in which it reported them.
+  plot(charted, select("#pool").hidden ? "step" : "report");
 }
 
 function followTheme() {
