@@ -36,7 +36,7 @@ def test_no_fault_breaks_a_promise(airflow, request, tmp_path):
         Case(f"case{number}", BY_NAME[name], backend, deferrable, BY_NAME[name].moments[0])
         for number, (name, backend, deferrable) in enumerate(CASES)
     ]
-    found = run_all(cases, airflow, lambda backend: request.getfixturevalue(f"{backend}_site"), tmp_path)
+    found = run_all(cases, airflow, request.getfixturevalue, tmp_path)
     assert not found, "\n".join(found)
 
 
