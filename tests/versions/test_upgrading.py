@@ -1,6 +1,7 @@
 """A whole Airflow is upgraded from each earlier release of this package while its jobs run."""
 
 import os
+import re
 import subprocess
 from dataclasses import replace
 
@@ -37,6 +38,9 @@ def released(request, tmp_path_factory):
 def old_airflow(released, tmp_path_factory):
     airflow = LiveAirflow(tmp_path_factory.mktemp("airflow"))
     airflow.env["PYTHONPATH"] += f"{os.pathsep}{released}"
+    # The first release refuses this argument, which none of these cases uses.
+    dags = airflow.home / "dags" / "jobs.py"
+    dags.write_text(re.sub(r".*failover_after=.*\n", "", dags.read_text()))
     try:
         airflow.up()
         yield airflow
