@@ -37,7 +37,11 @@ def retry_limit(seconds: float) -> Iterator[None]:
 async def retry(
     action: Callable[[], Awaitable[_T]], error_type: type[Exception], seconds: float, backoff: Backoff
 ) -> _T:
-    """Call ``action`` again while it raises ``error_type``. After ``seconds`` the last error is raised."""
+    """Call ``action`` again while it raises ``error_type``. After ``seconds`` the last error is raised.
+
+    This is a plain loop because tenacity leaves a reference cycle behind for each call. With thousands of triggers,
+    those lengthen the garbage collections that block the event loop.
+    """
     deadline = time.monotonic() + seconds
     while True:
         try:

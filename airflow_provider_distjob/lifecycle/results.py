@@ -57,9 +57,8 @@ async def fetch_checkpoint_dir(ref: JobRef, services: Services) -> str | None:
         return None
     pull = functools.partial(services.pull_xcom, TaskKey.model_validate(ref.owner.task_key), JOB_CHECKPOINT)
     with contextlib.suppress(TryEndedError):
-        if (saved := await retry_transient(pull, services.log, "read the checkpoint's place")) and saved[
-            "name"
-        ] == ref.name:
+        saved = await retry_transient(pull, services.log, "read the checkpoint's place")
+        if saved and saved["name"] == ref.name:
             check_version("checkpoint's place", saved["version"], 1)
             checkpoint_dir: str | None = saved["checkpoint_dir"]
             return checkpoint_dir
