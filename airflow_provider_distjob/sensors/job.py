@@ -42,6 +42,8 @@ class DistributedJobSensor(ExistingJobOperator, LifecycleSensor):
 
     template_fields: Sequence[str] = (*ExistingJobOperator.template_fields, "until", "log_ranks")
     operator_extra_links = JOB_LINKS
+    _checkpoint_made: str | None = None
+    """None if the job's own task waits for it, since that task then has the checkpoint as its output."""
 
     def __init__(self, *, until: Text = "succeeded", log_ranks: Items | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -58,7 +60,7 @@ class DistributedJobSensor(ExistingJobOperator, LifecycleSensor):
         return self._advance(context, Verdict.from_dict(event) if event.get("try_id") else Verdict())
 
     def get_openlineage_facets_on_complete(self, task_instance: Any) -> Any:
-        return lineage.lineage_of(self, task_instance, [], [self._summary.get("checkpoint_dir")])
+        return lineage.lineage_of(self, task_instance, [], [self._checkpoint_made])
 
     def _resume_without_trigger(self, context: Context, cause: str) -> Any:
         return self._advance(context, Verdict(problem=WatchProblem.CRASHED, message=cause))
@@ -127,8 +129,8 @@ class DistributedJobSensor(ExistingJobOperator, LifecycleSensor):
         return result
 
     def _push_summary(self, verdict: Verdict, ref: JobRef, task: TaskKey) -> None:
-        checkpoint_dir = self._run(lambda: fetch_checkpoint_dir(ref, self._services))
-        self._summary = summary = verdict.job_summary(checkpoint_dir)
+        self._checkpoint_made = self._run(lambda: fetch_checkpoint_dir(ref, self._services))
+        self._summary = summary = verdict.job_summary(self._checkpoint_made)
         push = functools.partial(self._services.push_xcom, task, JOB_SUMMARY, summary)
         self._run(lambda: retry_transient(push, self.log, f"save the XCom {JOB_SUMMARY}"))
         if line := describe_time(summary):

@@ -76,15 +76,21 @@ def test_a_dataset_is_named_by_openlineages_conventions_and_never_by_its_connect
 DAG_FILE = """
 from airflow.sdk import DAG, Asset
 from airflow_provider_distjob.operators import DistributedTrainingOperator, RayActorPoolOperator
+from airflow_provider_distjob.sensors import DistributedJobSensor
 
 def double(row):
     return {"n": 2 * row["n"]}
 
 with DAG("lineage"):
     RayActorPoolOperator(task_id="pool", actor=double, items="FOLDER/in/*.jsonl", output_path="FOLDER/out.jsonl")
-    DistributedTrainingOperator(
+    train = DistributedTrainingOperator(
         task_id="train", command="true", checkpoint_root="FOLDER/saved", outlets=[Asset("file:///model")]
     )
+    submit = DistributedTrainingOperator(
+        task_id="submit", command="true", checkpoint_root="FOLDER/saved", wait_for_completion=False
+    )
+    train >> DistributedJobSensor(task_id="see_train", job_task_id="train")
+    submit >> DistributedJobSensor(task_id="see_submit", job_task_id="submit")
 """
 
 
@@ -107,3 +113,5 @@ def test_openlineage_gets_a_pools_data_and_a_jobs_checkpoint_beside_its_outlets(
     (checkpoint,) = tmp_path.glob("saved/lineage/train/*")
     assert names["lineage.pool"] == [[f"{tmp_path}/in"], [f"{tmp_path}/out.jsonl"]]
     assert names["lineage.train"] == [[], [str(checkpoint), "/model"]]
+    assert names["lineage.see_train"] == names["lineage.submit"] == [[], []]
+    assert names["lineage.see_submit"] == [[], [*map(str, tmp_path.glob("saved/lineage/submit/*"))]] != [[], []]
