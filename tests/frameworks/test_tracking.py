@@ -8,8 +8,10 @@ import httpx
 import psutil
 import pytest
 
+from airflow_provider_distjob.lifecycle.submission.runner import TaskRunner
 from airflow_provider_distjob.operators import ElasticScaleOperator
 from airflow_provider_distjob.sensors import DistributedJobSensor
+from tests.support.crashing import crash_once
 from tests.support.ports import free_port
 from tests.support.sites import script
 from tests.support.waiting import eventually
@@ -123,10 +125,25 @@ def test_a_retry_never_writes_into_another_run(local_site, run, python_of, tmp_p
     """
     envs = {**QUIET, "MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db"}
     local_site.task(command=script(source), python=python_of("trackers"), envs=envs, retries=1)
-    of_mlflow, of_wandb = zip(*runs_in(run()), strict=True)
+    outcome = run()
+    assert outcome.value() is None
+    of_mlflow, of_wandb = zip(*runs_in(outcome), strict=True)
     for ids in (of_mlflow, of_wandb):
-        before, after = ids[: -len(continued)], ids[-len(continued) :]
+        before, after = ids[: first_try.count("start")], ids[first_try.count("start") :]
         assert [before.index(one) if one in before else None for one in after] == continued
+
+
+@pytest.mark.extended
+def test_after_a_job_whose_end_no_try_saw_an_older_run_is_not_continued(
+    local_site, run, python_of, monkeypatch, tmp_path
+):
+    crash_once(monkeypatch, TaskRunner, "_conclude", call=2, after=False)
+    envs = {**QUIET, "TRIES": str(tmp_path / "tries"), "MLFLOW_TRACKING_URI": f"sqlite:///{tmp_path}/mlflow.db"}
+    local_site.task(command=script(THREE_TRIES), python=python_of("trackers"), envs=envs, retries=2)
+    outcome = run()
+    assert outcome.value() is None
+    first, _, third = runs_in(outcome)
+    assert {*first} & {*third} == set()
 
 
 @pytest.mark.extended

@@ -90,6 +90,8 @@ class TaskRecord(Stored):
     """What the generations before this one have used."""
     run_tokens: tuple[str, ...] = ()
     """The MLflow and W&B runs that go with the checkpoint."""
+    has_verdict: bool = False
+    """Whether a try has seen the job end, and so has learned of its runs."""
     last_view: JobTabView | None = None
     """For the Job tab, how a job ended that was stopped after its task had stopped watching."""
 
@@ -114,6 +116,11 @@ class TaskRecord(Stored):
     @property
     def has_finished(self) -> bool:
         return self.phase in (Phase.FINISHED, Phase.RELEASED)
+
+    @property
+    def runs_to_continue(self) -> tuple[str, ...]:
+        """None are known if the job ran unwatched, since it may have started others than those that it was given."""
+        return self.run_tokens if self.has_verdict or self.checkpoint_dir is None else ()
 
     @property
     def may_be_live(self) -> bool:

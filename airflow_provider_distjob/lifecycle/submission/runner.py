@@ -280,7 +280,7 @@ class TaskRunner(JobSubmitter):
         self._outcome = outcome = await conclude(record, seen.verdict, seen.veto, self._request.task, self._services)
         self._services.record_time(self._request.task, outcome.summary)
         self.seen = replace(seen, state=outcome.state)
-        record = record.with_changes(run_tokens=seen.verdict.run_tokens or record.run_tokens)
+        record = record.with_changes(run_tokens=seen.verdict.run_tokens or record.run_tokens, has_verdict=True)
         await self._save_outcome(record, success=await keep_success(record, outcome, self._store, self._log))
 
     async def _report(self, record: TaskRecord) -> Any:

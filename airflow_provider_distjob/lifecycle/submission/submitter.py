@@ -103,7 +103,7 @@ class JobSubmitter(JobController):
             deadline=request.started_at + pendulum.duration(seconds=timeout) if timeout else None,
             failover=failover,
             earlier_time=TimeUsed(until=failover.waiting_since.timestamp()) if failover else None,
-            run_tokens=kept.run_tokens if kept else (),
+            run_tokens=kept.runs_to_continue if kept else (),
         )
         self._spec, self._event, self.seen = job.spec, None, Observation(state=JobState.MISSING)
         await self._claim(record)
