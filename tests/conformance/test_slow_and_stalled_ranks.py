@@ -84,6 +84,7 @@ def test_ranks_that_all_evaluate_or_that_have_finished_have_not_stalled(local_si
         def train():
             runtime.report(step=1)
 
+        began = time.monotonic()
         if runtime.rank() == 0:
             (child := multiprocessing.get_context("fork").Process(target=train)).start()
             child.join()
@@ -93,12 +94,36 @@ def test_ranks_that_all_evaluate_or_that_have_finished_have_not_stalled(local_si
             os._exit(0)
         if runtime.rank() == 2:
             runtime.finish_steps()
-        time.sleep(8)
+        while runtime.rank() == 3 and time.monotonic() < began + 8:
+            pass
+        time.sleep(8 if runtime.rank() != 3 else 0)
     """
     # A folder with the name of a library for collectives is not that library.
     (path := tmp_path / "horovod/evaluate.py").parent.mkdir()
     path.write_text(script(source)[2])
-    local_site.task(command=["python", str(path)], processes_per_node=5, rank_stall_timeout=3)
+    local_site.task(command=["python", str(path)], processes_per_node=4, rank_stall_timeout=3)
+    assert run().value() is None
+
+
+@pytest.mark.slow
+def test_an_evaluation_of_many_short_collectives_is_no_hang_and_training_goes_on_after_it(local_site, run, tmp_path):
+    source = """
+        import time
+        from airflow_provider_distjob import runtime
+
+        allreduce = time.sleep  # Like a call into MPI, it has no frame of its own and is not counted.
+        runtime.report(step=0)
+        for _ in range(16 + 2 * runtime.rank()):
+            allreduce(0.4)
+            busy_until = time.monotonic() + 0.1
+            while time.monotonic() < busy_until:
+                pass
+        for step in range(1, 20):
+            runtime.report(step=step)
+            time.sleep(0.1)
+    """
+    (path := tmp_path / "fit.py").write_text(script(source)[2])
+    local_site.task(command=["python", str(path)], processes_per_node=2, rank_stall_timeout=3)
     assert run().value() is None
 
 

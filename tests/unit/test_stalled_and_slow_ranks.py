@@ -1,9 +1,13 @@
 """Which rank is named, given what the ranks have sent."""
 
+import random
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from airflow_provider_distjob.lifecycle.watch import ranks as ranks_module
+from airflow_provider_distjob.lifecycle.watch import stalls
 from airflow_provider_distjob.lifecycle.watch.ranks import RanksSeen
 from airflow_provider_distjob.lifecycle.watch.slow_ranks import slow_ranks
 from airflow_provider_distjob.lifecycle.watch.stalls import RankStallCheck
@@ -23,9 +27,8 @@ def rank(step=7, where="load()", quiet=LIMIT + 1, silent=0, started=None, moves=
     stepping = {"step": step, "is_stepping": step is not None, "quiet_seconds": quiet}
     message = {"collectives": {} if started is None else {"0": started}, **stepping, **more}
     stacks = where if isinstance(where, list) else [f"{where} {number if moves else ''}" for number in range(5)]
-    return [
-        {**message, "detail": one, "time": at, "cpu_seconds": at * busy} for at, one in enumerate(stacks, 1)
-    ], silent
+    timed = zip(range(0, 2 * LIMIT, LIMIT // 4), stacks, strict=False)
+    return [{**message, "detail": one, "time": at, "cpu_seconds": at * busy} for at, one in timed], silent
 
 
 def waiter(**more):
@@ -50,8 +53,10 @@ STOPPED, ABSENT = "has stopped taking steps", "did not arrive at the collective"
     [
         pytest.param([GOING_ON, rank()], 1, STOPPED, id="the others go on"),
         pytest.param([rank(step=90, has_exited=True), rank()], 1, STOPPED, id="the others have finished"),
-        pytest.param([rank()], 0, STOPPED, id="the only rank"),
+        pytest.param([rank(moves=True, busy=True)], 0, STOPPED, id="the only rank"),
         pytest.param([rank(), rank(step=None, where="serve()")], 0, STOPPED, id="the only rank that reports"),
+        pytest.param([rank(has_peers=True), NEVER_HEARD], 0, STOPPED, id="the only rank that is heard"),
+        pytest.param([rank(moves=True), rank(silent=2 * LIMIT)], 1, "it is frozen", id="frozen in an evaluation"),
         pytest.param([rank(where="poll()"), rank(where="poll()"), rank()], 2, STOPPED, id="they wait in their own way"),
         pytest.param([waiter(), rank(), waiter()], 1, f"{ABSENT} in which ranks 0, 2 wait", id="a collective"),
         pytest.param([waiter(), rank(moves=True)], 1, ABSENT, id="it spins"),
@@ -97,6 +102,12 @@ def test_the_rank_that_holds_the_job_up_comes_first(ranks, culprit, words):
             id="one has evaluated faster, and waits briefly",
         ),
         pytest.param([rank(where="upload()"), rank(has_exited=True)], id="it saves after the last step"),
+        pytest.param([rank(has_peers=True, moves=True), NEVER_HEARD], id="the only rank that is heard evaluates"),
+        pytest.param([rank(moves=True), rank(moves=True), rank(step=None)], id="all evaluate beside an idle server"),
+        pytest.param([rank(), rank(), rank(step=None, where="serve()")], id="one long call beside an idle server"),
+        pytest.param([rank(moves=True), rank(step=None, silent=LONG_AGO)], id="it evaluates beside a frozen helper"),
+        pytest.param([rank(moves=True), rank(moves=True, silent=0.6 * LIMIT)], id="one holds Python's lock a while"),
+        pytest.param([rank(moves=True), rank(where="wait()", quiet=LIMIT / 2)], id="one has slept only briefly"),
     ],
 )
 def test_no_rank_has_stalled(ranks):
@@ -108,6 +119,49 @@ def test_a_removed_node_is_not_suspected_and_no_time_counts_in_which_nobody_list
     assert stall_of(GOING_ON, frozen)
     assert stall_of(GOING_ON, frozen, status=nodes(2, stopped=True)) is None
     assert stall_of(GOING_ON, rank(), watched=LIMIT - 1) is None
+
+
+def time_of_stall(monkeypatch, ranks, interval=LIMIT / 4, seed=0):
+    """Each rank is a function from a time to its message, which it sends on a timer of its own."""
+    clock, timers = SimpleNamespace(monotonic=lambda: now, time=lambda: now), random.Random(seed)
+    monkeypatch.setattr(ranks_module, "time", clock)
+    monkeypatch.setattr(stalls, "time", clock)
+    seen, status, due = RanksSeen(), nodes(len(ranks)), [timers.uniform(0, interval) for _ in ranks]
+    for now in range(1, 8 * LIMIT):
+        for number, message_at in enumerate(ranks):
+            if now >= due[number] and not (number in seen and seen[number].position.has_exited):
+                due[number] = now + interval
+                seen.take(f"worker-{number}", "stack", number, {**message_at(now), "time": now})
+        if RankStallCheck(seen, status, LIMIT, 0).stall():
+            return now
+    return None
+
+
+def evaluating(until, exits_at=LONG_AGO, more=lambda now: {}):
+    """A busy rank that takes a step each second, except between ``LIMIT`` and ``until``."""
+
+    def message_at(now):
+        step = LIMIT if LIMIT < now < until else now
+        progress = {"step": step, "signs_of_progress": step, "quiet_seconds": now - step, "has_peers": True}
+        state = {"is_stepping": now < exits_at, "has_exited": now >= exits_at}
+        return {**progress, **state, "cpu_seconds": now, "detail": str(now), **more(now)}
+
+    return message_at
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_ranks_have_the_limit_to_follow_the_first_out_of_a_long_evaluation(monkeypatch, seed):
+    for first in (evaluating(until=400), evaluating(until=400, exits_at=410)):
+        for second_follows_at in (400, 470):
+            assert time_of_stall(monkeypatch, [first, evaluating(until=second_follows_at)], seed=seed) is None
+        assert 500 <= time_of_stall(monkeypatch, [first, evaluating(until=LONG_AGO)], seed=seed) <= 540
+    assert 200 <= time_of_stall(monkeypatch, [evaluating(until=0), evaluating(until=LONG_AGO)], seed=seed) <= 226
+
+
+@pytest.mark.parametrize("interval", [2, LIMIT / 4])
+def test_a_wait_must_last_for_the_limit_however_often_ranks_send_their_stacks(monkeypatch, interval):
+    waits = evaluating(until=LONG_AGO, more=lambda now: {"is_in_collective": now >= 400})
+    assert 499 <= time_of_stall(monkeypatch, [waits, evaluating(until=LONG_AGO)], interval) <= 500 + interval
 
 
 def slow_of(*working_seconds, step_seconds=None, known=()):

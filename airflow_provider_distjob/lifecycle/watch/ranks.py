@@ -1,5 +1,6 @@
 """What each rank of a job has last said of its steps."""
 
+import math
 import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -26,17 +27,27 @@ class RankPosition(NamedTuple):
     step: float | None = None
     is_stepping: bool = False
     has_exited: bool = False
+    has_peers: bool = False
     signs_of_progress: int = 0
     quiet_seconds: float = 0
     cpu_seconds: float = 0
     is_in_collective: bool = False
     collectives: dict[str, int] = {}
     """How many it has started in each process group."""
+    collectives_left: int = 0
+    """How often it was seen to leave one. Only PyTorch has the exact counts above."""
 
     @property
     def place(self) -> tuple[Any, ...]:
         """This stays the same for as long as the rank is blocked."""
-        return self.signs_of_progress, self.collectives, self.is_in_collective or self.detail
+        return self.signs_of_progress, self.collectives, self.collectives_left, self.is_in_collective or self.detail
+
+
+class Pause(NamedTuple):
+    """A time without progress, which ended in progress or in the rank's exit."""
+
+    seconds: float
+    ended_at: float
 
 
 @dataclass
@@ -48,8 +59,11 @@ class RankSeen:
     heard_at: float = field(default_factory=time.monotonic)
     progress_seen_at: float = field(default_factory=time.monotonic)
     times_in_place: int = 0
-    idle_times: int = 0
-    """How often in a row it has used next to no CPU since its message before."""
+    seconds_in_place: float = 0
+    idle_seconds: float = 0
+    """For how long it has used next to no CPU."""
+    pauses: list[Pause] = field(default_factory=list)
+    """Only those that are longer than all later ones."""
     stacks: set[int] = field(default_factory=set)
     """The hashes of where it has been seen since it last made progress."""
     sent_at: float = 0
@@ -58,14 +72,24 @@ class RankSeen:
 
     def move_to(self, position: RankPosition, sent_at: float) -> None:
         before, self.heard_at = self.position, time.monotonic()
-        if position.signs_of_progress != before.signs_of_progress:
+        elapsed = sent_at - self.sent_at if self.times_in_place else 0
+        has_progressed = position.signs_of_progress != before.signs_of_progress
+        if has_progressed:
             self.progress_seen_at, self.stacks = self.heard_at, set()
         elif len(self.stacks) < _MAX_STACKS:
             self.stacks.add(hash(position.detail))
-        is_idle = position.cpu_seconds - before.cpu_seconds < _IDLE_SHARE * (sent_at - self.sent_at)
-        self.idle_times = self.idle_times + 1 if is_idle else 0
-        self.times_in_place = self.times_in_place + 1 if position.place == before.place else 1
+        if has_progressed or (position.has_exited and not before.has_exited):
+            pause = Pause(round(before.quiet_seconds, 1), self.heard_at)
+            self.pauses = [*(one for one in self.pauses if one.seconds > pause.seconds), pause]
+        is_idle = position.cpu_seconds - before.cpu_seconds < _IDLE_SHARE * elapsed
+        self.idle_seconds = self.idle_seconds + elapsed if is_idle else 0
+        is_in_place = position.place == before.place
+        self.times_in_place = self.times_in_place + 1 if is_in_place else 1
+        self.seconds_in_place = self.seconds_in_place + elapsed if is_in_place else 0
         self.position, self.sent_at = position, sent_at
+
+    def end_of_last_pause(self, at_least: float) -> float:
+        return max((one.ended_at for one in self.pauses if one.seconds >= at_least), default=-math.inf)
 
 
 class RanksSeen(dict[int, RankSeen]):
@@ -79,7 +103,7 @@ class RanksSeen(dict[int, RankSeen]):
             seen.paces = [*seen.paces[1 - PACES_KEPT :], Pace(body["seconds"], body["working_seconds"])]
             self.paces_heard += 1
         elif kind == "rank_ended":
-            seen.position = seen.position._replace(is_stepping=False, has_exited=True)
+            seen.move_to(seen.position._replace(is_stepping=False, has_exited=True), body["time"])
         else:
             seen.move_to(
                 RankPosition(**{name: body[name] for name in RankPosition._fields if name in body}), body["time"]

@@ -17,6 +17,8 @@ _MAX_LISTED = 16
 _MAX_REPORT = 12_000
 _BLOCKED_STACKS = 3
 """A rank that sends the same stack so often in a row is blocked there."""
+_TIMER_TOLERANCE = 0.99
+"""A rank's messages can span a little less than their intervals add up to."""
 
 
 def job_stall_report(status: BackendStatus, output: LogProcessor) -> str:
@@ -56,7 +58,8 @@ class RankStallCheck:
         if not (overdue and self._is_held_up()):
             return None
         waiting, absent = self._waiting_and_absent()
-        culprits = sorted(absent if waiting and absent else overdue, key=self._innocence)
+        sharing = collections.Counter(one.position.detail for one in self._ranks.values())
+        culprits = sorted(absent if waiting and absent else overdue, key=lambda rank: self._innocence(rank, sharing))
         first, others = culprits[0], culprits[1:]
         if waiting and absent:
             wait = "wait" if len(waiting) > 1 else "waits"
@@ -78,10 +81,12 @@ class RankStallCheck:
         # The rank's own figure may be old history in a log that is being read again, so this watcher must agree.
         observed = self._now - max(seen.progress_seen_at, self._since)
         is_quiet = seen.position.quiet_seconds >= self._limit and observed >= self._limit / 2
-        # It may have taken a step just before its next message was due.
-        is_frozen = self._silence(seen) >= self._limit * (1 + 1 / STACKS_PER_LIMIT)
         is_in_this_watch = self._now - self._since >= self._limit
-        return seen.position.is_stepping and is_in_this_watch and (is_quiet or is_frozen)
+        return seen.position.is_stepping and is_in_this_watch and (is_quiet or self._is_frozen(seen))
+
+    def _is_frozen(self, seen: RankSeen) -> bool:
+        # It may have taken a step just before its next message was due.
+        return self._silence(seen) >= self._limit * (1 + 1 / STACKS_PER_LIMIT)
 
     def _silence(self, seen: RankSeen) -> float:
         return self._now - max(seen.heard_at, self._since)
@@ -94,27 +99,42 @@ class RankStallCheck:
 
     def _is_held_up(self) -> bool:
         """False if the ranks have only all stopped stepping, as when they evaluate. That is for ``stall_timeout``."""
-        positions = [one.position for one in self._alive.values()]
-        if len(self._ranks) < 2 or any(map(self._is_silent, self._alive.values())):
-            return True
-        goes_on = any(one.is_stepping and one.quiet_seconds < self._limit / 2 for one in positions)
-        last_step = max((one.position.step or 0 for one in self._ranks.values() if one.position.has_exited), default=0)
-        is_left_behind = any(one.is_stepping and (one.step or 0) < last_step for one in positions)
-        has_long_wait = any(
-            self._ranks[rank].times_in_place > STACKS_PER_LIMIT for rank in self._waiting_and_absent()[0]
+        stepping = [one for one in self._alive.values() if one.position.is_stepping]
+        is_alone = len(self._ranks) == 1 and not stepping[0].position.has_peers
+        waiters = [self._ranks[rank] for rank in self._waiting_and_absent()[0]]
+        return (
+            is_alone
+            or any(map(self._is_frozen, stepping))
+            or any(one.seconds_in_place >= _TIMER_TOLERANCE * self._limit for one in waiters)
+            or self._is_left_behind(stepping)
+            or self._has_lone_sleeper(stepping)
         )
-        return goes_on or is_left_behind or has_long_wait or self._has_lone_sleeper()
 
-    def _has_lone_sleeper(self) -> bool:
+    def _is_left_behind(self, stepping: Sequence[RankSeen]) -> bool:
+        """True if a rank goes on, or has exited at a later step than another has reached."""
+        # Ranks leave an evaluation at different times, and say so at different times. The first has no head start yet.
+        ahead = [
+            one.position
+            for rank, one in self._ranks.items()
+            if rank in self._alive or one.position.has_exited
+            if self._now - one.end_of_last_pause(at_least=self._limit / 2) >= self._limit
+        ]
+        goes_on = any(one.is_stepping and one.quiet_seconds < self._limit / 2 for one in ahead)
+        last_step = max((one.step or 0 for one in ahead if one.has_exited), default=0)
+        return goes_on or any((one.position.step or 0) < last_step for one in stepping)
+
+    def _has_lone_sleeper(self, stepping: Sequence[RankSeen]) -> bool:
         """True if a rank has slept since its last step at a place that no rank which moves has ever passed.
 
         That shows a wait that is no collective. Equal stacks alone do not, since every busy loop has a hot line.
         """
-        alive = self._alive.values()
-        sleepers = [one for one in alive if len(one.stacks) == 1 and one.idle_times >= _BLOCKED_STACKS]
+        sleepers = [one for one in stepping if len(one.stacks) == 1 and one.idle_seconds >= self._limit / 2]
         asleep_at = collections.Counter(stack for one in sleepers for stack in one.stacks)
-        seen_at = collections.Counter(stack for one in alive for stack in one.stacks)
-        return any(count == seen_at[stack] < len(alive) for stack, count in asleep_at.items())
+        seen_at = collections.Counter(stack for one in stepping for stack in one.stacks)
+        places = {stack for one in sleepers if one.position.quiet_seconds >= self._limit for stack in one.stacks}
+        is_only_reporter = sum(one.position.step is not None for one in self._ranks.values()) == 1
+        # Ranks that all sleep at one place are in the same long call.
+        return any(is_only_reporter or asleep_at[stack] == seen_at[stack] < len(stepping) for stack in places)
 
     def _waiting_and_absent(self) -> tuple[list[int], list[int]]:
         """The counts of collectives also show a wait that no stack does, as in a backward pass or on a GPU."""
@@ -136,12 +156,12 @@ class RankStallCheck:
         everyone = {*self._ranks, *(rank for one in self._status.replicas if not one.stopped for rank in one.ranks)}
         return waiting, behind or sorted(everyone - {*waiting})
 
-    def _innocence(self, rank: int) -> tuple[float, ...]:
+    def _innocence(self, rank: int, ranks_per_stack: Mapping[str, int]) -> tuple[float, ...]:
         if (seen := self._ranks.get(rank)) is None:
             return 2, rank
         is_frozen, position = rank in self._alive and self._is_silent(seen), seen.position
         # Ranks that wait for one that is stuck share their stack.
-        sharing = sum(one.position.detail == position.detail for one in self._ranks.values())
+        sharing = ranks_per_stack[position.detail]
         step = float("inf") if position.step is None else position.step
         return not is_frozen, position.is_in_collective, step, sharing, -position.quiet_seconds, rank
 

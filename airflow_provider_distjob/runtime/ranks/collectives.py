@@ -24,8 +24,9 @@ _IMPLICIT_WAIT = re.compile(r"run_backward\(|\.(item|cpu|tolist|wait)\(\)|synchr
 _MAX_GROUPS = 16
 
 
-def is_in_collective(frame: FrameType) -> bool:
-    innermost = itertools.islice(walk_stack(frame), _LIBRARY_DEPTH)
+def is_in_collective(frame: FrameType, depth: int | None = _LIBRARY_DEPTH) -> bool:
+    """``depth`` is how many of the innermost frames count. With None, all do."""
+    innermost = itertools.islice(walk_stack(frame), depth)
     is_in_library = any(_LIBRARY_MODULES.fullmatch(str(one.f_globals.get("__name__"))) for one, _ in innermost)
     return is_in_library or _line_has(_COLLECTIVE_CALL, frame.f_code.co_filename, frame.f_lineno)
 

@@ -23,6 +23,7 @@ _WINDOW_SECONDS = (2, 30)
 _WINDOW_SHARE_OF_AGE = 0.1
 _SAMPLE_SECONDS = (0.02, 0.05)
 _SAMPLES_WANTED, _FEWEST_SAMPLES = 400, 20
+_SAMPLES_PER_STACK = 64
 _EXIT_SECONDS = 1
 
 
@@ -50,7 +51,8 @@ class StepMonitor:
         self._has_exited = self._has_peers = False
         self._step: float | None = None
         self._is_stepping = self._is_counted_by_trainer = False
-        self._signs_of_progress = 0
+        self._signs_of_progress = self._collectives_left = 0
+        self._was_in_collective = False
         self._created_at = self._progress_at = time.monotonic()
         self._window: _Window | None = None
 
@@ -114,7 +116,8 @@ class StepMonitor:
     def _run(self) -> None:
         jitter, stack_due = random.Random(), time.monotonic() + self._stack_interval
         while not self._has_exited:
-            seconds = min(stack_due - time.monotonic(), threading.TIMEOUT_MAX)
+            pause = max(self._stack_interval / _SAMPLES_PER_STACK, _SAMPLE_SECONDS[1]) * jitter.uniform(0.5, 1.5)
+            seconds = min(stack_due - time.monotonic(), pause, threading.TIMEOUT_MAX)
             if self._is_stepping and self._has_peers:
                 length = window.length if (window := self._window) else 0
                 # Even intervals could fall in time with the steps, and always see the same part of one.
@@ -124,12 +127,21 @@ class StepMonitor:
                 continue
             # If this thread ended, the task would take a healthy rank for a frozen one.
             with contextlib.suppress(Exception):
+                if math.isfinite(self._stack_interval):
+                    self._count_collective_left()
                 if time.monotonic() >= stack_due:
                     stack_due = time.monotonic() + self._stack_interval
                     self._send_stack()
                 if window := self._window:
                     window.working_samples += not collectives.may_be_waiting(_main_frame())
                     window.samples += 1
+
+    def _count_collective_left(self) -> None:
+        """Without this count, many short collectives could look like one long one in a few stacks."""
+        was_inside = self._was_in_collective
+        # A wait that polls calls other code now and then, and has not ended for that.
+        self._was_in_collective = collectives.is_in_collective(_main_frame(), depth=None)
+        self._collectives_left += was_inside and not self._was_in_collective
 
     def _send_stack(self) -> None:
         if math.isinf(self._stack_interval):
@@ -144,7 +156,9 @@ class StepMonitor:
             step=self._step,
             is_stepping=self._is_stepping,
             has_exited=self._has_exited,
+            has_peers=self._has_peers,
             signs_of_progress=self._signs_of_progress,
+            collectives_left=self._collectives_left,
             quiet_seconds=time.monotonic() - self._progress_at,
             cpu_seconds=time.process_time(),
             **place,
