@@ -43,7 +43,7 @@ class RankPosition(NamedTuple):
         return self.signs_of_progress, self.collectives, self.collectives_left, self.is_in_collective or self.detail
 
 
-class Pause(NamedTuple):
+class QuietSpell(NamedTuple):
     """A time without progress, which ended in progress or in the rank's exit."""
 
     seconds: float
@@ -62,7 +62,7 @@ class RankSeen:
     seconds_in_place: float = 0
     idle_seconds: float = 0
     """For how long it has used next to no CPU."""
-    pauses: list[Pause] = field(default_factory=list)
+    pauses: list[QuietSpell] = field(default_factory=list)
     """Only those that are longer than all later ones."""
     stacks: set[int] = field(default_factory=set)
     """The hashes of where it has been seen since it last made progress."""
@@ -79,7 +79,7 @@ class RankSeen:
         elif len(self.stacks) < _MAX_STACKS:
             self.stacks.add(hash(position.detail))
         if has_progressed or (position.has_exited and not before.has_exited):
-            pause = Pause(round(before.quiet_seconds, 1), self.heard_at)
+            pause = QuietSpell(round(before.quiet_seconds, 1), self.heard_at)
             self.pauses = [*(one for one in self.pauses if one.seconds > pause.seconds), pause]
         is_idle = position.cpu_seconds - before.cpu_seconds < _IDLE_SHARE * elapsed
         self.idle_seconds = self.idle_seconds + elapsed if is_idle else 0
