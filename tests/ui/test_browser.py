@@ -1,6 +1,7 @@
 """Real Chromium, against a whole Airflow. Screenshots go to build/screenshots."""
 
 import contextlib
+import os
 import re
 
 import httpx
@@ -111,6 +112,20 @@ def test_the_tab_shows_the_warnings_of_a_job_that_succeeded(page, airflow, local
     expect(tab.locator("#ranks").get_by_role("columnheader")).to_have_text(["Rank", "Node", "State"])
     expect(tab.locator("#ranks td:last-child")).to_have_text(["failed, but its command succeeded"])
     shoot(page, "job-warning")
+
+
+@pytest.mark.extended
+def test_the_node_that_failed_an_elastic_job_is_not_shown_as_stopped(page, airflow, local_site, tmp_path):
+    (tmp_path / "horovodrun").write_text("#!/bin/sh\nexit 3\n")
+    (tmp_path / "horovodrun").chmod(0o755)
+    sizes, envs = {"worker_count": 2, "min_workers": 2, "max_workers": 3}, {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    task = airflow.trigger(
+        "last_try", local_site, job={"kind": "et", "command": "python fit.py", "envs": envs, **sizes}
+    )
+    task.reaches("failed")
+    page.goto(f"/dags/last_try/runs/{task.run_id}/tasks/job/plugin/distjob")
+    states = page.frame_locator("iframe").locator("#ranks td:last-child")
+    expect(states).to_have_text(["failed with exit code 3", "released", "released"], timeout=30_000)
 
 
 @pytest.mark.extended
