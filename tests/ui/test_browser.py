@@ -119,9 +119,8 @@ def test_the_node_that_failed_an_elastic_job_is_not_shown_as_stopped(page, airfl
     (tmp_path / "horovodrun").write_text("#!/bin/sh\nexit 3\n")
     (tmp_path / "horovodrun").chmod(0o755)
     sizes, envs = {"worker_count": 2, "min_workers": 2, "max_workers": 3}, {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    task = airflow.trigger(
-        "last_try", local_site, job={"kind": "et", "command": "python fit.py", "envs": envs, **sizes}
-    )
+    job = {"kind": "et", "command": "python fit.py", "envs": envs, **sizes}
+    task = airflow.trigger("last_try", local_site, job=job, deferrable=True)
     task.reaches("failed")
     page.goto(f"/dags/last_try/runs/{task.run_id}/tasks/job/plugin/distjob")
     states = page.frame_locator("iframe").locator("#ranks td:last-child")
