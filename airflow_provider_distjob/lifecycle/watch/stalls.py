@@ -55,9 +55,11 @@ class RankStallCheck:
 
     def stall(self) -> RankStall | None:
         overdue = [rank for rank, seen in self._alive.items() if self._is_overdue(seen)]
-        if not (overdue and self._is_held_up()):
+        if not overdue:
             return None
         waiting, absent = self._waiting_and_absent()
+        if not self._is_held_up(waiting):
+            return None
         sharing = collections.Counter(one.position.detail for one in self._ranks.values())
         culprits = sorted(absent if waiting and absent else overdue, key=lambda rank: self._innocence(rank, sharing))
         first, others = culprits[0], culprits[1:]
@@ -97,15 +99,14 @@ class RankStallCheck:
     def _is_blocked(self, seen: RankSeen) -> bool:
         return seen.times_in_place >= _BLOCKED_STACKS and not self._is_silent(seen)
 
-    def _is_held_up(self) -> bool:
+    def _is_held_up(self, waiting: Sequence[int]) -> bool:
         """False if the ranks have only all stopped stepping, as when they evaluate. That is for ``stall_timeout``."""
         stepping = [one for one in self._alive.values() if one.position.is_stepping]
         is_alone = len(self._ranks) == 1 and not stepping[0].position.has_peers
-        waiters = [self._ranks[rank] for rank in self._waiting_and_absent()[0]]
         return (
             is_alone
             or any(map(self._is_frozen, stepping))
-            or any(one.seconds_in_place >= _TIMER_TOLERANCE * self._limit for one in waiters)
+            or any(self._ranks[rank].seconds_in_place >= _TIMER_TOLERANCE * self._limit for rank in waiting)
             or self._is_left_behind(stepping)
             or self._has_lone_sleeper(stepping)
         )
