@@ -137,6 +137,18 @@ def test_an_exception_fails_the_job_with_blame(site):
     assert_nothing_left(site)
 
 
+@pytest.mark.parametrize("site", ["local", "ray"], indirect=True)
+def test_a_first_node_that_fails_the_job_is_not_taken_for_stopped(site, tmp_path):
+    """It ends last, when the job is already being stopped."""
+    (tmp_path / "horovodrun").write_text("#!/bin/sh\nexit 3\n")
+    (tmp_path / "horovodrun").chmod(0o755)
+    sizes, envs = {"worker_count": 2, "min_workers": 2, "max_workers": 3}, {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    ref = site.hook.submit(site.described(kind="et", command="python fit.py", envs=envs, **sizes))
+    with pytest.raises(JobFailedError, match="exit code 3"):
+        site.hook.wait(ref)
+    assert [one.exit_code for one in site.hook.status(ref).replicas if not one.stopped] == [3]
+
+
 @pytest.mark.extended
 def test_one_loss_more_than_max_preemptions_ends_the_job(site, run):
     job = LoopJob(site, workers=2)

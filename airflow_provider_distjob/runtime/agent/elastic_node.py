@@ -343,6 +343,7 @@ class ElasticNodeAgent(NodeAgent):
         is_confirmed = membership.phase == states.FAILED or not self._round
         heals, has_failed = self._elastic.heals, self._rendezvous.report.state == states.FAILED and is_confirmed
         if self._failures() and (has_failed or not heals):
+            self._warn_supervisor()
             code = self._exit_code()
             return 1 if heals and code in exit_codes.RESERVED else code
         if membership.phase == states.FAILED:

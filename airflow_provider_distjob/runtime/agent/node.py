@@ -153,7 +153,12 @@ class NodeAgent:
             self._stop_requested, self._stopped_code = True, 0
             for child in self._children:
                 child.stopped = True
-        elif self._supervised:
+        else:
+            self._warn_supervisor()
+
+    def _warn_supervisor(self) -> None:
+        """Without this, a node that exits after the job has begun to stop counts as stopped, not as failed."""
+        if self._supervised:
             with contextlib.suppress(OSError):
                 os.write(0, b"!")
 

@@ -112,11 +112,13 @@ class DistJobNode:
         if self._freeze_watch:
             self._freeze_watch.kill_if_frozen()
         warned, output, wait_until = False, bytearray(), time.monotonic() + _POLL_SECONDS
-        with contextlib.suppress(OSError):
-            if stop:
+        if stop:
+            with contextlib.suppress(OSError):
                 self._control_socket.send(b".", socket.MSG_DONTWAIT)
-            warned = bool(self._control_socket.recv(1, socket.MSG_DONTWAIT))
+        # The exit is read first, so that a warning that came just before it is not missed.
         code = self._node.poll()
+        with contextlib.suppress(OSError):
+            warned = bool(self._control_socket.recv(1, socket.MSG_DONTWAIT))
         while len(output) < _MAX_BYTES:
             timeout = 0 if code is not None else wait_until - time.monotonic()
             if timeout < 0 or not select.select([self._output], [], [], timeout)[0]:

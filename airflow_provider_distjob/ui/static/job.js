@@ -10,13 +10,6 @@ const POOL_FIGURES = ["done", "total", "failed", "actors"];
 const formatTime = (seconds) => new Date(seconds * 1000).toLocaleString();
 let shown;
 
-// A node that fails an elastic job ends last, so its backend may have stopped it by then.
-function withBlame([node, span, host, state], summary) {
-  const { replica, exit_code: code } = (summary?.state === "failed" && summary.first_failure) || {};
-  if (replica !== node || !["stopped", "released"].includes(state)) return [node, span, host, state];
-  return [node, span, host, code ? `failed with exit code ${code}` : "failed"];
-}
-
 // The backend reports one state per node. The job's incidents say which of that node's ranks failed.
 function rankRows([node, span, host, state], incidents) {
   const [first, last = first] = span.split("-").map(Number);
@@ -154,7 +147,7 @@ function show(data) {
   select("#warnings").hidden = !warnings.length;
   select("#warnings div").replaceChildren(...warnings.map((text) => element("p", text)));
 
-  const ranks = view.nodes.flatMap((node) => rankRows(withBlame(node, summary), progress.incidents));
+  const ranks = view.nodes.flatMap((node) => rankRows(node, progress.incidents));
   for (const row of ranks) if (slowRanks.some(({ rank }) => String(rank) === row[0])) row[3] += ", slow";
   fill("#ranks", ranks.slice(0, MAX_RANKS));
   select("#ranks").classList.toggle("without-hosts", !ranks.some(([, , host]) => host));
