@@ -183,6 +183,12 @@ def test_what_is_stored_of_a_jobs_time_and_runs_opens_whole(folder, name):
     assert holds({**READERS, "job trigger": WatchRequest}[name].from_dict(stored).to_dict(), stored)
 
 
+def test_a_retry_continues_the_runs_of_a_failed_try(folder):
+    stored = json.loads((folder / "time.json").read_text())["task state of a failed try"]
+    record = TaskRecord.from_dict(stored)
+    assert (holds(record.to_dict(), stored), record.runs_to_continue) == (True, ("7189a388::dhypyqi8",))
+
+
 def test_the_messages_of_a_resized_job_give_its_time_its_runs_and_its_slow_rank(folder, local_site):
     verdict = asyncio.run(
         follow(WatchRequest(job=restored(folder / "resized", local_site)), SERVICES, shows_output=True)
@@ -207,6 +213,7 @@ def test_the_messages_of_pools_trainers_and_waiting_ranks_are_understood(folder)
     assert [(run.token, run.is_finished) for run in progress.runs] == [("7189a388::5c1e0a", True)]
     position = output.ranks[0].position
     assert (position.is_in_collective, position.collectives, position.cpu_seconds) == (True, {"0": 14}, 2.25)
+    assert (output.ranks[1].position.has_peers, output.ranks[1].position.collectives_left) == (True, 9)
 
 
 def test_a_sensor_finds_the_checkpoint_of_its_own_job_only(folder, monkeypatch):
