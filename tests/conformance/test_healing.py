@@ -137,7 +137,6 @@ def test_an_exception_fails_the_job_with_blame(site):
     assert_nothing_left(site)
 
 
-@pytest.mark.parametrize("site", ["local", "ray"], indirect=True)
 def test_a_first_node_that_fails_the_job_is_not_taken_for_stopped(site, tmp_path):
     """It ends last, when the job is already being stopped."""
     (tmp_path / "horovodrun").write_text("#!/bin/sh\nexit 3\n")

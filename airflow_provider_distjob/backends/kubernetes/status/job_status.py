@@ -137,8 +137,10 @@ def _common_fields(jobs: Sequence[JobView], pods: dict[str, PodView]) -> dict[st
         for index in sorted({*range(role.replicas), *extra}):
             name = f"{role.name}-{index}"
             replicas.append(_replica(role, name, index, pods.get(name), index in completed))
-            if size and (pod := pods.get(name)) and (pod.exit_code in exit_codes.ENDED_WITH_JOB):
-                replicas[-1] = replicas[-1].model_copy(update={"stopped": True})
+            code = pods[name].exit_code if name in pods else None
+            if size and size.leader_replica and code and not exit_codes.is_lost_node(code):
+                # The code says whose failure it is. The first pod ends last, when it may be in deletion already.
+                replicas[-1] = replicas[-1].model_copy(update={"stopped": code in exit_codes.ENDED_WITH_JOB})
             if size and role.name == record.growing and index >= role.replicas:
                 # A removed node stays in the list, so that its log can still be read.
                 replicas[-1] = replicas[-1].model_copy(update={"ranks": (), "decides": False, "stopped": True})
