@@ -36,7 +36,7 @@ def waiter(**more):
 
 
 def stall_of(*ranks, status=None, watched=LONG_AGO):
-    seen, now = RanksSeen(), time.monotonic()
+    seen, now = RanksSeen(LIMIT), time.monotonic()
     for number, (messages, silent) in enumerate(ranks):
         for message in messages:
             seen.take(f"worker-{number}", "stack", number, message)
@@ -44,7 +44,8 @@ def stall_of(*ranks, status=None, watched=LONG_AGO):
     return RankStallCheck(seen, status or nodes(len(ranks)), LIMIT, now - watched).stall()
 
 
-GOING_ON, NEVER_HEARD = rank(step=90, quiet=1, moves=True), ([], 0)
+GOING_ON = [{**one, "step": 90 + number} for number, one in enumerate(rank(quiet=1, moves=True)[0])], 0
+NEVER_HEARD = [], 0
 STOPPED, ABSENT = "has stopped taking steps", "did not arrive at the collective"
 
 
@@ -52,7 +53,10 @@ STOPPED, ABSENT = "has stopped taking steps", "did not arrive at the collective"
     ("ranks", "culprit", "words"),
     [
         pytest.param([GOING_ON, rank()], 1, STOPPED, id="the others go on"),
-        pytest.param([rank(step=90, has_exited=True), rank()], 1, STOPPED, id="the others have finished"),
+        pytest.param(
+            [rank(step=90, is_stepping=False, has_exited=True), rank()], 1, STOPPED, id="the others have finished"
+        ),
+        pytest.param([rank(step=90, is_stepping=False), rank()], 1, STOPPED, id="the others have no more steps"),
         pytest.param([rank(moves=True, busy=True)], 0, STOPPED, id="the only rank"),
         pytest.param([rank(), rank(step=None, where="serve()")], 0, STOPPED, id="the only rank that reports"),
         pytest.param([rank(has_peers=True), NEVER_HEARD], 0, STOPPED, id="the only rank that is heard"),
@@ -62,6 +66,7 @@ STOPPED, ABSENT = "has stopped taking steps", "did not arrive at the collective"
         pytest.param([waiter(), rank(moves=True)], 1, ABSENT, id="it spins"),
         pytest.param([waiter(), GOING_ON], 1, ABSENT, id="it has skipped the collective"),
         pytest.param([waiter(), rank(step=None)], 1, ABSENT, id="only the waiter reports"),
+        pytest.param([rank(moves=True), waiter(step=None)], 0, ABSENT, id="only the absent rank reports"),
         pytest.param([waiter(), NEVER_HEARD], 1, "its stack is not known", id="it has sent nothing"),
         pytest.param([waiter(), rank(has_exited=True)], 1, "It has exited", id="it has left"),
         pytest.param([rank(where="backward()", started=9), rank(started=8)], 1, ABSENT, id="only the counts tell"),
@@ -105,6 +110,9 @@ def test_the_rank_that_holds_the_job_up_comes_first(ranks, culprit, words):
         pytest.param([rank(has_peers=True, moves=True), NEVER_HEARD], id="the only rank that is heard evaluates"),
         pytest.param([rank(moves=True), rank(moves=True), rank(step=None)], id="all evaluate beside an idle server"),
         pytest.param([rank(), rank(), rank(step=None, where="serve()")], id="one long call beside an idle server"),
+        pytest.param([rank(moves=True), rank(moves=True), waiter(step=None)], id="all evaluate, and a server receives"),
+        pytest.param([rank(), rank(step=None)], id="the only rank that reports is in the same long call as the others"),
+        pytest.param([rank(), rank(step=None, has_exited=True)], id="the only rank that reports saves at the end"),
         pytest.param([rank(moves=True), rank(step=None, silent=LONG_AGO)], id="it evaluates beside a frozen helper"),
         pytest.param([rank(moves=True), rank(moves=True, silent=0.6 * LIMIT)], id="one holds Python's lock a while"),
         pytest.param([rank(moves=True), rank(where="wait()", quiet=LIMIT / 2)], id="one has slept only briefly"),
@@ -126,7 +134,7 @@ def time_of_stall(monkeypatch, ranks, interval=LIMIT / 4, seed=0):
     clock, timers = SimpleNamespace(monotonic=lambda: now, time=lambda: now), random.Random(seed)
     monkeypatch.setattr(ranks_module, "time", clock)
     monkeypatch.setattr(stalls, "time", clock)
-    seen, status, due = RanksSeen(), nodes(len(ranks)), [timers.uniform(0, interval) for _ in ranks]
+    seen, status, due = RanksSeen(LIMIT), nodes(len(ranks)), [timers.uniform(0, interval) for _ in ranks]
     for now in range(1, 8 * LIMIT):
         for number, message_at in enumerate(ranks):
             if now >= due[number] and not (number in seen and seen[number].position.has_exited):
@@ -154,8 +162,56 @@ def test_ranks_have_the_limit_to_follow_the_first_out_of_a_long_evaluation(monke
     for first in (evaluating(until=400), evaluating(until=400, exits_at=410)):
         for second_follows_at in (400, 470):
             assert time_of_stall(monkeypatch, [first, evaluating(until=second_follows_at)], seed=seed) is None
-        assert 500 <= time_of_stall(monkeypatch, [first, evaluating(until=LONG_AGO)], seed=seed) <= 540
+        assert 500 <= time_of_stall(monkeypatch, [first, evaluating(until=LONG_AGO)], seed=seed) <= 551
     assert 200 <= time_of_stall(monkeypatch, [evaluating(until=0), evaluating(until=LONG_AGO)], seed=seed) <= 226
+
+
+def downloading(until):
+    """Like ``evaluating``, but it sleeps at one line."""
+
+    def asleep(now):
+        return {"detail": "download()", "cpu_seconds": LIMIT} if LIMIT < now < until else {}
+
+    return evaluating(until, more=asleep)
+
+
+def reporting_every(seconds, stops_at=LONG_AGO):
+    def message_at(now):
+        step = min(now, stops_at) // seconds
+        progress = {"step": step, "signs_of_progress": step, "quiet_seconds": now - step * seconds}
+        return {**progress, "is_stepping": True, "has_peers": True, "cpu_seconds": now, "detail": str(now)}
+
+    return message_at
+
+
+def reports_without_a_step(now):
+    return {"signs_of_progress": now, "quiet_seconds": 0}
+
+
+def steps_once_at_250(now):
+    return {"step": LIMIT + 1, "signs_of_progress": LIMIT + 1, "quiet_seconds": now - 250} if 250 <= now < 400 else {}
+
+
+@pytest.mark.parametrize(
+    "ranks",
+    [
+        pytest.param([downloading(until=400)] * 4, id="all wake from one long call"),
+        pytest.param([downloading(until=400), downloading(until=490)], id="one wakes later"),
+        pytest.param([evaluating(until=152), evaluating(until=248)], id="a pause of just over half the limit"),
+        pytest.param([evaluating(400, more=reports_without_a_step), evaluating(400)], id="one reports as all evaluate"),
+        pytest.param([evaluating(400, more=steps_once_at_250), evaluating(400)], id="one reports between two pauses"),
+        *(pytest.param([reporting_every(seconds)] * 2, id=f"a step takes {seconds} s") for seconds in (40, 90, 150)),
+    ],
+)
+def test_a_healthy_job_is_left_alone_whenever_its_ranks_send_their_stacks(monkeypatch, ranks):
+    assert {time_of_stall(monkeypatch, ranks, seed=seed) for seed in range(10)} == {None}
+
+
+@pytest.mark.parametrize("seconds", [10, 40, 60, 80, 120])
+def test_slow_steps_do_not_hide_a_rank_that_has_stopped(monkeypatch, seconds):
+    ranks = [reporting_every(seconds), reporting_every(seconds, stops_at=240)]
+    for seed in range(5):
+        assert 340 <= time_of_stall(monkeypatch, ranks, seed=seed) <= 240 + max(LIMIT, 3 * seconds) + LIMIT / 2
 
 
 @pytest.mark.parametrize("interval", [2, LIMIT / 4])

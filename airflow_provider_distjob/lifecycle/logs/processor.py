@@ -31,11 +31,17 @@ def label_of(replica: ReplicaStatus, rank: int | None = None) -> str:
 
 class LogProcessor:
     def __init__(
-        self, nonce: str, progress: Progress, redact: Redactor, log: Logger, shown_ranks: Collection[int] | None
+        self,
+        nonce: str,
+        progress: Progress,
+        redact: Redactor,
+        log: Logger,
+        shown_ranks: Collection[int] | None,
+        rank_stall_timeout: float | None = None,
     ) -> None:
         self.last_activity: dict[str, float] = {}
         """When each rank last printed or reported, by its label."""
-        self.ranks = RanksSeen()
+        self.ranks = RanksSeen(rank_stall_timeout)
         self.finished_ranks: set[int] = set()
         self.replicas_with_exit_message: set[str] = set()
         self._nonce = nonce

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from airflow_provider_distjob.spec.status import BackendStatus
 
 PACES_KEPT = 3
+LONG_PAUSES_KEPT = 3
 _MAX_STACKS = 256
 _IDLE_SHARE = 0.1
 
@@ -43,18 +44,12 @@ class RankPosition(NamedTuple):
         return self.signs_of_progress, self.collectives, self.collectives_left, self.is_in_collective or self.detail
 
 
-class QuietSpell(NamedTuple):
-    """A time without progress, which ended in progress or in the rank's exit."""
-
-    seconds: float
-    ended_at: float
-
-
 @dataclass
 class RankSeen:
-    """Its times are on the watcher's monotonic clock."""
+    """Its times are on the watcher's monotonic clock, unless they say otherwise."""
 
     node: str
+    long_pause_seconds: float
     position: RankPosition = field(default_factory=RankPosition)
     heard_at: float = field(default_factory=time.monotonic)
     progress_seen_at: float = field(default_factory=time.monotonic)
@@ -62,25 +57,31 @@ class RankSeen:
     seconds_in_place: float = 0
     idle_seconds: float = 0
     """For how long it has used next to no CPU."""
-    pauses: list[QuietSpell] = field(default_factory=list)
-    """Only those that are longer than all later ones."""
-    stacks: set[int] = field(default_factory=set)
-    """The hashes of where it has been seen since it last made progress."""
+    long_pause_ends: list[float] = field(default_factory=list)
+    """The last times at which it took a step, or finished its steps, after a long time without one."""
+    stacks: dict[int, float] = field(default_factory=dict)
+    """When it was last seen without progress at each place, by the hash of the stack. The latest is last."""
     sent_at: float = 0
     """On the rank's own clock."""
+    stepped_at: float = math.inf
+    """On the rank's own clock."""
     paces: list[Pace] = field(default_factory=list)
+
+    @property
+    def stacks_since_progress(self) -> list[int]:
+        return [stack for stack, at in self.stacks.items() if at > self.progress_seen_at]
 
     def move_to(self, position: RankPosition, sent_at: float) -> None:
         before, self.heard_at = self.position, time.monotonic()
         elapsed = sent_at - self.sent_at if self.times_in_place else 0
-        has_progressed = position.signs_of_progress != before.signs_of_progress
-        if has_progressed:
-            self.progress_seen_at, self.stacks = self.heard_at, set()
-        elif len(self.stacks) < _MAX_STACKS:
-            self.stacks.add(hash(position.detail))
-        if has_progressed or (position.has_exited and not before.has_exited):
-            pause = QuietSpell(round(before.quiet_seconds, 1), self.heard_at)
-            self.pauses = [*(one for one in self.pauses if one.seconds > pause.seconds), pause]
+        if position.signs_of_progress != before.signs_of_progress:
+            self.progress_seen_at = self.heard_at
+        else:
+            self._note_stack(hash(position.detail))
+        if position.step != before.step:
+            self._note_step(sent_at - position.quiet_seconds)
+        elif position.is_stepping != before.is_stepping:
+            self._note_step(sent_at)
         is_idle = position.cpu_seconds - before.cpu_seconds < _IDLE_SHARE * elapsed
         self.idle_seconds = self.idle_seconds + elapsed if is_idle else 0
         is_in_place = position.place == before.place
@@ -88,17 +89,29 @@ class RankSeen:
         self.seconds_in_place = self.seconds_in_place + elapsed if is_in_place else 0
         self.position, self.sent_at = position, sent_at
 
-    def end_of_last_pause(self, at_least: float) -> float:
-        return max((one.ended_at for one in self.pauses if one.seconds >= at_least), default=-math.inf)
+    def _note_stack(self, stack: int) -> None:
+        self.stacks.pop(stack, None)
+        self.stacks[stack] = self.heard_at
+        if len(self.stacks) > _MAX_STACKS:
+            del self.stacks[next(iter(self.stacks))]
+
+    def _note_step(self, at: float) -> None:
+        if at - self.stepped_at >= self.long_pause_seconds:
+            self.long_pause_ends = [*self.long_pause_ends[1 - LONG_PAUSES_KEPT :], self.heard_at]
+        self.stepped_at = at
 
 
 class RanksSeen(dict[int, RankSeen]):
     paces_heard = 0
 
+    def __init__(self, rank_stall_timeout: float | None = None) -> None:
+        super().__init__()
+        self._long_pause_seconds = (rank_stall_timeout or math.inf) / 2
+
     def take(self, replica: str, kind: str, rank: int, body: dict[str, Any]) -> None:
         node = body.get("worker") or replica
         if (seen := self.get(rank)) is None or seen.node != node:
-            seen = self[rank] = RankSeen(node)
+            seen = self[rank] = RankSeen(node, self._long_pause_seconds)
         if kind == "pace":
             seen.paces = [*seen.paces[1 - PACES_KEPT :], Pace(body["seconds"], body["working_seconds"])]
             self.paces_heard += 1

@@ -1,6 +1,7 @@
 """Finds the rank that has stalled, and writes the reports for ``stall_timeout`` and ``rank_stall_timeout``."""
 
 import collections
+import math
 import textwrap
 import time
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import NamedTuple
 from airflow_provider_distjob.lifecycle.durations import duration
 from airflow_provider_distjob.lifecycle.logs.processor import LogProcessor, label_of
 from airflow_provider_distjob.lifecycle.watch.blame import Incident
-from airflow_provider_distjob.lifecycle.watch.ranks import RankSeen, describe_rank
+from airflow_provider_distjob.lifecycle.watch.ranks import LONG_PAUSES_KEPT, RankSeen, describe_rank
 from airflow_provider_distjob.spec.job import STACKS_PER_LIMIT
 from airflow_provider_distjob.spec.status import BackendStatus
 
@@ -45,9 +46,10 @@ class RankStallCheck:
     """One look at a job's ranks. No time before ``since`` counts, when the watcher could not have heard from them."""
 
     def __init__(self, ranks: Mapping[int, RankSeen], status: BackendStatus, limit: float, since: float) -> None:
-        gone = {one.name for one in status.replicas if one.stopped or one.exit_code is not None}
+        self._gone = gone = {one.name for one in status.replicas if one.stopped or one.exit_code is not None}
         self._ranks = ranks
         self._alive = {rank: one for rank, one in ranks.items() if not one.position.has_exited and one.node not in gone}
+        self._has_one_reporter = sum(one.position.step is not None for one in ranks.values()) == 1
         self._status = status
         self._limit = limit
         self._since = since
@@ -58,7 +60,7 @@ class RankStallCheck:
         if not overdue:
             return None
         waiting, absent = self._waiting_and_absent()
-        if not self._is_held_up(waiting):
+        if not self._is_held_up([self._ranks[rank] for rank in overdue], waiting):
             return None
         sharing = collections.Counter(one.position.detail for one in self._ranks.values())
         culprits = sorted(absent if waiting and absent else overdue, key=lambda rank: self._innocence(rank, sharing))
@@ -99,43 +101,66 @@ class RankStallCheck:
     def _is_blocked(self, seen: RankSeen) -> bool:
         return seen.times_in_place >= _BLOCKED_STACKS and not self._is_silent(seen)
 
-    def _is_held_up(self, waiting: Sequence[int]) -> bool:
+    def _is_held_up(self, overdue: Sequence[RankSeen], waiting: Sequence[int]) -> bool:
         """False if the ranks have only all stopped stepping, as when they evaluate. That is for ``stall_timeout``."""
         stepping = [one for one in self._alive.values() if one.position.is_stepping]
         is_alone = len(self._ranks) == 1 and not stepping[0].position.has_peers
+        # Where several ranks report steps, one that reports none has another job, such as to wait for requests.
+        waiters = [self._ranks[rank] for rank in waiting]
+        waiters = [one for one in waiters if self._has_one_reporter or one.position.step is not None]
         return (
             is_alone
             or any(map(self._is_frozen, stepping))
-            or any(self._ranks[rank].seconds_in_place >= _TIMER_TOLERANCE * self._limit for rank in waiting)
-            or self._is_left_behind(stepping)
+            or any(one.seconds_in_place >= _TIMER_TOLERANCE * self._limit for one in waiters)
+            or self._is_left_behind(overdue)
             or self._has_lone_sleeper(stepping)
         )
 
-    def _is_left_behind(self, stepping: Sequence[RankSeen]) -> bool:
-        """True if a rank goes on, or has exited at a later step than another has reached."""
-        # Ranks leave an evaluation at different times, and say so at different times. The first has no head start yet.
-        ahead = [
-            one.position
-            for rank, one in self._ranks.items()
-            if rank in self._alive or one.position.has_exited
-            if self._now - one.end_of_last_pause(at_least=self._limit / 2) >= self._limit
-        ]
-        goes_on = any(one.is_stepping and one.quiet_seconds < self._limit / 2 for one in ahead)
-        last_step = max((one.step or 0 for one in ahead if one.has_exited), default=0)
-        return goes_on or any((one.position.step or 0) < last_step for one in stepping)
+    def _is_left_behind(self, overdue: Sequence[RankSeen]) -> bool:
+        """True if a rank goes on, or has finished at a later step than an overdue one has reached."""
+        stopped_at = min(one.progress_seen_at for one in overdue)
+        ahead = {rank: one for rank, one in self._ranks.items() if not self._has_just_resumed(one, stopped_at)}
+        goes_on = any(
+            one.position.is_stepping and one.sent_at - one.stepped_at < self._limit / 2 and not self._is_silent(one)
+            for rank, one in ahead.items()
+            if rank in self._alive
+        )
+        last_step = max((one.position.step or 0 for one in ahead.values() if not one.position.is_stepping), default=0)
+        return goes_on or any((one.position.step or 0) < last_step for one in overdue)
+
+    def _has_just_resumed(self, seen: RankSeen, stopped_at: float) -> bool:
+        """Ranks leave an evaluation at different times, and say so at different times, so the first is not ahead yet.
+
+        After several such pauses since another rank stopped, at ``stopped_at``, they are only this rank's pace.
+        """
+        delay = self._limit / STACKS_PER_LIMIT
+        pauses_since = sum(end > stopped_at + delay for end in seen.long_pause_ends)
+        is_recent = any(self._now - end < self._limit + delay for end in seen.long_pause_ends)
+        return is_recent and pauses_since < LONG_PAUSES_KEPT
 
     def _has_lone_sleeper(self, stepping: Sequence[RankSeen]) -> bool:
-        """True if a rank has slept since its last step at a place that no rank which moves has ever passed.
+        """True if a rank has slept since its last progress at a place that no other rank has passed in that time.
 
         That shows a wait that is no collective. Equal stacks alone do not, since every busy loop has a hot line.
         """
-        sleepers = [one for one in stepping if len(one.stacks) == 1 and one.idle_seconds >= self._limit / 2]
-        asleep_at = collections.Counter(stack for one in sleepers for stack in one.stacks)
-        seen_at = collections.Counter(stack for one in stepping for stack in one.stacks)
-        places = {stack for one in sleepers if one.position.quiet_seconds >= self._limit for stack in one.stacks}
-        is_only_reporter = sum(one.position.step is not None for one in self._ranks.values()) == 1
-        # Ranks that all sleep at one place are in the same long call.
-        return any(is_only_reporter or asleep_at[stack] == seen_at[stack] < len(stepping) for stack in places)
+        peers = list(self._alive.values()) if self._has_one_reporter else stepping
+        sleepers: dict[int, list[RankSeen]] = collections.defaultdict(list)
+        passed_at: dict[int, float] = {}
+        for one in peers:
+            stacks = one.stacks_since_progress
+            if one.position.is_stepping and len(stacks) == 1 and one.idle_seconds >= self._limit / 2:
+                sleepers[stacks[0]].append(one)
+            else:
+                passed_at.update({stack: max(at, passed_at.get(stack, at)) for stack, at in one.stacks.items()})
+        running = {rank for one in self._status.replicas if one.name not in self._gone for rank in one.ranks}
+        unheard = len(running - self._ranks.keys()) if self._has_one_reporter else 0
+        return any(
+            one.position.quiet_seconds >= self._limit and passed_at.get(stack, -math.inf) < one.progress_seen_at
+            for stack, sharing in sleepers.items()
+            # Ranks that all sleep at one place are in the same long call.
+            if len(sharing) < len(peers) + unheard
+            for one in sharing
+        )
 
     def _waiting_and_absent(self) -> tuple[list[int], list[int]]:
         """The counts of collectives also show a wait that no stack does, as in a backward pass or on a GPU."""

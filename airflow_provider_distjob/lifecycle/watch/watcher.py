@@ -48,7 +48,9 @@ class JobWatcher:
         self._log = log = services.log
         self._recorder = StatusRecorder(ref, progress_store, redact, log)
         self._progress = self._recorder.progress
-        self._output = LogProcessor(ref.nonce, self._progress, redact, log, request.log_ranks)
+        self._output = LogProcessor(
+            ref.nonce, self._progress, redact, log, request.log_ranks, request.limits.rank_stall_timeout
+        )
         self._streams = LogStreams(backend, ref, self._output, self._progress, services, self._on_output)
         self._reads_output = request.log_ranks != () or bool(request.limits.stack_interval)
         self._paused_until = 0.0
