@@ -137,12 +137,10 @@ def test_an_exception_fails_the_job_with_blame(site):
     assert_nothing_left(site)
 
 
-def test_a_first_node_that_fails_the_job_is_not_taken_for_stopped(site, tmp_path):
-    """It ends last, when the job is already being stopped."""
-    (tmp_path / "horovodrun").write_text("#!/bin/sh\nexit 3\n")
-    (tmp_path / "horovodrun").chmod(0o755)
-    sizes, envs = {"worker_count": 2, "min_workers": 2, "max_workers": 3}, {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    ref = site.hook.submit(site.described(kind="et", command="python fit.py", envs=envs, **sizes))
+def test_a_first_node_that_fails_the_job_is_not_taken_for_stopped(site):
+    """It waits for the others to end, and one of them is slow to, so by then the job is being stopped."""
+    command = 'case $RANK in 0) sleep 2; exit 3;; 1) sleep 600;; 2) trap "sleep 3; exit" TERM; sleep 600 & wait;; esac'
+    ref = site.hook.submit(site.described(command=command, worker_count=3, max_workers=4))
     with pytest.raises(JobFailedError, match="exit code 3"):
         site.hook.wait(ref)
     assert [one.exit_code for one in site.hook.status(ref).replicas if not one.stopped] == [3]
