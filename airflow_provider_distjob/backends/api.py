@@ -189,7 +189,7 @@ def check_capabilities(backend: Backend, spec: JobSpec) -> None:
     if not spec.options.manifest and (missing := spec.definition.needs - backend.capabilities):
         cluster = "Ray or Kubernetes" if Capability.RAY_CLUSTER in missing else "Kubernetes"
         raise InvalidJobError(
-            f"The job, on {backend.title}: a {spec.framework} job cannot run here, since it needs "
+            f"The job, on {backend.title}: this {spec.framework} job cannot run here, since it needs "
             f"{' and '.join(sorted(one.value for one in missing))}. "
             f"Set conn_id to a {cluster} cluster, or leave it out."
         )

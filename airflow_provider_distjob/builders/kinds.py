@@ -33,7 +33,7 @@ class JobKind:
         role_names = definition_of(self.name).role_names if "roles" in valid else ()
         for name, role in valid.get("roles", {}).items():
             if role_names and name not in role_names:
-                problems.append(f"roles: a {self.name} job has no role {name!r}; {suggestion(name, role_names)}")
+                problems.append(f"roles: this {self.name} job has no role {name!r}; {suggestion(name, role_names)}")
             elif role.get("replicas", 1) > 1 and name in _WHY_ONLY_ONE:
                 problems.append(f"{name} has {role['replicas']} replicas, but must have 1: {_WHY_ONLY_ONE[name]}.")
         # `roles` can also enable a role, so with it these needs are checked later, when the roles are built.

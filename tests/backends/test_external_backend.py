@@ -62,7 +62,7 @@ def test_a_task_runs_on_it_with_logs_and_blame(shell_connection, run, deferrable
 def test_what_it_does_not_declare_is_refused_by_name(shell_connection):
     hook = DistJobHook("shell")
     assert hook.test_connection() == (True, "Reached a shell, which has 0 job(s).")
-    with pytest.raises(InvalidJobError, match="on a shell: a mpi job cannot run here, since it needs a launcher"):
+    with pytest.raises(InvalidJobError, match="on a shell: this mpi job cannot run here, since it needs a launcher"):
         hook.submit({"kind": "mpi", "command": "true"})
     with pytest.raises(InvalidJobError, match="a shell does not say what is free"):
         hook.submit({"kind": "pytorch", "command": "true", "num_nodes": "auto"})
