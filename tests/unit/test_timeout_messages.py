@@ -5,6 +5,7 @@ import gc
 import json
 import socket
 import sys
+import threading
 
 import aiohttp
 import pytest
@@ -36,6 +37,10 @@ def test_a_kubernetes_login_whose_exec_plugin_hangs(monkeypatch, tmp_path):
             login.log_in("cluster", login.read_extras("cluster", {"kube_config_path": str(tmp_path / "config")}))
     finally:
         running.unlink()
+        # Before Python 3.12, a thread of asyncio's holds on to the pipes until the plugin has exited.
+        for thread in threading.enumerate():
+            if "waitpid" in thread.name:
+                thread.join(10)
         gc.collect()
 
 
