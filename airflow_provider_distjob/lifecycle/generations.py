@@ -158,6 +158,9 @@ async def _wait_to_cancel(
             status = await retry_transient(lambda: backend.status(ref), services.log, "see the job")
             if status.state is not JobState.MISSING:
                 return ref
+            # The job may be missing because its task has withdrawn it since it was asked.
+            if await whereabouts_of(ref, services) != whereabouts:
+                continue
         if not whereabouts.may_be_resubmitted or (is_cancelled and not whereabouts.is_leaving):
             return None
         try:
