@@ -214,6 +214,7 @@ def test_the_messages_of_pools_trainers_and_waiting_ranks_are_understood(folder)
     position = output.ranks[0].position
     assert (position.is_in_collective, position.collectives, position.cpu_seconds) == (True, {"0": 14}, 2.25)
     assert (output.ranks[1].position.has_peers, output.ranks[1].position.collectives_left) == (True, 9)
+    assert output.ranks[2].position.pid == 4711
 
 
 def test_a_sensor_finds_the_checkpoint_of_its_own_job_only(folder, monkeypatch):

@@ -29,6 +29,12 @@ DATA_PARALLEL = """
 """
 
 
+def run_command(command):
+    import subprocess
+
+    subprocess.run(command, check=True)
+
+
 @pytest.mark.slow
 def test_a_rank_that_stops_while_others_go_on_fails_the_job_with_its_stack(site, run):
     @task.distributed_job(**site.arguments(num_nodes=3, rank_stall_timeout=4, log_ranks=[], deferrable=True))
@@ -63,6 +69,41 @@ def test_in_a_hung_backward_pass_the_rank_that_did_not_arrive_is_named_though_on
     _, first, second = message.split("Stack of rank ")
     assert (first[:2], "load_batch" in first, "backward" in second) == ("1:", True, True)
     assert_nothing_left(site)
+
+
+@pytest.mark.extended
+def test_the_stage_of_a_pipeline_that_hangs_is_named_and_a_long_save_is_no_stall(local_site, run):
+    source = """
+        import time, torch
+        from airflow_provider_distjob import runtime
+
+        def hang():
+            time.sleep(600)
+
+        torch.distributed.init_process_group("gloo")
+        stage, value = runtime.rank(), torch.ones(1)
+        for step in range(9):
+            if stage > 0:
+                torch.distributed.recv(value, stage - 1)
+            if (stage, step) == (1, 6):
+                hang()
+            if stage < 2:
+                torch.distributed.send(value, stage + 1)
+            runtime.report(step=step)
+            time.sleep(8 if step == 3 else 0)
+    """
+    local_site.task(command=script(source), processes_per_node=3, rank_stall_timeout=4)
+    message = run().failure(JobTimeoutError)
+    assert "rank 1 (worker-0) did not arrive at the collective in which ranks 0, 2 wait. It reached step 5" in message
+
+
+@pytest.mark.extended
+def test_a_script_that_a_function_has_started_is_watched_in_its_place(local_site, run):
+    hangs = "600 if (runtime.rank(), step) == (1, 3) else 0"
+    command = script(DATA_PARALLEL.format(seconds=hangs, steps=9, reports=True))
+    local_site.task(python_callable=run_command, op_args=[command], num_nodes=2, rank_stall_timeout=5)
+    first_line, stack, _ = run().failure(JobTimeoutError).split("Stack of rank ")
+    assert ("rank 1 (worker-1) did not arrive" in first_line, "load_batch" in stack) == (True, True)
 
 
 @pytest.mark.extended

@@ -35,6 +35,11 @@ def waiter(**more):
     return rank(where="all_reduce()", is_in_collective=True, **more)
 
 
+def finished(step, seconds_later, **more):
+    """A rank that took its last step that long after a plain ``rank()`` did."""
+    return rank(step=step, is_stepping=False, quiet=LIMIT + 1 - seconds_later, **more)
+
+
 def stall_of(*ranks, status=None, watched=LONG_AGO):
     seen, now = RanksSeen(LIMIT), time.monotonic()
     for number, (messages, silent) in enumerate(ranks):
@@ -53,13 +58,13 @@ STOPPED, ABSENT = "has stopped taking steps", "did not arrive at the collective"
     ("ranks", "culprit", "words"),
     [
         pytest.param([GOING_ON, rank()], 1, STOPPED, id="the others go on"),
-        pytest.param(
-            [rank(step=90, is_stepping=False, has_exited=True), rank()], 1, STOPPED, id="the others have finished"
-        ),
-        pytest.param([rank(step=90, is_stepping=False), rank()], 1, STOPPED, id="the others have no more steps"),
+        pytest.param([finished(90, LIMIT / 2, has_exited=True), rank()], 1, STOPPED, id="the others have finished"),
+        pytest.param([finished(90, LIMIT / 2), rank()], 1, STOPPED, id="the others have no more steps"),
         pytest.param([rank(moves=True, busy=True)], 0, STOPPED, id="the only rank"),
         pytest.param([rank(), rank(step=None, where="serve()")], 0, STOPPED, id="the only rank that reports"),
-        pytest.param([rank(has_peers=True), NEVER_HEARD], 0, STOPPED, id="the only rank that is heard"),
+        pytest.param(
+            [rank(has_peers=True), NEVER_HEARD], 0, "may be waiting for one", id="the only rank that is heard"
+        ),
         pytest.param([rank(moves=True), rank(silent=2 * LIMIT)], 1, "it is frozen", id="frozen in an evaluation"),
         pytest.param([rank(where="poll()"), rank(where="poll()"), rank()], 2, STOPPED, id="they wait in their own way"),
         pytest.param([waiter(), rank(), waiter()], 1, f"{ABSENT} in which ranks 0, 2 wait", id="a collective"),
@@ -77,6 +82,23 @@ STOPPED, ABSENT = "has stopped taking steps", "did not arrive at the collective"
             2,
             "Also missing: rank 1",
             id="a chain of groups",
+        ),
+        pytest.param(
+            [
+                rank(where="forward()", collectives={"tensor 0": 5, "data 0": 4}),
+                rank(step=None, collectives={"tensor 0": 4, "data 1": 4}),
+                rank(step=None, where="item()", collectives={"tensor 1": 9, "data 0": 5}),
+                rank(step=None, where="item()", collectives={"tensor 1": 9, "data 1": 5}),
+            ],
+            1,
+            "Also missing: rank 0",
+            id="a chain of groups, with waits that no stack shows",
+        ),
+        pytest.param(
+            [waiter(), waiter(), rank(where="barrier()", is_in_collective=True, quiet=LIMIT - 1)],
+            2,
+            "Check that it is the same one",
+            id="it has called another collective",
         ),
     ],
 )
@@ -107,6 +129,8 @@ def test_the_rank_that_holds_the_job_up_comes_first(ranks, culprit, words):
             id="one has evaluated faster, and waits briefly",
         ),
         pytest.param([rank(where="upload()"), rank(has_exited=True)], id="it saves after the last step"),
+        pytest.param([rank(where="upload()"), finished(8, 1, has_exited=True)], id="it saves after a shorter shard"),
+        pytest.param([rank(where="upload()"), finished(900, 0, has_exited=True)], id="its last report counted epochs"),
         pytest.param([rank(has_peers=True, moves=True), NEVER_HEARD], id="the only rank that is heard evaluates"),
         pytest.param([rank(moves=True), rank(moves=True), rank(step=None)], id="all evaluate beside an idle server"),
         pytest.param([rank(), rank(), rank(step=None, where="serve()")], id="one long call beside an idle server"),
@@ -127,6 +151,32 @@ def test_a_removed_node_is_not_suspected_and_no_time_counts_in_which_nobody_list
     assert stall_of(GOING_ON, frozen)
     assert stall_of(GOING_ON, frozen, status=nodes(2, stopped=True)) is None
     assert stall_of(GOING_ON, rank(), watched=LIMIT - 1) is None
+
+
+def test_ranks_that_may_have_exited_before_the_watch_began_do_not_wait_for_one_that_saves():
+    saving = rank(where="upload()", quiet=2 * LIMIT, has_peers=True)
+    assert stall_of(saving, NEVER_HEARD, watched=3 * LIMIT)
+    assert stall_of(saving, NEVER_HEARD, watched=1.5 * LIMIT) is None
+
+
+def test_a_process_that_has_a_new_rank_is_forgotten_under_its_old_one():
+    seen = RanksSeen(LIMIT)
+    for node, number in ("worker-0", 0), ("worker-2", 2), ("worker-2", 1):
+        seen.take(node, "stack", number, {"pid": 7, "time": 0})
+    assert {number: one.node for number, one in seen.items()} == {0: "worker-0", 1: "worker-2"}
+
+
+def test_the_process_that_trains_speaks_for_its_rank_for_as_long_as_it_is_heard():
+    seen = RanksSeen(LIMIT)
+
+    def speaker_after(at, pid, **message):
+        seen.take("worker-0", "stack", 0, {"pid": pid, "time": at, **message})
+        return seen[0].position.pid
+
+    parent, child = 1, 2
+    assert [speaker_after(0, parent), speaker_after(1, child, step=5), speaker_after(25, parent)] == [1, 2, 2]
+    assert speaker_after(75, parent) == parent
+    assert [speaker_after(76, child, step=9, has_exited=True), speaker_after(77, parent)] == [2, 1]
 
 
 def time_of_stall(monkeypatch, ranks, interval=LIMIT / 4, seed=0):
@@ -188,18 +238,25 @@ def reports_without_a_step(now):
     return {"signs_of_progress": now, "quiet_seconds": 0}
 
 
-def steps_once_at_250(now):
-    return {"step": LIMIT + 1, "signs_of_progress": LIMIT + 1, "quiet_seconds": now - 250} if 250 <= now < 400 else {}
+def stepping_once(at, until):
+    """Like ``evaluating``, with one step in between."""
+
+    def after_that_step(now):
+        progress = {"step": LIMIT + 1, "signs_of_progress": LIMIT + 1, "quiet_seconds": now - at}
+        return progress if at <= now < until else {}
+
+    return evaluating(until, more=after_that_step)
 
 
 @pytest.mark.parametrize(
     "ranks",
     [
+        pytest.param([stepping_once(145, until=235), evaluating(235)], id="one steps on, then waits briefly"),
         pytest.param([downloading(until=400)] * 4, id="all wake from one long call"),
         pytest.param([downloading(until=400), downloading(until=490)], id="one wakes later"),
         pytest.param([evaluating(until=152), evaluating(until=248)], id="a pause of just over half the limit"),
         pytest.param([evaluating(400, more=reports_without_a_step), evaluating(400)], id="one reports as all evaluate"),
-        pytest.param([evaluating(400, more=steps_once_at_250), evaluating(400)], id="one reports between two pauses"),
+        pytest.param([stepping_once(250, until=400), evaluating(400)], id="one reports between two pauses"),
         *(pytest.param([reporting_every(seconds)] * 2, id=f"a step takes {seconds} s") for seconds in (40, 90, 150)),
     ],
 )

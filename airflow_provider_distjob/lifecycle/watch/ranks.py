@@ -25,6 +25,7 @@ class RankPosition(NamedTuple):
     """A ``stack`` message. That of an earlier release's job has only the ``detail``."""
 
     detail: str = ""
+    pid: int | None = None
     step: float | None = None
     is_stepping: bool = False
     has_exited: bool = False
@@ -42,6 +43,11 @@ class RankPosition(NamedTuple):
     def place(self) -> tuple[Any, ...]:
         """This stays the same for as long as the rank is blocked."""
         return self.signs_of_progress, self.collectives, self.collectives_left, self.is_in_collective or self.detail
+
+    @property
+    def signs_of_training(self) -> tuple[bool, bool]:
+        """Of a rank's processes, such as a function and the script that it runs, the one that trains has the most."""
+        return self.step is not None, bool(self.collectives)
 
 
 @dataclass
@@ -66,6 +72,11 @@ class RankSeen:
     stepped_at: float = math.inf
     """On the rank's own clock."""
     paces: list[Pace] = field(default_factory=list)
+
+    @property
+    def progressed_at(self) -> float:
+        """On the rank's own clock."""
+        return self.sent_at - self.position.quiet_seconds
 
     @property
     def stacks_since_progress(self) -> list[int]:
@@ -116,11 +127,22 @@ class RanksSeen(dict[int, RankSeen]):
             seen.paces = [*seen.paces[1 - PACES_KEPT :], Pace(body["seconds"], body["working_seconds"])]
             self.paces_heard += 1
         elif kind == "rank_ended":
-            seen.move_to(seen.position._replace(is_stepping=False, has_exited=True), body["time"])
+            quiet = body["time"] - seen.progressed_at
+            seen.move_to(seen.position._replace(is_stepping=False, has_exited=True, quiet_seconds=quiet), body["time"])
         else:
-            seen.move_to(
-                RankPosition(**{name: body[name] for name in RankPosition._fields if name in body}), body["time"]
-            )
+            position = RankPosition(**{name: body[name] for name in RankPosition._fields if name in body})
+            if position.pid == seen.position.pid or self._hand_over(seen, position, body["time"]):
+                seen.move_to(position, body["time"])
+
+    def _hand_over(self, seen: RankSeen, position: RankPosition, sent_at: float) -> bool:
+        """Let another process speak for a rank, unless the one that trains still does. Returns whether it may."""
+        is_still_heard = not seen.position.has_exited and sent_at - seen.sent_at < self._long_pause_seconds
+        if is_still_heard and position.signs_of_training < seen.position.signs_of_training:
+            return False
+        # An elastic job gives its processes new ranks, and under its old one the process would look frozen.
+        for rank in [rank for rank, one in self.items() if one.position.pid == position.pid and one.node == seen.node]:
+            del self[rank]
+        return True
 
     def forget(self, node: str) -> None:
         for rank in [rank for rank, seen in self.items() if seen.node == node]:

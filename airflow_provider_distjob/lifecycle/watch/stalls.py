@@ -20,6 +20,8 @@ _BLOCKED_STACKS = 3
 """A rank that sends the same stack so often in a row is blocked there."""
 _TIMER_TOLERANCE = 0.99
 """A rank's messages can span a little less than their intervals add up to."""
+_FINISHING_LEAD = 0.1
+"""The share of the limit by which ranks may differ in when they take their last step, as with uneven shards."""
 
 
 def job_stall_report(status: BackendStatus, output: LogProcessor) -> str:
@@ -59,15 +61,19 @@ class RankStallCheck:
         overdue = [rank for rank, seen in self._alive.items() if self._is_overdue(seen)]
         if not overdue:
             return None
-        waiting, absent = self._waiting_and_absent()
+        ahead = self._ahead_in_a_group()
+        waiting, absent = self._waiting_and_absent(ahead)
         if not self._is_held_up([self._ranks[rank] for rank in overdue], waiting):
             return None
         sharing = collections.Counter(one.position.detail for one in self._ranks.values())
-        culprits = sorted(absent if waiting and absent else overdue, key=lambda rank: self._innocence(rank, sharing))
+        suspects = (absent or waiting) if waiting else overdue
+        culprits = sorted(suspects, key=lambda rank: self._innocence(rank, rank in ahead, sharing))
         first, others = culprits[0], culprits[1:]
         if waiting and absent:
             wait = "wait" if len(waiting) > 1 else "waits"
             summary = f"did not arrive at the collective in which {_listed(waiting)} {wait}"
+        elif len({self._ranks[rank].position.detail for rank in waiting}) > 1:
+            summary = "is in a collective, as all ranks are. Check that it is the same one, and then the network"
         elif waiting:
             summary = "is in a collective that all ranks have started, so look at the network between them"
         else:
@@ -75,6 +81,8 @@ class RankStallCheck:
         seen = self._ranks.get(first)
         node = seen.node if seen else next(one.name for one in self._status.replicas if first in one.ranks)
         sentences = [f"{describe_rank(first, node, self._status)} {summary}.", *self._facts(seen)]
+        if not waiting and self._has_one_reporter and seen and seen.position.has_peers:
+            sentences.append("No other rank reports steps, so it may be waiting for one of them.")
         if others:
             sentences.append(f"{'Also missing' if waiting and absent else 'Also stalled'}: {_listed(others)}.")
         stack = seen.position.detail if seen and first in self._alive else ""
@@ -117,16 +125,25 @@ class RankStallCheck:
         )
 
     def _is_left_behind(self, overdue: Sequence[RankSeen]) -> bool:
-        """True if a rank goes on, or has finished at a later step than an overdue one has reached."""
-        stopped_at = min(one.progress_seen_at for one in overdue)
-        ahead = {rank: one for rank, one in self._ranks.items() if not self._has_just_resumed(one, stopped_at)}
-        goes_on = any(
-            one.position.is_stepping and one.sent_at - one.stepped_at < self._limit / 2 and not self._is_silent(one)
-            for rank, one in ahead.items()
-            if rank in self._alive
+        """True if a rank has gone on for the limit without an overdue one, or has finished well after it stopped."""
+        first = min(overdue, key=lambda one: one.progressed_at)
+        return any(
+            self._goes_on_without(first, one)
+            if rank in self._alive and one.position.is_stepping
+            else self._has_finished_without(first, one)
+            for rank, one in self._ranks.items()
+            if not self._has_just_resumed(one, first.progress_seen_at)
         )
-        last_step = max((one.position.step or 0 for one in ahead.values() if not one.position.is_stepping), default=0)
-        return goes_on or any((one.position.step or 0) < last_step for one in overdue)
+
+    def _goes_on_without(self, stopped: RankSeen, peer: RankSeen) -> bool:
+        # A peer can take a step or two more before it has to wait, so an earlier step does not show that.
+        is_lead_enough = peer.stepped_at - stopped.progressed_at >= self._limit
+        return is_lead_enough and peer.sent_at - peer.stepped_at < self._limit / 2 and not self._is_silent(peer)
+
+    def _has_finished_without(self, stopped: RankSeen, peer: RankSeen) -> bool:
+        is_lead_enough = peer.progressed_at - stopped.progressed_at >= _FINISHING_LEAD * self._limit
+        is_further = (peer.position.step or 0) > (stopped.position.step or 0)
+        return is_lead_enough and is_further and not peer.position.is_stepping
 
     def _has_just_resumed(self, seen: RankSeen, stopped_at: float) -> bool:
         """Ranks leave an evaluation at different times, and say so at different times, so the first is not ahead yet.
@@ -153,7 +170,9 @@ class RankStallCheck:
             else:
                 passed_at.update({stack: max(at, passed_at.get(stack, at)) for stack, at in one.stacks.items()})
         running = {rank for one in self._status.replicas if one.name not in self._gone for rank in one.ranks}
-        unheard = len(running - self._ranks.keys()) if self._has_one_reporter else 0
+        # If the rank stopped before this watch began, those that are not heard may have finished with it.
+        has_stepped_in_watch = any(one.position.quiet_seconds < self._now - self._since for one in stepping)
+        unheard = len(running - self._ranks.keys()) if self._has_one_reporter and has_stepped_in_watch else 0
         return any(
             one.position.quiet_seconds >= self._limit and passed_at.get(stack, -math.inf) < one.progress_seen_at
             for stack, sharing in sleepers.items()
@@ -162,34 +181,38 @@ class RankStallCheck:
             for one in sharing
         )
 
-    def _waiting_and_absent(self) -> tuple[list[int], list[int]]:
-        """The counts of collectives also show a wait that no stack does, as in a backward pass or on a GPU."""
-        most: dict[str, int] = {}
+    def _ahead_in_a_group(self) -> set[int]:
+        """The ranks that have started a collective which another has not."""
+        counts = [(rank, *pair) for rank, one in self._ranks.items() for pair in one.position.collectives.items()]
         fewest: dict[str, int] = {}
-        for rank, seen in self._ranks.items():
-            for group, count in seen.position.collectives.items():
-                fewest[group] = min(count, fewest.get(group, count))
-                if rank in self._alive and self._is_blocked(seen):
-                    most[group] = max(count, most.get(group, count))
+        for _, group, count in counts:
+            fewest[group] = min(count, fewest.get(group, count))
+        return {rank for rank, group, count in counts if count > fewest[group]}
+
+    def _waiting_and_absent(self, ahead: set[int]) -> tuple[list[int], list[int]]:
+        """The counts of collectives also show a wait that no stack does, as in a backward pass or on a GPU."""
+        blocked = {rank: one.position for rank, one in self._alive.items() if self._is_blocked(one)}
+        most: dict[str, int] = {}
+        for position in blocked.values():
+            for group, count in position.collectives.items():
+                most[group] = max(count, most.get(group, count))
         waiting, behind = [], []
         for rank, seen in sorted(self._ranks.items()):
-            counts = seen.position.collectives.items()
-            is_ahead = any(count > fewest[group] for group, count in counts)
-            if any(count < most.get(group, 0) for group, count in counts):
+            if any(count < most.get(group, 0) for group, count in seen.position.collectives.items()):
                 behind.append(rank)
-            elif rank in self._alive and self._is_blocked(seen) and (is_ahead or seen.position.is_in_collective):
+            elif rank in blocked and (rank in ahead or seen.position.is_in_collective):
                 waiting.append(rank)
         everyone = {*self._ranks, *(rank for one in self._status.replicas if not one.stopped for rank in one.ranks)}
         return waiting, behind or sorted(everyone - {*waiting})
 
-    def _innocence(self, rank: int, ranks_per_stack: Mapping[str, int]) -> tuple[float, ...]:
+    def _innocence(self, rank: int, is_ahead: bool, ranks_per_stack: Mapping[str, int]) -> tuple[float, ...]:
         if (seen := self._ranks.get(rank)) is None:
             return 2, rank
         is_frozen, position = rank in self._alive and self._is_silent(seen), seen.position
         # Ranks that wait for one that is stuck share their stack.
         sharing = ranks_per_stack[position.detail]
         step = float("inf") if position.step is None else position.step
-        return not is_frozen, position.is_in_collective, step, sharing, -position.quiet_seconds, rank
+        return not is_frozen, is_ahead or position.is_in_collective, step, sharing, -position.quiet_seconds, rank
 
     def _facts(self, seen: RankSeen | None) -> list[str]:
         if seen is None:

@@ -1,4 +1,4 @@
-"""Tells from another thread whether a rank is waiting for its peers. Nothing is wrapped, so no step gets slower."""
+"""Tells from another thread whether a rank is waiting for its peers. No collective is wrapped, so none gets slower."""
 
 from __future__ import annotations
 
@@ -8,8 +8,13 @@ import itertools
 import linecache
 import re
 import sys
+import threading
+from collections.abc import Callable
 from traceback import walk_stack
 from types import FrameType
+from typing import Any
+
+from airflow_provider_distjob.runtime.ranks import import_hooks
 
 _LIBRARY_MODULES = re.compile(
     r"torch\.distributed\.distributed_c10d|horovod\.\w+\.mpi_ops|.*\.runtime\.loop\.(group|joining)"
@@ -22,6 +27,10 @@ _COLLECTIVE_CALL = re.compile(
 # DistributedDataParallel waits inside the backward pass. With GPUs, a rank waits wherever it first needs a value.
 _IMPLICIT_WAIT = re.compile(r"run_backward\(|\.(item|cpu|tolist|wait)\(\)|synchronize\(|block_until_ready\(")
 _MAX_GROUPS = 16
+_C10D = "torch.distributed.distributed_c10d"
+_POINT_TO_POINT_CALLS = ("send", "recv", "isend", "irecv", "monitored_barrier")
+
+_has_used_point_to_point = threading.Event()
 
 
 def is_in_collective(frame: FrameType, depth: int | None = _LIBRARY_DEPTH) -> bool:
@@ -38,11 +47,24 @@ def may_be_waiting(frame: FrameType) -> bool:
 def started_counts() -> dict[str, int]:
     """How many collectives this rank has started in each of PyTorch's process groups. Gloo and NCCL count them."""
     counts = {}
-    world = getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
+    world = getattr(sys.modules.get(_C10D), "_world", None)
     for group, name in list(getattr(world, "pg_names", {}).items())[:_MAX_GROUPS]:
-        with contextlib.suppress(AttributeError, RuntimeError):
-            counts[name] = group._get_sequence_number_for_group()
+        with contextlib.suppress(AttributeError, RuntimeError, ValueError):
+            if not _has_used_point_to_point.is_set() or "nccl" in sys.modules[_C10D].get_backend(group):
+                counts[name] = group._get_sequence_number_for_group()
     return counts
+
+
+def notice_point_to_point_calls() -> None:
+    """Gloo counts these calls too, so after one a rank's count says nothing about who waits for whom."""
+
+    def note_call(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not _has_used_point_to_point.is_set():
+            _has_used_point_to_point.set()
+        return original(*args, **kwargs)
+
+    for name in _POINT_TO_POINT_CALLS:
+        import_hooks.intercept(_C10D, name, note_call)
 
 
 @functools.lru_cache(maxsize=4096)

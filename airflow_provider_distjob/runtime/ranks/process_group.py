@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from airflow_provider_distjob.runtime.protocol import environment
-from airflow_provider_distjob.runtime.ranks import api, import_hooks
+from airflow_provider_distjob.runtime.ranks import api, collectives, import_hooks
 
 
 def report_use_of_torch(*, is_rank: bool) -> None:
     """Tell the node agent that torch is imported, and of each group. The task warns of ranks that trained alone."""
+    if environment.STACK_INTERVAL in os.environ:
+        collectives.notice_point_to_point_calls()
     if "GROUP_WORLD_SIZE" not in os.environ:
         return  # In a job of another framework, such as Horovod, the ranks have other ways to meet.
     import_hooks.intercept("torch.distributed.distributed_c10d", "init_process_group", _form_and_report)

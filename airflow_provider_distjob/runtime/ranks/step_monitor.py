@@ -153,6 +153,7 @@ class StepMonitor:
             place.update(is_in_collective=collectives.is_in_collective(frame), collectives=collectives.started_counts())
         self._send(
             "stack",
+            pid=self._pid,
             step=self._step,
             is_stepping=self._is_stepping,
             has_exited=self._has_exited,
