@@ -1,13 +1,12 @@
 """asyncio's TimeoutError has no text, so a message that quotes it must find its own words."""
 
 import asyncio
-import gc
 import json
 import socket
 import sys
-import threading
 
 import aiohttp
+import psutil
 import pytest
 
 from airflow_provider_distjob._airflow import sdk
@@ -15,14 +14,14 @@ from airflow_provider_distjob.backends.api import TransientBackendError
 from airflow_provider_distjob.backends.http import HttpClient
 from airflow_provider_distjob.backends.kubernetes.client import login
 from airflow_provider_distjob.lifecycle.services import AirflowUnavailableError
+from tests.support.waiting import eventually
 
 
-# The Kubernetes client leaves the plugin's pipes to the garbage collector, which finds their event loop closed.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_a_kubernetes_login_whose_exec_plugin_hangs(monkeypatch, tmp_path):
-    # The plugin ends once the test does.
-    (running := tmp_path / "running").touch()
-    source = f"import os, time\nwhile os.path.exists({str(running)!r}): time.sleep(0.05)"
+def test_a_kubernetes_login_whose_exec_plugin_hangs_ends_the_plugin(monkeypatch, tmp_path):
+    def plugins():
+        return [one for one in psutil.Process().children() if one.status() != "zombie" and source in one.cmdline()]
+
+    source = "import time; time.sleep(60)"
     plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": sys.executable, "args": ["-c", source]}
     kubeconfig = {
         "current-context": "here",
@@ -32,16 +31,9 @@ def test_a_kubernetes_login_whose_exec_plugin_hangs(monkeypatch, tmp_path):
     }
     (tmp_path / "config").write_text(json.dumps(kubeconfig))
     monkeypatch.setattr(login, "_LOGIN_SECONDS", 0.5)
-    try:
-        with pytest.raises(TransientBackendError, match=r"log in to Kubernetes: it timed out after 0\.5 s.*plugin"):
-            login.log_in("cluster", login.read_extras("cluster", {"kube_config_path": str(tmp_path / "config")}))
-    finally:
-        running.unlink()
-        # Before Python 3.12, a thread of asyncio's holds on to the pipes until the plugin has exited.
-        for thread in threading.enumerate():
-            if "waitpid" in thread.name:
-                thread.join(10)
-        gc.collect()
+    with pytest.raises(TransientBackendError, match=r"log in to Kubernetes: it timed out after 0\.5 s.*plugin"):
+        login.log_in("cluster", login.read_extras("cluster", {"kube_config_path": str(tmp_path / "config")}))
+    eventually(lambda: not plugins(), "the plugin has ended", timeout=10)
 
 
 def test_a_server_that_never_answers():

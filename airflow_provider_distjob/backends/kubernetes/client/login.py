@@ -1,9 +1,10 @@
 """Turns a ``kubernetes`` connection into an address and credentials, through the Kubernetes provider's hook."""
 
 import asyncio
+import contextlib
 import os
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -92,9 +93,27 @@ async def _load(conn_id: str | None, extras: Mapping[str, Any]) -> tuple[Configu
     configuration = Configuration()
     hook = AsyncKubernetesHook(conn_id=conn_id, connection_extras=dict(extras), client_configuration=configuration)
     try:
-        async with hook.get_conn():
-            return configuration, await configuration.get_api_key_with_prefix("BearerToken")
+        with _ending_exec_plugins():
+            async with hook.get_conn():
+                return configuration, await configuration.get_api_key_with_prefix("BearerToken")
     finally:
         # Older versions of the hook keep no client, and have no close method.
         if close := getattr(hook, "close", None):
             await close()
+
+
+@contextlib.contextmanager
+def _ending_exec_plugins() -> Iterator[None]:
+    """The Kubernetes client leaves a plugin that hangs running, so each retry would add one."""
+    # Each login has an event loop of its own, so only its plugins are seen here.
+    loop: Any = asyncio.get_running_loop()
+    start = loop.subprocess_exec
+
+    async def start_and_remember(*args: Any, **kwargs: Any) -> Any:
+        transport, protocol = await start(*args, **kwargs)
+        plugins.callback(transport.close)
+        return transport, protocol
+
+    with contextlib.ExitStack() as plugins:
+        loop.subprocess_exec = start_and_remember
+        yield
