@@ -250,8 +250,8 @@ class StartsClusters(Protocol):
 
 @runtime_checkable
 class SharesGpus(Protocol):
-    async def has_unrequested_gpus(self) -> bool:
-        """Whether a job that asks for no GPUs may still get some, so that its GPU hours are not known."""
+    async def has_unrequested_gpus(self, spec: JobSpec) -> bool:
+        """Whether this job, which asks for no GPUs, may still get some, so that its GPU hours are not known."""
 
 
 @runtime_checkable

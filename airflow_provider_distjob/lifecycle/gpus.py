@@ -22,15 +22,15 @@ async def gpu_request(backend: Backend, spec: JobSpec) -> GpuRequest | None:
         per_worker = (spec.scalable_role and spec.scalable_role.gpu_count) or 0
     total = sum(count * gpus for count, gpus in groups)
     is_ray_driver = spec.needs(Capability.RAY_CLUSTER) and not spec.pool
-    if not total and (is_ray_driver or (not spec.pool and await _has_unrequested_gpus(backend))):
+    if not total and (is_ray_driver or (not spec.pool and await _has_unrequested_gpus(backend, spec))):
         return None
     if spec.size and spec.size.workers and not spec.size.is_pool:
         return GpuRequest(fixed=total - per_worker * spec.size.workers, per_worker=per_worker)
     return GpuRequest(fixed=total)
 
 
-async def _has_unrequested_gpus(backend: Backend) -> bool:
-    return isinstance(backend, SharesGpus) and await backend.has_unrequested_gpus()
+async def _has_unrequested_gpus(backend: Backend, spec: JobSpec) -> bool:
+    return isinstance(backend, SharesGpus) and await backend.has_unrequested_gpus(spec)
 
 
 def _pod_groups(part: Any, count: int) -> Iterator[tuple[int, int]]:

@@ -166,3 +166,9 @@ def test_gpus_that_a_job_has_not_asked_for_are_unknown_and_not_zero(monkeypatch)
     assert gpus_of(AzureMLBackend, resolve({"command": "true", "worker_count": 3, "gpu_count": 4})).fixed == 12
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
     assert gpus_of(LocalBackend, on_cpus) is None
+
+
+@pytest.mark.parametrize("hiding", [{"gpu_count": 0}, {"envs": {"CUDA_VISIBLE_DEVICES": ""}}])
+def test_a_local_job_from_which_the_gpus_are_hidden_holds_none(monkeypatch, hiding):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    assert gpus_of(LocalBackend, resolve({"command": "true", "worker_count": 3, **hiding})) == GpuRequest()

@@ -219,7 +219,7 @@ class AzureMLBackend(api.Backend[AzureRequest]):
             return f"{text}, where jobs are serverless by default"
         return f"{text}; {ComputeCluster.of(await self._existing_compute(compute)) or f'it has the compute {compute}'}"
 
-    async def has_unrequested_gpus(self) -> bool:
+    async def has_unrequested_gpus(self, spec: JobSpec) -> bool:
         return True  # A job has whole machines.
 
     async def diagnose(self) -> list[api.Finding]:

@@ -16,7 +16,7 @@ from airflow.sdk import conf
 from airflow_provider_distjob.backends.api import Backend, Capacity, Finding, OutOfReachError, Placement, Submission
 from airflow_provider_distjob.backends.capacity import requested_resources
 from airflow_provider_distjob.backends.local import capacity, diagnostics, validation
-from airflow_provider_distjob.backends.local.gpus import visible_gpus
+from airflow_provider_distjob.backends.local.gpus import allocate_gpus, visible_gpus
 from airflow_provider_distjob.backends.local.launch import LocalRequest, launch, render
 from airflow_provider_distjob.backends.local.root_folder import RootFolder
 from airflow_provider_distjob.backends.log_chunks import TAIL_BYTES, LogChunk, batches, whole_lines
@@ -128,8 +128,8 @@ class LocalBackend(Backend[LocalRequest]):
         gpus = await _off_loop(visible_gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))
         return f"{socket.gethostname()}, with {os.cpu_count()} CPUs and {len(gpus)} GPUs; jobs are kept in {self._root}"
 
-    async def has_unrequested_gpus(self) -> bool:
-        return bool(await _off_loop(visible_gpus, os.environ.get("CUDA_VISIBLE_DEVICES")))
+    async def has_unrequested_gpus(self, spec: JobSpec) -> bool:
+        return bool((await _off_loop(allocate_gpus, spec)).devices)
 
     async def diagnose(self) -> list[Finding]:
         return [await asyncio.to_thread(diagnostics.interpreter, self._python)]
