@@ -332,16 +332,18 @@ import os, pathlib, signal, torch
 from airflow_provider_distjob import runtime
 
 torch.manual_seed(0)
-model, board = torch.nn.Linear(1, 1).double(), pathlib.Path(os.environ["BOARD"])
+board, device = pathlib.Path(os.environ["BOARD"]), os.environ["DEVICE"]
+os.environ["NCCL_HOSTID"] = str(os.getpid())
+model = torch.nn.Linear(1, 1).to(device, torch.float64)
 loop = runtime.ElasticLoop(model, torch.optim.SGD(model.parameters(), 0.1), global_batch=4)
 for epoch in range(3):
     for batch in loop.batches(torch.linspace(0, 1, 10, dtype=torch.float64).unsqueeze(1), epochs=1):
-        loop.step(model(batch).square().mean())
+        loop.step(model(batch.to(device)).square().mean())
     if epoch == 1 and runtime.rank() == 1 and not (board / "frozen").exists():
         (board / "frozen").touch()
         for pid in (os.getppid(), os.getpid()):
             os.kill(pid, signal.SIGSTOP)
-    torch.distributed.all_reduce(ranks := torch.ones(1))
+    torch.distributed.all_reduce(ranks := torch.ones(1, device=device))
     assert loop.is_catching_up or ranks == runtime.world_size()
 runtime.set_result([loop.steps_done, model.weight.item()])
 """

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import time
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from tests.support.resizing import Elastic
 from tests.support.waiting import eventually
 
 SCRIPT = Path(__file__).with_name("loop_training.py")
+DEVICE = os.environ.get("DISTJOB_TEST_DEVICE", "cpu")
 NODE_TIMEOUT = 8
 IMPATIENT = {"DISTJOB_NODE_TIMEOUT": str(NODE_TIMEOUT)}
 
@@ -18,7 +20,7 @@ IMPATIENT = {"DISTJOB_NODE_TIMEOUT": str(NODE_TIMEOUT)}
 class LoopJob(Elastic):
     def __init__(self, site, workers=3, envs=(), **options):
         super().__init__(site, workers, **{"command": ["python", "-c", SCRIPT.read_text()], **options})
-        self.options["envs"].update(envs)
+        self.options["envs"].update(envs, DEVICE=DEVICE)
 
     def ledger(self):
         """What each process noted after each of its calls to step(), oldest first."""

@@ -22,18 +22,18 @@ class Network(torch.nn.Module):
         """Only one sample goes through it, so it mostly has no gradient."""
 
     def forward(self, batch):
-        indexes, inputs, targets = batch
+        indexes, inputs, targets = (one.to(self.rare.weight.device) for one in batch)
         errors = (self.body(inputs) - targets).square().sum()
         if 7 in indexes:
             errors = errors + self.rare(inputs[indexes == 7]).square().sum()
         return errors / len(indexes)
 
 
-def parts(seed=0):
+def parts(seed=0, device="cpu"):
     inputs = torch.randn(SAMPLES, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(1))
     dataset = torch.utils.data.TensorDataset(torch.arange(SAMPLES), inputs, inputs.sum(dim=1, keepdim=True).sin())
     torch.manual_seed(seed)
-    model = Network().double()
+    model = Network().to(device, torch.float64)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5, weight_decay=0.01)
     average = torch.optim.swa_utils.AveragedModel(model)
     return dataset, model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.995), average
@@ -83,10 +83,12 @@ def obey(order):
 
 def main():
     board, process = Path(os.environ["BOARD"]), os.urandom(4).hex()
+    # NCCL refuses two ranks on one GPU, unless it takes them for two machines.
+    os.environ["NCCL_HOSTID"] = process
     load = torch.load
     torch.load = lambda *given, **named: (board / "read-a-checkpoint").touch() or load(*given, **named)
     # Only rank 0's first weights may count.
-    dataset, model, optimizer, scheduler, average = parts(seed=runtime.rank())
+    dataset, model, optimizer, scheduler, average = parts(runtime.rank(), os.environ.get("DEVICE", "cpu"))
     loop = runtime.ElasticLoop(
         model,
         optimizer,
