@@ -8,7 +8,7 @@ READY := $(VENV)/.ready
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test test-integration test-all test-quick test-frameworks test-compat framework-envs \
+.PHONY: setup demo test test-integration test-all test-quick test-frameworks test-compat test-gpu framework-envs \
 	chaos lint docs ui bench growth lock
 
 setup: $(READY)
@@ -84,6 +84,11 @@ test-compat: setup
 		pytest -m "not extended" tests/tasks/test_sweeper.py tests/cli/test_jobs.py \
 	); done
 	$(PYTEST) tests/versions/test_upgrading.py tests/versions/test_old_ray.py
+
+# For a machine with an NVIDIA GPU. CONTRIBUTING.md says what to install first.
+test-gpu: setup
+	DISTJOB_TEST_DEVICE=cuda $(PYTEST) --numprocesses 8 --dist worksteal -m "not $(REMOTE) and not system" \
+		tests/gpu tests/conformance/test_healing.py
 
 # Sequences of faults against a model of Airflow; then faults under a whole Airflow, on every backend.
 SEED ?= 1

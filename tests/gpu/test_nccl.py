@@ -122,4 +122,6 @@ def test_the_stage_of_a_pipeline_that_hangs_is_named(site, run, tmp_path, call):
     """
     (tmp_path / "fit.py").write_text(textwrap.dedent(source))
     site.task(command=f"python {tmp_path}/fit.py", num_nodes=3, processes_per_node=1, rank_stall_timeout=12)
-    assert "rank 1 (worker-1) did not arrive at the collective in which ranks 0, 2" in run().failure(JobTimeoutError)
+    first_line, stack, *_ = run().failure(JobTimeoutError).split("Stack of ")
+    assert "was stopped: rank 1 (worker-1) " in first_line
+    assert re.match(r"rank 1:.*time.sleep\(600\)", stack, re.DOTALL)

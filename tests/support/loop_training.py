@@ -35,7 +35,8 @@ def parts(seed=0, device="cpu"):
     torch.manual_seed(seed)
     model = Network().to(device, torch.float64)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5, weight_decay=0.01)
-    average = torch.optim.swa_utils.AveragedModel(model)
+    # On a GPU, the default function weighs the models in float32.
+    average = torch.optim.swa_utils.AveragedModel(model, avg_fn=torch.optim.swa_utils.get_swa_avg_fn())
     return dataset, model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.995), average
 
 

@@ -150,6 +150,10 @@ def _make_backend(store: Any, rank: int, size: int, device: torch.device) -> Any
     else:
         # With 2, NCCL's watchdog aborts the communicator after an error, and not the process.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"
+        # PyTorch takes an error for the end of the process, and first dumps its flight recorder. For that, the watchdog
+        # sleeps for a minute after each failed call, and its monitor for eight. The next round would wait for both.
+        os.environ.setdefault("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0")
+        os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
         torch.cuda.set_device(device)
         options = dist.ProcessGroupNCCL.Options()
         options.config.blocking = 0  # Only then can a call that is still connecting be aborted.

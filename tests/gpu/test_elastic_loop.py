@@ -50,3 +50,29 @@ def test_a_new_node_takes_a_fused_optimizer_and_a_scaler_from_a_peers_gpu(site):
     resize(job.ref, "up", by=1)
     eventually((job.board / "trains-on-3").exists, "three nodes train", timeout=120)
     assert_has_learned(job.finish())
+
+
+def test_a_peer_that_is_lost_during_the_backward_pass_does_not_hold_up_the_next_round(site):
+    """The first buckets are under way, and this rank is busy, so NCCL's watchdog is the first to see the error."""
+    source = """
+        import os, pathlib, time, torch
+        from airflow_provider_distjob import runtime
+
+        board = pathlib.Path(os.environ["BOARD"])
+        model = torch.nn.Sequential(torch.nn.Linear(1, 3072), torch.nn.Linear(3072, 3072)).cuda()
+        loop = runtime.ElasticLoop(model, torch.optim.SGD(model.parameters(), 1e-4), global_batch=8)
+        model[0].weight.register_hook(lambda _: time.sleep(4 if loop.steps_done == 5 else 0))
+        for batch in loop.batches(torch.ones(8, 1), steps=8):
+            if (runtime.rank(), loop.steps_done) == (1, 5) and not (board / "lost").exists():
+                time.sleep(1)
+                (board / "lost").touch()
+                os.kill(os.getpid(), 9)
+            if loop.step(model(batch.cuda()).mean()) and loop.steps_done == 6:
+                (board / "went-on").touch()
+        runtime.set_result(loop.steps_done)
+    """
+    job = LoopJob(site, 2, command=script(source)).submit()
+    eventually((job.board / "lost").exists, "rank 1 is lost")
+    eventually((job.board / "went-on").exists, "rank 0 goes on before the watchdog's minute is over", timeout=50)
+    assert site.hook.wait(job.ref) == 8
+    assert any("failure detected by watchdog" in log.read_text() for log in site.root.rglob("worker-0*.log"))
