@@ -66,7 +66,7 @@ part.chaos := tests/chaos
 part.versions := tests/versions
 part.frameworks := --numprocesses 2 --dist loadgroup -m frameworks
 
-# Every test, or with PART=name one part. A part that fails does not stop the others.
+# Every test that needs no GPU, or with PART=name one part. A part that fails does not stop the others.
 test-all:
 	$(if $(filter-out $(PARTS),$(PART)),$(error There is no part "$(PART)". The parts are: $(PARTS)))
 	$(MAKE) --keep-going --jobs 1 $(addprefix test-part-,$(or $(PART),$(PARTS)))
