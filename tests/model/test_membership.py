@@ -59,5 +59,20 @@ def test_a_replacement_that_coordinates_does_not_wait_for_the_node_that_it_repla
     assert len(survivor.model) > steps
 
 
+@pytest.mark.parametrize("survivors_delay", [0, TICK, 2 * TICK])
+def test_the_wait_for_a_frozen_coordinator_is_a_pause_whichever_node_takes_over(survivors_delay):
+    for job in filter(is_a_supervised_pair, map(ElasticJob, range(300))):
+        job.wait_until_whole()
+        first, survivor = job.live()
+        first.frozen_until, frozen_at = math.inf, job.now
+        job.pass_time(TIMEOUT + 1)
+        job.kill(first)
+        job.due[first.name], survivor.frozen_until = job.now, job.now + survivors_delay
+        job.wait_until_whole()
+        longest = job.now - frozen_at + 1
+        job.pass_time(2)  # The ranks train again before every node has heard that the pause is over.
+        assert TIMEOUT <= survivor.peer.record.membership.paused_seconds <= longest
+
+
 def is_a_supervised_pair(job):
     return job.supervised and job.plan.workers == 2

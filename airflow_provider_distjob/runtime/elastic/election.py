@@ -65,7 +65,7 @@ class PeerStatus(NamedTuple):
     struck_off: Sequence[str]
     size_report: Mapping[str, Any]
     unled_since: float
-    """The wall time at which its last coordinator fell silent. It is 0 while the node has one, or never had."""
+    """The wall time at which its last coordinator fell silent. It is 0 while the node is led, or never was."""
 
     @property
     def promise(self) -> tuple[int, str]:
@@ -172,6 +172,9 @@ class Peer:
     def receive(self, message: PeerMessage, now: float) -> None:
         status, node = message.status, message.status.report.id
         if message.record and message.record.version > self.record.version:
+            if not self.record.voter_sets:
+                # A new first node gave itself a lease, since it took the job for one that had yet to start.
+                self.lease_until = -math.inf
             self.record = message.record
             # A new node learns of the voters only now, and some may have been replaced, even by itself.
             for voter in self.record.voters:
@@ -210,9 +213,10 @@ class Peer:
         is_well_led = self._is_well_led()
         if was_held_up or is_well_led:
             self._watching_since = now
-        if is_well_led:
+        # Training goes on only with a lease, and not as soon as some node claims to coordinate.
+        if is_well_led and self.has_lease:
             self._led_at, self._unled_since = wall_time, 0
-        elif was_held_up or self.leader == self.id:
+        elif was_held_up or (self.leader == self.id and self.has_lease):
             self._led_at = self._unled_since = 0
         else:
             self._unled_since = self._led_at
@@ -371,8 +375,9 @@ class Peer:
     def _coordinate(self, wall_time: float) -> None:
         record, followers = self.record, self._followers()
         known = {*record.voters, *record.membership.members}
-        # A node that has just replaced a frozen coordinator never heard from it. Its followers know since when.
-        unled = [one.status.unled_since for one in followers.values() if record.term < self._term]
+        # A node that has just replaced a frozen coordinator never heard from it. The voters know since when.
+        statuses = [self.status, *map(self._status_of, (known - self._dead) & self._heard.keys())]
+        unled = [one.unled_since for one in statuses if record.term < self._term]
         leaderless_for = wall_time - min(filter(None, unled), default=wall_time)
         gone = {one: max(self._silence(one), leaderless_for) for one in known if self._is_left_out(one)}
         present = {one for one in followers if one in self.connected and not self._is_gone(one)}
